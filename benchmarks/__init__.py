@@ -1,0 +1,1 @@
+"""Races of llamakv against its peers. Run `python -m benchmarks --help`."""

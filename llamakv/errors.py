@@ -1,0 +1,38 @@
+"""The errors that llamakv raises. Each message names the cause and the fix."""
+
+from typing import Literal
+
+Stage = Literal["resolve", "download", "convert", "load", "warmup"]
+"""The steps from a model's name to a ready engine, in order."""
+
+
+class LlamaKVError(Exception):
+    """The base of every error that llamakv raises."""
+
+
+class ModelError(LlamaKVError):
+    """A model could not be made ready. `stage` is the step that failed."""
+
+    def __init__(self, message: str, stage: Stage = "load") -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
+class InvalidRequestError(LlamaKVError, ValueError):
+    """An option, a message or a prompt is not valid."""
+
+
+class ContextOverflowError(InvalidRequestError):
+    """A prompt does not fit in the context."""
+
+
+class BusyError(LlamaKVError):
+    """The engine cannot take this request now. It may be sent again later."""
+
+
+class WorkerError(LlamaKVError):
+    """Generation failed. `__cause__` holds the original exception."""
+
+
+class EngineClosedError(LlamaKVError):
+    """The engine is not open."""

@@ -1,0 +1,1 @@
+"""The only code that imports `llama_cpp`. It checks every call that could abort the process."""
