@@ -1,0 +1,74 @@
+"""llamakv's own CPU kernels, which take over nodes of llama.cpp's graphs. See docs/kernels.md."""
+
+import ctypes
+import logging
+import threading
+from pathlib import Path
+
+from llamakv.native.kernels import binding, packing
+from llamakv.native.library import lib
+
+__all__ = ["Kernels"]
+
+_logger = logging.getLogger("llamakv")
+
+
+class Kernels:
+    """The kernels of one llama.cpp context, with their scratch memory and packed weights."""
+
+    def __init__(self, library: ctypes.CDLL, isa: str) -> None:
+        self._library = library
+        self._isa = isa
+        self._lock = threading.Lock()
+        self._ran: tuple[str, ...] = ()
+        self._hook: int | None = binding.create_hook(library, isa)
+
+    @classmethod
+    def create(cls) -> "Kernels | None":
+        """Return kernels for this CPU, or log why llama.cpp's must do and return None."""
+        try:
+            library = binding.load()
+            return cls(library, binding.choose_isa(library))
+        except binding.Unavailable as reason:
+            _logger.info("Using llama.cpp's CPU kernels: %s", reason)
+            return None
+
+    def configure_model(self, params: lib.llama_model_params, path: Path) -> None:
+        """Settle who repacks the weights. Without this call, only attention is taken over."""
+        choice = packing.choose(path)
+        if choice.instead_of_llama_cpp:
+            params.use_extra_bufts = False
+        self._library.llamakv_allow_packing(self._open_hook(), choice.budget)
+
+    def configure_context(self, params: lib.llama_context_params) -> None:
+        """Install the hook. It is C, so a decode never waits for the GIL."""
+        params.cb_eval_user_data = self._open_hook()
+        params.cb_eval = ctypes.cast(
+            self._library.llamakv_on_node, lib.ggml_backend_sched_eval_callback
+        )
+
+    def running(self) -> tuple[str, ...]:
+        """Name the kernels that have taken over a node, such as "attention:avx512"."""
+        with self._lock:
+            return self._running()
+
+    def close(self) -> None:
+        """Free the kernels' memory. Free the context first, since its graphs point into it."""
+        with self._lock:
+            self._ran = self._running()
+            if self._hook is not None:
+                self._library.llamakv_destroy(self._hook)
+                self._hook = None
+
+    def _running(self) -> tuple[str, ...]:
+        if self._hook is None:
+            return self._ran
+        bits = self._library.llamakv_running(self._hook)
+        return tuple(
+            f"{name}:{self._isa}" for i, name in enumerate(binding.KERNELS) if bits >> i & 1
+        )
+
+    def _open_hook(self) -> int:
+        if self._hook is None:
+            raise ValueError("These kernels are closed.")
+        return self._hook

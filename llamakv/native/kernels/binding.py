@@ -1,0 +1,87 @@
+"""Find the kernel library, declare its C interface (src/api.h) and pick an instruction set."""
+
+import ctypes
+import importlib.metadata
+import os
+from ctypes import c_bool, c_char_p, c_size_t, c_uint, c_void_p
+from pathlib import Path
+from typing import Any
+
+from llamakv.native.library import lib
+
+KERNELS = ("attention", "matmul")
+"""In the order of the bits of `llamakv_running`."""
+
+ISAS = ("avx512", "avx2", "neon")
+_MEASURED_TO_WIN = ("avx512", "avx2")
+_FILE = "libllamakv_kernels.so"
+_Lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)
+
+
+class Unavailable(Exception):
+    """The kernels cannot run here. The message says why."""
+
+
+def library_path() -> Path:
+    beside = Path(__file__).with_name(_FILE)
+    if beside.exists():
+        return beside
+    # An editable install leaves the Python in the checkout and the library in site-packages.
+    for distribution in importlib.metadata.distributions(name="llamakv"):
+        installed = Path(str(distribution.locate_file(f"llamakv/native/kernels/{_FILE}")))
+        if installed.exists():
+            return installed
+    raise Unavailable(
+        "llamakv was installed without its kernel library. Reinstall it with GCC or Clang present."
+    )
+
+
+def load(path: Path | None = None) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path or library_path()))
+    except OSError as error:
+        raise Unavailable(f"the kernel library does not load: {error}") from error
+    for function, result, arguments in (
+        (library.llamakv_supports, c_bool, [c_char_p]),
+        (library.llamakv_verify, c_char_p, [_Lookup]),
+        (library.llamakv_create, c_void_p, [c_char_p, _Lookup]),
+        (library.llamakv_allow_packing, None, [c_void_p, c_size_t]),
+        (library.llamakv_running, c_uint, [c_void_p]),
+        (library.llamakv_destroy, None, [c_void_p]),
+    ):
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def choose_isa(library: ctypes.CDLL) -> str:
+    supported = [isa for isa in ISAS if library.llamakv_supports(isa.encode())]
+    if forced := os.environ.get("LLAMAKV_ISA"):
+        if forced not in supported:
+            runs = ", ".join(supported) or "none of them"
+            raise Unavailable(f"LLAMAKV_ISA is {forced!r}, but this CPU runs {runs}.")
+        return forced
+    for isa in _MEASURED_TO_WIN:
+        if isa in supported:
+            return isa
+    hint = f" Set LLAMAKV_ISA={supported[0]} to try that one." if supported else ""
+    raise Unavailable(f"no variant is measured to be faster on this CPU.{hint}")
+
+
+def ggml_address(name: bytes) -> int | None:
+    """The address of a function in the ggml that llama_cpp loaded, or None if it has none."""
+    return ctypes.cast(getattr(lib._lib, name.decode(), None), c_void_p).value
+
+
+def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
+    """Declare a ggml function without touching llama_cpp's own declarations."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, lib._lib))
+
+
+def create_hook(library: ctypes.CDLL, isa: str) -> int:
+    lookup = _Lookup(ggml_address)
+    if difference := library.llamakv_verify(lookup):
+        raise Unavailable(f"this build of llama.cpp differs in {difference.decode()}.")
+    hook: int | None = library.llamakv_create(isa.encode(), lookup)
+    if hook is None:
+        raise Unavailable("there is no memory for them.")
+    return hook

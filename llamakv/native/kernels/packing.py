@@ -1,0 +1,95 @@
+"""Decide who repacks a model's weights for multiplication: our kernels or llama.cpp."""
+
+import ctypes
+import os
+import re
+from collections.abc import Iterator
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from llamakv.native.kernels.binding import ggml_address, ggml_function
+from llamakv.native.library import lib
+
+_OUR_TYPES = {lib.GGML_TYPE_Q8_0, lib.GGML_TYPE_Q4_K, lib.GGML_TYPE_Q5_K, lib.GGML_TYPE_Q6_K}
+_FLOAT_TYPES = {lib.GGML_TYPE_F32, lib.GGML_TYPE_F16}
+_ACCELERATOR = 3  # GGML_BACKEND_DEVICE_TYPE_ACCEL
+_SHARE_OF_MEMORY = 0.75  # The rest is for the KV cache and the host program.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    budget: int
+    """Bytes that our packed copies may take. Weights beyond it stay with llama.cpp."""
+    instead_of_llama_cpp: bool
+    """Whether to stop llama.cpp's repacking, which hides a tensor from our kernels."""
+
+
+def choose(path: Path) -> Choice:
+    if _has_accelerator():
+        # BLAS and its like compute in the CPU's buffers, so the hook cannot tell their nodes from
+        # the CPU's, and they abort on an op that they do not know.
+        return Choice(budget=0, instead_of_llama_cpp=False)
+    ours = theirs = 0
+    for name, kind, size in _tensors(path):
+        if kind in _OUR_TYPES and b"_exps" not in name:  # Experts go through MUL_MAT_ID.
+            ours += size
+        elif kind not in _FLOAT_TYPES:
+            theirs += size
+    budget = int(_free_memory() * _SHARE_OF_MEMORY)
+    if ours > budget:
+        return Choice(budget=0, instead_of_llama_cpp=False)
+    # llama.cpp's repacking is all or nothing, and ours is not measured against its AMX path.
+    return Choice(budget, instead_of_llama_cpp=ours > 4 * theirs and not _has_amx())
+
+
+def _has_accelerator() -> bool:
+    return bool(ggml_function("ggml_backend_dev_by_type", c_void_p, c_int)(_ACCELERATOR))
+
+
+def _has_amx() -> bool:
+    name = "ggml_cpu_has_amx_int8"  # Absent when the CPU backend is a plug-in.
+    return bool(ggml_address(name.encode()) and ggml_function(name, c_int)())
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    for file in _CGROUP_LIMITS:
+        try:
+            limit = int(Path(file).read_text())
+        except (OSError, ValueError):  # No such cgroup, or "max".
+            continue
+        memory = psutil.Process().memory_info()
+        free = min(free, limit - (memory.rss - memory.shared))
+    return max(free, 0)
+
+
+class _GgufParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+def _tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
+    """Yield each tensor's name, type and bytes. ggml reads a header far faster than `gguf`."""
+    read = ggml_function("gguf_init_from_file", c_void_p, c_char_p, _GgufParams)
+    count = ggml_function("gguf_get_n_tensors", c_int64, c_void_p)
+    name = ggml_function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
+    kind = ggml_function("gguf_get_tensor_type", c_int, c_void_p, c_int64)
+    size = ggml_function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+    for shard in _shards(path):
+        # A bad file is for the model loader to report.
+        if header := read(os.fsencode(shard), _GgufParams(no_alloc=True)):
+            try:
+                for i in range(count(header)):
+                    yield name(header, i), kind(header, i), size(header, i)
+            finally:
+                ggml_function("gguf_free", None, c_void_p)(header)
+
+
+def _shards(path: Path) -> list[Path]:
+    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name):
+        stem, total = split.groups()
+        return [path.with_name(f"{stem}-{i + 1:05}-of-{total}.gguf") for i in range(int(total))]
+    return [path]
