@@ -1,0 +1,73 @@
+"""Count the cores that this process can keep busy."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask and the cgroup quota; at least one.
+
+    ggml's threads spin at a barrier after every operation, so one thread too many, or one on a
+    slow core, holds up all the others.
+    """
+    if sys.platform == "linux":
+        cores = linux_cores(os.sched_getaffinity(0), Path("/"))
+    else:
+        import psutil
+
+        cores = _performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        if sys.platform == "win32":
+            cores = min(cores, len(psutil.Process().cpu_affinity()))
+    return cores
+
+
+def linux_cores(allowed: set[int], root: Path) -> int:
+    """The usable cores among the `allowed` logical CPUs, by `/sys` and `/proc` under `root`."""
+    cpus = root / "sys/devices/system/cpu"
+    cores = {_read(cpus / f"cpu{n}/topology/thread_siblings_list") or str(n) for n in allowed}
+    return max(1, min([len(cores), *_quotas(root)]))
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """The whole cores granted by this process's cgroup and by each of its ancestors."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container may see the host's name for its group, yet have that group mounted as the
+        # root. Walking up to the root covers this too.
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):
+            for mount in {controllers, "cpu"} if controllers else {""}:
+                folder = root / "sys/fs/cgroup" / mount / level
+                limit = _read(folder / "cpu.max").split() or [
+                    _read(folder / "cpu.cfs_quota_us"),
+                    _read(folder / "cpu.cfs_period_us"),
+                ]
+                if len(limit) == 2 and all(part.isdigit() for part in limit):
+                    yield int(limit[0]) // max(int(limit[1]), 1)
+
+
+def _performance_cores() -> int:
+    """The fast cores of Apple silicon, or 0 on other machines."""
+    count = ctypes.c_int32(0)
+    if sys.platform == "darwin":
+        size = ctypes.c_size_t(ctypes.sizeof(count))
+        ctypes.CDLL(None).sysctlbyname(
+            b"hw.perflevel0.physicalcpu",
+            ctypes.byref(count),
+            ctypes.byref(size),
+            None,
+            ctypes.c_size_t(0),
+        )
+    return count.value
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

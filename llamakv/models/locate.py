@@ -1,0 +1,61 @@
+"""Turn a model's name into a checked GGUF file, doing as little as the disk's state allows."""
+
+import os
+from pathlib import Path
+
+from llamakv.errors import ModelError
+from llamakv.models import store
+from llamakv.models.check import check_gguf
+from llamakv.models.child import run_in_child
+from llamakv.models.choice import choose_gguf
+from llamakv.models.names import FolderName, HubName, parse_name
+from llamakv.models.sources import list_folder, source_files
+from llamakv.progress import LoadMonitor
+
+
+def resolve(model: str | os.PathLike[str], monitor: LoadMonitor, *, refresh: bool = False) -> Path:
+    """Find, download or convert `model`, and return its GGUF file (the first shard, if split).
+
+    `model` is a .gguf path, `folder[:quant]` or `repo[:quant][@revision]`. A name that has been
+    resolved before needs no network, unless `refresh` asks the hub for the newest commit.
+    This blocks, and calls `monitor` on the calling thread only. Failures are `ModelError`s.
+    """
+    monitor.check()
+    try:
+        name = parse_name(model)
+        if isinstance(name, Path):
+            return check_gguf(name)
+        found = _in_folder(name) if isinstance(name, FolderName) else _fetched(name, refresh)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read {os.fspath(model)}: {error}. Check the path and its permissions.",
+            "resolve",
+        ) from error
+    if found is not None:
+        return found
+
+    if isinstance(name, FolderName):
+        return run_in_child(monitor, "folder", str(name.path), name.quant)
+    path = run_in_child(monitor, "hub", name.repo, name.quant, name.revision, refresh)
+    store.remember(name, path)
+    return path
+
+
+def _in_folder(name: FolderName) -> Path | None:
+    folder = name.path
+    if shards := choose_gguf(str(folder), list_folder(folder), name.quant):
+        return check_gguf(folder / shards[0])
+    folder = folder.resolve()
+    return _whole(store.conversion_path(str(folder), folder.name, source_files(folder), name.quant))
+
+
+def _fetched(name: HubName, refresh: bool) -> Path | None:
+    return None if refresh else _whole(store.recall(name))
+
+
+def _whole(path: Path | None) -> Path | None:
+    """A kept file that has been deleted or damaged is made again, so it is not an error."""
+    try:
+        return check_gguf(path) if path else None
+    except (ModelError, OSError):
+        return None

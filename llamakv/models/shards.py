@@ -1,0 +1,20 @@
+"""The file names of a split GGUF, as in `model-00001-of-00003.gguf`."""
+
+import re
+
+_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
+
+
+def shard_names(name: str) -> list[str]:
+    """Every file of the model that `name` belongs to, in order."""
+    match = _SHARD.fullmatch(name)
+    if match is None:
+        return [name]
+    stem, count = match["stem"], match["count"]
+    return [f"{stem}-{n:05d}-of-{count}.gguf" for n in range(1, int(count) + 1)]
+
+
+def model_stem(name: str) -> str:
+    """`name` without its shard number and extension."""
+    match = _SHARD.fullmatch(name)
+    return match["stem"] if match else re.sub(r"(?i)\.gguf$", "", name)

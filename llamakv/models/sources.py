@@ -1,0 +1,38 @@
+"""Which files of a safetensors model a conversion reads."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+INDEX = "model.safetensors.index.json"
+DESCRIPTIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+)
+
+
+def description_files(files: Collection[str]) -> list[str]:
+    """The small files: all that is needed to decide whether a model can be converted."""
+    return [
+        name
+        for name in sorted(files)
+        if name in DESCRIPTIONS or name.startswith("additional_chat_templates/")
+    ]
+
+
+def list_folder(folder: Path) -> list[str]:
+    """The files in `folder` and one level below it, where large quants keep their shards."""
+    paths = [*folder.glob("*"), *folder.glob("[!.]*/*")]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
+def source_files(folder: Path) -> list[Path]:
+    """Every file whose change calls for a new conversion."""
+    files = list_folder(folder)
+    weights = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+    return [folder / name for name in description_files(files) + weights]
