@@ -1,2 +1,84 @@
+# Builds llamakv's CPU kernels. They are optional: where they cannot be built, the package installs
+# without them and runs on llama.cpp's own.
 cmake_minimum_required(VERSION 3.21)
 project(llamakv LANGUAGES NONE)
+
+option(LLAMAKV_REQUIRE_KERNELS "Fail, instead of warning, if the kernels cannot be built" OFF)
+option(LLAMAKV_TEST_DRIVER "Also build the program through which the tests run the kernels" OFF)
+
+macro(do_without_kernels reason)
+  if(LLAMAKV_REQUIRE_KERNELS)
+    message(FATAL_ERROR "Cannot build llamakv's kernels: ${reason}")
+  endif()
+  message(WARNING "Leaving out llamakv's kernels: ${reason}")
+  return()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  do_without_kernels("there is no working C++ compiler.")
+endif()
+enable_language(CXX)
+if(NOT UNIX OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  do_without_kernels("they need GCC or Clang on a Unix.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(source ${PROJECT_SOURCE_DIR}/llamakv/native/kernels/src)
+
+# Oldest first: of an inline function that several variants share, the linker keeps the first copy.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  set(isas avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  set(isas neon)
+else()
+  do_without_kernels("there are none for ${CMAKE_SYSTEM_PROCESSOR}.")
+endif()
+set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+set(neon_flags -march=armv8.2-a+dotprod)
+
+include(CheckCXXSourceCompiles)
+foreach(isa IN LISTS isas)
+  list(JOIN ${isa}_flags " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("#include \"${source}/simd/vector.h\"\nint main() {}" compiles_${isa})
+  if(NOT compiles_${isa})
+    do_without_kernels("the compiler is too old for ${isa}.")
+  endif()
+endforeach()
+
+add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-strict-aliasing)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC 12 warns about its own AVX-512 headers.
+  add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)
+endif()
+
+add_library(llamakv_kernels SHARED
+  ${source}/api.cpp
+  ${source}/attention_plan.cpp
+  ${source}/hook.cpp
+  ${source}/memory.cpp
+  ${source}/support.cpp
+  ${source}/team.cpp
+  ${source}/variants.cpp
+  ${source}/verify.cpp
+)
+set_target_properties(llamakv_kernels PROPERTIES SUFFIX .so)
+foreach(isa IN LISTS isas)
+  add_library(${isa} OBJECT ${source}/compute/variant.cpp)
+  target_compile_options(${isa} PRIVATE ${${isa}_flags})
+  target_link_libraries(llamakv_kernels PRIVATE ${isa})
+endforeach()
+install(TARGETS llamakv_kernels LIBRARY DESTINATION llamakv/native/kernels)
+
+if(LLAMAKV_TEST_DRIVER)
+  find_package(Threads REQUIRED)
+  add_executable(driver tests/native/kernels/driver.cpp)
+  target_include_directories(driver PRIVATE ${source})
+  target_link_libraries(driver PRIVATE llamakv_kernels Threads::Threads)
+endif()

@@ -1,0 +1,216 @@
+#include "attention_plan.h"
+
+#include <algorithm>
+#include <numeric>
+#include <thread>
+#include <unordered_map>
+
+namespace llamakv {
+namespace {
+
+constexpr int kGroupTokens = 64;      // Tokens planned together, one bit each.
+constexpr size_t kSegmentCells = 16;  // Fewer cells than this are cheaper behind a mask.
+constexpr int kNarrowPieceCells = 64, kWidePieceCells = 256;  // Less is not worth a merge.
+constexpr Half kHidden = 0xfc00;                              // Minus infinity.
+
+int divide_up(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
+
+// It depends on the machine and not on the thread count, so that results do not either.
+int wanted_tasks() {
+    static const int tasks = std::max(12u, std::thread::hardware_concurrency());
+    return tasks;
+}
+
+}  // namespace
+
+AttentionPlan::AttentionPlan(const Tensor& node, const Variant& variant)
+    : first_node(&node),
+      mask(node.src[kMask]),
+      cell_lists_(node.src[kCellLists]),
+      heads_(static_cast<int>(node.src[kQueries]->ne[2])),
+      kv_heads_(static_cast<int>(node.src[kKeys]->ne[2])) {
+    const Tensor &queries = *node.src[kQueries], &keys = *node.src[kKeys];
+    const int64_t tokens = queries.ne[1] * queries.ne[3], streams = keys.ne[3];
+    std::vector<uint64_t> viewers(keys.ne[1]);
+    std::vector<int32_t> seen;
+    for (int stream = 0; stream < streams; stream++) {
+        const int64_t end = tokens / streams * (stream + 1);
+        for (int64_t first = tokens / streams * stream; first < end; first += kGroupTokens) {
+            const Range group{first, std::min(first + kGroupTokens, end)};
+            if (!read_mask(node, group, viewers, seen)) return;
+            add_segments(group, stream, viewers, seen);
+            for (int32_t cell : seen) viewers[cell] = 0;
+            seen.clear();
+        }
+    }
+    cut_into_pieces(variant);
+    list_slots(tokens);
+    usable_ = true;
+}
+
+// Sets viewers[cell] to the tokens that see it, and lists those cells in `seen`.
+bool AttentionPlan::read_mask(const Tensor& node, Range tokens, std::vector<uint64_t>& viewers,
+                              std::vector<int32_t>& seen) const {
+    const int64_t slice_tokens = node.src[kQueries]->ne[1], columns = mask->ne[0];
+    std::vector<uint64_t> by_column(columns);
+    std::vector<uint16_t> sixteen(columns);  // Narrow lanes let the compiler vectorize the scan.
+    for (int64_t token = tokens.begin; token < tokens.end;) {
+        const int64_t slice = token / slice_tokens;
+        const int64_t slice_end = std::min((slice + 1) * slice_tokens, tokens.end);
+        std::fill(by_column.begin(), by_column.end(), 0);
+        while (token < slice_end) {
+            const int64_t shift = token - tokens.begin;
+            std::fill(sixteen.begin(), sixteen.end(), 0);
+            uint16_t biased = 0;
+            for (uint16_t bit = 1; bit && token < slice_end; bit <<= 1, token++) {
+                const Half* row = mask->at<Half>(token % slice_tokens, 0, slice % mask->ne[3]);
+                for (int64_t c = 0; c < columns; c++) {
+                    const uint16_t visible = row[c] == kHidden ? 0 : 0xffff;
+                    sixteen[c] |= visible & bit;
+                    biased |= visible & row[c];
+                }
+            }
+            if (biased & 0x7fff) return false;
+            for (int64_t c = 0; c < columns; c++) by_column[c] |= uint64_t{sixteen[c]} << shift;
+        }
+        const int32_t* list = cell_lists_ ? cell_lists_->at<int32_t>(slice) : nullptr;
+        for (int64_t c = 0; c < columns; c++) {
+            const int64_t cell = list ? list[c] : c;
+            if (!by_column[c] || cell < 0) continue;
+            // A cell that is listed twice counts twice, which one bit cannot say.
+            if (cell >= static_cast<int64_t>(viewers.size()) || viewers[cell] & by_column[c]) {
+                return false;
+            }
+            if (!viewers[cell]) seen.push_back(static_cast<int32_t>(cell));
+            viewers[cell] |= by_column[c];
+        }
+    }
+    return true;
+}
+
+void AttentionPlan::add_segments(Range tokens, int stream, const std::vector<uint64_t>& viewers,
+                                 const std::vector<int32_t>& seen) {
+    struct Audience {
+        uint64_t viewers;
+        std::vector<int32_t> cells;
+    };
+    std::vector<Audience> audiences;
+    std::unordered_map<uint64_t, size_t> index;
+    size_t current = 0;
+    for (int32_t cell : seen) {
+        if (audiences.empty() || audiences[current].viewers != viewers[cell]) {
+            current = index.try_emplace(viewers[cell], audiences.size()).first->second;
+            if (current == audiences.size()) audiences.push_back({viewers[cell], {}});
+        }
+        audiences[current].cells.push_back(cell);
+    }
+
+    Segment ragged{{}, {}, {}, stream};
+    for (Audience& audience : audiences) {
+        if (audience.cells.size() < kSegmentCells) {
+            ragged.cells.insert(ragged.cells.end(), audience.cells.begin(), audience.cells.end());
+            ragged.viewers.resize(ragged.cells.size(), audience.viewers);
+            continue;
+        }
+        Segment dense{{}, std::move(audience.cells), {}, stream};
+        for (uint64_t bits = audience.viewers; bits; bits &= bits - 1) {
+            dense.tokens.push_back(static_cast<int32_t>(tokens.begin + __builtin_ctzll(bits)));
+        }
+        segments_.push_back(std::move(dense));
+    }
+    if (ragged.cells.empty()) return;
+    ragged.tokens.resize(tokens.end - tokens.begin);
+    std::iota(ragged.tokens.begin(), ragged.tokens.end(), static_cast<int32_t>(tokens.begin));
+    segments_.push_back(std::move(ragged));
+}
+
+// Long segments are split by cells only as far as it takes to give every thread some work.
+void AttentionPlan::cut_into_pieces(const Variant& variant) {
+    auto rows_of = [&](const Segment& segment) {
+        return static_cast<int>(segment.tokens.size()) * (heads_ / kv_heads_);
+    };
+    int64_t narrow_cells = 0, wide_cells = 0;
+    for (const Segment& segment : segments_) {
+        const int rows = rows_of(segment);
+        if (rows <= variant.max_narrow_rows) {
+            narrow_cells += segment.cells.size();
+        } else {
+            wide_cells += segment.cells.size() * kv_heads_ * divide_up(rows, variant.max_tile_rows);
+        }
+    }
+    const int narrow_limit = std::max(kNarrowPieceCells, divide_up(narrow_cells, wanted_tasks()));
+    const int wide_limit = std::max(kWidePieceCells, divide_up(wide_cells, wanted_tasks()));
+
+    for (const Segment& segment : segments_) {
+        const int rows = rows_of(segment), cells = static_cast<int>(segment.cells.size());
+        const int tokens = static_cast<int>(segment.tokens.size());
+        const bool narrow = rows <= variant.max_narrow_rows;
+        const int parts = divide_up(cells, narrow ? narrow_limit : wide_limit);
+        const int step = divide_up(divide_up(cells, parts), kCellBlock) * kCellBlock;
+        for (int first = 0; first < cells; first += step) {
+            const int piece = static_cast<int>(pieces_.size());
+            const int count = std::min(step, cells - first);
+            pieces_.push_back({segment.tokens.data(), &segment.cells[first],
+                               segment.viewers.empty() ? nullptr : &segment.viewers[first], tokens,
+                               count, cells - first - count, segment.stream, slot_count_});
+            slot_count_ += tokens;
+            if (narrow) {
+                narrow_.push_back(piece);
+                continue;
+            }
+            // Whole vectors of rows, spread evenly over the tiles.
+            const int vectors = divide_up(rows, variant.lanes);
+            const int tiles = divide_up(rows, variant.max_tile_rows);
+            for (int head = 0; head < kv_heads_; head++) {
+                for (int tile = 0; tile < tiles; tile++) {
+                    const int begin = vectors * tile / tiles * variant.lanes;
+                    const int end = std::min(rows, vectors * (tile + 1) / tiles * variant.lanes);
+                    wide_.push_back({piece, head, begin, end - begin});
+                }
+            }
+        }
+    }
+}
+
+void AttentionPlan::list_slots(int64_t tokens) {
+    slots_from_.assign(tokens + 1, 0);
+    for (const Piece& piece : pieces_) {
+        for (int i = 0; i < piece.token_count; i++) slots_from_[piece.tokens[i] + 1]++;
+    }
+    std::partial_sum(slots_from_.begin(), slots_from_.end(), slots_from_.begin());
+    std::vector<int32_t> next = slots_from_;
+    slots_.resize(slot_count_);
+    for (const Piece& piece : pieces_) {
+        for (int i = 0; i < piece.token_count; i++) {
+            slots_[next[piece.tokens[i]]++] = piece.first_slot + i;
+        }
+    }
+}
+
+bool AttentionPlan::fits(const Tensor& node) const {
+    auto same_shape = [&](int source) {
+        const int64_t *ours = first_node->src[source]->ne, *theirs = node.src[source]->ne;
+        return std::equal(ours + 1, ours + 4, theirs + 1);
+    };
+    return node.src[kMask] == mask && node.src[kCellLists] == cell_lists_ && same_shape(kQueries) &&
+           same_shape(kKeys);
+}
+
+size_t AttentionPlan::partial_bytes(const Tensor& node) const {
+    return sizeof(float) * partial_floats(node.ne[0]) * heads_ * slot_count_;
+}
+
+AttentionJob AttentionPlan::job(const Tensor& node, AttentionParams params, char* partials) const {
+    return {&node,
+            params,
+            pieces_.data(),
+            narrow_.data(),
+            wide_.data(),
+            static_cast<int>(narrow_.size()),
+            static_cast<int>(wide_.size()),
+            slots_.data(),
+            slots_from_.data(),
+            reinterpret_cast<float*>(partials)};
+}
+
+}  // namespace llamakv

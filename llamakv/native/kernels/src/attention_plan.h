@@ -1,0 +1,53 @@
+// Turns an attention mask into pieces of work, once for all the layers that share the mask.
+//
+// Cells that the same tokens see are grouped, wherever they lie in the cache. So a prefix that
+// forks share is read once, unrelated sequences in one batch never meet, and only the few cells
+// along a causal or sliding-window edge need a mask at all.
+#pragma once
+
+#include <vector>
+
+#include "jobs.h"
+
+namespace llamakv {
+
+class AttentionPlan {
+  public:
+    AttentionPlan(const Tensor& node, const Variant& variant);
+
+    // False if the mask does more than hide cells.
+    bool usable() const { return usable_; }
+    // Whether `node` has the mask and head counts that this plan was made for.
+    bool fits(const Tensor& node) const;
+    size_t partial_bytes(const Tensor& node) const;
+    AttentionJob job(const Tensor& node, AttentionParams params, char* partials) const;
+
+    const Tensor* const first_node;
+    const Tensor* const mask;
+
+  private:
+    // Cells with the tokens that see them. `viewers` is empty when all of them see every cell.
+    struct Segment {
+        std::vector<int32_t> tokens, cells;
+        std::vector<uint64_t> viewers;
+        int stream;
+    };
+
+    bool read_mask(const Tensor& node, Range tokens, std::vector<uint64_t>& viewers,
+                   std::vector<int32_t>& seen) const;
+    void add_segments(Range tokens, int stream, const std::vector<uint64_t>& viewers,
+                      const std::vector<int32_t>& seen);
+    void cut_into_pieces(const Variant& variant);
+    void list_slots(int64_t tokens);
+
+    const Tensor* const cell_lists_;
+    const int heads_, kv_heads_;
+    bool usable_ = false;
+    int slot_count_ = 0;
+    std::vector<Segment> segments_;
+    std::vector<Piece> pieces_;
+    std::vector<int32_t> narrow_, slots_, slots_from_;
+    std::vector<RowTile> wide_;
+};
+
+}  // namespace llamakv

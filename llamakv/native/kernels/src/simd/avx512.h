@@ -1,0 +1,55 @@
+// AVX-512 with VNNI. vector.h says what each name means.
+#pragma once
+
+#include <immintrin.h>
+
+#define ISA avx512
+
+namespace llamakv::avx512 {
+
+constexpr int kLanes = 16, kRegisters = 32;
+typedef float Floats __attribute__((vector_size(64)));
+typedef int32_t Ints __attribute__((vector_size(64)));
+
+INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Ints round_to_int(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
+INLINE float max_of(Floats x) { return _mm512_reduce_max_ps(x); }
+INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
+
+INLINE void store_sums(float* to, Floats a, Floats b, Floats c, Floats d) {
+    const __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    const __m512 cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    const __m512 four = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+    const __m256 two = _mm512_castps512_ps256(four) + _mm512_extractf32x8_ps(four, 1);
+    _mm_storeu_ps(to, _mm256_castps256_ps128(two) + _mm256_extractf128_ps(two, 1));
+}
+
+INLINE float to_float(Half x) { return _cvtsh_ss(x); }
+INLINE Floats load_halves(const Half* from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+INLINE Ints load_bytes(const int8_t* from) {
+    return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+INLINE Ints load_byte_pairs(const int8_t* from) {
+    return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+}
+INLINE void store_bytes(int8_t* to, Ints x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(x)));
+}
+
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
+constexpr int kByteBias = 128;  // VNNI multiplies unsigned bytes by signed ones.
+INLINE Ints dot_bytes(Ints sum, Ints w, Ints a) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(a)));
+}
+
+constexpr int kRunLimit = INT32_MAX;
+INLINE Ints dot_small(Ints run, Ints w, Ints a) { return dot_bytes(run, w, a); }
+INLINE Ints run_scale(Ints scale) { return scale; }
+INLINE Ints add_scaled(Ints sum, Ints run, Ints scale) { return sum + run * scale; }
+
+}  // namespace llamakv::avx512

@@ -1,0 +1,60 @@
+// NEON with the dot-product extension. vector.h says what each name means.
+#pragma once
+
+#include <arm_neon.h>
+
+#define ISA neon
+
+namespace llamakv::neon {
+
+constexpr int kLanes = 4, kRegisters = 32;
+using Floats = float32x4_t;
+using Ints = int32x4_t;
+
+INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Ints round_to_int(Floats x) { return vcvtnq_s32_f32(x); }
+INLINE float max_of(Floats x) { return vmaxvq_f32(x); }
+INLINE float sum_of(Floats x) { return vaddvq_f32(x); }
+
+INLINE void store_sums(float* to, Floats a, Floats b, Floats c, Floats d) {
+    vst1q_f32(to, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
+}
+
+INLINE float to_float(Half x) {
+    __fp16 half;
+    std::memcpy(&half, &x, sizeof x);
+    return half;
+}
+INLINE Floats load_halves(const Half* from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+INLINE Ints load_bytes(const int8_t* from) {
+    int32_t four;
+    std::memcpy(&four, from, sizeof four);
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
+}
+INLINE Ints load_byte_pairs(const int8_t* from) {
+    return vreinterpretq_s32_s16(vmovl_s8(vld1_s8(from)));
+}
+INLINE void store_bytes(int8_t* to, Ints x) {
+    const int16x4_t words = vmovn_s32(x);
+    const int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+    std::memcpy(to, &bytes, kLanes);
+}
+
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+    const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
+    return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+constexpr int kByteBias = 0;
+INLINE Ints dot_bytes(Ints sum, Ints w, Ints a) {
+    return vdotq_s32(sum, vreinterpretq_s8_s32(w), vreinterpretq_s8_s32(a));
+}
+
+constexpr int kRunLimit = INT32_MAX;
+INLINE Ints dot_small(Ints run, Ints w, Ints a) { return dot_bytes(run, w, a); }
+INLINE Ints run_scale(Ints scale) { return scale; }
+INLINE Ints add_scaled(Ints sum, Ints run, Ints scale) { return vmlaq_s32(sum, run, scale); }
+
+}  // namespace llamakv::neon

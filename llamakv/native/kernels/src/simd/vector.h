@@ -1,0 +1,104 @@
+// The vectors that compute/ is written in. Arithmetic comes from the compiler's vector extensions.
+// What they lack comes from one header per instruction set, each of which defines:
+//
+//   kLanes, kRegisters           32-bit lanes in a vector, and vector registers
+//   Floats, Ints                 the vectors; Ints also carries bytes and 16-bit pairs
+//   max(a, b), round_to_int(x)   per lane
+//   max_of(x), sum_of(x)         across the lanes
+//   store_sums(p, a, b, c, d)    p[0..3] = sum_of(a), ... sum_of(d)
+//   to_float(Half)
+//   load_halves(p)               kLanes halves, widened
+//   load_bytes(p)                kLanes signed bytes, widened; store_bytes narrows them again
+//   load_byte_pairs(p)           2 * kLanes signed bytes, widened to a 16-bit pair per lane
+//   dot_pairs(sum, a, b)         per lane, sum + the dot product of two 16-bit pairs
+//   dot_bytes(sum, w, a)         per lane, sum + the dot product of four bytes; `a` is within
+//                                +-127, and `w` is stored with kByteBias added
+//   dot_small(run, w, a)         the same for small unsigned `w`, into a running sum of a form that
+//                                only add_scaled reads, and that holds up to kRunLimit
+//   add_scaled(sum, run, scale)  per lane, sum + run * scale, where scale = run_scale(integer)
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "../ggml_layout.h"
+
+#define INLINE inline __attribute__((always_inline))
+// Arrays of accumulators stay in registers only if every loop over them is unrolled.
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512VNNI__)
+#include "avx512.h"
+#elif defined(__AVX2__)
+#include "avx2.h"
+#else
+#include "neon.h"
+#endif
+
+namespace llamakv::ISA {
+
+template <class Vector>
+INLINE Vector load(const void* from) {
+    Vector vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+template <class Vector>
+INLINE void store(void* to, Vector vector) {
+    std::memcpy(to, &vector, sizeof vector);
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints splat(int32_t x) { return x - Ints{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+INLINE Ints shift_left(Ints x, int bits) {
+    typedef uint32_t Unsigned __attribute__((vector_size(sizeof(Ints))));
+    return Ints(Unsigned(x) << bits);
+}
+
+template <class T>
+constexpr T smaller(T a, T b) {
+    return a < b ? a : b;
+}
+
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// 2 to the x, for x up to 127, within 4e-6 of it. From -127 down it is exactly zero.
+INLINE Floats exp2(Floats x) {
+    constexpr float kRounder =
+        12582912.0f + 127;  // Adding it leaves round(x) + 127 in the low bits.
+    x = max(splat(-127.0f), x);
+    const Floats rounded = x + kRounder, f = x - (rounded - kRounder);
+    // A least-squares fit of 2 to the f on [-0.5, 0.5].
+    const Floats power =
+        (((9.58285e-3f * f + 5.590642e-2f) * f + 0.24024099f) * f + 0.69312419f) * f + 1.0f;
+    return power * Floats(shift_left(Ints(rounded), 23));
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+INLINE Floats tanh(Floats x) {
+    const Floats e = exp2(abs(x) * (-2 * kLog2E)), far = (1.0f - e) / (1.0f + e), xx = x * x;
+    // Near zero 1 - e cancels, so take the series there.
+    const Floats near = x + x * xx * (-1.0f / 3 + xx * (2.0f / 15 - xx * (17.0f / 315)));
+    return xx < 0.0625f ? near : x < 0.0f ? -far : far;
+}
+
+// Calls function(Count<n>{}) for a run-time n from 1 to kMax, so that it can size arrays with it.
+template <int kValue>
+struct Count {
+    static constexpr int value = kValue;
+};
+
+template <int kMax, class Function>
+INLINE void with_count(int n, Function function) {
+    if constexpr (kMax > 1) {
+        if (n < kMax) return with_count<kMax - 1>(n, function);
+    }
+    function(Count<kMax>{});
+}
+
+}  // namespace llamakv::ISA

@@ -1,0 +1,45 @@
+#include "team.h"
+
+#include <thread>
+
+namespace llamakv {
+namespace {
+
+// Past this many spins the awaited thread has probably lost its core, and may need ours.
+constexpr int kSpinsBeforeYield = 2000;
+
+void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+void Worker::meet() const {
+    const unsigned round = team.round.load(std::memory_order_relaxed);
+    if (team.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {
+        team.arrived.store(0, std::memory_order_relaxed);
+        team.tickets.store(0, std::memory_order_relaxed);
+        team.round.store(round + 1, std::memory_order_release);
+        return;
+    }
+    for (int spins = 0; team.round.load(std::memory_order_acquire) == round;) {
+        if (spins < kSpinsBeforeYield) {
+            spins++;
+            relax();
+        } else {
+            std::this_thread::yield();
+        }
+    }
+}
+
+int Worker::ticket() const { return team.tickets.fetch_add(1, std::memory_order_relaxed); }
+
+Range Worker::share(int64_t total) const {
+    return {total * index / count, total * (index + 1) / count};
+}
+
+}  // namespace llamakv

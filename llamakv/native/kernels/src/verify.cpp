@@ -1,0 +1,180 @@
+// Compares ggml_layout.h with the loaded ggml, by having ggml build a tiny graph and reading it.
+#include <cstring>
+#include <initializer_list>
+
+#include "ggml_layout.h"
+
+namespace llamakv {
+namespace {
+
+struct Difference {
+    const char* what;
+};
+
+void expect(bool same, const char* what) {
+    if (!same) throw Difference{what};
+}
+
+template <class Params>
+Params params_of(const Tensor* node) {
+    Params params;
+    std::memcpy(&params, node->op_params, sizeof params);
+    return params;
+}
+
+class Verifier {
+  public:
+    explicit Verifier(Lookup lookup) : lookup_(lookup) {}
+
+    void run() {
+        check_numbers();
+        struct Init {
+            size_t size;
+            void* memory;
+            bool no_alloc;
+        };
+        // The context's header is ggml's to free, whichever check fails.
+        struct Guard {
+            void (*free)(void*);
+            void*& context;
+            ~Guard() {
+                if (context) free(context);
+            }
+        } guard{find<void, void*>("ggml_free"), context_};
+        context_ = call<void*>("ggml_init", Init{sizeof arena_, arena_, true});
+        expect(context_, "ggml_init");
+        check_tensor();
+        check_buffer();
+        check_matmul();
+        check_attention();
+        check_custom();
+    }
+
+  private:
+    template <class Result, class... Arguments>
+    auto find(const char* name) const -> Result (*)(Arguments...) {
+        void* function = lookup_(name);
+        expect(function, name);
+        return reinterpret_cast<Result (*)(Arguments...)>(function);
+    }
+
+    template <class Result, class... Arguments>
+    Result call(const char* name, Arguments... arguments) const {
+        return find<Result, Arguments...>(name)(arguments...);
+    }
+
+    Tensor* tensor(Type type, int64_t n0, int64_t n1 = 1, int64_t n2 = 1, int64_t n3 = 1) {
+        return call<Tensor*>("ggml_new_tensor_4d", context_, type, n0, n1, n2, n3);
+    }
+
+    void check_op(Op op, const char* name) {
+        // ggml_op_name does not check its range, but CUSTOM, our highest, has ops after it.
+        expect(!std::strcmp(call<const char*>("ggml_op_name", op), name), "its op numbers");
+    }
+
+    void check_type(Type type, const char* name, int64_t values, size_t bytes) {
+        expect(!std::strcmp(call<const char*>("ggml_type_name", type), name) &&
+                   call<int64_t>("ggml_blck_size", type) == values &&
+                   call<size_t>("ggml_type_size", type) == bytes,
+               "its tensor types");
+    }
+
+    void check_numbers() {
+        constexpr size_t kObjectHeader = 32;
+        expect(call<size_t>("ggml_tensor_overhead") == sizeof(Tensor) + kObjectHeader,
+               "the size of a tensor");
+        check_op(Op::None, "NONE");
+        check_op(Op::MulMat, "MUL_MAT");
+        check_op(Op::FlashAttention, "FLASH_ATTN_EXT");
+        check_op(Op::Custom, "CUSTOM");
+        check_type(Type::F32, "f32", 1, 4);
+        check_type(Type::F16, "f16", 1, 2);
+        check_type(Type::I32, "i32", 1, 4);
+        check_type(Type::Q8_0, "q8_0", 32, sizeof(BlockQ8_0));
+        check_type(Type::Q4_K, "q4_K", 256, sizeof(BlockQ4_K));
+        check_type(Type::Q5_K, "q5_K", 256, sizeof(BlockQ5_K));
+        check_type(Type::Q6_K, "q6_K", 256, sizeof(BlockQ6_K));
+    }
+
+    void check_tensor() {
+        Tensor* whole = tensor(Type::F16, 2, 3, 5, 7);
+        const int64_t ne[] = {2, 3, 5, 7};
+        const size_t nb[] = {2, 4, 12, 60};
+        expect(whole->type == Type::F16 && whole->op == Op::None && !whole->extra &&
+                   !std::memcmp(whole->ne, ne, sizeof ne) &&
+                   !std::memcmp(whole->nb, nb, sizeof nb) &&
+                   call<const char*>("ggml_get_name", whole) == whole->name,
+               "a tensor's fields");
+        Tensor* view = call<Tensor*>("ggml_view_1d", context_, whole, int64_t{2}, size_t{8});
+        expect(view->view_src == whole && view->view_offs == 8, "a view's fields");
+    }
+
+    void check_buffer() {
+        alignas(64) char memory[64];
+        Tensor* placed = tensor(Type::F32, 4);
+        void* buffer = call<void*>("ggml_backend_cpu_buffer_from_ptr", &memory[0], sizeof memory);
+        call<int>("ggml_backend_tensor_alloc", buffer, placed, &memory[0]);
+        const bool same =
+            placed->buffer == buffer && placed->data == memory &&
+            call<bool>("ggml_backend_buffer_is_host", buffer) &&
+            call<int>("ggml_backend_buffer_get_usage", buffer) != kWeightsUsage &&
+            !std::strcmp(call<const char*>("ggml_backend_buffer_name", buffer), "CPU_Mapped");
+        call<void>("ggml_backend_buffer_free", buffer);
+        expect(same, "its CPU buffers");
+    }
+
+    void check_matmul() {
+        Tensor *weights = tensor(Type::Q8_0, 32, 3), *input = tensor(Type::F32, 32, 2);
+        Tensor* node = call<Tensor*>("ggml_mul_mat", context_, weights, input);
+        constexpr int kPrecisionF32 = 10;
+        call<bool>("ggml_prec_set_src", node, kPrecisionF32, 1);
+        const auto params = params_of<MulMatParams>(node);
+        expect(node->op == Op::MulMat && node->src[0] == weights && node->src[1] == input &&
+                   node->ne[0] == 3 && params.hint == 0 && params.input_precision == kPrecisionF32,
+               "its matrix multiplication");
+    }
+
+    void check_attention() {
+        Tensor *q = tensor(Type::F32, 64, 3, 4), *k = tensor(Type::F16, 64, 8, 2),
+               *v = tensor(Type::F16, 64, 8, 2), *mask = tensor(Type::F16, 5, 3),
+               *sinks = tensor(Type::F32, 4), *lists = tensor(Type::I32, 5);
+        Tensor* node = call<Tensor*>("ggml_flash_attn_ext_rows", context_, q, k, v, mask, lists,
+                                     0.5f, 2.0f, 30.0f);
+        call<void>("ggml_flash_attn_ext_add_sinks", node, sinks);
+        const Tensor* sources[10] = {q, k, v, mask, sinks, lists};
+        const auto params = params_of<AttentionParams>(node);
+        expect(node->op == Op::FlashAttention && node->ne[1] == 4 && node->ne[2] == 3 &&
+                   !std::memcmp(node->src, sources, sizeof sources) && params.scale == 0.5f &&
+                   params.max_bias == 2.0f && params.soft_cap == 30.0f,
+               "its flash attention");
+    }
+
+    void check_custom() {
+        const CustomParams given{[](Tensor*, int, int, void*) {}, kAllThreads, this};
+        const int64_t one = 1;
+        Tensor* node = call<Tensor*>("ggml_custom_4d", context_, Type::F32, one, one, one, one,
+                                     static_cast<Tensor**>(nullptr), 0, given.function,
+                                     given.n_tasks, given.user);
+        const auto kept = params_of<CustomParams>(node);
+        expect(node->op == Op::Custom && kept.function == given.function &&
+                   kept.n_tasks == given.n_tasks && kept.user == given.user,
+               "its custom ops");
+    }
+
+    Lookup lookup_;
+    void* context_ = nullptr;
+    alignas(64) char arena_[32 * 512];
+};
+
+}  // namespace
+
+const char* verify_layout(Lookup lookup) {
+    try {
+        Verifier(lookup).run();
+        return nullptr;
+    } catch (const Difference& difference) {
+        return difference.what;
+    }
+}
+
+}  // namespace llamakv
