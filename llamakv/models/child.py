@@ -4,8 +4,9 @@ In this process neither could be stopped: hf-xet, a stalled socket, a file lock 
 `llama_model_quantize` all block without asking. A child also keeps the hub's warnings off our
 stderr, and its parsing and its memory away from the program that is loading the model.
 
-The child (`prepare.py`) writes one JSON list a line: `progress`, then `done` or `error`. It
-cleans up and exits when its stdin has data or closes, so it does not outlive this process.
+The child (`prepare.py`) writes an empty line once it has started, then one JSON list a line:
+`progress`, then `done` or `error`. It cleans up and exits when its stdin has data or closes, so it
+does not outlive this process.
 """
 
 import contextlib
@@ -32,7 +33,6 @@ def run_in_child(monitor: LoadMonitor, *job: str | bool | None) -> Path:
     try:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "llamakv.models.prepare", json.dumps(job)],
-            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -48,20 +48,24 @@ def run_in_child(monitor: LoadMonitor, *job: str | bool | None) -> Path:
         ) from error
 
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    started = threading.Event()
     reader = threading.Thread(
-        target=_read, args=(child.stdout, lines), name="llamakv-prepare", daemon=True
+        target=_read, args=(child.stdout, lines, started), name="llamakv-prepare", daemon=True
     )
     with child:
         reader.start()
         try:
             return _relay(child, lines, monitor)
         finally:
-            _stop(child)
+            _stop(child, gently=started.is_set())
             reader.join()
 
 
-def _read(output: Iterable[bytes], lines: queue.SimpleQueue[bytes]) -> None:
+def _read(
+    output: Iterable[bytes], lines: queue.SimpleQueue[bytes], started: threading.Event
+) -> None:
     for line in output:
+        started.set()
         lines.put(line)
     lines.put(b"")
 
@@ -101,12 +105,13 @@ def _next_line(lines: queue.SimpleQueue[bytes], monitor: LoadMonitor) -> bytes:
             return lines.get(timeout=_POLL_SECONDS)
 
 
-def _stop(child: subprocess.Popen[bytes]) -> None:
+def _stop(child: subprocess.Popen[bytes], *, gently: bool) -> None:
+    """A child that is still importing is not listening yet, and has nothing to clean up."""
     assert child.stdin is not None
     try:
-        if child.poll() is None:
+        if gently and child.poll() is None:
             # Closing is not enough when a fork of this process holds the pipe too.
-            child.stdin.write(b"\n")
+            os.write(child.stdin.fileno(), b"\n")
             child.wait(_CLEANUP_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         pass

@@ -130,8 +130,10 @@ def _explain(error: BaseException, name: HubName, stage: Stage) -> ModelError:
     elif isinstance(error, errors.RemoteEntryNotFoundError):
         text = f"The hub lists a file of {repo} that it does not serve. Try again later."
     elif isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        # A mirror may not say whether it is the repository or the revision that it lacks.
+        label = repo if name.revision == "main" else f"{repo}@{name.revision}"
         text = (
-            f"{repo} is neither a local path nor a repository that you can read on "
+            f"{label} is neither a local path nor a repository that you can read on "
             f"{constants.ENDPOINT}. Check the spelling; if it is private, {log_in}."
         )
     elif isinstance(error, errors.OfflineModeIsEnabled):

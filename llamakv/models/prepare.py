@@ -68,6 +68,7 @@ def _interrupt_when_told() -> None:
 def _main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The parent may be ignoring it.
     threading.Thread(target=_interrupt_when_told, daemon=True).start()
+    os.write(1, b"\n")
     kind, source, quant, *rest = json.loads(sys.argv[1])
     monitor = LoadMonitor(source, _report)
     try:

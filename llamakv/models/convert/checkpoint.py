@@ -14,7 +14,11 @@ from llamakv.models.sources import INDEX
 Json = dict[str, Any]
 Floats = NDArray[np.float32]
 
-_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 _MAX_HEADER = 100_000_000  # The format's own limit.
 
 

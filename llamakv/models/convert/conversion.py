@@ -16,6 +16,7 @@ from llamakv.models import store
 from llamakv.models.check import check_gguf
 from llamakv.models.convert.checkpoint import (
     Damaged,
+    StoredTensor,
     Unsupported,
     read_json,
     read_tensors,
@@ -23,7 +24,7 @@ from llamakv.models.convert.checkpoint import (
 )
 from llamakv.models.convert.generation import generation_metadata
 from llamakv.models.convert.gpt2 import gpt2_layout
-from llamakv.models.convert.layout import Layout
+from llamakv.models.convert.layout import Layout, Metadata
 from llamakv.models.convert.llama import llama_layout
 from llamakv.models.convert.tokenizer import vocabulary
 from llamakv.models.convert.writer import match_tensors, write_gguf
@@ -106,7 +107,7 @@ class Conversion:
         return target
 
     def _write(self, work: Path, title: str, monitor: LoadMonitor) -> Path:
-        stored = {}
+        stored: dict[str, StoredTensor] = {}
         for name in self.weight_files:
             stored |= read_tensors(self._folder / name)
         kind = self._quant if self._quant in _WRITTEN_DIRECTLY else "F16"
@@ -123,7 +124,8 @@ class Conversion:
                 monitor.report("convert", current, total)
 
         file_type = gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
-        metadata = self._metadata | {
+        metadata: Metadata = {
+            **self._metadata,
             "general.type": "model",
             "general.name": title,
             "general.file_type": int(file_type),

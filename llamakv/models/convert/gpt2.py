@@ -20,12 +20,13 @@ def gpt2_layout(config: Json) -> Layout:
     width, layers, vocab = config["n_embd"], config["n_layer"], config["vocab_size"]
     hidden, positions = config.get("n_inner") or 4 * width, config["n_positions"]
 
+    # GPT-2's last hidden state has huge outliers, which a Q8_0 output matrix turns into noise.
     weights = [
-        Weight("token_embd.weight", "wte.weight", (vocab, width)),
+        Weight("token_embd.weight", "wte.weight", (vocab, width), sensitive=True),
         Weight("position_embd.weight", "wpe.weight", (positions, width), exact=True),
     ]
     if not config.get("tie_word_embeddings", True):
-        weights.append(Weight("output.weight", "lm_head.weight", (vocab, width)))
+        weights.append(Weight("output.weight", "lm_head.weight", (vocab, width), sensitive=True))
     modules: list[tuple[str, str, tuple[int, ...]]] = [("output_norm", "ln_f", (width,))]
     for layer in range(layers):
         modules += [

@@ -20,6 +20,8 @@ class Weight:
     other and llama.cpp its adjacent pairs, so the rows are reordered."""
     exact: bool = False
     """Keep as F32, as all vectors are."""
+    sensitive: bool = False
+    """Keep as F16 in a Q8_0 file."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,13 +24,12 @@ _BYTE_LEVEL = {
     ((_LLAMA3, "ByteLevel"), False): "smaug-bpe",
     ((_QWEN2, "ByteLevel"), False): "qwen2",
 }
-# The value says whether a space is put before the text.
+# These differ in where a space is added: after every special token too, at the start, or nowhere.
 _SENTENCEPIECE = {
-    ("Prepend ▁", "Replace spaces"): True,
-    ("Replace spaces",): False,
-    ("Metaspace always",): True,
-    ("Metaspace first",): True,
-    ("Metaspace never",): False,
+    ("Prepend ▁", "Replace spaces"): "always",
+    ("Metaspace first",): "first",
+    ("Metaspace never",): "never",
+    ("Replace spaces",): "never",
 }
 
 
@@ -51,20 +50,36 @@ def vocabulary(tokenizer: Json, size: int) -> tuple[list[str], Metadata]:
     if pre := _BYTE_LEVEL.get((steps, whole_words)):
         keys = {"model": "gpt2", "pre": pre, "merges": [" ".join(pair) for pair in merges]}
     elif steps in _SENTENCEPIECE and model.get("byte_fallback") and not whole_words:
-        if any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+        if types.count(TokenType.BYTE) != 256:
             raise Unsupported("its tokenizer lacks some byte tokens")
-        # llama.cpp joins the pair whose result scores highest, so earlier merges score higher.
-        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-        keys = {
-            "model": "llama",
-            "pre": "default",
-            "scores": [-float(ranks.get(token, len(merges))) for token in tokens],
-            "add_space_prefix": _SENTENCEPIECE[steps],
-        }
+        keys = _sentencepiece(tokens, merges, _SENTENCEPIECE[steps])
     else:
         raise Unsupported(f"its pre-tokenizer ({', '.join(steps) or 'none'}) is not a known one")
     keys |= {"tokens": tokens, "token_type": types, "clean_spaces": False}
     return tokens, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def _sentencepiece(tokens: list[str], merges: list[list[str]], prepend: str) -> Metadata:
+    joined = ["".join(pair) for pair in merges]
+    if prepend == "first":
+        # Only llama.cpp's BPE has this scheme. "sarvam-moe" is its name for raw UTF-8 that is
+        # split nowhere but around newlines.
+        if any("\n" in token and token.strip("\n") for token in joined):
+            raise Unsupported("its tokenizer merges newlines with other characters")
+        return {
+            "model": "gpt2",
+            "pre": "sarvam-moe",
+            "merges": [" ".join(pair) for pair in merges],
+            "metaspace.prepend_scheme": "first",
+        }
+    # llama.cpp joins the pair whose result scores highest, so earlier merges score higher.
+    ranks = {token: rank for rank, token in reversed(list(enumerate(joined)))}
+    return {
+        "model": "llama",
+        "pre": "default",
+        "scores": [-float(ranks.get(token, len(merges))) for token in tokens],
+        "add_space_prefix": prepend == "always",
+    }
 
 
 def _steps(step: Json | None) -> list[str]:

@@ -61,7 +61,8 @@ def match_tensors(layout: Layout, stored: dict[str, StoredTensor], kind: Type) -
             chosen = Type.F32
         else:
             row = weight.shape[0 if weight.transposed else 1]
-            chosen = Type.F16 if row % gguf.GGML_QUANT_SIZES[kind][0] else kind
+            block = gguf.GGML_QUANT_SIZES[kind][0]
+            chosen = Type.F16 if block > 1 and (row % block or weight.sensitive) else kind
         tensors.append(Tensor(weight, source, chosen))
     for name in unused:
         if not name.endswith(layout.ignored):
