@@ -1,0 +1,1 @@
+"""What users hold: engines and replies."""

@@ -1,0 +1,212 @@
+"""The async facade over one worker."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
+
+from llamakv.api.reply import Reply
+from llamakv.api.waiting import result_of
+from llamakv.config import EngineConfig, EngineOptions, make_config
+from llamakv.errors import InvalidRequestError
+from llamakv.options import CHAT_ONLY, RequestOptions, Settings, check_options
+from llamakv.progress import LoadMonitor, Progress
+from llamakv.prompt.builder import Prompt
+from llamakv.prompt.messages import Message, has_system, snapshot
+from llamakv.stats import Health, Stats
+from llamakv.worker.commands import Call, Reset
+from llamakv.worker.request import Request
+from llamakv.worker.worker import Worker
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Engine:
+    """Runs one model for any number of callers, and computes no token twice.
+
+    `model` is a GGUF file, a folder, or `repo[:quant][@revision]` on the Hugging Face Hub. It is
+    loaded by `async with` or by `Engine.open`. Keywords override `config`. `on_progress` is called
+    on the loading thread.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        config: EngineConfig | None = None,
+        on_progress: Callable[[Progress], object] | None = None,
+        **options: Unpack[EngineOptions],
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise InvalidRequestError(f"model is {model!r:.60}. Pass a path or a repository name.")
+        self.config = make_config(config, options)
+        self._worker = Worker(model, self.config, LoadMonitor(os.fspath(model), on_progress))
+        # At exit the worker module closes engines itself, and waits for them.
+        weakref.finalize(self, self._worker.stop).atexit = False
+
+    @classmethod
+    async def open(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        config: EngineConfig | None = None,
+        on_progress: Callable[[Progress], object] | None = None,
+        **options: Unpack[EngineOptions],
+    ) -> Self:
+        """A loaded engine, to be closed with `aclose`, from any task."""
+        return await cls(model, config=config, on_progress=on_progress, **options).__aenter__()
+
+    async def aclose(self) -> None:
+        """Fail unfinished replies with `EngineClosedError`, and free the model."""
+        self._worker.stop()
+        await result_of(self._worker.ended, shield=True)
+
+    async def __aenter__(self) -> Self:
+        if self._worker.health.state == "new":
+            self._worker.start()
+        elif self._worker.health.state not in ("loading", "ready"):
+            raise self._worker.refusal()
+        try:
+            await result_of(self._worker.ready)
+        except BaseException:
+            self._worker.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def chat(self, prompt: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
+        """Answer a user's text, or OpenAI-shaped messages, through the model's chat template."""
+        return self._chat(prompt, options, self._settings(options))
+
+    def complete(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        add_bos: bool = True,
+        parse_special: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> Reply:
+        """Continue text or token ids, with no template. Ids are used exactly as given."""
+        return self._complete(prompt, options, self._settings(options), add_bos, parse_special)
+
+    def prefill(
+        self,
+        prompt: str | Sequence[int] | Sequence[Message],
+        *,
+        add_bos: bool = True,
+        parse_special: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> Reply:
+        """Compute a prompt into the cache: messages as `chat` would, text or ids as `complete`."""
+        settings = replace(self._settings(options), max_tokens=0)
+        given: Any = prompt
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self._chat(given, options, settings)
+        return self._complete(given, options, settings, add_bos, parse_special)
+
+    async def tokenize(
+        self, text: str, *, add_bos: bool = True, parse_special: bool = True
+    ) -> list[int]:
+        """The ids that `complete` would use for this text."""
+        if not isinstance(text, str):
+            raise InvalidRequestError(f"tokenize takes a string, not {type(text).__name__}.")
+        encode = self._ready().session.prompts.tokenizer.encode
+        job = functools.partial(encode, text, add_bos=add_bos, parse_special=parse_special)
+        return await _call(self._worker.intake.aside, job)
+
+    async def detokenize(self, tokens: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        decode = self._ready().session.prompts.tokenizer.decode
+        job = functools.partial(decode, _ids(tokens), skip_special_tokens=skip_special_tokens)
+        return await _call(self._worker.intake.aside, job)
+
+    async def reset(self, *, cache_salt: str | None = None) -> None:
+        """Forget everything cached, or one salt's part.
+
+        Earlier requests still finish, and keep nothing. Later ones start from an empty cache.
+        """
+        check_options({"cache_salt": cache_salt})
+        command = Reset(cache_salt)
+        self._ready().intake.control(command)
+        await result_of(command.done)
+
+    async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Call a function on the worker thread. No token is generated while it runs."""
+        return await _call(self._ready().intake.control, lambda: function(*arguments))
+
+    def stats(self) -> Stats:
+        """Totals, and the requests that are queued or running. Also works after closing."""
+        if not self._worker.ready.done() or self._worker.ready.exception() is not None:
+            raise self._worker.refusal()
+        return self._worker.session.stats(self._worker.intake.requests())
+
+    def health(self) -> Health:
+        return self._worker.health
+
+    def _ready(self) -> Worker:
+        if not self._worker.health.ok:
+            raise self._worker.refusal()
+        return self._worker
+
+    def _settings(self, options: RequestOptions) -> Settings:
+        defaults, own = self._ready().session.defaults, check_options(options)
+        kwargs = {**defaults.get("chat_template_kwargs", {}), **own.get("chat_template_kwargs", {})}
+        return Settings(**{**defaults, **own, "chat_template_kwargs": snapshot(kwargs)})
+
+    def _chat(
+        self, prompt: str | Sequence[Message], options: RequestOptions, settings: Settings
+    ) -> Reply:
+        messages = snapshot(prompt)
+        if options.get("system") is not None and has_system(messages):
+            raise InvalidRequestError(
+                "The messages start with a system message, and system= gives another. Pass one."
+            )
+        build = functools.partial(self._worker.session.prompts.chat, messages, settings)
+        return self._submit(Request(settings, chat=True), build)
+
+    def _complete(
+        self,
+        prompt: str | Iterable[int],
+        options: RequestOptions,
+        settings: Settings,
+        add_bos: bool,
+        parse_special: bool,
+    ) -> Reply:
+        for name in CHAT_ONLY:
+            if options.get(name) is not None:
+                raise InvalidRequestError(
+                    f"{name} needs the chat template, which text and token ids do not go through. "
+                    "Use chat(), or give prefill() a list of messages."
+                )
+        build = functools.partial(
+            self._worker.session.prompts.text,
+            prompt if isinstance(prompt, str) else _ids(prompt),
+            settings,
+            add_bos=add_bos,
+            parse_special=parse_special,
+        )
+        return self._submit(Request(settings, chat=False), build)
+
+    def _submit(self, request: Request, build: Callable[[], Prompt]) -> Reply:
+        self._worker.intake.submit(request, build)
+        return Reply(request, self._worker, self)
+
+
+def _ids(tokens: Iterable[int]) -> list[int]:
+    if isinstance(tokens, bytes | bytearray | Mapping) or not isinstance(tokens, Iterable):
+        raise InvalidRequestError(f"Got {type(tokens).__name__}. Pass text or a list of token ids.")
+    return list(tokens)
+
+
+async def _call(send: Callable[[Call], None], function: Callable[[], T]) -> T:
+    call = Call(function)
+    send(call)
+    try:
+        result: T = await result_of(call.done)
+    finally:
+        call.done.cancel()
+    return result

@@ -1,0 +1,127 @@
+"""The one handle for anything that is being generated."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Generator
+from typing import Any, Generic, Self, TypeVar
+
+from llamakv.api.waiting import result_of, wait
+from llamakv.events import Event, Text
+from llamakv.results import Result
+from llamakv.worker.request import Request
+from llamakv.worker.worker import Worker
+
+T = TypeVar("T")
+
+
+class Reply:
+    """A request that is queued, running or done.
+
+    Await it for the whole `Result`, or iterate it for text. It is cancelled by `cancel()`, by
+    leaving `async with reply`, by cancelling a task that waits on it, and by dropping it.
+    """
+
+    def __init__(self, request: Request, worker: Worker, owner: object) -> None:
+        self._request, self._feed, self._worker = request, request.feed, worker
+        self._owner = owner  # An engine that is dropped closes, so its replies hold on to it.
+
+    @property
+    def id(self) -> str:
+        return self._request.id
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The tokens sampled so far."""
+        return self._request.sampled
+
+    @property
+    def token_count(self) -> int:
+        return self._request.stats().completion_tokens
+
+    def cancel(self) -> None:
+        """Stop, from any thread. The result then holds what was generated."""
+        if not self._feed.outcome.done():
+            self._worker.cancel(self._request)
+
+    async def result(self) -> Result:
+        """The whole result, however much has been iterated."""
+        reader = object()
+        self._move(reader, math.inf)
+        try:
+            return await result_of(self._feed.outcome)
+        except BaseException:
+            self.cancel()
+            raise
+
+    def events(self) -> AsyncIterator[Event]:
+        """Every event from the beginning: `Text` with its token ids, and `Done` last."""
+        return _View(self, lambda event: event)
+
+    def __aiter__(self) -> AsyncIterator[str]:
+        """The text from the beginning, in pieces of whole characters."""
+        return _View(self, lambda event: event.text or None if isinstance(event, Text) else None)
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return self.result().__await__()
+
+    async def __aenter__(self) -> Self:
+        """Raises the request's own errors, such as a prompt that is too long."""
+        try:
+            await result_of(self._feed.accepted)
+        except BaseException:
+            self.cancel()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def __repr__(self) -> str:
+        return f"<Reply {self.id}: await it for the result, or iterate it for text>"
+
+    def _move(self, reader: object, position: float | None) -> None:
+        """Record how far a reader has come, or with None that it has gone."""
+        if position is None:
+            self._feed.cursors.pop(reader, None)
+        else:
+            self._feed.cursors[reader] = position
+        if self._feed.may_resume():
+            self._worker.resume(self._request)
+
+
+class _View(Generic[T]):
+    """A reader of a reply's events. Not a generator, so that it needs no closing."""
+
+    def __init__(self, reply: Reply, select: Callable[[Event], T | None]) -> None:
+        self._reply, self._select = reply, select
+        self._position = 0
+        self._reader = object()
+        reply._move(self._reader, 0)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        feed = self._reply._feed
+        while True:
+            ended = feed.outcome.done()
+            if self._position < len(feed.events):
+                item = self._select(feed.events[self._position])
+                self._position += 1
+                self._reply._move(self._reader, self._position)
+                if item is not None:
+                    return item
+            elif ended:
+                feed.outcome.result()
+                raise StopAsyncIteration
+            else:
+                try:
+                    await wait(lambda wake: feed.call_when_past(self._position, wake))
+                except BaseException:
+                    self._reply.cancel()
+                    raise
+
+    def __del__(self) -> None:
+        self._reply._move(self._reader, None)

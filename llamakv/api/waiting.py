@@ -1,0 +1,63 @@
+"""Wait for another thread: on asyncio, on trio, or by blocking.
+
+Every `await` in this package ends in `wait`. Under `block` that never suspends, so the blocking
+API runs the very same coroutines, with no event loop.
+"""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+T = TypeVar("T")
+Subscribe = Callable[[Callable[[], None]], None]
+
+_blocking = contextvars.ContextVar("llamakv_blocking", default=False)
+
+
+async def wait(subscribe: Subscribe, *, shield: bool = False) -> None:
+    """Hand `subscribe` a function that any thread may call, and return once one has."""
+    if threading.current_thread().name == "llamakv-worker":
+        raise RuntimeError("Code that runs on an engine's worker cannot wait for an engine.")
+    if _blocking.get():
+        called = threading.Event()
+        subscribe(called.set)
+        while not called.wait(0.2):  # On Windows, Ctrl-C does not end an endless wait.
+            pass
+        return
+    event = anyio.Event()
+    loop: Any = anyio.lowlevel.current_token().native_token
+    call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended.
+            call_soon(event.set)
+
+    subscribe(wake)
+    with anyio.CancelScope(shield=True) if shield else contextlib.nullcontext():
+        await event.wait()
+
+
+async def result_of(future: Future[T], *, shield: bool = False) -> T:
+    if not future.done():
+        await wait(lambda wake: future.add_done_callback(lambda _: wake()), shield=shield)
+    return future.result()
+
+
+def block(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run one of this package's coroutines to its end on the calling thread."""
+    token = _blocking.set(True)
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    finally:
+        _blocking.reset(token)
+    coroutine.close()
+    raise RuntimeError("A coroutine awaited something other than llamakv.api.waiting.wait.")

@@ -1,0 +1,23 @@
+"""What the cache needs from a model's memory."""
+
+from typing import Protocol
+
+
+class Memory(Protocol):
+    """Numbered sequences, each holding the state of its positions from 0 on."""
+
+    @property
+    def can_roll_back(self) -> bool:
+        """False if a sequence can only be shared or dropped whole, as with recurrent layers."""
+
+    def can_resume(self, sequence_id: int, position: int) -> bool:
+        """Whether the sequence, cut to `position`, has all that the next token attends to."""
+
+    def share(self, source_id: int, target_id: int, length: int) -> None:
+        """Let an empty sequence use the source's first cells. Requires `can_resume`."""
+
+    def truncate(self, sequence_id: int, length: int) -> None:
+        """Keep only the first cells. Any length but 0 requires `can_roll_back`."""
+
+    def length(self, sequence_id: int) -> int:
+        """One more than the last position held."""

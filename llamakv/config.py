@@ -1,0 +1,139 @@
+"""Engine options."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from llamakv.errors import InvalidRequestError
+from llamakv.options import RequestOptions, check_options, explain
+
+RopeScaling = Literal["none", "linear", "yarn", "longrope"]
+_ROPE_SCALING_NUMBERS = {-1: None, 0: "none", 1: "linear", 2: "yarn", 3: "longrope"}
+_Share = Annotated[float, Field(ge=0)]
+
+
+class EngineConfig(BaseModel):
+    """Every engine option. None picks a value that fits the model and the machine."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    n_ctx: int | None = Field(default=None, ge=0, le=1 << 24)
+    """KV cells shared by all requests. 0 is the model's context; default is that, up to 16,384."""
+    parallel: int | None = Field(default=None, ge=1, le=256)
+    """The most requests that run together. Default 16, or 4 for a recurrent or hybrid model."""
+    max_queue: int = Field(default=1024, ge=0)
+    """The most requests that wait. One more raises BusyError."""
+    n_batch: int = Field(default=512, ge=1, le=1 << 16)
+    """The most tokens in one step."""
+    n_seq_max: int | None = Field(default=None, ge=1, le=256)
+    """The most running and cached sequences. Default 64, or 8 for a recurrent or hybrid model."""
+    n_threads: int | None = Field(default=None, ge=1, le=512)
+    """CPU threads. Default: the physical cores that this process may use."""
+    n_gpu_layers: int | None = Field(default=None, ge=-1, le=(1 << 31) - 1)
+    """Layers to run on the GPU, or -1 for all. Default: as many as will load."""
+    tensor_split: tuple[_Share, ...] | None = Field(default=None, min_length=1, max_length=16)
+    """Each GPU's share of the model."""
+    use_mmap: bool = True
+    """Map the weights instead of reading them."""
+    use_mlock: bool = False
+    """Keep the weights from being swapped out."""
+    rope_scaling_type: RopeScaling | None = None
+    """How positions are scaled. RoPE options default to the model's own."""
+    rope_freq_base: float | None = Field(default=None, ge=0)
+    """RoPE base frequency."""
+    rope_freq_scale: float | None = Field(default=None, ge=0)
+    """RoPE frequency scale. 0.5 doubles the model's context."""
+    yarn_ext_factor: float | None = None
+    """YaRN extrapolation mix."""
+    yarn_attn_factor: float | None = None
+    """YaRN magnitude scale."""
+    yarn_beta_fast: float | None = None
+    """YaRN low correction dimension."""
+    yarn_beta_slow: float | None = None
+    """YaRN high correction dimension."""
+    yarn_orig_ctx: int | None = Field(default=None, ge=0, le=1 << 24)
+    """The context that the model had before YaRN."""
+    chat_template: str | None = None
+    """Jinja source to use in place of the model's chat template."""
+    kernels: Literal["auto", "llama.cpp"] = "auto"
+    """'llama.cpp' turns llamakv's own CPU kernels off."""
+    speculation: bool = True
+    """Draft tokens and verify them in one step, whenever that is measured to pay."""
+    draft_model: str | None = None
+    """A small model with the same vocabulary, to draft with."""
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    """Request options for every request that does not set them."""
+
+    @field_validator("defaults", mode="before")
+    @classmethod
+    def _check_defaults(cls, value: Any) -> Any:
+        return check_options(value) if isinstance(value, Mapping) else value or {}
+
+    @field_validator("draft_model", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        return value.__fspath__() if isinstance(value, PathLike) else value
+
+    @field_validator("rope_scaling_type", mode="before")
+    @classmethod
+    def _accept_llama_cpp_constants(cls, value: Any) -> Any:
+        return _ROPE_SCALING_NUMBERS.get(value, value) if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for name, limit in (("n_seq_max", self.n_seq_max), ("n_batch", self.n_batch)):
+            if self.parallel and limit and self.parallel > limit:
+                raise ValueError(
+                    f"parallel is {self.parallel} but {name} is {limit}. "
+                    f"Lower parallel, or raise {name}."
+                )
+        if self.tensor_split is not None and not any(self.tensor_split):
+            raise ValueError("tensor_split gives no GPU a share. Make one of its values positive.")
+        if self.draft_model and not self.speculation:
+            raise ValueError("draft_model has no effect with speculation=False. Remove one.")
+        return self
+
+
+class EngineOptions(TypedDict, total=False):
+    """`EngineConfig`'s fields as keywords, for editors and type checkers."""
+
+    n_ctx: int | None
+    parallel: int | None
+    max_queue: int
+    n_batch: int
+    n_seq_max: int | None
+    n_threads: int | None
+    n_gpu_layers: int | None
+    tensor_split: Sequence[float] | None
+    use_mmap: bool
+    use_mlock: bool
+    rope_scaling_type: RopeScaling | int | None
+    rope_freq_base: float | None
+    rope_freq_scale: float | None
+    yarn_ext_factor: float | None
+    yarn_attn_factor: float | None
+    yarn_beta_fast: float | None
+    yarn_beta_slow: float | None
+    yarn_orig_ctx: int | None
+    chat_template: str | None
+    kernels: Literal["auto", "llama.cpp"]
+    speculation: bool
+    draft_model: str | PathLike[str] | None
+    defaults: RequestOptions | None
+
+
+def make_config(base: EngineConfig | None, options: Mapping[str, Any]) -> EngineConfig:
+    """`base` with `options` applied, or a typed error that names the bad option."""
+    if misplaced := sorted(options.keys() & RequestOptions.__annotations__.keys()):
+        raise InvalidRequestError(
+            f"{misplaced[0]!r} is a request option. Pass it to chat() or complete(), "
+            f"or give the engine defaults={{{misplaced[0]!r}: ...}}."
+        )
+    try:
+        return EngineConfig.model_validate({**dict(base or ()), **options})
+    except ValidationError as error:
+        raise InvalidRequestError(explain(error, EngineConfig.model_fields)) from None

@@ -1,0 +1,127 @@
+"""A model's weights and what its file says about it."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+from llamakv.config import EngineConfig
+from llamakv.errors import ModelError
+from llamakv.native.kernels import Kernels
+from llamakv.native.library import collect_errors, lib
+from llamakv.native.vocabulary import NativeVocabulary
+from llamakv.progress import LoadMonitor
+
+_LOAD_MODES = {
+    (True, False): lib.LLAMA_LOAD_MODE_AUTO,
+    (True, True): lib.LLAMA_LOAD_MODE_MMAP_MLOCK,
+    (False, False): lib.LLAMA_LOAD_MODE_NONE,
+    (False, True): lib.LLAMA_LOAD_MODE_MLOCK,
+}
+
+
+def has_gpu() -> bool:
+    return bool(lib.llama_supports_gpu_offload())
+
+
+class Model:
+    """Loaded weights. `close` frees them, after every context on them has been closed."""
+
+    def __init__(
+        self, path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMonitor
+    ) -> None:
+        wanted = config.kernels == "auto" and n_gpu_layers >= 0
+        self.kernels = Kernels.create() if wanted else None
+        self.pointer: Any = None
+        try:
+            self.pointer = self._load(path, config, n_gpu_layers, monitor)
+            self._check_generates(path)
+            self.vocabulary = NativeVocabulary(lib.llama_model_get_vocab(self.pointer))
+        except BaseException:
+            self.close()
+            raise
+        self.n_layers: int = lib.llama_model_n_layer(self.pointer)
+        self.n_gpu_layers = self.n_layers if n_gpu_layers < 0 else min(n_gpu_layers, self.n_layers)
+        self.n_ctx_train: int = lib.llama_model_n_ctx_train(self.pointer)
+        self.window: int = lib.llama_model_n_swa(self.pointer)
+        self.recurrent: bool = lib.llama_model_is_recurrent(
+            self.pointer
+        ) or lib.llama_model_is_hybrid(self.pointer)
+        self.has_rope: bool = lib.llama_model_rope_type(self.pointer) != lib.LLAMA_ROPE_TYPE_NONE
+
+    def metadata(self, key: str) -> str | None:
+        """A scalar from the file's header, as text."""
+        length = lib.llama_model_meta_val_str(self.pointer, key.encode(), b"", 0)
+        if length < 0:
+            return None
+        buffer: Any = ctypes.create_string_buffer(length + 1)
+        lib.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer))
+        return bytes(buffer.value).decode(errors="replace")
+
+    def close(self) -> None:
+        if self.pointer:
+            lib.llama_model_free(self.pointer)
+            self.pointer = None
+        if self.kernels is not None:
+            self.kernels.close()
+
+    def _load(
+        self, path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMonitor
+    ) -> Any:
+        params = lib.llama_model_default_params()
+        params.n_gpu_layers = n_gpu_layers
+        params.load_mode = _LOAD_MODES[config.use_mmap, config.use_mlock]
+        if config.tensor_split:
+            params.tensor_split = (ctypes.c_float * lib.llama_max_devices())(*config.tensor_split)
+        if self.kernels is not None:
+            self.kernels.configure_model(params, path)
+
+        total = _size_with_shards(path)
+        stopped: list[BaseException] = []
+
+        def on_progress(fraction: float, _: object) -> bool:
+            try:
+                monitor.report("load", round(fraction * total), total)
+            except BaseException as error:  # ctypes would print it and carry on.
+                stopped.append(error)
+            return not stopped
+
+        monitor.report("load", 0, total)
+        params.progress_callback = lib.llama_progress_callback(on_progress)
+        with collect_errors() as errors:
+            pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
+        if stopped:
+            if pointer:
+                lib.llama_model_free(pointer)
+            raise stopped[0]
+        if not pointer:
+            raise ModelError(
+                f"llama.cpp could not load {path}: {errors[0] if errors else 'it gave no cause'}. "
+                "Check that the file is whole, fits in memory, and has an architecture that this "
+                "llama.cpp knows."
+            )
+        return pointer
+
+    def _check_generates(self, path: Path) -> None:
+        """Decoding with any of these would abort the process, or give no logits."""
+        architecture = self.metadata("general.architecture")
+        vocabulary = lib.llama_model_get_vocab(self.pointer)
+        if (
+            lib.llama_model_has_encoder(self.pointer)
+            or lib.llama_model_is_diffusion(self.pointer)
+            or self.metadata(f"{architecture}.attention.causal") == "false"
+            or not vocabulary
+            or lib.llama_vocab_type(vocabulary) == lib.LLAMA_VOCAB_TYPE_NONE
+        ):
+            raise ModelError(
+                f"{path} ({architecture}) is not a decoder-only text model with a tokenizer. "
+                "Choose a chat or completion model."
+            )
+
+
+def _size_with_shards(path: Path) -> int:
+    stem, _, suffix = path.name.rpartition("-00001-of-")
+    if not stem:
+        return path.stat().st_size
+    names = (f"{stem}-{n:05}-of-{suffix}" for n in range(1, int(suffix[:5]) + 1))
+    return sum(path.with_name(name).stat().st_size for name in names)

@@ -1,0 +1,96 @@
+"""Check OpenAI-shaped messages, and bring them into the shape that templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llamakv.errors import InvalidRequestError
+
+Message = Mapping[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_DEEPEST = 64
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """A copy of nested lists and dicts, so that the caller may go on changing its own."""
+    if isinstance(value, str):
+        return value
+    if depth > _DEEPEST:
+        raise InvalidRequestError(f"The input is nested over {_DEEPEST} levels deep. Flatten it.")
+    if isinstance(value, Mapping):
+        return {key: snapshot(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [snapshot(item, depth + 1) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    raise InvalidRequestError(
+        f"A {type(value).__name__} cannot be part of a prompt. Use text, numbers, lists and dicts."
+    )
+
+
+def normalize(prompt: str | Sequence[Message], system: str | None) -> list[dict[str, Any]]:
+    """Messages whose content is one string. `system` leads, unless they start with their own."""
+    if not isinstance(prompt, str | list):
+        raise InvalidRequestError(
+            f"The prompt is a {type(prompt).__name__}. Pass a string or a list of messages."
+        )
+    if not prompt:
+        raise InvalidRequestError("The prompt is empty. Pass some text, or at least one message.")
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = [_message(message, f"messages[{n}]") for n, message in enumerate(given)]
+    if system is not None and not has_system(messages):
+        messages.insert(0, {"role": "system", "content": system})
+    return messages
+
+
+def has_system(prompt: object) -> bool:
+    first = prompt[0] if isinstance(prompt, list) and prompt else None
+    return isinstance(first, Mapping) and first.get("role") in ("system", "developer")
+
+
+def _message(message: object, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+        raise InvalidRequestError(
+            f"{where} must be a dict whose 'role' is one of: {', '.join(_ROLES)}."
+        )
+    if "content" not in message and not message.get("tool_calls"):
+        raise InvalidRequestError(f"{where} has no 'content'. Put the message's text there.")
+    result = {key: value for key, value in message.items() if value is not None}
+    result["content"] = _content(message.get("content"), where)
+    calls = result.pop("tool_calls", [])
+    if not isinstance(calls, list):
+        raise InvalidRequestError(f"{where}['tool_calls'] must be a list.")
+    if calls:
+        result["tool_calls"] = [_tool_call(call, where) for call in calls]
+    return result
+
+
+def _content(content: object, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise InvalidRequestError(f"{where}['content'] must be a string, a list of parts or None.")
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise InvalidRequestError(
+                f"{where} has a part of type {kind!r}. Only {{'type': 'text', 'text': ...}} parts "
+                "are supported."
+            )
+    return "\n".join(part["text"] for part in content)
+
+
+def _tool_call(call: object, where: str) -> dict[str, Any]:
+    """Templates want arguments as a dict. Text that is not one, such as a cut call, stays text."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping) or "name" not in function:
+        raise InvalidRequestError(f"Each tool call of {where} needs a 'function' with a 'name'.")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            parsed = json.loads(arguments)
+        except (ValueError, RecursionError):
+            parsed = None
+        arguments = snapshot(parsed) if isinstance(parsed, dict) else arguments
+    return {**call, "function": {**function, "arguments": arguments}}

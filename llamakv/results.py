@@ -1,0 +1,73 @@
+"""What a finished request returns."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts. `cached_tokens` are prompt tokens that were not computed for this request."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Seconds since the call. `first_token` is None if nothing was generated."""
+
+    queued: float
+    first_token: float | None
+    total: float
+    tokens_per_second: float | None
+    """The speed from the first token on. None for fewer than two tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model, before any bias, penalty or temperature."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top_logprobs: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class CacheReport:
+    """Why a prompt hit or missed the cache."""
+
+    tier: Literal["pool"] | None
+    """Where the cached tokens came from. None if there were none."""
+    matched_tokens: int
+    """The position at which the prompt left the nearest cached one under the same salt."""
+    prompt_text: str | None = None
+    """How this prompt goes on from there. Only with `explain_cache=True`."""
+    cached_text: str | None = None
+    """How the cached one goes on from there. Only with `explain_cache=True`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A whole reply."""
+
+    text: str
+    finish_reason: FinishReason
+    token_ids: list[int]
+    """Every sampled token, including one that ended the reply."""
+    messages: list[dict[str, Any]]
+    """The new OpenAI-shaped messages, to append to the history. Empty except for `chat`."""
+    logprobs: list[Logprob] | None
+    usage: Usage
+    timings: Timings
+    cache: CacheReport
+
+    def __str__(self) -> str:
+        return self.text

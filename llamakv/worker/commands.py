@@ -1,0 +1,48 @@
+"""What the worker takes from its queue. A cancel is no command: it sets a flag on the request."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from llamakv.worker.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """Run a request to its end. Every request starts so, as nobody has begun to read it yet."""
+
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class ChatStream:
+    """Go on with a request that was paused for its readers, who now want more."""
+
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class Reset:
+    """Forget one salt's cache, or with None all of it, once every earlier request has started."""
+
+    salt: str | None
+    done: Future[None] = field(default_factory=Future)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Run a function on the worker, between two steps."""
+
+    function: Callable[[], Any]
+    done: Future[Any] = field(default_factory=Future)
+
+    def run(self) -> None:
+        if self.done.set_running_or_notify_cancel():
+            try:
+                self.done.set_result(self.function())
+            except BaseException as error:  # It is the caller's to handle, whatever it is.
+                self.done.set_exception(error)
+
+
+Command = Chat | ChatStream | Reset | Call

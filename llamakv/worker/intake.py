@@ -1,0 +1,109 @@
+"""The way into the worker's queue: bounded, in call order, with prompts tokenized on the way."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from llamakv.errors import BusyError, LlamaKVError
+from llamakv.prompt.builder import Prompt
+from llamakv.stats import RequestStats
+from llamakv.worker.commands import Call, Chat, Command, Reset
+from llamakv.worker.lane import Lane
+from llamakv.worker.request import Request
+from llamakv.worker.session import Session
+
+# Resets and calls have a bound of their own, so that they get through to a full engine.
+_MAX_CONTROL = 1024
+
+
+class Intake:
+    """Every method may be called from any thread."""
+
+    def __init__(self, session: Session, max_queue: int, send: Callable[[Command], None]) -> None:
+        self._session, self._max_queue, self._send = session, max_queue, send
+        self._lock = threading.RLock()
+        self._requests: dict[Request, None] = {}
+        self._control: set[Future[Any]] = set()
+        self._in_order = Lane("llamakv-prompts")
+        self._aside = Lane("llamakv-tokenizer")
+        self._refusal: Callable[[], LlamaKVError] | None = None
+
+    def submit(self, request: Request, build: Callable[[], Prompt]) -> None:
+        parallel = self._session.loaded.parallel
+        with self._lock:
+            self._check_open()
+            bound = parallel + self._max_queue
+            if len(self._requests) >= bound and self._unfinished() >= bound:
+                raise BusyError(
+                    f"The queue is full, with parallel={parallel} and max_queue={self._max_queue}. "
+                    "Send the request again later, or raise max_queue."
+                )
+            self._requests[request] = None
+            request.feed.outcome.add_done_callback(lambda _: self._requests.pop(request))
+            self._in_order.put(lambda: self._prepare(request, build))
+
+    def control(self, command: Reset | Call) -> None:
+        """Queue a command behind the requests that were submitted before it."""
+
+        def pass_on() -> None:
+            if isinstance(command, Reset):
+                self._session.prompts.replies.forget(command.salt)
+            self._send(command)
+
+        with self._lock:
+            self._check_open()
+            if len(self._control) >= _MAX_CONTROL:
+                raise BusyError(f"{_MAX_CONTROL} resets and calls are waiting. Await those first.")
+            self._control.add(command.done)
+            command.done.add_done_callback(self._control.discard)
+            self._in_order.put(pass_on)
+
+    def aside(self, call: Call) -> None:
+        """Run a call that needs the vocabulary, without holding up any request."""
+        with self._lock:
+            self._check_open()
+            self._aside.put(
+                lambda: _fail(call.done, self._refusal()) if self._refusal else call.run()
+            )
+
+    def requests(self) -> tuple[RequestStats, ...]:
+        return tuple(r.stats() for r in list(self._requests) if not r.feed.outcome.done())
+
+    def close(self, refusal: Callable[[], LlamaKVError]) -> None:
+        """Fail everything unfinished and refuse the rest. Returns when the model is unused."""
+        with self._lock:
+            self._refusal = refusal
+        self._in_order.close()
+        for request in list(self._requests):
+            request.feed.fail(refusal())
+        for done in list(self._control):
+            _fail(done, refusal())
+        self._aside.close()
+
+    def _check_open(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal()
+
+    def _unfinished(self) -> int:
+        return sum(not (r.cancelled or r.feed.outcome.done()) for r in list(self._requests))
+
+    def _prepare(self, request: Request, build: Callable[[], Prompt]) -> None:
+        loaded = self._session.loaded
+        try:
+            self._check_open()
+            if request.cancelled:
+                request.finish("cancelled")
+                return
+            request.prepare(build(), loaded.model.vocabulary, loaded.limit)
+        except Exception as error:
+            request.feed.fail(error)
+            return
+        self._send(Chat(request))
+        request.feed.accept()
+        self._session.stepper.interrupt_for(request)
+
+
+def _fail(done: Future[Any], error: LlamaKVError) -> None:
+    if not done.done() and done.set_running_or_notify_cancel():
+        done.set_exception(error)

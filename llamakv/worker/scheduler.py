@@ -1,0 +1,196 @@
+"""Decide which requests run, and which of their tokens go into the next step.
+
+There is no prefill mode and no decode mode: a request has tokens that are not computed yet, and
+a step spends one budget on them. Nothing here needs a model.
+"""
+
+from dataclasses import dataclass
+
+from llamakv.cache.pool import Pool
+from llamakv.cache.tree import PrefixTree, common_length
+from llamakv.results import FinishReason
+from llamakv.worker.commands import Reset
+from llamakv.worker.request import Request
+from llamakv.worker.step import Piece, PromptBudget
+
+# A prompt counts as this much shorter for every step that passes it over.
+_AGEING = 0.9
+
+
+@dataclass(slots=True)
+class Totals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, parallel: int, n_batch: int) -> None:
+        self.pool = pool
+        self.budget = PromptBudget()
+        self.totals = Totals()
+        self.waiting: list[Request | Reset] = []
+        self.running: list[Request] = []
+        self.paused: list[Request] = []
+        """Parked until their readers catch up."""
+        self.parallel = parallel
+        self._n_batch = n_batch
+        self._steps = 0
+
+    def requests(self) -> list[Request]:
+        return [*self.running, *self.paused, *(w for w in self.waiting if isinstance(w, Request))]
+
+    def resume(self, request: Request) -> None:
+        if request in self.paused:
+            self.paused.remove(request)
+            self.waiting.insert(0, request)
+
+    def plan(self) -> list[Piece]:
+        """The next step, with room made for it in the pool. Empty if there is nothing to do."""
+        self._steps += 1
+        for request in self.requests():
+            if request.cancelled:
+                self.finish(request, "cancelled")
+        for request in [r for r in self.running if r.feed.should_pause()]:
+            self._park(request)
+            self.paused.append(request)
+        while True:
+            self._admit()
+            if not self.running:
+                return []
+            self._catch_up()
+            pieces = self._choose()
+            while not self.pool.make_room(sum(len(piece.tokens) for piece in pieces)):
+                youngest = min(reversed(self.running), key=lambda r: r.settings.priority)
+                self._park(youngest)
+                self.waiting.insert(0, youngest)
+                pieces = self._choose()
+            if pieces:
+                return pieces
+
+    def record(self, piece: Piece) -> None:
+        """Note that a piece's tokens are now in the pool."""
+        request = piece.request
+        assert request.sequence is not None
+        self.pool.extend(request.sequence, piece.tokens)
+        request.note_computed(piece.start, len(piece.tokens))
+        request.last_step = self._steps
+
+    def finish(self, request: Request, outcome: FinishReason | BaseException) -> None:
+        """End a request wherever it is. What it computed stays cached."""
+        if request.sequence is not None:
+            self._park(request)
+        else:
+            (self.paused if request in self.paused else self.waiting).remove(request)
+        if request.tree is not None and not request.tree.keeps:
+            self.pool.drop_idle(request.tree)
+        request.tree = None
+        usage = request.usage()
+        self.totals.prompt_tokens += usage.prompt_tokens
+        self.totals.cached_tokens += usage.cached_tokens
+        self.totals.completion_tokens += usage.completion_tokens
+        if isinstance(outcome, BaseException):
+            request.feed.fail(outcome)
+        else:
+            request.finish(outcome)
+
+    def _park(self, request: Request) -> None:
+        """Take a request's place away. Its cells are ordinary cache, and may be evicted."""
+        assert request.sequence is not None
+        self.running.remove(request)
+        sequence, request.sequence = request.sequence, None
+        self.pool.release(sequence)
+
+    def _admit(self) -> None:
+        """Start waiting requests by priority, then by arrival. None passes a reset."""
+        while self.waiting:
+            ahead: list[Request] = []
+            for entry in self.waiting:
+                if isinstance(entry, Request):
+                    ahead.append(entry)
+                elif all(request.tree is not None for request in ahead):
+                    self.waiting.remove(entry)
+                    self.pool.retire(entry.salt)
+                    entry.done.set_result(None)
+                    ahead = []
+                    break
+                else:
+                    break
+            if not ahead:
+                continue
+            if len(self.running) == self.parallel:
+                return
+            request = max(ahead, key=lambda r: r.settings.priority)
+            settings = request.settings
+            tree = request.tree or (
+                self.pool.tree(settings.cache_salt) if settings.cache else PrefixTree(keeps=False)
+            )
+            if self.running and not self._fits(request, tree):
+                return
+            self.waiting.remove(request)
+            self.running.append(request)
+            request.tree, request.last_step = tree, self._steps
+            request.sequence = self.pool.acquire(tree, request.reusable)
+            request.note_lookup()
+
+    def _fits(self, newcomer: Request, tree: PrefixTree) -> bool:
+        """Whether the pool holds one more request, with room to spare so that it is not parked."""
+        group = [*((r.tree, r.tokens) for r in self.running), (tree, newcomer.tokens)]
+        spare = min(32 * len(group), self.pool.capacity // 8)
+        excess = sum(len(tokens) for _, tokens in group) + spare - self.pool.capacity
+        if excess > 0 and self.pool.memory.can_roll_back:
+            for n, (own_tree, tokens) in enumerate(group):
+                shared = (common_length(tokens, t) for other, t in group[:n] if other is own_tree)
+                excess -= max(shared, default=0)
+        return excess <= 0
+
+    def _catch_up(self) -> None:
+        """Let prompts take over what other requests have computed since the last step."""
+        for request in list(self.running):
+            if request.sequence is not None and request.pending > request.samples:
+                self.pool.catch_up(request.sequence, request.reusable)
+                request.note_lookup()
+            if not request.pending:
+                self.finish(request, "stop")
+
+    def _choose(self) -> list[Piece]:
+        """Generating requests first, then prompts: the highest priority, then the shortest."""
+        if not self.running:
+            return []
+        key = min(self.running, key=lambda r: r.last_step).batch_key
+        group = [request for request in self.running if request.batch_key == key]
+        pieces = [_piece(r, 1) for r in group if r.samples and r.pending == 1]
+        if len(pieces) == len(group):
+            return pieces
+        prompts = [r for r in group if not r.samples or r.pending > 1]
+        prompts.sort(key=self._rank)
+        room, budget = self._n_batch - len(pieces), self.budget.shared()
+        for request in prompts:
+            count = min(request.pending, room, budget if pieces else self.budget.lone())
+            if count > 0 and not self._is_being_computed(request, pieces):
+                pieces.append(_piece(request, count))
+                room, budget = room - count, budget - count
+        return pieces
+
+    def _rank(self, request: Request) -> tuple[int, float]:
+        passed_over = self._steps - request.last_step
+        return -request.settings.priority, request.pending * _AGEING**passed_over
+
+    def _is_being_computed(self, request: Request, pieces: list[Piece]) -> bool:
+        """Whether this step computes the request's next token already, for someone else."""
+        end = request.computed + 1
+        return self.pool.memory.can_roll_back and any(
+            piece.start == request.computed
+            and piece.request.tree is request.tree
+            and piece.request.tokens[:end] == request.tokens[:end]
+            for piece in pieces
+        )
+
+
+def _piece(request: Request, count: int) -> Piece:
+    assert request.sequence is not None
+    start = request.computed
+    outputs = int(request.samples and count == request.pending)
+    return Piece(
+        request, request.sequence.id, start, request.tokens[start : start + count], outputs
+    )

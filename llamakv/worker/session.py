@@ -1,0 +1,75 @@
+"""Everything that exists while a model is loaded, put together."""
+
+import contextlib
+import os
+from dataclasses import asdict, replace
+
+from llamakv.cache.pool import Pool
+from llamakv.config import EngineConfig
+from llamakv.progress import LoadMonitor
+from llamakv.prompt.builder import PromptBuilder
+from llamakv.stats import RequestStats, Stats
+from llamakv.worker.draft_model import DraftModel
+from llamakv.worker.loading import Loaded, load
+from llamakv.worker.scheduler import Scheduler
+from llamakv.worker.speculation import Speculation
+from llamakv.worker.stepper import Stepper
+
+_DRAFT_OPTIONS = ("n_batch", "n_threads", "n_gpu_layers", "use_mmap", "use_mlock", "kernels")
+
+
+class Session:
+    """Built on the worker. `cleanup` gets whatever must be freed, even if building fails."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        config: EngineConfig,
+        monitor: LoadMonitor,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self.loaded = loaded = load(name, config, monitor)
+        cleanup.callback(loaded.close)
+        model, context, sizes = loaded.model, loaded.context, loaded.context.sizes
+        self.defaults = {**loaded.sampling_defaults(), **config.defaults}
+        template = config.chat_template or model.metadata("tokenizer.chat_template")
+        self.prompts = PromptBuilder(
+            model.vocabulary, template, loaded.limit, loaded.overflow_advice()
+        )
+        pool = Pool(context, sizes.n_ctx, sizes.n_seq_max)
+        self.scheduler = Scheduler(pool, loaded.parallel, sizes.n_batch)
+        self.draft_model = self.speculation = None
+        if config.speculation and context.can_roll_back:
+            if config.draft_model:
+                small = _load_draft(config.draft_model, config, loaded, monitor)
+                cleanup.callback(small.close)
+                self.draft_model = DraftModel(small, model.vocabulary)
+            n_tokens = min(sizes.n_batch, sizes.n_outputs)
+            self.speculation = Speculation(pool, n_tokens, self.draft_model)
+        self.stepper = Stepper(context, self.scheduler, self.speculation)
+
+    def stats(self, requests: tuple[RequestStats, ...]) -> Stats:
+        """May be called from any thread, and after the model is freed."""
+        model, sizes, pool = self.loaded.model, self.loaded.context.sizes, self.scheduler.pool
+        running = sum(request.state in ("prefilling", "generating") for request in requests)
+        return Stats(
+            n_ctx=sizes.n_ctx,
+            n_threads=sizes.n_threads,
+            n_gpu_layers=model.n_gpu_layers,
+            parallel=self.loaded.parallel,
+            kernels=() if model.kernels is None else model.kernels.running(),
+            queued=len(requests) - running,
+            running=running,
+            requests=requests,
+            used_cells=pool.used_cells,
+            used_sequences=len(pool.sequences),
+            **asdict(self.scheduler.totals),
+            **asdict(self.stepper.work),
+        )
+
+
+def _load_draft(name: str, config: EngineConfig, target: Loaded, monitor: LoadMonitor) -> Loaded:
+    sizes = target.context.sizes
+    options = {option: getattr(config, option) for option in _DRAFT_OPTIONS}
+    small = EngineConfig(n_ctx=sizes.n_ctx, n_seq_max=sizes.n_seq_max, **options)
+    return load(name, small, replace(monitor, model=name))

@@ -1,0 +1,48 @@
+"""A step: the tokens of one decode call, and how many it may hold."""
+
+from dataclasses import dataclass
+
+from llamakv.worker.request import Request
+
+_SHARED_SECONDS = 0.08
+_LONE_SECONDS = 0.5
+_SHARED_FEWEST = 16
+_LONE_FEWEST = 64
+_ROUND = 16
+
+
+@dataclass(slots=True)
+class Piece:
+    """One request's part of a step. Its last `drafted` tokens are guesses."""
+
+    request: Request
+    sequence_id: int
+    start: int
+    tokens: list[int]
+    outputs: int
+    drafted: int = 0
+
+
+class PromptBudget:
+    """Turns time into prompt tokens, at the speed that recent steps had."""
+
+    def __init__(self) -> None:
+        self.seconds_per_token = _LONE_SECONDS / _LONE_FEWEST
+
+    def shared(self) -> int:
+        """Prompt tokens for a step that someone else's next token waits for."""
+        return self._tokens(_SHARED_SECONDS, _SHARED_FEWEST)
+
+    def lone(self) -> int:
+        """Prompt tokens for a step that holds nobody up. Larger steps cost less per token."""
+        return self._tokens(_LONE_SECONDS, _LONE_FEWEST)
+
+    def learn(self, tokens: int, seconds: float) -> None:
+        if tokens >= _SHARED_FEWEST:
+            speed = seconds / tokens
+            # A slow step is often just a busy machine, so it counts for less than a fast one.
+            weight = 0.9 if speed < self.seconds_per_token else 0.4
+            self.seconds_per_token += weight * (speed - self.seconds_per_token)
+
+    def _tokens(self, seconds: float, fewest: int) -> int:
+        return max(fewest, int(seconds / max(self.seconds_per_token, 1e-9)) // _ROUND * _ROUND)

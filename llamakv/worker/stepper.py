@@ -1,0 +1,161 @@
+"""Run one step: draft, decode, sample, emit."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+from llamakv.cache.tree import common_length
+from llamakv.errors import WorkerError
+from llamakv.native.context import Context, Logits
+from llamakv.results import FinishReason
+from llamakv.worker.request import Request
+from llamakv.worker.scheduler import Scheduler
+from llamakv.worker.speculation import Speculation
+from llamakv.worker.step import Piece
+
+_logger = logging.getLogger("llamakv")
+
+_FAILURES_IN_A_ROW = 3
+_WORTH_INTERRUPTING_SECONDS = 0.05
+
+
+@dataclass(slots=True)
+class Work:
+    steps: int = 0
+    decoded_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    decode_seconds: float = 0.0
+    busy_seconds: float = 0.0
+
+
+class Stepper:
+    """`interrupt_for` may be called from any thread, and the rest only from the worker."""
+
+    def __init__(
+        self, context: Context, scheduler: Scheduler, speculation: Speculation | None
+    ) -> None:
+        self.work = Work()
+        self._context, self._scheduler, self._speculation = context, scheduler, speculation
+        self._long_step: list[Piece] = []
+        self._interruptible_until = 0.0
+        self._interrupted = False
+        self._failures = 0
+        self._unannounced: list[Piece] = []
+
+    def step(self) -> bool:
+        """Returns False if there was nothing to do."""
+        pieces = self._scheduler.plan()
+        if self._speculation is not None and pieces:
+            self._speculation.add_drafts(pieces)
+        if not pieces:
+            self.announce()
+        elif (logits := self._decode(pieces)) is not None:
+            row = 0
+            for piece in pieces:
+                self._scheduler.record(piece)
+                self._sample(piece, logits[row : row + piece.outputs])
+                row += piece.outputs
+            self._unannounced = pieces
+        return bool(pieces)
+
+    def announce(self) -> None:
+        """Wake the readers of the last step's text.
+
+        This comes just before the next decode, so that they take the GIL once it is free.
+        """
+        for piece in self._unannounced:
+            piece.request.feed.notify()
+        self._unannounced = []
+
+    def interrupt_for(self, request: Request) -> None:
+        """Stop a long step that a cancel has made useless, or that holds a newcomer up.
+
+        The step's work is lost, so a newcomer stops only one that has most of its way to go, and
+        never two in a row.
+        """
+        if not (pieces := self._long_step):
+            return
+        first = pieces[0]
+        if all(piece.request.cancelled for piece in pieces) or (
+            not request.cancelled
+            and not self._interrupted
+            and time.perf_counter() < self._interruptible_until
+            and len(self._scheduler.running) < self._scheduler.parallel
+            and request.settings.priority >= first.request.settings.priority
+            and common_length(request.tokens, first.request.tokens) < first.start + 32
+            and len(request.tokens) < len(first.request.tokens) * 2
+        ):
+            self._context.interrupt()
+
+    def _decode(self, pieces: list[Piece]) -> Logits | None:
+        scheduler, work = self._scheduler, self.work
+        count = sum(len(piece.tokens) for piece in pieces)
+        only_prompts = not any(p.outputs == len(p.tokens) for p in pieces)
+        self._context.interrupt(False)
+        if only_prompts and self._context.interruptible:
+            half = count * scheduler.budget.seconds_per_token / 2
+            worth = half > _WORTH_INTERRUPTING_SECONDS
+            self._interruptible_until = time.perf_counter() + half if worth else 0.0
+            self._long_step = pieces
+        self.announce()
+        started = time.perf_counter()
+        try:
+            logits = self._context.decode(pieces)
+        except Exception as error:
+            self._fail(pieces, error)
+            return None
+        finally:
+            self._long_step = []
+        seconds = time.perf_counter() - started
+        work.decode_seconds += seconds
+        self._interrupted, self._failures = logits is None, 0
+        if logits is None:
+            for piece in pieces:
+                self._context.truncate(piece.sequence_id, piece.start)
+            return None
+        work.steps += 1
+        work.decoded_tokens += count
+        if any(piece.outputs < len(piece.tokens) for piece in pieces):
+            scheduler.budget.learn(count, seconds)
+        elif self._speculation is not None:
+            self._speculation.learn_cost(seconds)
+        return logits
+
+    def _sample(self, piece: Piece, rows: Logits) -> None:
+        """Sample a token from each row, for as long as the draft had guessed the one before."""
+        request, sampled = piece.request, 0
+        outcome: FinishReason | BaseException | None = None
+        try:
+            for sampled in range(1, piece.outputs + 1):
+                outcome = request.generation.step(rows[sampled - 1], request.tokens)
+                if (
+                    outcome
+                    or sampled > piece.drafted
+                    or request.tokens[-1] != piece.tokens[sampled]
+                ):
+                    break
+        except Exception as error:  # From the request's own options or code: it fails alone.
+            outcome = error
+        if piece.drafted:
+            assert request.sequence is not None
+            self._scheduler.pool.truncate(request.sequence, piece.start + sampled)
+            self.work.drafted_tokens += piece.drafted
+            self.work.accepted_tokens += sampled - 1
+        if self._speculation is not None and sampled:
+            self._speculation.learn_tokens(request, finished=outcome is not None)
+        if outcome is not None:
+            self._scheduler.finish(request, outcome)
+
+    def _fail(self, pieces: list[Piece], cause: Exception) -> None:
+        """Fail the step's requests and go on, unless steps keep failing."""
+        self._failures += 1
+        if self._failures == _FAILURES_IN_A_ROW:
+            raise cause
+        _logger.error("A step failed, and with it %d requests: %s", len(pieces), cause)
+        for piece in pieces:
+            assert piece.request.sequence is not None
+            self._scheduler.pool.truncate(piece.request.sequence, 0)  # Its state is unknown.
+            error = WorkerError(f"The step that held this request failed: {cause}. Send it again.")
+            error.__cause__ = cause
+            self._scheduler.finish(piece.request, error)

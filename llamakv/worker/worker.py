@@ -1,0 +1,163 @@
+"""The one thread that owns the model and its context."""
+
+import atexit
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from llamakv.config import EngineConfig
+from llamakv.errors import EngineClosedError, LlamaKVError, ModelError, WorkerError
+from llamakv.progress import LoadCancelled, LoadMonitor
+from llamakv.stats import Health
+from llamakv.worker.commands import Call, Chat, ChatStream, Command, Reset
+from llamakv.worker.request import Request
+
+if TYPE_CHECKING:
+    from llamakv.worker.intake import Intake
+    from llamakv.worker.session import Session
+
+_logger = logging.getLogger("llamakv")
+
+# A paused request's cancel_event can only be polled.
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 30
+_alive: set["Worker"] = set()
+
+
+class Worker:
+    """Loads the model, serves commands, frees the model. Public methods are for other threads."""
+
+    session: "Session"
+    intake: "Intake"
+
+    def __init__(
+        self, model: str | os.PathLike[str], config: EngineConfig, monitor: LoadMonitor
+    ) -> None:
+        self.health = Health("new")
+        self.ready: Future[None] = Future()
+        self.ended: Future[None] = Future()
+        self._model, self._config, self._monitor = model, config, monitor
+        # The intake bounds this queue. SimpleQueue, because finalizers put to it. None only wakes.
+        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._stopping = monitor.cancelled
+        self._thread = threading.Thread(target=self._run, name="llamakv-worker", daemon=True)
+
+    def start(self) -> None:
+        self.health = Health("loading")
+        _alive.add(self)
+        self._thread.start()
+
+    def cancel(self, request: Request) -> None:
+        request.cancel_requested = True
+        self.session.stepper.interrupt_for(request)
+        self._commands.put(None)
+
+    def resume(self, request: Request) -> None:
+        self._commands.put(ChatStream(request))
+
+    def stop(self) -> None:
+        """Begin to close, without waiting."""
+        if self.health.state == "new":
+            self.ended.set_result(None)
+        elif self.health.ok:
+            self.session.loaded.context.interrupt()
+        if self.health.state != "failed":
+            self.health = Health("closed")
+        self._stopping.set()
+        self._commands.put(None)
+
+    def refusal(self) -> LlamaKVError:
+        """Why the engine takes no request now."""
+        if (cause := self.health.error) is not None:
+            error = WorkerError(f"The engine's worker has died: {cause!r}. Open a new engine.")
+            error.__cause__ = cause
+            return error
+        if self.health.state in ("new", "loading"):
+            return EngineClosedError(
+                "The engine is not open yet. Use `async with Engine(...) as engine`, "
+                "or `engine = await Engine.open(...)`."
+            )
+        return EngineClosedError("The engine is closed. Open a new one.")
+
+    def _run(self) -> None:
+        failure: BaseException | None = None
+        try:
+            with contextlib.ExitStack() as cleanup:
+                self._load(cleanup)
+                cleanup.callback(self.intake.close, self.refusal)
+                try:
+                    self._serve()
+                except BaseException as error:
+                    self.health = Health("failed", error)
+                    _logger.error("The worker has died.", exc_info=error)
+        except LoadCancelled:
+            failure = self.refusal()
+        except BaseException as error:
+            failure = error
+            self.health = Health("failed", error)
+        finally:
+            _alive.discard(self)
+            if not self.ready.done():
+                self.ready.set_exception(failure or self.refusal())
+            self.ended.set_result(None)
+
+    def _load(self, cleanup: contextlib.ExitStack) -> None:
+        # Importing llama.cpp takes half a second, which the event loop must not spend.
+        try:
+            from llamakv.worker.intake import Intake
+            from llamakv.worker.session import Session
+        except (ImportError, OSError, RuntimeError) as error:
+            raise ModelError(f"llama.cpp does not load: {error}. Reinstall llamakv.") from error
+
+        self.session = Session(self._model, self._config, self._monitor, cleanup)
+        self.intake = Intake(self.session, self._config.max_queue, self._commands.put)
+        self._monitor.check()
+        self.health = Health("ready")
+        self.ready.set_result(None)
+
+    def _serve(self) -> None:
+        stepper, busy = self.session.stepper, False
+        while not self._stopping.is_set():
+            if not busy:
+                self._wait()
+            started = time.perf_counter()
+            while not self._commands.empty():
+                self._take(self._commands.get())
+            busy = not self._stopping.is_set() and stepper.step()
+            stepper.work.busy_seconds += time.perf_counter() - started
+        self.health = Health("closed")
+
+    def _wait(self) -> None:
+        if self.session.draft_model is not None:
+            self.session.draft_model.forget_retired()
+        timeout = _POLL_SECONDS if self.session.scheduler.paused else None
+        with contextlib.suppress(queue.Empty):
+            self._take(self._commands.get(timeout=timeout))
+
+    def _take(self, command: Command | None) -> None:
+        scheduler = self.session.scheduler
+        match command:
+            case Chat(request):
+                scheduler.waiting.append(request)
+            case ChatStream(request):
+                scheduler.resume(request)
+            case Reset():
+                scheduler.waiting.append(command)
+            case Call():
+                self.session.stepper.announce()
+                command.run()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Free models before the interpreter goes: llama.cpp aborts on Metal buffers left alive."""
+    workers = [(worker, worker.ready.done()) for worker in list(_alive)]
+    for worker, _ in workers:
+        worker.stop()
+    for worker, loaded in workers:
+        worker._thread.join(_EXIT_SECONDS if loaded else _EXIT_SECONDS / 10)
