@@ -56,9 +56,11 @@ add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-strict-aliasing)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 warns about its own AVX-512 headers.
   add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)
+  # Left alone, it computes all of a tile's products before it adds any, and runs out of registers.
+  add_compile_options(-fno-tree-reassoc -fno-tree-ter)
 endif()
 
-add_library(llamakv_kernels SHARED
+add_library(hook OBJECT
   ${source}/api.cpp
   ${source}/attention_plan.cpp
   ${source}/hook.cpp
@@ -68,17 +70,19 @@ add_library(llamakv_kernels SHARED
   ${source}/variants.cpp
   ${source}/verify.cpp
 )
-set_target_properties(llamakv_kernels PROPERTIES SUFFIX .so)
 foreach(isa IN LISTS isas)
   add_library(${isa} OBJECT ${source}/compute/variant.cpp)
   target_compile_options(${isa} PRIVATE ${${isa}_flags})
-  target_link_libraries(llamakv_kernels PRIVATE ${isa})
 endforeach()
+
+add_library(llamakv_kernels SHARED)
+target_link_libraries(llamakv_kernels PRIVATE hook ${isas})
+set_target_properties(llamakv_kernels PROPERTIES SUFFIX .so)
 install(TARGETS llamakv_kernels LIBRARY DESTINATION llamakv/native/kernels)
 
 if(LLAMAKV_TEST_DRIVER)
   find_package(Threads REQUIRED)
   add_executable(driver tests/native/kernels/driver.cpp)
   target_include_directories(driver PRIVATE ${source})
-  target_link_libraries(driver PRIVATE llamakv_kernels Threads::Threads)
+  target_link_libraries(driver PRIVATE hook ${isas} Threads::Threads)
 endif()

@@ -1,0 +1,94 @@
+// Measures the machine's ceilings for roofline.py: prints read bandwidth in bytes a second, then
+// float and byte multiply-adds a second. Usage: roofline THREADS
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "memory.h"
+#include "simd/vector.h"
+
+namespace {
+
+using namespace llamakv;
+using namespace llamakv::ISA;
+
+constexpr int kTrials = 7;
+constexpr size_t kBytes = size_t{1} << 30;  // Far more than any cache holds.
+constexpr long kRounds = 20'000'000;
+constexpr int kChains = 12;  // Independent sums, enough to hide an instruction's latency.
+
+// Makes the compiler compute a vector, and forget what it knows about it.
+template <class Vector>
+INLINE void opaque(Vector& x) {
+#if defined(__x86_64__)
+    asm volatile("" : "+v"(x));
+#else
+    asm volatile("" : "+w"(x));
+#endif
+}
+
+// The least time that `work(thread)` takes on all threads at once.
+template <class Work>
+double best_seconds(int threads, Work work) {
+    double best = 1e30;
+    for (int trial = 0; trial < kTrials; trial++) {
+        const auto start = std::chrono::steady_clock::now();
+        std::vector<std::thread> pool;
+        for (int thread = 0; thread < threads; thread++) pool.emplace_back(work, thread);
+        for (std::thread& thread : pool) thread.join();
+        const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+        best = std::min(best, took.count());
+    }
+    return best;
+}
+
+// CPUs differ in how many streams at once they read best, so this tries several.
+double bandwidth(int threads) {
+    const Pages pages(kBytes);
+    std::memset(pages.data(), 1, kBytes);
+    double best = 0;
+    for (int streams : {1, 2, 4, 8}) {
+        const size_t length = kBytes / threads / streams / 4096 * 4096;
+        const double seconds = best_seconds(threads, [&](int thread) {
+            const char* start = pages.data() + length * streams * thread;
+            for (size_t at = 0; at < length; at += 64) {
+                for (int stream = 0; stream < streams; stream++) {
+                    Ints line = load<Ints>(start + stream * length + at);
+                    opaque(line);
+                }
+            }
+        });
+        best = std::max(best, length * streams * threads / seconds);
+    }
+    return best;
+}
+
+template <class Vector, class Step>
+double lane_steps(int threads, Step step) {
+    const double seconds = best_seconds(threads, [&](int) {
+        Vector sums[kChains] = {}, operand{};
+        for (long round = 0; round < kRounds; round++) {
+            UNROLL
+            for (int i = 0; i < kChains; i++) {
+                opaque(operand);
+                sums[i] = step(sums[i], operand);
+                opaque(sums[i]);
+            }
+        }
+    });
+    return 1.0 * kRounds * kChains * kLanes * threads / seconds;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+    const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
+    if (threads < 1) return std::fputs("Usage: roofline THREADS\n", stderr), 2;
+    std::printf(
+        "%g %g %g\n", bandwidth(threads),
+        lane_steps<Floats>(threads, [](Floats sum, Floats x) { return sum + x * x; }),
+        4 * lane_steps<Ints>(threads, [](Ints sum, Ints x) { return dot_small(sum, x, x); }));
+}

@@ -1,0 +1,86 @@
+"""Builds the test driver for each instruction set that this machine can run or emulate."""
+
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+
+from llamakv.native.kernels import binding
+from tests.native.kernels.driver import Driver
+
+ROOT = Path(__file__).parents[3]
+HOST_PRESET = os.environ.get("LLAMAKV_TEST_PRESET", "cpu")
+HOST_TOOLS = {"cmake": "cmake", "make": "make", "c++": "g++"}
+CROSS_TOOLS = {"aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu", "qemu-aarch64": "qemu-user"}
+
+
+@functools.cache
+def host_isas() -> list[str]:
+    try:
+        library = binding.load()
+    except binding.Unavailable:
+        return []  # The `host_isa` fixture reports it.
+    return [isa for isa in binding.ISAS if library.llamakv_supports(isa.encode())]
+
+
+def run(*command: str | Path) -> None:
+    environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        pytest.fail(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+
+
+def require(tools: dict[str, str]) -> None:
+    """Install the Debian packages of the programs that are missing, or say how to."""
+    missing = [package for program, package in tools.items() if not shutil.which(program)]
+    if not missing:
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        pytest.fail(f"The kernel tests need: sudo apt-get install {' '.join(missing)}")
+    run("apt-get", "update")
+    run("apt-get", "install", "--yes", "--no-install-recommends", *missing)
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], str]:
+    @functools.cache
+    def driver_for(preset: str) -> str:
+        require(HOST_TOOLS | (CROSS_TOOLS if preset == "aarch64" else {}))
+        folder = tmp_path_factory.mktemp(preset)
+        run("cmake", "--preset", preset, "-B", folder)
+        run("cmake", "--build", folder, "--target", "driver", "--parallel", "2")
+        return str(folder / "driver")
+
+    return driver_for
+
+
+@pytest.fixture(params=sorted({*host_isas(), "neon"}))
+def driver(request: pytest.FixtureRequest, build: Callable[[str], str]) -> Iterator[Driver]:
+    isa = request.param
+    if isa in host_isas():
+        started = Driver([build(HOST_PRESET), isa])
+    else:
+        started = Driver(["qemu-aarch64", "-cpu", "neoverse-n1", build("aarch64"), isa])
+    yield started
+    started.close()
+
+
+@pytest.fixture(params=host_isas() or [None])
+def host_isa(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
+    """Has `Kernels.create` use each instruction set of this CPU in turn."""
+    if request.param is None:
+        pytest.fail("No kernel runs here. With g++ installed: uv sync --reinstall-package llamakv")
+    monkeypatch.setenv("LLAMAKV_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture
+def host_driver(host_isa: str, build: Callable[[str], str]) -> Iterator[Driver]:
+    """A driver with no emulator or sanitizer, which would take over its memory."""
+    started = Driver([build("cpu"), host_isa])
+    yield started
+    started.close()

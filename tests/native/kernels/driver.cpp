@@ -1,0 +1,142 @@
+// Stands in for llama.cpp, so that the tests can run the hook under an emulator or a sanitizer.
+// Usage: driver ISA. It obeys the commands that driver.py writes to its standard input.
+#include <sys/resource.h>
+
+#include <cstring>
+#include <deque>
+#include <iostream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "api.h"
+#include "attention_plan.h"
+
+using namespace llamakv;
+
+namespace {
+
+// A tensor, which is also its own ggml buffer.
+struct Entry {
+    Tensor tensor{};
+    std::vector<char> data;
+    std::string buffer_name;
+    int usage = 0;
+};
+
+std::deque<Entry> entries;
+
+template <class T>
+T next() {
+    T value{};
+    std::cin >> value;
+    return value;
+}
+
+Entry& next_entry() { return entries.at(next<size_t>()); }
+
+bool is_host(Entry* entry) { return entry->buffer_name != "GPU"; }
+const char* name_of(Entry* entry) { return entry->buffer_name.c_str(); }
+int usage_of(Entry* entry) { return entry->usage; }
+
+void* lookup(const char* name) {
+    if (std::strstr(name, "is_host")) return reinterpret_cast<void*>(is_host);
+    if (std::strstr(name, "usage")) return reinterpret_cast<void*>(usage_of);
+    return reinterpret_cast<void*>(name_of);
+}
+
+// Defines a new tensor, or another in an old one's place, as llama.cpp does when it builds a graph.
+void define() {
+    const size_t index = next<size_t>();
+    Entry& entry = index == entries.size() ? entries.emplace_back() : entries.at(index);
+    Tensor& tensor = entry.tensor = Tensor{};
+    tensor.type = static_cast<Type>(next<int>());
+    tensor.op = static_cast<Op>(next<int>());
+    std::cin >> entry.buffer_name >> entry.usage;
+    for (int64_t& count : tensor.ne) std::cin >> count;
+    for (size_t& stride : tensor.nb) std::cin >> stride;
+    for (int i = 0; i < 4; i++) std::cin >> tensor.op_params[i];
+    for (int i = 0; i < 6; i++) {
+        if (const int source = next<int>(); source >= 0) tensor.src[i] = &entries.at(source).tensor;
+    }
+    entry.data.assign(next<size_t>(), '\xff');  // NaNs, to show up whatever is not written.
+    tensor.data = entry.data.data();
+    tensor.buffer = &entry;
+}
+
+void compute(Tensor* node, int threads) {
+    CustomParams custom;
+    std::memcpy(&custom, node->op_params, sizeof custom);
+    std::vector<std::thread> pool;
+    for (int i = 1; i < threads; i++) {
+        pool.emplace_back(custom.function, node, i, threads, custom.user);
+    }
+    custom.function(node, 0, threads, custom.user);
+    for (std::thread& thread : pool) thread.join();
+}
+
+// Shows the hook every node, then computes those that it took. With no threads it abandons them.
+void run_graph(Hook* hook) {
+    const int threads = next<int>();
+    std::vector<Tensor*> nodes(next<size_t>());
+    for (Tensor*& node : nodes) llamakv_on_node(node = &next_entry().tensor, true, hook);
+    for (Tensor* node : nodes) {
+        if (node->op == Op::Custom && threads) compute(node, threads);
+        std::cout << (node->op == Op::Custom) << ' ';
+    }
+    std::cout << std::endl;
+}
+
+// Prints how many cells an attention node's plan reads, and how many pairs of token and cell.
+void count_work(const Variant& variant) {
+    const Tensor& node = next_entry().tensor;
+    const AttentionPlan plan(node, variant);
+    const AttentionJob job = plan.job(node, {}, nullptr);
+    int64_t cells = 0, pairs = 0;
+    auto count = [&](const Piece& piece) {
+        cells += piece.cell_count;
+        pairs += piece.cell_count * piece.token_count;
+    };
+    for (int i = 0; i < job.narrow_count; i++) count(job.pieces[job.narrow[i]]);
+    for (int i = 0; i < job.wide_count; i++) {
+        if (!job.wide[i].kv_head && !job.wide[i].first_row) count(job.pieces[job.wide[i].piece]);
+    }
+    std::cout << cells << ' ' << pairs << std::endl;
+}
+
+void allow_new_memory(bool allowed) {
+    rlimit limit;
+    getrlimit(RLIMIT_AS, &limit);
+    limit.rlim_cur = allowed ? limit.rlim_max : 0;
+    setrlimit(RLIMIT_AS, &limit);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+    Hook* hook = argc == 2 ? llamakv_create(argv[1], lookup) : nullptr;
+    if (!hook) return 2;
+    std::ios::sync_with_stdio(false);
+    for (std::string command; std::cin >> command;) {
+        if (command == "define") {
+            define();
+        } else if (command == "write") {
+            std::vector<char>& data = next_entry().data;
+            std::cin.ignore(1).read(data.data(), data.size());
+        } else if (command == "read") {
+            const std::vector<char>& data = next_entry().data;
+            std::cout.write(data.data(), data.size()).flush();
+        } else if (command == "run") {
+            run_graph(hook);
+        } else if (command == "count") {
+            count_work(*find_variant(argv[1]));
+        } else if (command == "budget") {
+            llamakv_allow_packing(hook, next<size_t>());
+        } else if (command == "memory") {
+            allow_new_memory(next<bool>());
+        } else {
+            return 2;
+        }
+    }
+    llamakv_destroy(hook);
+}

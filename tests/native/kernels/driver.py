@@ -1,0 +1,113 @@
+"""Talks to driver.cpp, which plays llama.cpp's part for one hook."""
+
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+
+class Op(IntEnum):
+    NONE = 0
+    MUL = 6
+    MUL_MAT = 28
+    FLASH_ATTN_EXT = 71
+
+
+@dataclass(frozen=True)
+class Tensor:
+    index: int
+    shape: tuple[int, ...]
+    """In numpy's order, outermost first."""
+    size: int
+
+
+class Driver:
+    def __init__(self, command: Sequence[str]) -> None:
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._tensors = 0
+        self.allow_packing(1 << 40)
+
+    def tensor(
+        self,
+        kind: Type,
+        shape: Sequence[int],
+        data: np.ndarray | None = None,
+        *,
+        op: Op = Op.NONE,
+        sources: Sequence[Tensor | None] = (),
+        params: Sequence[float] = (),
+        buffer: str = "CPU",
+        constant: bool = False,
+        swap_rows: bool = False,
+        replacing: Tensor | None = None,
+    ) -> Tensor:
+        """`swap_rows` swaps ggml's axes 1 and 2, as llama.cpp does with heads and tokens."""
+        counts = [*reversed(shape), 1, 1, 1][:4]
+        block, block_bytes = GGML_QUANT_SIZES[kind]
+        strides = [block_bytes, counts[0] // block * block_bytes]
+        strides += [strides[1] * counts[1], strides[1] * counts[1] * counts[2]]
+        size = strides[3] * counts[3]
+        if swap_rows:
+            counts[1:3], strides[1:3] = counts[2:0:-1], strides[2:0:-1]
+        words = [int(np.float32(p).view(np.int32)) if isinstance(p, float) else p for p in params]
+        indices = [source.index if source else -1 for source in sources]
+        tensor = Tensor(replacing.index if replacing else self._tensors, tuple(shape), size)
+        self._tensors += replacing is None
+        self._send(
+            *("define", tensor.index, int(kind), int(op), buffer, int(constant), *counts, *strides),
+            *(words + [0] * 4)[:4],
+            *(indices + [-1] * 6)[:6],
+            size,
+        )
+        if data is not None:
+            self.write(tensor, data)
+        return tensor
+
+    def write(self, tensor: Tensor, data: np.ndarray) -> None:
+        assert data.nbytes == tensor.size
+        self._send("write", tensor.index, payload=data.tobytes())
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        self._send("read", tensor.index)
+        return np.frombuffer(self.process.stdout.read(tensor.size), "f4").reshape(tensor.shape)
+
+    def run(self, *nodes: Tensor, threads: int = 2) -> list[bool]:
+        """Run a graph, and say which nodes the hook took."""
+        self._send("run", threads, len(nodes), *(node.index for node in nodes))
+        return [bool(taken) for taken in self._numbers()]
+
+    def abandon(self, *nodes: Tensor) -> None:
+        """Show the hook a graph, then abort it."""
+        self.run(*nodes, threads=0)
+
+    def count_work(self, attention: Tensor) -> tuple[int, int]:
+        """Return the cells that the node reads, and the pairs of token and cell that it scores."""
+        self._send("count", attention.index)
+        cells, pairs = self._numbers()
+        return cells, pairs
+
+    def allow_packing(self, size: int) -> None:
+        self._send("budget", size)
+
+    def allow_new_memory(self, allowed: bool) -> None:
+        self._send("memory", int(allowed))
+
+    def close(self) -> None:
+        try:
+            self.process.communicate(timeout=20)
+        finally:
+            self.process.kill()
+        assert self.process.returncode == 0
+
+    def _send(self, *words: object, payload: bytes = b"") -> None:
+        self.process.stdin.write(" ".join(map(str, words)).encode() + b"\n" + payload)
+        self.process.stdin.flush()
+
+    def _numbers(self) -> list[int]:
+        line = self.process.stdout.readline()
+        assert line, f"The driver died with status {self.process.wait()}."
+        return [int(word) for word in line.split()]

@@ -1,0 +1,169 @@
+"""Seeded attention and matmul problems, with their answers in float64."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, dequantize, quantize
+from gguf import GGMLQuantizationType as Type
+
+from tests.native.kernels.driver import Driver, Op, Tensor
+
+WEIGHT_TYPES = [Type.Q8_0, Type.Q4_K, Type.Q5_K, Type.Q6_K]
+_SCALE_BYTES = {Type.Q8_0: slice(2), Type.Q4_K: slice(4), Type.Q5_K: slice(4), Type.Q6_K: slice(-2, None)}
+
+
+@dataclass
+class Attention:
+    visible: np.ndarray
+    """[slice, token, column]"""
+    lists: np.ndarray | None = None
+    """[slice, column]: each column's cell. Without it, each slice has a cache of its own."""
+    kv_heads: int = 2
+    group: int = 3
+    key_size: int = 64
+    value_size: int = 64
+    key_type: Type = Type.F16
+    value_type: Type = Type.F16
+    soft_cap: float = 0.0
+    has_sinks: bool = False
+    sharpness: float = 2.0
+    """The standard deviation of a score."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        rng = np.random.default_rng(self.seed)
+        slices, tokens, columns = self.visible.shape
+        streams, cells = (slices, columns) if self.lists is None else (1, self.lists.max() + 3)
+        heads = self.kv_heads * self.group
+        self.scale = float(np.float32(self.sharpness / self.key_size**0.5))
+        self.queries = rng.standard_normal((slices, tokens, heads, self.key_size), "f4")
+        self.keys = rng.standard_normal((streams, cells, self.kv_heads, self.key_size), "f4")
+        self.values = rng.standard_normal((streams, cells, self.kv_heads, self.value_size), "f4")
+        self.sinks = 3 * rng.standard_normal(heads, "f4") if self.has_sinks else None
+
+    def mask(self) -> np.ndarray:
+        return np.where(self.visible, 0, -np.inf).astype("f2")
+
+    def sources(self, driver: Driver, *, cache_buffer: str = "CPU") -> list[Tensor | None]:
+        def cache(kind: Type, data: np.ndarray) -> Tensor:
+            stored = quantize(data, kind)
+            return driver.tensor(kind, data.shape, stored, swap_rows=True, buffer=cache_buffer)
+
+        def plain(kind: Type, data: np.ndarray | None) -> Tensor | None:
+            return None if data is None else driver.tensor(kind, data.shape, data)
+
+        return [
+            driver.tensor(Type.F32, self.queries.shape, self.queries, swap_rows=True),
+            cache(self.key_type, self.keys),
+            cache(self.value_type, self.values),
+            plain(Type.F16, self.mask()[:, None]),
+            plain(Type.F32, self.sinks),
+            plain(Type.I32, None if self.lists is None else self.lists.astype("i4")),
+        ]
+
+    def node(self, driver: Driver, sources: list[Tensor | None] | None = None, *, max_bias: float = 0.0, **options: Any) -> Tensor:
+        return driver.tensor(
+            Type.F32,
+            (*self.queries.shape[:3], self.value_size),
+            op=Op.FLASH_ATTN_EXT,
+            sources=sources or self.sources(driver),
+            params=(self.scale, max_bias, self.soft_cap),
+            **options,
+        )
+
+    def answer(self) -> np.ndarray:
+        def stored(data: np.ndarray, kind: Type) -> np.ndarray:
+            return dequantize(quantize(data, kind), kind).astype("f8").repeat(self.group, axis=2)
+
+        keys, values = stored(self.keys, self.key_type), stored(self.values, self.value_type)
+        answers = []
+        for i, (queries, visible) in enumerate(zip(self.queries, self.visible, strict=True)):
+            if self.lists is None:
+                k, v = keys[i], values[i]
+            else:
+                k, v = keys[0, self.lists[i]], values[0, self.lists[i]]
+                visible = visible & (self.lists[i] >= 0)
+            scores = np.einsum("thd,chd->thc", queries.astype("f8"), k) * self.scale
+            if self.soft_cap:
+                scores = self.soft_cap * np.tanh(scores / self.soft_cap)
+            scores = np.where(visible[:, None], scores, -np.inf)
+            sinks = -np.inf if self.sinks is None else self.sinks[:, None].astype("f8")
+            top = np.maximum(scores.max(-1, keepdims=True, initial=-1e30), sinks)
+            weights = np.exp(scores - top)
+            total = weights.sum(-1, keepdims=True) + np.exp(sinks - top)
+            answers.append(np.einsum("thc,chd->thd", weights / np.maximum(total, 1e-300), v))
+        return np.stack(answers)
+
+    def check(self, result: np.ndarray) -> None:
+        np.testing.assert_allclose(result, self.answer(), rtol=0, atol=1e-4, equal_nan=False)
+
+
+def causal(tokens: int, cached: int, window: int | None = None) -> np.ndarray:
+    behind = np.arange(cached, cached + tokens)[:, None] - np.arange(cached + tokens)
+    return ((behind >= 0) & (behind < (window or np.inf)))[None]
+
+
+def forks(prefix: int, tails: list[int], seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The mask and cell lists of one token for each tail, with cells scattered over the cache."""
+    cells = np.random.default_rng(seed).permutation(prefix + sum(tails))
+    lists = np.full((len(tails), prefix + max(tails) + 5), -1)
+    for row, own in zip(lists, np.split(cells[prefix:], np.cumsum(tails)[:-1]), strict=True):
+        row[: prefix + len(own)] = np.sort([*cells[:prefix], *own])
+    return (lists >= 0)[:, None], lists
+
+
+def mixed(sequences: list[tuple[int, int]], seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The same for (tokens, cached) sequences of unequal length, which share one cell list."""
+    masks = [causal(*sequence)[0] for sequence in sequences]
+    visible = np.zeros(np.sum([mask.shape for mask in masks], axis=0), bool)
+    token = column = 0
+    for mask in masks:
+        visible[token : token + mask.shape[0], column : column + mask.shape[1]] = mask
+        token, column = token + mask.shape[0], column + mask.shape[1]
+    return visible[None, :, np.random.default_rng(seed).permutation(column)], np.arange(column)[None]
+
+
+@dataclass
+class Weights:
+    """Random bits under random scales, so that every field of a block takes every value."""
+
+    kind: Type
+    rows: int
+    columns: int
+    seed: int = 0
+    byte: int | None = None
+    """Every byte but the scales', instead of random ones."""
+
+    def __post_init__(self) -> None:
+        rng = np.random.default_rng(self.seed)
+        self.block, size = GGML_QUANT_SIZES[self.kind]
+        blocks = rng.integers(0, 256, (self.rows, self.columns // self.block, size), np.uint8)
+        if self.byte is not None:
+            blocks[:] = self.byte
+        scales = blocks[..., _SCALE_BYTES[self.kind]]
+        scales[:] = rng.normal(0, 0.01, scales[..., ::2].shape).astype("f2").view(np.uint8)
+        self.stored = blocks.reshape(self.rows, -1)
+        self.exact = dequantize(self.stored, self.kind).astype("f8")
+
+    def tensor(self, driver: Driver, **options: Any) -> Tensor:
+        options = {"constant": True} | options
+        return driver.tensor(self.kind, (self.rows, self.columns), self.stored, **options)
+
+    def check(self, inputs: np.ndarray, result: np.ndarray) -> None:
+        """For inputs that quantize exactly, which leaves only float32's rounding."""
+        slack = 1e-6 * np.abs(inputs) @ np.abs(self.exact).T
+        assert np.all(np.abs(result - inputs @ self.exact.T) <= slack)
+
+
+def exact_inputs(*shape: int, seed: int = 0, block: int = 256) -> np.ndarray:
+    """Inputs that lose nothing when each `block` of them, or each 32, is quantized to bytes."""
+    rng = np.random.default_rng(seed)
+    values = rng.integers(-127, 128, shape).reshape(-1, block)
+    values[:, 7::32] = rng.choice([-127, 127], values[:, 7::32].shape)
+    return (values * 2.0 ** rng.integers(-8, -3, (len(values), 1))).astype("f4").reshape(shape)
+
+
+def product(driver: Driver, weights: Tensor, inputs: Tensor, **options: Any) -> Tensor:
+    shape = (*inputs.shape[:-1], weights.shape[-2])
+    return driver.tensor(Type.F32, shape, op=Op.MUL_MAT, sources=(weights, inputs), **options)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from tests.native.kernels.driver import Driver, Op
+from tests.native.kernels.problems import WEIGHT_TYPES, Weights, exact_inputs, product
+
+pytestmark = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+
+
+def multiply(driver: Driver, weights: Weights, inputs: np.ndarray, threads: int = 2) -> np.ndarray:
+    node = product(driver, weights.tensor(driver), driver.tensor(Type.F32, inputs.shape, inputs))
+    assert driver.run(node, threads=threads) == [True]
+    return driver.read(node)
+
+
+def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
+    rng = np.random.default_rng(int(kind))
+    for seed, tokens in enumerate([*range(1, 15), 20, 33, 97, 130]):
+        block = 32 if kind == Type.Q8_0 else 256
+        rows, columns = int(rng.integers(1, 140)), block * int(rng.integers(1, 768 // block + 1))
+        weights = Weights(kind, rows, columns, seed)
+        inputs = exact_inputs(tokens, columns, seed=seed, block=block)
+        weights.check(inputs, multiply(driver, weights, inputs, threads=[1, 2, 3, 5, 9][seed % 5]))
+
+
+def test_long_rows_match_float64(driver: Driver, kind: Type) -> None:
+    weights, inputs = Weights(kind, 33, 28672), exact_inputs(2, 28672)
+    weights.check(inputs, multiply(driver, weights, inputs))
+
+
+def test_tokens_may_lie_along_any_axis(driver: Driver, kind: Type) -> None:
+    weights, inputs = Weights(kind, 40, 256), exact_inputs(2, 3, 5, 256)
+    swapped = driver.tensor(Type.F32, (2, 5, 3, 256), inputs.swapaxes(1, 2), swap_rows=True)
+    node = driver.tensor(Type.F32, (2, 3, 5, 40), op=Op.MUL_MAT, sources=(weights.tensor(driver), swapped))
+    assert driver.run(node) == [True]
+    weights.check(inputs, driver.read(node))
+
+
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_the_largest_values_do_not_saturate(driver: Driver, kind: Type, byte: int) -> None:
+    weights = Weights(kind, 32, 512, byte=byte)
+    inputs = np.array([[127], [-127], [0]], "f4").repeat(512, axis=1)
+    weights.check(inputs, multiply(driver, weights, inputs))
+
+
+def test_inputs_are_rounded_to_the_nearest_step(driver: Driver, kind: Type) -> None:
+    weights = Weights(kind, 64, 1024)
+    inputs = np.random.default_rng(0).standard_normal((9, 1024), "f4")
+    error = multiply(driver, weights, inputs) - inputs @ weights.exact.T
+    steps = np.abs(inputs).reshape(9, -1, weights.block).max(-1).repeat(weights.block, 1) / 127
+    expected_variance = (steps**2 / 12) @ (weights.exact**2).T
+    assert np.mean(error**2 / expected_variance) < 1.3
+
+
+def test_a_tokens_result_does_not_depend_on_its_batch(driver: Driver, kind: Type) -> None:
+    weights = Weights(kind, 70, 512)
+    inputs = np.random.default_rng(0).standard_normal((11, 512), "f4")
+    together = multiply(driver, weights, inputs, threads=3)
+    np.testing.assert_array_equal(multiply(driver, weights, inputs[4:5], threads=1), together[4:5])
