@@ -1,0 +1,43 @@
+"""Draw a model's download, conversion and load as progress bars."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from llamakv.cli import streams
+from llamakv.progress import Progress
+
+_LABELS = {"download": "Downloading", "convert": "Converting", "load": "Loading"}
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[Callable[[Progress], None] | None]:
+    """A progress callback that draws on stderr, or None if that is no terminal."""
+    if not streams.can_draw(sys.stderr):
+        yield None
+        return
+    from rich import progress as rich
+    from rich.console import Console
+
+    bars = rich.Progress(
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(),
+        rich.DownloadColumn(),
+        rich.TransferSpeedColumn(),
+        rich.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    tasks: dict[tuple[str, str], rich.TaskID] = {}
+
+    def draw(progress: Progress) -> None:
+        if progress.stage not in _LABELS:
+            return
+        key = (progress.model, progress.stage)
+        if key not in tasks:
+            tasks[key] = bars.add_task(_LABELS[progress.stage], total=progress.total)
+        bars.update(tasks[key], completed=progress.current, total=progress.total)
+
+    with bars:
+        yield draw

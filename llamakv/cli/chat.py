@@ -1,0 +1,81 @@
+"""A conversation: take a message, show the reply, keep both."""
+
+import re
+import signal
+import sys
+from typing import Any
+
+from llamakv.api.blocking import BlockingEngine, BlockingReply
+from llamakv.cli import stdin, streams
+from llamakv.cli.summary import turn_summary, why_cut_off
+from llamakv.errors import ContextOverflowError
+
+_KEYS = "Ctrl-C stops a reply, /reset starts over, Ctrl-D or /exit leaves."
+
+
+class _Chat:
+    def __init__(self, engine: BlockingEngine) -> None:
+        self.messages: list[dict[str, Any]] = []
+        self._engine = engine
+        self._reply: BlockingReply | None = None
+        self._stopped = False
+
+    def stop_reply(self, *_: object) -> None:
+        """A signal handler: KeyboardInterrupt could land between showing a piece and keeping it."""
+        self._stopped = True
+        if self._reply is not None:
+            self._reply.cancel()
+
+    def send(self, text: str) -> None:
+        """The history changes only once there is a reply."""
+        asked = [*self.messages, {"role": "user", "content": text}]
+        shown: list[str] = []
+        self._stopped = False
+        self._reply = reply = self._engine.chat(asked)
+        with reply:
+            try:
+                for piece in reply:
+                    if self._stopped:
+                        break
+                    streams.write(piece)
+                    shown.append(piece)
+            finally:
+                streams.write("\n")
+        result = reply.result()
+
+        if self._stopped and not shown:
+            streams.note("Stopped before the reply began. The message was not kept.")
+            return
+        self.messages = [*asked, {"role": "assistant", "content": "".join(shown)}]
+        streams.note(turn_summary(result) + (", stopped" if self._stopped else ""))
+        if reason := why_cut_off(result, self._engine.config):
+            streams.note(reason)
+
+
+def converse(engine: BlockingEngine) -> int:
+    """Returns the exit status: a script must learn that one of its messages got no reply."""
+    chat = _Chat(engine)
+    if typed := sys.stdin.isatty():
+        from llamakv.cli.keyboard import typed_messages
+
+        signal.signal(signal.SIGINT, chat.stop_reply)
+        streams.note(_KEYS)
+
+    refused = False
+    for line in typed_messages() if typed else stdin.read_lines():
+        word = line.strip()
+        if word == "/exit":
+            break
+        if word == "/reset":
+            chat.messages = []
+            streams.note("The conversation is empty again.")
+        elif typed and re.fullmatch(r"/[a-z?]+", word):
+            streams.note(f"{word} is not a command. {_KEYS}")
+        elif word:
+            try:
+                chat.send(line)
+            except ContextOverflowError as error:
+                refused = True
+                advice = " The conversation is kept: send less, or start over with /reset."
+                streams.report(f"The message was not sent. {error}{advice * bool(chat.messages)}")
+    return 1 if refused and not typed else 0

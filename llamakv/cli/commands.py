@@ -1,0 +1,99 @@
+"""The commands and their arguments."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
+
+from llamakv.api.blocking import BlockingEngine
+from llamakv.cli import stdin, streams
+from llamakv.cli.bars import progress_bars
+from llamakv.cli.chat import converse
+from llamakv.cli.decoding import decode
+from llamakv.cli.flags import make_engine_config, with_option_flags
+from llamakv.cli.log import show_log
+from llamakv.cli.summary import why_cut_off
+from llamakv.cli.usage import UsageError
+from llamakv.config import EngineConfig
+from llamakv.progress import LoadMonitor
+
+_app = App(
+    name="llamakv",
+    help="Run GGUF language models, and compute no token twice.",
+    help_format="plaintext",
+    version=lambda: version("llamakv"),
+    group_arguments=Group("Arguments", sort_key=-1),
+    group_parameters=Group("Options", sort_key=0),
+)
+
+Model = Annotated[
+    str,
+    Parameter(help="A .gguf file, a folder, or repo[:quant][@revision] on the Hugging Face Hub."),
+]
+Question = Annotated[
+    str, Parameter(help="What to ask. Piped text goes before it.", show_default=False)
+]
+Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]
+
+
+def run() -> int:
+    try:
+        command, bound, _ = _app.parse_args(print_error=False, exit_on_error=False)
+    except UnusedCliTokensError:
+        raise UsageError("Too many arguments. Put quotes around text that has spaces.") from None
+    except CycloptsError as error:
+        raise UsageError(f"{str(error).strip()} See --help.") from None
+    status: int | None = command(*bound.args, **bound.kwargs)
+    return status or 0
+
+
+@_app.command
+@with_option_flags
+def chat(model: Model, /, *, verbose: Verbose = False, **flags: Any) -> int:
+    """Hold a conversation. Ctrl-C stops a reply, /reset starts over, Ctrl-D or /exit leaves."""
+    show_log(verbose)
+    with _open(model, make_engine_config(flags)) as engine:
+        return converse(engine)
+
+
+@_app.command
+@with_option_flags
+def ask(model: Model, prompt: Question = "", /, *, verbose: Verbose = False, **flags: Any) -> int:
+    """Answer one prompt, with any text that is piped in. Only the answer goes to stdout."""
+    show_log(verbose)
+    config = make_engine_config(flags)
+    piped = "" if sys.stdin.isatty() else stdin.read_all().rstrip().lstrip("\n")
+    if not prompt.isprintable():  # It may be a file's bytes: "$(cat question.txt)".
+        prompt = decode(os.fsencode(prompt), "PROMPT")
+    message = "\n\n".join(part for part in (piped, prompt) if part.strip())
+    if not message:
+        raise UsageError("The prompt is empty. Give a PROMPT, or pipe text in.")
+
+    with _open(model, config) as engine, engine.chat(message) as reply:
+        try:
+            for piece in reply:
+                streams.write(piece)
+        finally:
+            streams.write("\n")
+        if reason := why_cut_off(reply.result(), config):
+            streams.report(reason)
+    return 0
+
+
+@_app.command
+def pull(model: Model, /, *, verbose: Verbose = False) -> int:
+    """Download or update a model, convert it if needed, and print the path of its file."""
+    from llamakv.models import resolve
+
+    show_log(verbose)
+    with progress_bars() as draw:
+        path = resolve(model, LoadMonitor(model, draw), refresh=True)
+    streams.write(f"{path}\n")
+    return 0
+
+
+def _open(model: str, config: EngineConfig) -> BlockingEngine:
+    with progress_bars() as draw:
+        return BlockingEngine(model, config=config, on_progress=draw)

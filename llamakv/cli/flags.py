@@ -1,0 +1,141 @@
+"""Derive the flags from `EngineConfig` and `RequestOptions`, and read their values back."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from cyclopts import Group, Parameter
+
+from llamakv.cli.decoding import decode
+from llamakv.cli.request_help import REQUEST_HELP
+from llamakv.cli.usage import UsageError
+from llamakv.config import EngineConfig, make_config
+from llamakv.errors import InvalidRequestError
+from llamakv.options import RequestOptions, check_options
+
+Command = TypeVar("Command", bound=Callable[..., int])
+
+_NO_FLAG = {
+    # Not text.
+    "logits_processor",
+    "cancel_event",
+    # The request flags are the defaults.
+    "defaults",
+    # They only fill in parts of a result that no command prints, so they would do nothing.
+    "logprobs",
+    "top_logprobs",
+    "explain_cache",
+}
+_REQUEST_GROUP = Group("Request options", sort_key=1)
+_ENGINE_GROUP = Group("Engine options", sort_key=2)
+_TYPES = {
+    name: hint
+    for name, hint in (
+        get_type_hints(RequestOptions)
+        | {name: field.annotation for name, field in EngineConfig.model_fields.items()}
+    ).items()
+    if name not in _NO_FLAG
+}
+
+
+def with_option_flags(command: Command) -> Command:
+    """Replace a command's `**flags` with one keyword for each option, for cyclopts to read."""
+    signature = inspect.signature(command)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    parameters = own + [_parameter(name) for name in _TYPES]
+    setattr(command, "__signature__", signature.replace(parameters=parameters))  # noqa: B010
+    command.__annotations__ = {p.name: p.annotation for p in parameters}
+    return command
+
+
+def make_engine_config(flags: Mapping[str, Any]) -> EngineConfig:
+    """The given flags, checked before anything is downloaded, with request flags as `defaults`."""
+    try:
+        values = {name: _value(name, given) for name, given in flags.items() if given is not None}
+        engine = {name: values.pop(name) for name in EngineConfig.model_fields if name in values}
+        return make_config(None, engine | {"defaults": check_options(values)})
+    except InvalidRequestError as error:
+        raise UsageError(str(error)) from None
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kinds = dict(_kinds(_TYPES[name]))
+    parsed: Any = str
+    metavar = None
+    if Sequence in kinds:
+        parsed, metavar = list[str], "TEXT"
+    elif Mapping in kinds:
+        metavar = "JSON"
+    elif tuple in kinds:
+        metavar = "A,B,..."
+    else:
+        parsed = next(iter(kinds.values()))
+        metavar = "TEXT" if parsed is str else "CHOICE" if Literal in kinds else None
+    flag = Parameter(
+        help=_help(name),
+        group=_ENGINE_GROUP if name in EngineConfig.model_fields else _REQUEST_GROUP,
+        metavar=metavar,
+        show_default=False,
+        negative=None if parsed is bool else (),
+        # `--stop ---` is a stop string, and `--stop "[1]"` is no list.
+        allow_leading_hyphen=str in kinds,
+        json_list=False,
+        json_dict=False,
+    )
+    annotation = Annotated[parsed | None, flag]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _kinds(hint: Any) -> Iterator[tuple[Any, Any]]:
+    """Each alternative of a type except None, as its origin and itself."""
+    origin = get_origin(hint)
+    if origin in (Union, UnionType):
+        for alternative in get_args(hint):
+            yield from _kinds(alternative)
+    elif hint is not NoneType:
+        yield origin or hint, hint
+
+
+def _help(name: str) -> str:
+    if name == "chat_template":
+        return "Jinja source, or a file that holds it, in place of the model's chat template."
+    if field := EngineConfig.model_fields.get(name):
+        default = "on" if field.default is True else field.default
+        return (field.description or "") + (f" Default: {default}." if default else "")
+    return REQUEST_HELP.get(name, "")
+
+
+def _value(name: str, given: Any) -> Any:
+    kinds = dict(_kinds(_TYPES[name]))
+    if name == "chat_template":
+        return _template(given)
+    if tuple in kinds:
+        return given.split(",")
+    if Mapping in kinds:
+        try:
+            return json.loads(given)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"--{name.replace('_', '-')} is not JSON: {error}. "
+                """Write an object, such as '{"key": 1}'."""
+            ) from None
+    return given
+
+
+def _template(given: str) -> str:
+    """Text with no Jinja tag would render no message, so it must be meant as a path."""
+    if ("{{" in given or "{%" in given) and not os.path.isfile(given):  # noqa: PTH113
+        return given
+    try:
+        return decode(Path(given).read_bytes(), given)
+    except OSError as error:
+        raise UsageError(
+            f"--chat-template {given!r:.80} is neither Jinja source nor a file that can be read "
+            f"({error.strerror})."
+        ) from None

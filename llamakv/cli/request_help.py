@@ -1,0 +1,25 @@
+"""Help for the request flags. `RequestOptions` is a TypedDict, which keeps no descriptions."""
+
+REQUEST_HELP = {
+    "system": "The system message.",
+    "thinking": "Whether a reasoning model thinks first. Default: as its template decides.",
+    "chat_template_kwargs": "Variables for the chat template.",
+    "max_tokens": "The most tokens in a reply. Default: the room left in the context.",
+    "temperature": "Randomness. 0 always takes the likeliest token. Default: the model's, or 0.7.",
+    "top_k": "Draw from this many of the likeliest tokens. 0 is all.",
+    "top_p": "Keep the likeliest tokens, up to this probability. Default: the model's, or 0.9.",
+    "min_p": "Drop tokens less likely than this share of the likeliest one.",
+    "min_keep": "The fewest tokens that top-p and min-p leave.",
+    "repeat_penalty": "Above 1, makes recent tokens less likely.",
+    "frequency_penalty": "Lowers a token's logit for each time it has occurred. From -2 to 2.",
+    "presence_penalty": "Lowers a token's logit once it has occurred. From -2 to 2.",
+    "penalty_last_n": "How many tokens the penalties look back. -1 is all.",
+    "seed": "Seed for the random draw.",
+    "logit_bias": """Numbers to add to logits, by token id: '{"42": -5}'.""",
+    "stop": "End the reply before this text. Repeat the flag for more.",
+    "ignore_eos": "Never let the model end its reply.",
+    "skip_special_tokens": "Leave control tokens out of the reply. Default: on.",
+    "cache": "Reuse computed tokens, and keep new ones. Default: on.",
+    "cache_salt": "Share cached tokens only with requests that have this salt.",
+    "priority": "Among waiting requests, the higher runs first.",
+}

@@ -1,0 +1,68 @@
+"""From flags to options."""
+
+import shlex
+
+import pytest
+from cyclopts import App
+
+from llamakv import EngineConfig, RequestOptions
+from llamakv.cli.commands import ask
+from llamakv.cli.flags import make_engine_config
+from llamakv.cli.request_help import REQUEST_HELP
+from llamakv.cli.usage import UsageError
+
+APP = App(default_command=ask)
+
+
+def config(flags):
+    _, bound, _ = APP.parse_args(["model", *shlex.split(flags)], exit_on_error=False)
+    return make_engine_config(bound.kwargs)
+
+
+def test_no_flags_leave_every_default_to_the_engine():
+    assert config("") == EngineConfig()
+
+
+def test_every_kind_of_value_reaches_its_option():
+    assert config(
+        """--n-gpu-layers -1 --no-use-mmap --tensor-split 3,1 --rope-scaling-type none
+        --chat-template '{{ messages }}' --no-thinking --temperature 0 --system None
+        --stop --- --stop '["a"]' --stop 'b c' --logit-bias '{"7": -2}' --presence-penalty -0.5
+        --chat-template-kwargs '{"effort": "low"}'"""
+    ) == EngineConfig(
+        n_gpu_layers=-1,
+        use_mmap=False,
+        tensor_split=(3, 1),
+        rope_scaling_type="none",
+        chat_template="{{ messages }}",
+        defaults={
+            "thinking": False,
+            "temperature": 0,
+            "system": "None",
+            "stop": ["---", '["a"]', "b c"],
+            "logit_bias": {7: -2},
+            "presence_penalty": -0.5,
+            "chat_template_kwargs": {"effort": "low"},
+        },
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--logit-bias {7:1}", "--logit-bias is not JSON"),
+        ("--chat-template-kwargs [1]", "chat_template_kwargs"),
+        ("--chat-template missing.jinja", "neither Jinja source nor a file"),
+        ("--tensor-split 1,x", "tensor_split"),
+        ("--n-ctx -5", "n_ctx"),
+    ],
+)
+def test_a_bad_value_is_a_usage_error(flags, words):
+    with pytest.raises(UsageError, match=words):
+        config(flags)
+
+
+def test_every_flag_has_help_and_all_help_has_a_flag():
+    flags = {a.field_info.name: a.parameter.help for a in APP.assemble_argument_collection()}
+    assert [name for name, text in flags.items() if not text] == []
+    assert flags.keys() & RequestOptions.__annotations__.keys() == REQUEST_HELP.keys()
