@@ -52,7 +52,7 @@ foreach(isa IN LISTS isas)
   endif()
 endforeach()
 
-add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-strict-aliasing)
+add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 warns about its own AVX-512 headers.
   add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)

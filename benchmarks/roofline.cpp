@@ -1,5 +1,5 @@
 // Measures the machine's ceilings for roofline.py: prints read bandwidth in bytes a second, then
-// float and byte multiply-adds a second. Usage: roofline THREADS
+// 8-bit and 16-bit multiply-adds a second. Usage: roofline THREADS
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -15,14 +15,13 @@ namespace {
 using namespace llamakv;
 using namespace llamakv::ISA;
 
-constexpr int kTrials = 7;
+constexpr int kTrials = 9;
 constexpr size_t kBytes = size_t{1} << 30;  // Far more than any cache holds.
 constexpr long kRounds = 20'000'000;
 constexpr int kChains = 12;  // Independent sums, enough to hide an instruction's latency.
 
 // Makes the compiler compute a vector, and forget what it knows about it.
-template <class Vector>
-INLINE void opaque(Vector& x) {
+INLINE void opaque(Ints& x) {
 #if defined(__x86_64__)
     asm volatile("" : "+v"(x));
 #else
@@ -56,8 +55,10 @@ double bandwidth(int threads) {
             const char* start = pages.data() + length * streams * thread;
             for (size_t at = 0; at < length; at += 64) {
                 for (int stream = 0; stream < streams; stream++) {
-                    Ints line = load<Ints>(start + stream * length + at);
-                    opaque(line);
+                    for (size_t part = 0; part < 64; part += sizeof(Ints)) {
+                        Ints read = load<Ints>(start + stream * length + at + part);
+                        opaque(read);
+                    }
                 }
             }
         });
@@ -66,10 +67,10 @@ double bandwidth(int threads) {
     return best;
 }
 
-template <class Vector, class Step>
+template <class Step>
 double lane_steps(int threads, Step step) {
     const double seconds = best_seconds(threads, [&](int) {
-        Vector sums[kChains] = {}, operand{};
+        Ints sums[kChains] = {}, operand{};
         for (long round = 0; round < kRounds; round++) {
             UNROLL
             for (int i = 0; i < kChains; i++) {
@@ -87,8 +88,7 @@ double lane_steps(int threads, Step step) {
 int main(int argc, char** argv) {
     const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
     if (threads < 1) return std::fputs("Usage: roofline THREADS\n", stderr), 2;
-    std::printf(
-        "%g %g %g\n", bandwidth(threads),
-        lane_steps<Floats>(threads, [](Floats sum, Floats x) { return sum + x * x; }),
-        4 * lane_steps<Ints>(threads, [](Ints sum, Ints x) { return dot_small(sum, x, x); }));
+    const double bytes = lane_steps(threads, [](Ints sum, Ints x) { return dot_small(sum, x, x); });
+    const double words = lane_steps(threads, [](Ints sum, Ints x) { return dot_pairs(sum, x, x); });
+    std::printf("%g %g %g\n", bandwidth(threads), 4 * bytes, 2 * words);
 }

@@ -42,7 +42,7 @@ class Kernels:
 
     def configure_context(self, params: lib.llama_context_params) -> None:
         """Install the hook. It is C, so a decode never waits for the GIL."""
-        params.cb_eval_user_data = self._open_hook()
+        params.cb_eval_user_data = ctypes.c_void_p(self._open_hook())
         params.cb_eval = ctypes.cast(
             self._library.llamakv_on_node, lib.ggml_backend_sched_eval_callback
         )

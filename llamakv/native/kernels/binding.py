@@ -16,6 +16,14 @@ ISAS = ("avx512", "avx2", "neon")
 _MEASURED_TO_WIN = ("avx512", "avx2")
 _FILE = "libllamakv_kernels.so"
 _Lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
+    "llamakv_supports": (c_bool, c_char_p),
+    "llamakv_verify": (c_char_p, _Lookup),
+    "llamakv_create": (c_void_p, c_char_p, _Lookup),
+    "llamakv_allow_packing": (None, c_void_p, c_size_t),
+    "llamakv_running": (c_uint, c_void_p),
+    "llamakv_destroy": (None, c_void_p),
+}
 
 
 class Unavailable(Exception):
@@ -41,14 +49,8 @@ def load(path: Path | None = None) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path or library_path()))
     except OSError as error:
         raise Unavailable(f"the kernel library does not load: {error}") from error
-    for function, result, arguments in (
-        (library.llamakv_supports, c_bool, [c_char_p]),
-        (library.llamakv_verify, c_char_p, [_Lookup]),
-        (library.llamakv_create, c_void_p, [c_char_p, _Lookup]),
-        (library.llamakv_allow_packing, None, [c_void_p, c_size_t]),
-        (library.llamakv_running, c_uint, [c_void_p]),
-        (library.llamakv_destroy, None, [c_void_p]),
-    ):
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
 
@@ -69,7 +71,8 @@ def choose_isa(library: ctypes.CDLL) -> str:
 
 def ggml_address(name: bytes) -> int | None:
     """The address of a function in the ggml that llama_cpp loaded, or None if it has none."""
-    return ctypes.cast(getattr(lib._lib, name.decode(), None), c_void_p).value
+    function = getattr(lib._lib, name.decode(), None)
+    return None if function is None else ctypes.cast(function, c_void_p).value
 
 
 def ggml_function(name: str, result: Any, *arguments: Any) -> Any:

@@ -91,7 +91,8 @@ void run_graph(Hook* hook) {
 void count_work(const Variant& variant) {
     const Tensor& node = next_entry().tensor;
     const AttentionPlan plan(node, variant);
-    const AttentionJob job = plan.job(node, {}, nullptr);
+    std::vector<char> scratch(plan.scratch_bytes(node));
+    const AttentionJob job = plan.job(node, {}, scratch.data());
     int64_t cells = 0, pairs = 0;
     auto count = [&](const Piece& piece) {
         cells += piece.cell_count;

@@ -10,7 +10,12 @@ from gguf import GGMLQuantizationType as Type
 from tests.native.kernels.driver import Driver, Op, Tensor
 
 WEIGHT_TYPES = [Type.Q8_0, Type.Q4_K, Type.Q5_K, Type.Q6_K]
-_SCALE_BYTES = {Type.Q8_0: slice(2), Type.Q4_K: slice(4), Type.Q5_K: slice(4), Type.Q6_K: slice(-2, None)}
+_SCALE_BYTES = {
+    Type.Q8_0: slice(2),
+    Type.Q4_K: slice(4),
+    Type.Q5_K: slice(4),
+    Type.Q6_K: slice(-2, None),
+}
 
 
 @dataclass
@@ -62,7 +67,14 @@ class Attention:
             plain(Type.I32, None if self.lists is None else self.lists.astype("i4")),
         ]
 
-    def node(self, driver: Driver, sources: list[Tensor | None] | None = None, *, max_bias: float = 0.0, **options: Any) -> Tensor:
+    def node(
+        self,
+        driver: Driver,
+        sources: list[Tensor | None] | None = None,
+        *,
+        max_bias: float = 0.0,
+        **options: Any,
+    ) -> Tensor:
         return driver.tensor(
             Type.F32,
             (*self.queries.shape[:3], self.value_size),
@@ -96,7 +108,10 @@ class Attention:
         return np.stack(answers)
 
     def check(self, result: np.ndarray) -> None:
-        np.testing.assert_allclose(result, self.answer(), rtol=0, atol=1e-4, equal_nan=False)
+        """Values are standard normal, and a half holds one of those to 2e-4, or 2e-3 at worst."""
+        error = result - self.answer()
+        assert np.sqrt(np.mean(error**2)) < 3e-4
+        assert np.abs(error).max() < 4e-3
 
 
 def causal(tokens: int, cached: int, window: int | None = None) -> np.ndarray:
@@ -121,7 +136,9 @@ def mixed(sequences: list[tuple[int, int]], seed: int = 0) -> tuple[np.ndarray, 
     for mask in masks:
         visible[token : token + mask.shape[0], column : column + mask.shape[1]] = mask
         token, column = token + mask.shape[0], column + mask.shape[1]
-    return visible[None, :, np.random.default_rng(seed).permutation(column)], np.arange(column)[None]
+    return visible[None, :, np.random.default_rng(seed).permutation(column)], np.arange(column)[
+        None
+    ]
 
 
 @dataclass

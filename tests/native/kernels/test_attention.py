@@ -73,7 +73,8 @@ def test_a_long_cache_is_split_and_merged(driver: Driver, tokens: int) -> None:
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_huge_scores_do_not_overflow(driver: Driver, tokens: int) -> None:
     problem = Attention(causal(tokens, 100))
-    problem.keys[0, 50] = 300 * problem.queries[0, -1, ::3]
+    problem.queries[..., 0] = np.sign(problem.queries[..., 0])
+    problem.keys[0, 50, :, 0] = 4000
     check(driver, problem)
 
 

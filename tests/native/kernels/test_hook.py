@@ -22,7 +22,9 @@ from tests.native.kernels.problems import Attention, Weights, causal, exact_inpu
         pytest.param({}, {"params": (0, 0, 0, 10)}, id="wanting float inputs"),
     ],
 )
-def test_a_matmul_is_left(driver: Driver, weight_options: dict[str, Any], node_options: dict[str, Any]) -> None:
+def test_a_matmul_is_left(
+    driver: Driver, weight_options: dict[str, Any], node_options: dict[str, Any]
+) -> None:
     weights, inputs = Weights(Type.Q8_0, 8, 256), driver.tensor(Type.F32, (2, 256))
     left = product(driver, weights.tensor(driver, **weight_options), inputs, **node_options)
     assert driver.run(left, product(driver, weights.tensor(driver), inputs)) == [False, True]
@@ -85,7 +87,10 @@ def test_nodes_are_left_while_there_is_no_memory(host_driver: Driver) -> None:
 @pytest.mark.parametrize("abandoned", [False, True])
 @pytest.mark.parametrize("rebuilt", [False, True])
 def test_the_next_graph_gets_its_own_mask(driver: Driver, abandoned: bool, rebuilt: bool) -> None:
-    before, after = Attention(causal(3, 60), soft_cap=3.0), Attention(causal(3, 60, 9), soft_cap=3.0)
+    before, after = (
+        Attention(causal(3, 60), soft_cap=3.0),
+        Attention(causal(3, 60, 9), soft_cap=3.0),
+    )
     sources = before.sources(driver)
     layers = [before.node(driver, sources) for _ in range(2)]
     (driver.abandon if abandoned else driver.run)(*layers)
@@ -99,7 +104,11 @@ def test_the_next_graph_gets_its_own_mask(driver: Driver, abandoned: bool, rebui
 
 
 def test_layers_may_differ_in_mask_and_heads(driver: Driver) -> None:
-    problems = [Attention(causal(5, 60)), Attention(causal(5, 60, 9)), Attention(causal(5, 60), group=1)]
+    problems = [
+        Attention(causal(5, 60)),
+        Attention(causal(5, 60, 9)),
+        Attention(causal(5, 60), group=1),
+    ]
     sources = [problem.sources(driver) for problem in problems]
     sources[2][3] = sources[0][3]
     nodes = [problem.node(driver, own) for problem, own in zip(problems, sources, strict=True)]
@@ -110,12 +119,17 @@ def test_layers_may_differ_in_mask_and_heads(driver: Driver) -> None:
 
 @pytest.mark.parametrize("tokens", [1, 8, 100])
 @pytest.mark.parametrize("abandoned", [False, True])
-def test_matmuls_share_an_input_only_while_it_is_the_same(driver: Driver, tokens: int, abandoned: bool) -> None:
+def test_matmuls_share_an_input_only_while_it_is_the_same(
+    driver: Driver, tokens: int, abandoned: bool
+) -> None:
     kinds = [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q8_0, Type.Q8_0, Type.Q8_0]
     input_of = [0, 0, 0, 0, 1, 0]
     weights = [Weights(kind, 40, 256, seed) for seed, kind in enumerate(kinds)]
     sources = [driver.tensor(Type.F32, (tokens, 256), op=Op.MUL) for _ in range(2)]
-    nodes = [product(driver, w.tensor(driver), sources[i]) for w, i in zip(weights, input_of, strict=True)]
+    nodes = [
+        product(driver, w.tensor(driver), sources[i])
+        for w, i in zip(weights, input_of, strict=True)
+    ]
     # The second graph starts with the input and the type that the first ended with.
     for graph, first in enumerate([0, 2]):
         inputs = exact_inputs(2, tokens, 256, seed=graph)

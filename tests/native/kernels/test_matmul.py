@@ -32,7 +32,9 @@ def test_long_rows_match_float64(driver: Driver, kind: Type) -> None:
 def test_tokens_may_lie_along_any_axis(driver: Driver, kind: Type) -> None:
     weights, inputs = Weights(kind, 40, 256), exact_inputs(2, 3, 5, 256)
     swapped = driver.tensor(Type.F32, (2, 5, 3, 256), inputs.swapaxes(1, 2), swap_rows=True)
-    node = driver.tensor(Type.F32, (2, 3, 5, 40), op=Op.MUL_MAT, sources=(weights.tensor(driver), swapped))
+    node = driver.tensor(
+        Type.F32, (2, 3, 5, 40), op=Op.MUL_MAT, sources=(weights.tensor(driver), swapped)
+    )
     assert driver.run(node) == [True]
     weights.check(inputs, driver.read(node))
 

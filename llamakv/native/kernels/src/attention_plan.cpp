@@ -28,7 +28,8 @@ AttentionPlan::AttentionPlan(const Tensor& node, const Variant& variant)
       mask(node.src[kMask]),
       cell_lists_(node.src[kCellLists]),
       heads_(static_cast<int>(node.src[kQueries]->ne[2])),
-      kv_heads_(static_cast<int>(node.src[kKeys]->ne[2])) {
+      kv_heads_(static_cast<int>(node.src[kKeys]->ne[2])),
+      workspaces_bytes_(wanted_tasks() * variant.workspace_bytes) {
     const Tensor &queries = *node.src[kQueries], &keys = *node.src[kKeys];
     const int64_t tokens = queries.ne[1] * queries.ne[3], streams = keys.ne[3];
     std::vector<uint64_t> viewers(keys.ne[1]);
@@ -170,6 +171,12 @@ void AttentionPlan::cut_into_pieces(const Variant& variant) {
             }
         }
     }
+    // With the large tiles first, the threads finish close together.
+    auto cost = [&](const RowTile& tile) {
+        return int64_t{pieces_[tile.piece].cell_count} * tile.row_count;
+    };
+    std::stable_sort(wide_.begin(), wide_.end(),
+                     [&](const RowTile& a, const RowTile& b) { return cost(a) > cost(b); });
 }
 
 void AttentionPlan::list_slots(int64_t tokens) {
@@ -196,11 +203,11 @@ bool AttentionPlan::fits(const Tensor& node) const {
            same_shape(kKeys);
 }
 
-size_t AttentionPlan::partial_bytes(const Tensor& node) const {
-    return sizeof(float) * partial_floats(node.ne[0]) * heads_ * slot_count_;
+size_t AttentionPlan::scratch_bytes(const Tensor& node) const {
+    return workspaces_bytes_ + sizeof(float) * partial_floats(node.ne[0]) * heads_ * slot_count_;
 }
 
-AttentionJob AttentionPlan::job(const Tensor& node, AttentionParams params, char* partials) const {
+AttentionJob AttentionPlan::job(const Tensor& node, AttentionParams params, char* scratch) const {
     return {&node,
             params,
             pieces_.data(),
@@ -210,7 +217,9 @@ AttentionJob AttentionPlan::job(const Tensor& node, AttentionParams params, char
             static_cast<int>(wide_.size()),
             slots_.data(),
             slots_from_.data(),
-            reinterpret_cast<float*>(partials)};
+            reinterpret_cast<float*>(scratch + workspaces_bytes_),
+            scratch,
+            wanted_tasks()};
 }
 
 }  // namespace llamakv

@@ -19,8 +19,8 @@ class AttentionPlan {
     bool usable() const { return usable_; }
     // Whether `node` has the mask and head counts that this plan was made for.
     bool fits(const Tensor& node) const;
-    size_t partial_bytes(const Tensor& node) const;
-    AttentionJob job(const Tensor& node, AttentionParams params, char* partials) const;
+    size_t scratch_bytes(const Tensor& node) const;
+    AttentionJob job(const Tensor& node, AttentionParams params, char* scratch) const;
 
     const Tensor* const first_node;
     const Tensor* const mask;
@@ -42,6 +42,7 @@ class AttentionPlan {
 
     const Tensor* const cell_lists_;
     const int heads_, kv_heads_;
+    const size_t workspaces_bytes_;
     bool usable_ = false;
     int slot_count_ = 0;
     std::vector<Segment> segments_;

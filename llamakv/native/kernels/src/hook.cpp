@@ -59,7 +59,7 @@ void Hook::take(Tensor& node, Kernel kernel, void* detail, bool activations_read
 void Hook::take_attention(Tensor& node) {
     AttentionPlan& plan = plan_for(node);
     if (!plan.usable()) return;
-    partials_.reserve(plan.partial_bytes(node));
+    attention_scratch_.reserve(plan.scratch_bytes(node));
     take(node, kAttention, &plan);
 }
 
@@ -117,7 +117,7 @@ void Hook::compute(Tensor* node, int thread, int threads, void* user) {
     AttentionParams params;
     std::memcpy(&params, takeover.displaced, sizeof params);
     const auto& plan = *static_cast<const AttentionPlan*>(takeover.detail);
-    hook.variant_.attend(plan.job(*node, params, hook.partials_.data()), worker);
+    hook.variant_.attend(plan.job(*node, params, hook.attention_scratch_.data()), worker);
 }
 
 }  // namespace llamakv

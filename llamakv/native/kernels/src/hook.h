@@ -45,7 +45,7 @@ class Hook {
     bool computed_ = false;  // A node has run since the hook was last called.
 
     std::vector<std::unique_ptr<AttentionPlan>> plans_;
-    Scratch partials_;
+    Scratch attention_scratch_;
 
     std::map<std::tuple<const char*, Type, int64_t, int64_t>, PackedWeights> weights_;
     Arena arena_;

@@ -38,6 +38,8 @@ struct AttentionJob {
     const int32_t* slots;       // Each token's slots, back to back,
     const int32_t* slots_from;  // from slots_from[token] to slots_from[token + 1].
     float* partials;            // partial_floats() for each slot and query head.
+    char* workspaces;  // For wide tiles, one for each of the first workspace_count threads.
+    int workspace_count;
 };
 
 // A partial result: the weighted sum of values, then the top score and the sum of weights, padded
@@ -60,6 +62,7 @@ struct MatmulJob {
 struct Variant {
     int lanes;
     int max_narrow_rows, max_tile_rows;
+    size_t workspace_bytes;
     void (*attend)(const AttentionJob&, const Worker&);
     size_t (*packed_bytes)(const Tensor& weights);
     size_t (*activation_bytes)(const Tensor& weights, int64_t tokens);

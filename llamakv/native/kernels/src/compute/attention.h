@@ -1,6 +1,8 @@
 // Runs an attention plan: every piece leaves partial results, which are then merged per token.
 #pragma once
 
+#include <new>
+
 #include "attention_narrow.h"
 #include "attention_wide.h"
 
@@ -20,16 +22,13 @@ inline void attend_narrow(const AttentionView& view, const Worker& worker) {
     }
 }
 
-template <int kVectors>
-__attribute__((noinline)) void attend_tile(const AttentionView& view, const RowTile& tile) {
-    WideAttention<kVectors>(view, tile).run();
-}
-
 inline void attend_wide(const AttentionView& view, const Worker& worker) {
-    for (int i; (i = worker.ticket()) < view.job.wide_count;) {
-        const RowTile& tile = view.job.wide[i];
-        with_count<kMaxTileVectors>((tile.row_count + kLanes - 1) / kLanes,
-                                    [&](auto vectors) { attend_tile<vectors.value>(view, tile); });
+    const AttentionJob& job = view.job;
+    if (worker.index >= job.workspace_count) return;
+    // It is too large for some systems' thread stacks.
+    void* workspace = job.workspaces + worker.index * sizeof(WideAttention);
+    for (int i; (i = worker.ticket()) < job.wide_count;) {
+        (new (workspace) WideAttention(view, job.wide[i]))->run();
     }
 }
 

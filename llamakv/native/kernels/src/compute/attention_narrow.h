@@ -7,6 +7,31 @@
 
 namespace llamakv::ISA {
 
+// Prefetches a block of cells one head at a time, in address order, which keeps the CPU's own
+// prefetcher running ahead too.
+class Sweep {
+  public:
+    Sweep() = default;
+    Sweep(const Tensor& cache, int stream, const int32_t* cells)
+        : first_head_(cache, 0, stream),
+          cell_(cells),
+          head_stride_(cache.nb[2]),
+          row_bytes_(cache.ne[2] * cache.nb[2]) {}
+
+    template <class Format, class Size>
+    INLINE void advance(Size size) {
+        for (int at = 0; at < Format::bytes(size); at += 64)
+            prefetch(first_head_[*cell_] + offset_ + at);
+        offset_ += head_stride_;
+        if (offset_ == row_bytes_) offset_ = 0, cell_++;
+    }
+
+  private:
+    HeadOf first_head_;
+    const int32_t* cell_;
+    size_t head_stride_, row_bytes_, offset_ = 0;
+};
+
 class NarrowAttention {
   public:
     static constexpr int kMaxRows = kLanes == 16 ? 8 : 4;
@@ -26,8 +51,10 @@ class NarrowAttention {
         const int passes = (rows + kPassRows - 1) / kPassRows;
         for (first_ = 0; first_ < piece_.cell_count; first_ += kCellBlock) {
             count_ = smaller(kCellBlock, piece_.cell_count - first_);
+            list_cells(piece_, first_, cells_);
+            next_keys_ = Sweep(view_.keys, piece_.stream, cells_ + kCellBlock);
+            next_values_ = Sweep(view_.values, piece_.stream, cells_ + kCellBlock);
             for (int head = 0; head < view_.kv_heads; head++) {
-                locate(head);
                 for (int pass = 0; pass < passes; pass++) {
                     const int begin = rows * pass / passes, end = rows * (pass + 1) / passes;
                     with_count<kPassRows>(end - begin,
@@ -38,61 +65,44 @@ class NarrowAttention {
     }
 
   private:
-    static constexpr int kPassRows = kRegisters == 32 ? 4 : 3;
-    static constexpr int kValueVectors = kRegisters == 32 ? 4 : 3;
-
-    struct Cells {
-        const char* now[kCellBlock];
-        const char* later[kCellBlock];  // To prefetch: this head's turn of the next block.
-    };
-
-    // A short last block repeats its last cell, which weigh() then hides.
-    void locate(int head) {
-        const int last = piece_.cell_count + piece_.cells_after - 1;
-        int later_cell = first_ + kCellBlock + head * kCellBlock / view_.kv_heads;
-        int later_head = head * kCellBlock % view_.kv_heads;
-        for (int c = 0; c < kCellBlock; c++) {
-            const int now = piece_.cells[first_ + smaller(c, count_ - 1)];
-            const int later = piece_.cells[smaller(later_cell, last)];
-            keys_.now[c] = view_.keys.at<char>(now, head, piece_.stream);
-            values_.now[c] = view_.values.at<char>(now, head, piece_.stream);
-            keys_.later[c] = view_.keys.at<char>(later, later_head, piece_.stream);
-            values_.later[c] = view_.values.at<char>(later, later_head, piece_.stream);
-            if (++later_head == view_.kv_heads) later_head = 0, later_cell++;
-        }
-    }
+    static constexpr int kPassRows = 4;
+    static constexpr int kValueVectors = kRegisters == 32 ? 4 : 2;
 
     template <int kRows>
     void attend(int head, int first_row) {
         const float* queries[kRows];
         float* sums[kRows];
         for (int r = 0; r < kRows; r++) queries[r] = view_.query(piece_, head, first_row + r);
-        with_cache(view_.keys, [&](auto cache) { score<decltype(cache), kRows>(queries); });
+        const HeadOf keys(view_.keys, head, piece_.stream),
+            values(view_.values, head, piece_.stream);
+        keys.with_format([&](auto format, auto size) {
+            score<decltype(format), kRows>(queries, keys, size, first_row == 0);
+        });
         for (int r = 0; r < kRows; r++) {
             const Partial partial = view_.partial(piece_, head, first_row + r);
             weigh(r, (first_row + r) / view_.group, partial);
             sums[r] = partial.values;
         }
-        with_cache(view_.values, [&](auto cache) {
-            for (int d = 0; d < view_.value_size; d += kValueVectors * kLanes) {
-                with_count<kValueVectors>((view_.value_size - d) / kLanes, [&](auto vectors) {
-                    add_values<decltype(cache), kRows, vectors.value>(sums, d);
+        values.with_format([&](auto format, auto size) {
+            for (int d = 0; d < size; d += kValueVectors * kLanes) {
+                with_count<kValueVectors>((size - d) / kLanes, [&](auto vectors) {
+                    add_values<decltype(format), kRows, vectors.value>(sums, values, d, size,
+                                                                       first_row == 0 && d == 0);
                 });
             }
         });
     }
 
-    template <class Cache, int kRows>
-    void score(const float* const* queries) {
-        const int size = view_.key_size, bytes = head_bytes(view_.keys);
+    template <class Cache, int kRows, class Size>
+    void score(const float* const* queries, HeadOf keys, Size size, bool prefetching) {
+        Sweep next = next_keys_;
         for (int c = 0; c < kCellBlock; c += 4) {
             Floats dots[kRows][4] = {};
-            UNROLL
-            for (int i = 0; i < 4; i++) prefetch_head(keys_.later[c + i], bytes);
+            for (int i = 0; prefetching && i < 4; i++) next.advance<Cache>(size);
             for (int d = 0; d < size; d += kLanes) {
                 UNROLL
                 for (int i = 0; i < 4; i++) {
-                    const Floats key = Cache::read(keys_.now[c + i], d);
+                    const Floats key = Cache::read(keys[cells_[c + i]], d);
                     UNROLL
                     for (int r = 0; r < kRows; r++)
                         dots[r][i] += key * load<Floats>(queries[r] + d);
@@ -103,6 +113,7 @@ class NarrowAttention {
                 store_sums(weights_[r] + c, dots[r][0], dots[r][1], dots[r][2], dots[r][3]);
             }
         }
+        next_keys_ = next;
     }
 
     // Turns row r's dot products into softmax weights, and rescales its sums if the top has risen.
@@ -135,9 +146,9 @@ class NarrowAttention {
         partial.total() += sum_of(total);
     }
 
-    template <class Cache, int kRows, int kVectors>
-    void add_values(float* const* to, int d) {
-        const int bytes = d == 0 ? head_bytes(view_.values) : 0;
+    template <class Cache, int kRows, int kVectors, class Size>
+    void add_values(float* const* to, HeadOf values, int d, Size size, bool prefetching) {
+        Sweep next = next_values_;
         Floats sums[kRows][kVectors];
         UNROLL
         for (int r = 0; r < kRows; r++) {
@@ -145,14 +156,15 @@ class NarrowAttention {
             for (int v = 0; v < kVectors; v++) sums[r][v] = load<Floats>(to[r] + d + v * kLanes);
         }
         for (int c = 0; c < count_; c++) {
-            prefetch_head(values_.later[c], bytes);
+            if (prefetching) next.advance<Cache>(size);
             UNROLL
             for (int v = 0; v < kVectors; v++) {
-                const Floats value = Cache::read(values_.now[c], d + v * kLanes);
+                const Floats value = Cache::read(values[cells_[c]], d + v * kLanes);
                 UNROLL
                 for (int r = 0; r < kRows; r++) sums[r][v] += value * weights_[r][c];
             }
         }
+        next_values_ = next;
         UNROLL
         for (int r = 0; r < kRows; r++) {
             UNROLL
@@ -163,7 +175,8 @@ class NarrowAttention {
     const AttentionView& view_;
     const Piece& piece_;
     int first_, count_;  // The block of cells in hand.
-    Cells keys_, values_;
+    int32_t cells_[2 * kCellBlock];
+    Sweep next_keys_, next_values_;
     alignas(64) float weights_[kPassRows][kCellBlock];
 };
 

@@ -13,30 +13,66 @@ constexpr float kNoScore = -1e30f;  // The top score before any cell. Finite, so
 
 // Each reads kLanes values of one head of one cell, from dimension `d`.
 struct F16Cache {
+    static constexpr int bytes(int size) { return size * sizeof(Half); }
+
     static INLINE Floats read(const char* head, int d) {
         return load_halves(reinterpret_cast<const Half*>(head) + d);
     }
 };
 
 struct Q8Cache {
+    static constexpr int bytes(int size) { return size / 32 * sizeof(BlockQ8_0); }
+
     static INLINE Floats read(const char* head, unsigned d) {
         const BlockQ8_0& block = reinterpret_cast<const BlockQ8_0*>(head)[d / 32];
         return to_floats(load_bytes(block.values + d % 32)) * to_float(block.scale);
     }
 };
 
-template <class Function>
-INLINE void with_cache(const Tensor& cache, Function function) {
-    cache.type == Type::F16 ? function(F16Cache{}) : function(Q8Cache{});
-}
+struct F32Row {
+    static INLINE Floats read(const char* head, int d) { return load<Floats>(head + 4 * d); }
+};
 
-inline int head_bytes(const Tensor& cache) {
-    return static_cast<int>(cache.nb[0] *
-                            (cache.type == Type::F16 ? cache.ne[0] : cache.ne[0] / 32));
-}
+// One KV head of the keys or the values, indexed by cell.
+class HeadOf {
+  public:
+    HeadOf() = default;
+    HeadOf(const Tensor& cache, int kv_head, int stream)
+        : start_(cache.at<char>(0, kv_head, stream)),
+          stride_(cache.nb[1]),
+          size_(static_cast<int>(cache.ne[0])),
+          halves_(cache.type == Type::F16),
+          bytes_(halves_ ? F16Cache::bytes(size_) : Q8Cache::bytes(size_)) {}
 
-INLINE void prefetch_head(const char* head, int bytes) {
-    for (int offset = 0; offset < bytes; offset += 64) prefetch(head + offset);
+    INLINE const char* operator[](int32_t cell) const { return start_ + cell * stride_; }
+
+    INLINE void prefetch(int32_t cell) const {
+        for (size_t offset = 0; offset < bytes_; offset += 64)
+            ISA::prefetch((*this)[cell] + offset);
+    }
+
+    // Calls function(format, size). The commonest size is a constant, so that its loops unroll.
+    template <class Function>
+    INLINE void with_format(Function function) const {
+        if (!halves_) return function(Q8Cache{}, size_);
+        size_ == 64 ? function(F16Cache{}, Count<64>{}) : function(F16Cache{}, size_);
+    }
+
+  private:
+    const char* start_;
+    size_t stride_;
+    int size_;
+    bool halves_;
+    size_t bytes_;
+};
+
+// Lists the block of a piece's cells from `first`, then the next block for prefetching. A short
+// block repeats its last cell, which the kernels hide.
+inline void list_cells(const Piece& piece, int first, int32_t (&cells)[2 * kCellBlock]) {
+    // Only a segment's last piece can end in a short block, so this never takes another's cells.
+    const int count = smaller(2 * kCellBlock, piece.cell_count + piece.cells_after - first);
+    for (int c = 0; c < count; c++) cells[c] = piece.cells[first + c];
+    for (int c = count; c < 2 * kCellBlock; c++) cells[c] = cells[count - 1];
 }
 
 struct Partial {

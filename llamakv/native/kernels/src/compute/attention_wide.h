@@ -2,188 +2,222 @@
 // numbers are broadcast, so the softmax never crosses lanes and multiply-adds set the pace.
 #pragma once
 
-#include "attention_view.h"
+#include "attention_cells.h"
 
 namespace llamakv::ISA {
 
-constexpr int kMaxTileVectors = 3;
-
-template <int kVectors>
 class WideAttention {
   public:
+    static constexpr int kMaxVectors = 12;
+
     WideAttention(const AttentionView& view, const RowTile& tile)
-        : view_(view), tile_(tile), piece_(view.job.pieces[tile.piece]) {}
+        : view_(view),
+          tile_(tile),
+          piece_(view.job.pieces[tile.piece]),
+          keys_(view.keys, tile.kv_head, piece_.stream),
+          values_(view.values, tile.kv_head, piece_.stream) {}
 
     void run() {
-        start();
+        const int vectors = (tile_.row_count + kLanes - 1) / kLanes;
+        const int passes = (vectors + kPassVectors - 1) / kPassVectors;
+        for (int v = 0; v < vectors; v++) start(v);
         for (first_ = 0; first_ < piece_.cell_count; first_ += kCellBlock) {
             count_ = smaller(kCellBlock, piece_.cell_count - first_);
-            if (!any_visible()) continue;
-            score();
-            weigh();
-            add_values();
+            list_cells(piece_, first_, cells_);
+            block_.fill(keys_, values_, cells_);
+            prefetched_ = 0;
+            for (int pass = 0; pass < passes; pass++) {
+                const int begin = vectors * pass / passes, end = vectors * (pass + 1) / passes;
+                with_count<kPassVectors>(end - begin,
+                                         [&](auto count) { attend<count.value>(rows_ + begin); });
+            }
         }
-        finish();
+        for (int v = 0; v < vectors; v++) finish(v);
     }
 
   private:
-    // Cells or dimensions at a time. With kVectors, it sets how many sums are in registers.
-    static constexpr int kStrip = kRegisters == 32 || kVectors == 1 ? 8 : 4;
-    using Rows = Floats[kVectors];
-    // The padding keeps the cells of a block from falling into the same few cache sets.
-    using Widened = float[kMaxHeadSize + 16];
+    // A pass keeps kPassVectors times kStrip sums in registers. A strip is of cells or dimensions.
+    static constexpr int kPassVectors = kRegisters == 32 ? 3 : 2;
+    static constexpr int kStrip = kRegisters == 32 ? 8 : 4;
+    // Floats have range to spare, so the sums are rescaled only when a score leads by this much.
+    static constexpr float kHeadroom = 24;
 
-    static float& lane(Rows& rows, int row) { return reinterpret_cast<float*>(rows)[row]; }
+    // The state of one vector of rows.
+    struct Rows {
+        Ints queries[kMaxHeadSize / 2];
+        Floats sums[kMaxHeadSize];
+        Floats query_scale, top, total;
+        // For masks: each row's token, as a bit counted from the vector's first token.
+        Ints token_bits;
+        int first_token;
+    };
 
-    void start() {
-        std::memset(queries_, 0, view_.key_size * sizeof(Rows));
-        std::memset(sums_, 0, view_.value_size * sizeof(Rows));
-        for (int row = 0; row < tile_.row_count; row++) {
-            const float* query = view_.query(piece_, tile_.kv_head, tile_.first_row + row);
-            for (int d = 0; d < view_.key_size; d++)
-                lane(queries_[d], row) = query[d] * view_.scale;
-        }
-        for (int v = 0; v < kVectors; v++) {
-            top_[v] = splat(kNoScore);
-            total_[v] = Floats{};
-            first_token_[v] = (tile_.first_row + v * kLanes) / view_.group;
-            token_bits_[v] = Ints{};
-        }
-        for (int row = 0; piece_.viewers && row < tile_.row_count; row++) {
-            const int token = (tile_.first_row + row) / view_.group, v = row / kLanes;
-            token_bits_[v][row % kLanes] = 1 << (token - first_token_[v]);
-            tile_tokens_ |= uint64_t{1} << token;
+    int rows_in(int vector) const { return smaller(kLanes, tile_.row_count - vector * kLanes); }
+
+    void start(int vector) {
+        Rows& rows = rows_[vector];
+        const int first_row = tile_.first_row + vector * kLanes, words = words_in(view_.key_size);
+        std::memset(rows.queries, 0, words * sizeof(Ints));
+        std::memset(rows.sums, 0, view_.value_size * sizeof(Floats));
+        rows.query_scale = rows.total = Floats{};
+        rows.top = splat(kNoScore);
+        rows.token_bits = Ints{};
+        rows.first_token = first_row / view_.group;
+        for (int lane = 0; lane < rows_in(vector); lane++) {
+            const auto* query =
+                reinterpret_cast<const char*>(view_.query(piece_, tile_.kv_head, first_row + lane));
+            const float length =
+                __builtin_sqrtf(sum_of(squares<F32Row>(query, view_.key_size)) + kTiny);
+            int32_t pairs[kMaxHeadSize / 2];
+            store_words<F32Row>(pairs, query, view_.key_size, kLength / length);
+            for (int w = 0; w < words; w++) store(lane_of(rows.queries[w], lane), pairs[w]);
+            rows.query_scale[lane] = length * (view_.scale / kLength);
+            rows.token_bits[lane] = 1 << ((first_row + lane) / view_.group - rows.first_token);
         }
     }
 
-    bool any_visible() const {
+    void finish(int vector) {
+        Rows& rows = rows_[vector];
+        for (int lane = 0; lane < rows_in(vector); lane++) {
+            const int row = tile_.first_row + vector * kLanes + lane;
+            const Partial partial = view_.partial(piece_, tile_.kv_head, row);
+            for (int d = 0; d < partial.size; d++)
+                partial.values[d] = load<float>(lane_of(rows.sums[d], lane));
+            partial.top() = rows.top[lane];
+            partial.total() = rows.total[lane];
+        }
+    }
+
+    template <class Vector>
+    static char* lane_of(Vector& vector, int lane) {
+        return reinterpret_cast<char*>(&vector) + 4 * lane;
+    }
+
+    template <int kVectors>
+    __attribute__((noinline)) void attend(Rows* rows) {
+        if (!any_visible(rows, kVectors)) return;
+        score<kVectors>(rows);
+        for (int v = 0; v < kVectors; v++) weigh(rows[v], v);
+        add_values<kVectors>(rows);
+    }
+
+    bool any_visible(const Rows* rows, int vectors) const {
         if (!piece_.viewers) return true;
         uint64_t viewers = 0;
         for (int c = 0; c < count_; c++) viewers |= piece_.viewers[first_ + c];
-        return viewers & tile_tokens_;
+        Floats seen{};
+        for (int v = 0; v < vectors; v++) seen = sees(rows[v], viewers) ? splat(1.0f) : seen;
+        return max_of(seen) > 0;
     }
 
-    // Widens a strip of the block's cells to floats, and prefetches those of the next block.
-    // Past the piece's end it repeats the last cell.
-    INLINE void widen(const Tensor& cache, int begin, Widened* to) {
-        const int size = static_cast<int>(cache.ne[0]), bytes = head_bytes(cache);
-        const char* head = cache.at<char>(0, tile_.kv_head, piece_.stream);
-        const size_t stride = cache.nb[1];
-        const int32_t* cells = piece_.cells + first_;
-        const int last = piece_.cell_count - 1 - first_;
-        with_cache(cache, [&](auto format) {
-            for (int c = begin; c < begin + kStrip; c++) {
-                prefetch_head(head + cells[smaller(c + kCellBlock, last)] * stride, bytes);
-                const char* from = head + cells[smaller(c, last)] * stride;
-                for (int d = 0; d < size; d += kLanes)
-                    store(&to[c - begin][d], format.read(from, d));
-            }
-        });
+    static INLINE Ints sees(const Rows& rows, uint64_t viewers) {
+        return (rows.token_bits & static_cast<int32_t>(viewers >> rows.first_token)) != 0;
     }
 
-    void score() {
-        const int size = view_.key_size;
+    // Called between strips, so that the next block's cells are not asked for in one burst.
+    INLINE void prefetch_some() {
+        for (const int end = smaller(prefetched_ + 3, kCellBlock); prefetched_ < end;
+             prefetched_++) {
+            keys_.prefetch(cells_[kCellBlock + prefetched_]);
+            values_.prefetch(cells_[kCellBlock + prefetched_]);
+        }
+    }
+
+    template <int kVectors>
+    INLINE void score(const Rows* rows) {
+        const int words = words_in(view_.key_size);
         for (int c = 0; c < count_; c += kStrip) {
-            widen(view_.keys, c, keys_);
-            Rows dots[kStrip] = {};
-            for (int d = 0; d < size; d++) {
+            prefetch_some();
+            Ints dots[kStrip][kVectors] = {};
+            for (int w = 0; w < words; w++) {
                 UNROLL
                 for (int i = 0; i < kStrip; i++) {
-                    UNROLL
-                    for (int v = 0; v < kVectors; v++) dots[i][v] += queries_[d][v] * keys_[i][d];
-                }
-            }
-            UNROLL
-            for (int i = 0; i < kStrip; i++) {
-                UNROLL
-                for (int v = 0; v < kVectors; v++) weights_[c + i][v] = dots[i][v];
-            }
-            // Spread over the strips, so that its prefetches do not come in one burst.
-            widen(view_.values, c, values_ + c);
-        }
-    }
-
-    // Turns scores into softmax weights, and notes how far the sums so far must shrink.
-    void weigh() {
-        const int count = count_;
-        for (int c = 0; view_.capped && c < count; c++) {
-            for (int v = 0; v < kVectors; v++) weights_[c][v] = view_.soft_cap(weights_[c][v]);
-        }
-        for (int c = 0; piece_.viewers && c < count; c++) {
-            for (int v = 0; v < kVectors; v++) {
-                const auto viewers =
-                    static_cast<int32_t>(piece_.viewers[first_ + c] >> first_token_[v]);
-                weights_[c][v] = (token_bits_[v] & viewers) != 0 ? weights_[c][v] : splat(kHidden);
-            }
-        }
-        Rows top, total = {};
-        UNROLL
-        for (int v = 0; v < kVectors; v++) top[v] = top_[v];
-        for (int c = 0; c < count; c++) {
-            UNROLL
-            for (int v = 0; v < kVectors; v++) top[v] = max(top[v], weights_[c][v]);
-        }
-        for (int c = 0; c < count; c++) {
-            UNROLL
-            for (int v = 0; v < kVectors; v++)
-                total[v] += weights_[c][v] = exp2(weights_[c][v] - top[v]);
-        }
-        UNROLL
-        for (int v = 0; v < kVectors; v++) {
-            shrink_[v] = exp2(top_[v] - top[v]);
-            total_[v] = total_[v] * shrink_[v] + total[v];
-            top_[v] = top[v];
-        }
-    }
-
-    void add_values() {
-        const int count = count_, size = view_.value_size;
-        for (int d = 0; d < size; d += kStrip) {
-            Rows sums[kStrip];
-            UNROLL
-            for (int i = 0; i < kStrip; i++) {
-                UNROLL
-                for (int v = 0; v < kVectors; v++) sums[i][v] = sums_[d + i][v] * shrink_[v];
-            }
-            for (int c = 0; c < count; c++) {
-                UNROLL
-                for (int i = 0; i < kStrip; i++) {
+                    const Ints key = splat(block_.keys[c + i][w]);
                     UNROLL
                     for (int v = 0; v < kVectors; v++)
-                        sums[i][v] += weights_[c][v] * values_[c][d + i];
+                        dots[i][v] = dot_pairs(dots[i][v], rows[v].queries[w], key);
                 }
             }
             UNROLL
             for (int i = 0; i < kStrip; i++) {
                 UNROLL
-                for (int v = 0; v < kVectors; v++) sums_[d + i][v] = sums[i][v];
+                for (int v = 0; v < kVectors; v++) {
+                    scores_[v][c + i] =
+                        to_floats(dots[i][v]) * (rows[v].query_scale * block_.key_scales[c + i]);
+                }
             }
         }
     }
 
-    void finish() {
-        for (int row = 0; row < tile_.row_count; row++) {
-            const Partial partial = view_.partial(piece_, tile_.kv_head, tile_.first_row + row);
-            for (int d = 0; d < partial.size; d++) partial.values[d] = lane(sums_[d], row);
-            partial.top() = lane(top_, row);
-            partial.total() = lane(total_, row);
+    // Turns scores into integer weights. They are relative to the block's own top score, so that a
+    // block far below the row's top keeps its precision.
+    INLINE void weigh(Rows& rows, int v) {
+        Floats* scores = scores_[v];
+        for (int c = 0; view_.capped && c < count_; c++) scores[c] = view_.soft_cap(scores[c]);
+        for (int c = 0; piece_.viewers && c < count_; c++) {
+            scores[c] = sees(rows, piece_.viewers[first_ + c]) ? scores[c] : splat(kHidden);
+        }
+        for (int c = count_; c < kCellBlock; c++) scores[c] = splat(kHidden);
+        Floats top = splat(kNoScore);
+        for (int c = 0; c < kCellBlock; c += 4) {
+            top = max(top, max(max(scores[c], scores[c + 1]), max(scores[c + 2], scores[c + 3])));
+        }
+        Ints total{};
+        for (int c = 0; c < kCellBlock; c += 2) {
+            const Ints weights = round_to_pairs(exp2(scores[c] - top, kLargest),
+                                                exp2(scores[c + 1] - top, kLargest));
+            total = dot_pairs(total, weights, splat(0x00010001));
+            weights_[v][c / 2] = weights;
+        }
+        if (max_of(top - rows.top) > kHeadroom) raise_top(rows, max(top, rows.top));
+        const Floats gain = exp2(top - rows.top, 1 / kLargest);
+        rows.total += to_floats(total) * gain;
+        gains_[v] = gain * block_.value_scale;
+    }
+
+    void raise_top(Rows& rows, Floats top) const {
+        const Floats shrink = exp2(rows.top - top);
+        for (int d = 0; d < view_.value_size; d++) rows.sums[d] *= shrink;
+        rows.total *= shrink;
+        rows.top = top;
+    }
+
+    template <int kVectors>
+    INLINE void add_values(Rows* rows) {
+        const int words = (count_ + 1) / 2, size = view_.value_size;
+        for (int d = 0; d < size; d += kStrip) {
+            prefetch_some();
+            Ints dots[kStrip][kVectors] = {};
+            for (int w = 0; w < words; w++) {
+                UNROLL
+                for (int i = 0; i < kStrip; i++) {
+                    const Ints value = splat(block_.values[w][d + i]);
+                    UNROLL
+                    for (int v = 0; v < kVectors; v++)
+                        dots[i][v] = dot_pairs(dots[i][v], weights_[v][w], value);
+                }
+            }
+            UNROLL
+            for (int v = 0; v < kVectors; v++) {
+                const Floats gain = gains_[v];
+                UNROLL
+                for (int i = 0; i < kStrip; i++)
+                    rows[v].sums[d + i] += to_floats(dots[i][v]) * gain;
+            }
         }
     }
 
     const AttentionView& view_;
     const RowTile& tile_;
     const Piece& piece_;
-    int first_, count_;  // The block of cells in hand.
+    const HeadOf keys_, values_;
 
-    // For masks: each row's token, as a bit counted from the first token of the row's vector.
-    Ints token_bits_[kVectors];
-    int first_token_[kVectors];
-    uint64_t tile_tokens_ = 0;
-
-    Rows top_, total_, shrink_, weights_[kCellBlock];
-    Rows queries_[kMaxHeadSize], sums_[kMaxHeadSize];
-    alignas(64) Widened keys_[kStrip];
-    alignas(64) Widened values_[kCellBlock];
+    int first_, count_, prefetched_;  // The block of cells in hand.
+    int32_t cells_[2 * kCellBlock];
+    CellBlock block_;
+    Floats scores_[kPassVectors][kCellBlock], gains_[kPassVectors];
+    Ints weights_[kPassVectors][kCellBlock / 2];
+    Rows rows_[kMaxVectors];
 };
 
 }  // namespace llamakv::ISA

@@ -126,14 +126,21 @@ class Matmul {
     __attribute__((noinline)) void multiply_tile(int64_t panel, const Input* inputs,
                                                  int64_t first_token, Lookahead ahead) const {
         const Panel* block = packed_ + panel * blocks_;
+        const int64_t first_row = panel * kPanelRows, rows = weights_.ne[1] - first_row;
+        float* results[kTokens];
+        for (int t = 0; t < kTokens; t++) {
+            results[t] = token_row<float>(*job_.node, first_token + t) + first_row;
+            // Each token's results lie far from the last's, where the CPU will not look by itself.
+            for (int row = 0; row <= kPanelRows; row += 16)
+                __builtin_prefetch(results[t] + smaller(row, kPanelRows - 1), 1);
+        }
         Floats sums[kTokens][2] = {};
         for (const Panel* end = block + blocks_; block < end; block++, inputs += kTokens) {
             block->template multiply<kTokens>(inputs, sums, ahead);
         }
-        const int64_t first_row = panel * kPanelRows, rows = weights_.ne[1] - first_row;
         UNROLL
         for (int t = 0; t < kTokens; t++) {
-            float* to = token_row<float>(*job_.node, first_token + t) + first_row;
+            float* to = results[t];
             if (rows >= kPanelRows) {
                 store(to, sums[t][0]);
                 store(to + kLanes, sums[t][1]);

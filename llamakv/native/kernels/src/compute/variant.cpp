@@ -8,7 +8,8 @@ extern const Variant variant;
 const Variant variant{
     kLanes,
     NarrowAttention::kMaxRows,
-    kMaxTileVectors* kLanes,
+    WideAttention::kMaxVectors* kLanes,
+    sizeof(WideAttention),
     attend,
     packed_bytes,
     activation_bytes,

@@ -12,6 +12,7 @@ typedef float Floats __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
 
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE Ints round_to_int(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
 
 INLINE float max_of(Floats x) {

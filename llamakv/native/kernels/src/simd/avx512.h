@@ -12,6 +12,7 @@ typedef float Floats __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
 
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE Ints round_to_int(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
 INLINE float max_of(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }

@@ -12,6 +12,7 @@ using Floats = float32x4_t;
 using Ints = int32x4_t;
 
 INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats sqrt(Floats x) { return vsqrtq_f32(x); }
 INLINE Ints round_to_int(Floats x) { return vcvtnq_s32_f32(x); }
 INLINE float max_of(Floats x) { return vmaxvq_f32(x); }
 INLINE float sum_of(Floats x) { return vaddvq_f32(x); }
@@ -43,8 +44,8 @@ INLINE void store_bytes(int8_t* to, Ints x) {
 }
 
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
-    const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
-    return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+    const int16x4_t pair = vreinterpret_s16_s32(vget_low_s32(b));
+    return vmlal_lane_s16(vmlal_lane_s16(sum, vmovn_s32(a), pair, 0), vshrn_n_s32(a, 16), pair, 1);
 }
 
 constexpr int kByteBias = 0;

@@ -3,15 +3,16 @@
 //
 //   kLanes, kRegisters           32-bit lanes in a vector, and vector registers
 //   Floats, Ints                 the vectors; Ints also carries bytes and 16-bit pairs
-//   max(a, b), round_to_int(x)   per lane
+//   max(a, b), round_to_int(x)   per lane, as is sqrt(x)
 //   max_of(x), sum_of(x)         across the lanes
 //   store_sums(p, a, b, c, d)    p[0..3] = sum_of(a), ... sum_of(d)
 //   to_float(Half)
 //   load_halves(p)               kLanes halves, widened
 //   load_bytes(p)                kLanes signed bytes, widened; store_bytes narrows them again
 //   load_byte_pairs(p)           2 * kLanes signed bytes, widened to a 16-bit pair per lane
-//   dot_pairs(sum, a, b)         per lane, sum + the dot product of two 16-bit pairs
-//   dot_bytes(sum, w, a)         per lane, sum + the dot product of four bytes; `a` is within
+//   dot_pairs(sum, a, b)         per lane, sum + the dot product of two 16-bit pairs; `b` has the
+//   same pair in every lane dot_bytes(sum, w, a)         per lane, sum + the dot product of four
+//   bytes; `a` is within
 //                                +-127, and `w` is stored with kByteBias added
 //   dot_small(run, w, a)         the same for small unsigned `w`, into a running sum of a form that
 //                                only add_scaled reads, and that holds up to kRunLimit
@@ -59,6 +60,11 @@ INLINE Ints shift_left(Ints x, int bits) {
     return Ints(Unsigned(x) << bits);
 }
 
+// Rounds each lane of `low` and `high` to the two halves of a 16-bit pair.
+INLINE Ints round_to_pairs(Floats low, Floats high) {
+    return (round_to_int(low) & 0xffff) | shift_left(round_to_int(high), 16);
+}
+
 template <class T>
 constexpr T smaller(T a, T b) {
     return a < b ? a : b;
@@ -66,15 +72,15 @@ constexpr T smaller(T a, T b) {
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// 2 to the x, for x up to 127, within 4e-6 of it. From -127 down it is exactly zero.
-INLINE Floats exp2(Floats x) {
+// `factor` times 2 to the x, for x up to 127, within 4e-6 of it. From -127 down it is exactly zero.
+INLINE Floats exp2(Floats x, float factor = 1) {
     constexpr float kRounder =
         12582912.0f + 127;  // Adding it leaves round(x) + 127 in the low bits.
     x = max(splat(-127.0f), x);
     const Floats rounded = x + kRounder, f = x - (rounded - kRounder);
-    // A least-squares fit of 2 to the f on [-0.5, 0.5].
-    const Floats power =
-        (((9.58285e-3f * f + 5.590642e-2f) * f + 0.24024099f) * f + 0.69312419f) * f + 1.0f;
+    // A polynomial fit of 2 to the f on [-0.5, 0.5]. A constant factor folds into it for free.
+    Floats power = factor * 9.58285e-3f * f + factor * 5.590642e-2f;
+    power = ((power * f + factor * 0.24024099f) * f + factor * 0.69312419f) * f + factor;
     return power * Floats(shift_left(Ints(rounded), 23));
 }
 
@@ -91,6 +97,7 @@ INLINE Floats tanh(Floats x) {
 template <int kValue>
 struct Count {
     static constexpr int value = kValue;
+    constexpr operator int() const { return kValue; }
 };
 
 template <int kMax, class Function>

@@ -1,0 +1,95 @@
+// A block of one KV head's keys and values, converted to 16-bit integers for the wide kernel.
+//
+// x86 multiplies 16-bit pairs at twice the rate of floats. The scales below leave about 13 bits,
+// more than the cache's halves have, and are chosen so that no sum can overflow 32 bits.
+#pragma once
+
+#include "attention_view.h"
+
+namespace llamakv::ISA {
+
+// A key or query gets this length, so a dot product of two is below 2^30 (Cauchy-Schwarz).
+constexpr float kLength = 32700;
+// A value or softmax weight is below 2^13, so a block's 32 products sum to less than 2^31.
+constexpr float kLargest = 8191;
+static_assert(kCellBlock * kLargest * kLargest < 2147483648.0f);
+
+constexpr float kTiny = 1e-30f;  // Keeps a scale finite when everything under it is zero.
+
+// How many words of 16-bit pairs a key or query takes.
+constexpr int words_in(int size) { return (size + 2 * kLanes - 1) / (2 * kLanes) * kLanes; }
+
+// Dimension d pairs with d + kLanes. Any order would do that keys and queries have in common.
+template <class Format>
+INLINE void store_words(int32_t* to, const char* head, int size, float factor) {
+    for (int d = 0; d < size; d += 2 * kLanes) {
+        const Floats second = d + kLanes < size ? Format::read(head, d + kLanes) : Floats{};
+        store(to + d / 2, round_to_pairs(Format::read(head, d) * factor, second * factor));
+    }
+}
+
+template <class Format>
+INLINE Floats squares(const char* head, int size) {
+    Floats sum{};
+    for (int d = 0; d < size; d += kLanes) sum += Format::read(head, d) * Format::read(head, d);
+    return sum;
+}
+
+struct CellBlock {
+    // The padding keeps the cells from falling into the same few cache sets.
+    alignas(64) int32_t keys[kCellBlock][kMaxHeadSize / 2 + 16];
+    alignas(64) int32_t values[kCellBlock / 2][kMaxHeadSize + 16];  // Two cells to a word.
+    alignas(64) float key_scales[kCellBlock];
+    float value_scale;
+
+    // `cells` has kCellBlock entries.
+    void fill(HeadOf key_head, HeadOf value_head, const int32_t* cells) {
+        key_head.with_format(
+            [&](auto format, auto size) { fill_keys<decltype(format)>(key_head, cells, size); });
+        value_head.with_format([&](auto format, auto size) {
+            fill_values<decltype(format)>(value_head, cells, size);
+        });
+    }
+
+  private:
+    template <class Format, class Size>
+    void fill_keys(HeadOf head, const int32_t* cells, Size size) {
+        for (int c = 0; c < kCellBlock; c += 4) {
+            Floats sums[4];
+            UNROLL
+            for (int i = 0; i < 4; i++) sums[i] = squares<Format>(head[cells[c + i]], size);
+            store_sums(key_scales + c, sums[0], sums[1], sums[2], sums[3]);
+        }
+        alignas(64) float factors[kCellBlock];
+        for (int c = 0; c < kCellBlock; c += kLanes) {
+            const Floats scale = sqrt(load<Floats>(key_scales + c) + kTiny) * (1 / kLength);
+            store(key_scales + c, scale);
+            store(factors + c, 1.0f / scale);
+        }
+        for (int c = 0; c < kCellBlock; c++) {
+            store_words<Format>(keys[c], head[cells[c]], size, factors[c]);
+        }
+    }
+
+    template <class Format, class Size>
+    void fill_values(HeadOf head, const int32_t* cells, Size size) {
+        Floats largest = splat(kTiny);
+        for (int c = 0; c < kCellBlock; c++) {
+            Floats own = abs(Format::read(head[cells[c]], 0));
+            for (int d = kLanes; d < size; d += kLanes)
+                own = max(own, abs(Format::read(head[cells[c]], d)));
+            largest = max(largest, own);
+        }
+        value_scale = max_of(largest) / kLargest;
+        const float factor = 1 / value_scale;
+        for (int c = 0; c < kCellBlock; c += 2) {
+            const char *even = head[cells[c]], *odd = head[cells[c + 1]];
+            for (int d = 0; d < size; d += kLanes) {
+                store(&values[c / 2][d], round_to_pairs(Format::read(even, d) * factor,
+                                                        Format::read(odd, d) * factor));
+            }
+        }
+    }
+};
+
+}  // namespace llamakv::ISA

@@ -1,0 +1,255 @@
+"""The kernels inside the real llama.cpp, against llama.cpp alone."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from pydoc_data.topics import topics
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from llamakv.models import resolve
+from llamakv.native.kernels import Kernels, binding, packing
+from llamakv.native.library import lib
+from llamakv.native.quantize import quantize
+from llamakv.progress import LoadMonitor
+from tests.tiny_models import KINDS, write_tiny
+
+Run = tuple[int, Sequence[int]]
+"""A sequence id and its next tokens."""
+
+
+class Context:
+    def __init__(self, path: Path, kernels: Kernels | None, **options: object) -> None:
+        model_params, params = lib.llama_model_default_params(), lib.llama_context_default_params()
+        model_params.n_gpu_layers = 0
+        settings = {"n_ctx": 2048, "n_seq_max": 4, "kv_unified": True, "flash_attn_type": 1}
+        for name, value in (settings | {"n_threads": 2, "n_threads_batch": 2} | options).items():
+            setattr(params, name, value)
+        if kernels:
+            kernels.configure_model(model_params, path)
+            kernels.configure_context(params)
+        self.kernels = kernels
+        self.model = lib.llama_model_load_from_file(bytes(path), model_params)
+        self.pointer = lib.llama_init_from_model(self.model, params)
+        self.memory = lib.llama_get_memory(self.pointer)
+        self.vocabulary = lib.llama_model_get_vocab(self.model)
+        self.batch = lib.llama_batch_init(512, 0, 1)
+
+    def decode(self, *runs: Run) -> int:
+        batch, i = self.batch, 0
+        for sequence, tokens in runs:
+            start = lib.llama_memory_seq_pos_max(self.memory, sequence) + 1
+            for position, token in enumerate(tokens, start):
+                batch.token[i], batch.pos[i], batch.seq_id[i][0] = token, position, sequence
+                batch.n_seq_id[i] = batch.logits[i] = 1
+                i += 1
+        batch.n_tokens = i
+        return lib.llama_decode(self.pointer, batch)
+
+    def logits(self, *runs: Run) -> np.ndarray:
+        assert self.decode(*runs) == 0
+        shape = self.batch.n_tokens, lib.llama_vocab_n_tokens(self.vocabulary)
+        return np.ctypeslib.as_array(lib.llama_get_logits(self.pointer), shape).copy()
+
+    def close(self) -> None:
+        lib.llama_batch_free(self.batch)
+        lib.llama_free(self.pointer)
+        lib.llama_model_free(self.model)
+        if self.kernels:
+            self.kernels.close()
+
+
+@contextlib.contextmanager
+def opened(path: Path, *, ours: bool, **options: object) -> Iterator[Context]:
+    kernels = Kernels.create() if ours else None
+    assert bool(kernels) == ours
+    with contextlib.closing(Context(path, kernels, **options)) as context:
+        yield context
+
+
+def converse(context: Context) -> np.ndarray:
+    """Prefill, reuse a graph, fork, step the forks together, then mix lengths."""
+    rng = np.random.default_rng(0)
+
+    def step(*counts: int) -> np.ndarray:
+        return context.logits(*((i, rng.integers(256, size=n)) for i, n in enumerate(counts)))
+
+    results = [step(130), step(1), step(1), step(7)]
+    for fork in (1, 2):
+        lib.llama_memory_seq_cp(context.memory, 0, fork, -1, -1)
+    return np.concatenate([*results, step(1, 1, 1), step(1, 1, 1), step(1, 20, 3, 40)])
+
+
+def distance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The worst token's error, relative to its logits."""
+    return float(np.max(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)))
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A folder of `{kind}.gguf` in floats, and `{kind}-Q8_0.gguf`."""
+    folder = tmp_path_factory.mktemp("tiny")
+    for kind in KINDS:
+        quantize(write_tiny(kind, folder / f"{kind}.gguf"), folder / f"{kind}-Q8_0.gguf", "Q8_0", 1)
+    return folder
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: str) -> None:
+    attention = () if kind == "mamba" else (f"attention:{host_isa}",)
+    for name, running, limit in (
+        (kind, attention, 0.02),
+        (f"{kind}-Q8_0", (*attention, f"matmul:{host_isa}"), 0.1),
+    ):
+        path = tiny / f"{name}.gguf"
+        with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
+            assert ours.kernels.running() == ()
+            assert distance(converse(ours), converse(theirs)) < limit
+        assert ours.kernels.running() == running
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kv_unified": False},
+        {"type_k": lib.GGML_TYPE_Q8_0, "type_v": lib.GGML_TYPE_Q8_0},
+        {"n_threads": 1, "n_threads_batch": 3},
+        {"n_ubatch": 32},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_context_options_match_llama_cpp(
+    host_isa: str, tiny: Path, options: dict[str, object]
+) -> None:
+    path = tiny / "llama.gguf"
+    with opened(path, ours=True, **options) as ours, opened(path, ours=False, **options) as theirs:
+        assert distance(converse(ours), converse(theirs)) < (0.06 if "type_k" in options else 0.02)
+        assert ours.kernels.running() == (f"attention:{host_isa}",)
+
+
+def test_two_contexts_run_at_once(host_isa: str, tiny: Path) -> None:
+    def run(kind: str) -> np.ndarray:
+        with opened(tiny / f"{kind}-Q8_0.gguf", ours=True, n_threads=1, n_threads_batch=1) as ours:
+            return converse(ours)
+
+    kinds = ["llama", "gemma3"] * 3
+    with ThreadPoolExecutor(2) as pool:
+        np.testing.assert_array_equal(list(pool.map(run, kinds)), [run(kind) for kind in kinds])
+
+
+def test_a_graph_may_be_aborted_after_any_node(host_isa: str, tiny: Path) -> None:
+    path, left = tiny / "llama-Q8_0.gguf", 0
+
+    @lib.ggml_abort_callback
+    def abort(_: object) -> bool:
+        nonlocal left
+        left -= 1
+        return left == 0
+
+    with opened(path, ours=True) as fresh:
+        expected = fresh.logits((0, range(20)))
+    with opened(path, ours=True) as ours:
+        lib.llama_set_abort_callback(ours.pointer, abort, None)
+        for nodes in range(1, 25):
+            left = nodes
+            assert ours.decode((0, range(50, 60)), (1, range(10))) == 2
+            lib.llama_memory_clear(ours.memory, False)
+            np.testing.assert_array_equal(ours.logits((0, range(20))), expected)
+            lib.llama_memory_clear(ours.memory, False)
+
+
+def perplexity(context: Context) -> float:
+    """Over English prose, in steps of the sizes that reach every kernel."""
+    text = topics["specialnames"].encode()
+    tokens = (lib.llama_token * len(text))()
+    lib.llama_tokenize(context.vocabulary, text, len(text), tokens, len(text), False, False)
+    losses = []
+    for size in [512, 256, 128, *[1, 2, 5, 24] * 4] * 2:
+        at = len(losses)
+        logits = context.logits((0, tokens[at : at + size]))
+        logits -= logits.max(axis=1, keepdims=True)
+        chosen = logits[np.arange(size), tokens[at + 1 : at + size + 1]]
+        losses.extend(np.log(np.exp(logits).sum(axis=1)) - chosen)
+    return float(np.exp(np.mean(losses)))
+
+
+@pytest.fixture(scope="module")
+def real_model() -> tuple[Path, float]:
+    path = resolve("HuggingFaceTB/SmolLM2-135M-Instruct", LoadMonitor("test"))
+    with opened(path, ours=False) as theirs:
+        return path, perplexity(theirs)
+
+
+def test_perplexity_is_within_0_3_percent(host_isa: str, real_model: tuple[Path, float]) -> None:
+    path, expected = real_model
+    with opened(path, ours=True) as ours:
+        assert perplexity(ours) == pytest.approx(expected, rel=0.003)
+        assert ours.kernels.running() == (f"attention:{host_isa}", f"matmul:{host_isa}")
+
+
+@pytest.mark.parametrize(
+    ("function", "stand_in", "reason"),
+    [
+        (b"ggml_custom_4d", None, "ggml_custom_4d"),
+        (b"ggml_op_name", b"ggml_op_symbol", "op numbers"),
+        (b"ggml_tensor_overhead", b"ggml_graph_overhead", "size of a tensor"),
+        (b"ggml_type_size", b"ggml_blck_size", "tensor types"),
+        (b"ggml_get_name", b"ggml_get_data", "tensor's fields"),
+    ],
+)
+def test_another_ggml_is_left_alone(
+    host_isa: str,
+    monkeypatch: pytest.MonkeyPatch,
+    caplog: pytest.LogCaptureFixture,
+    function: bytes,
+    stand_in: bytes | None,
+    reason: str,
+) -> None:
+    real = binding.ggml_address
+
+    def address(name: bytes) -> int | None:
+        return (stand_in and real(stand_in)) if name == function else real(name)
+
+    monkeypatch.setattr(binding, "ggml_address", address)
+    with caplog.at_level(logging.INFO, "llamakv"):
+        assert Kernels.create() is None
+    assert reason in caplog.text
+
+
+def test_a_missing_library_or_isa_is_logged(
+    monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
+) -> None:
+    with caplog.at_level(logging.INFO, "llamakv"):
+        monkeypatch.setenv("LLAMAKV_ISA", "mmx")
+        assert Kernels.create() is None
+        assert "LLAMAKV_ISA is 'mmx'" in caplog.text
+        monkeypatch.setattr(binding, "_FILE", "absent.so")
+        assert Kernels.create() is None
+        assert "without its kernel library" in caplog.text
+
+
+def test_neon_runs_only_when_asked_for(monkeypatch: pytest.MonkeyPatch) -> None:
+    arm = SimpleNamespace(llamakv_supports=lambda isa: isa == b"neon")
+    monkeypatch.delenv("LLAMAKV_ISA", raising=False)
+    with pytest.raises(binding.Unavailable, match="LLAMAKV_ISA=neon"):
+        binding.choose_isa(arm)
+    monkeypatch.setenv("LLAMAKV_ISA", "neon")
+    assert binding.choose_isa(arm) == "neon"
+
+
+def test_llama_cpp_keeps_repacking_what_we_cannot(
+    tiny: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
+    monkeypatch.setattr(packing, "_has_amx", lambda: False)
+    quantize(tiny / "llama.gguf", tmp_path / "Q4_0.gguf", "Q4_0", 1)
+    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
+    assert packing.choose(tiny / "llama-Q8_0.gguf").instead_of_llama_cpp
+    assert not packing.choose(tmp_path / "Q4_0.gguf").instead_of_llama_cpp
+    assert not packing.choose(tmp_path / "broken.gguf").instead_of_llama_cpp
+    monkeypatch.setattr(packing, "_free_memory", lambda: 10_000)
+    assert packing.choose(tiny / "llama-Q8_0.gguf") == packing.Choice(0, False)
