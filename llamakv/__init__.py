@@ -1,10 +1,9 @@
 """Run GGUF language models inside your program, and compute no token twice."""
 
+import importlib
 import logging
+from typing import TYPE_CHECKING
 
-from llamakv.api.blocking import BlockingEngine, BlockingReply
-from llamakv.api.engine import Engine
-from llamakv.api.reply import Reply
 from llamakv.config import EngineConfig, EngineOptions
 from llamakv.errors import (
     BusyError,
@@ -20,6 +19,28 @@ from llamakv.options import RequestOptions
 from llamakv.progress import Progress
 from llamakv.results import CacheReport, Logprob, Result, Timings, Usage
 from llamakv.stats import Health, RequestStats, Stats
+
+if TYPE_CHECKING:
+    from llamakv.api.blocking import BlockingEngine, BlockingReply
+    from llamakv.api.engine import Engine
+    from llamakv.api.reply import Reply
+else:
+    # These bring in numpy and Jinja, which `llamakv --help` should not wait for.
+    _LATE = {
+        "BlockingEngine": "blocking",
+        "BlockingReply": "blocking",
+        "Engine": "engine",
+        "Reply": "reply",
+    }
+
+    def __getattr__(name):
+        if name not in _LATE:
+            raise AttributeError(f"module 'llamakv' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"llamakv.api.{_LATE[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *_LATE})
+
 
 __all__ = [
     "BlockingEngine",

@@ -5,7 +5,7 @@ import signal
 import sys
 from typing import Any
 
-from llamakv.api.blocking import BlockingEngine, BlockingReply
+import llamakv
 from llamakv.cli import stdin, streams
 from llamakv.cli.summary import turn_summary, why_cut_off
 from llamakv.errors import ContextOverflowError
@@ -14,10 +14,10 @@ _KEYS = "Ctrl-C stops a reply, /reset starts over, Ctrl-D or /exit leaves."
 
 
 class _Chat:
-    def __init__(self, engine: BlockingEngine) -> None:
+    def __init__(self, engine: "llamakv.BlockingEngine") -> None:
         self.messages: list[dict[str, Any]] = []
         self._engine = engine
-        self._reply: BlockingReply | None = None
+        self._reply: llamakv.BlockingReply | None = None
         self._stopped = False
 
     def stop_reply(self, *_: object) -> None:
@@ -52,7 +52,7 @@ class _Chat:
             streams.note(reason)
 
 
-def converse(engine: BlockingEngine) -> int:
+def converse(engine: "llamakv.BlockingEngine") -> int:
     """Returns the exit status: a script must learn that one of its messages got no reply."""
     chat = _Chat(engine)
     if typed := sys.stdin.isatty():

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
 
-from llamakv.api.blocking import BlockingEngine
+import llamakv
 from llamakv.cli import stdin, streams
 from llamakv.cli.bars import progress_bars
 from llamakv.cli.chat import converse
@@ -94,6 +94,6 @@ def pull(model: Model, /, *, verbose: Verbose = False) -> int:
     return 0
 
 
-def _open(model: str, config: EngineConfig) -> BlockingEngine:
+def _open(model: str, config: EngineConfig) -> "llamakv.BlockingEngine":
     with progress_bars() as draw:
-        return BlockingEngine(model, config=config, on_progress=draw)
+        return llamakv.BlockingEngine(model, config=config, on_progress=draw)

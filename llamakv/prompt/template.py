@@ -46,12 +46,17 @@ class ChatTemplate:
         environment.globals.update(
             raise_exception=_raise_exception, strftime_now=lambda form: clock().strftime(form)
         )
+        if "{{" not in source and "{%" not in source:
+            raise InvalidRequestError(
+                f"The chat template {source!r:.60} ignores the messages. "
+                "Pass Jinja source, and not a template's name or path."
+            )
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InvalidRequestError(
                 f"The chat template has an error on line {error.lineno}: {error.message} "
-                "Pass a working Jinja template as Engine(..., chat_template=...)."
+                "Pass a working one as Engine(..., chat_template=...) or --chat-template."
             ) from error
 
     def render(self, variables: Mapping[str, Any]) -> str:

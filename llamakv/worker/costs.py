@@ -31,15 +31,20 @@ class StepCosts:
     def learn(self, drafted: int, seconds: float) -> None:
         self._times.setdefault(drafted, deque(maxlen=_SAMPLES)).append(seconds)
 
-    def plain_seconds(self) -> float | None:
-        """None until steps with no draft have been timed."""
-        return self._typical(0) if len(self._times.get(0, ())) >= 2 else None
+    def table(self) -> dict[int, float]:
+        """The typical time of each draft size that has run twice: a first run is often slow."""
+        return {n: sorted(t)[(len(t) - 1) // 2] for n, t in self._times.items() if len(t) > 1}
 
-    def seconds(self, drafted: int, plain: float) -> float:
-        below = max(size for size in self._times if size <= drafted)
-        known = max(plain, self._typical(below)) if below else plain * (1 + _RESHAPE)
-        return known + (drafted - below) * plain * _PER_TOKEN / math.sqrt(self._requests)
-
-    def _typical(self, drafted: int) -> float:
-        times = sorted(self._times[drafted])
-        return times[(len(times) - 1) // 2]
+    def estimate(self, table: dict[int, float], drafted: int) -> float:
+        """Seconds for any size, from a table that has the plain step."""
+        plain = table[0]
+        known = {n: max(plain, seconds) for n, seconds in table.items()} | {
+            0: plain * (1 + _RESHAPE)
+        }
+        below = max(size for size in known if size <= drafted)
+        if (above := min((size for size in known if size > drafted), default=None)) is not None:
+            slope = (known[above] - known[below]) / (above - below)
+        else:
+            so_far = (known[below] - known[0]) / below / 2 if below else 0
+            slope = max(so_far, plain * _PER_TOKEN / math.sqrt(self._requests))
+        return known[below] + (drafted - below) * slope

@@ -100,8 +100,8 @@ class Intake:
             request.feed.fail(error)
             return
         self._send(Chat(request))
-        request.feed.accept()
         self._session.stepper.interrupt_for(request)
+        request.feed.accept()
 
 
 def _fail(done: Future[Any], error: LlamaKVError) -> None:

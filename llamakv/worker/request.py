@@ -79,20 +79,19 @@ class Request:
         return self.tokens[:-1] if self.samples else self.tokens
 
     def note_lookup(self) -> None:
-        """Record what the cache offers now, for `usage` and `cache`."""
-        assert self.sequence is not None
+        """Record the nearest cached prompt, for `Result.cache`."""
+        assert self.tree is not None
         self._started_at = self._started_at or time.perf_counter()
-        self._reached = max(self._reached, min(self.computed, self.prompt_length))
         if len(self.tokens) == self.prompt_length:
-            for length, other in self.sequence.tree.matches(self.tokens):
-                if length > self._nearest[0] and (other is not self.sequence or not self._paid):
+            for length, other in self.tree.matches(self.tokens):
+                if length > self._nearest[0] and other is not self.sequence:
                     self._nearest = (length, other.tokens[length : length + _EXCERPT])
 
     def note_computed(self, start: int, count: int) -> None:
-        if start < self.prompt_length:
-            end = min(start + count, self.prompt_length)
-            self._paid += end - start
-            self._reached = max(self._reached, end)
+        """Record that `count` tokens were computed after `start` others, for `Result.usage`."""
+        end = min(start + count, self.prompt_length)
+        self._paid += max(0, end - start)
+        self._reached = max(self._reached, end)
 
     def stats(self) -> RequestStats:
         sampled = 0 if self._prompt is None else len(self.generation.token_ids)

@@ -129,9 +129,10 @@ class Scheduler:
                 return
             self.waiting.remove(request)
             self.running.append(request)
-            request.tree, request.last_step = tree, self._steps
-            request.sequence = self.pool.acquire(tree, request.reusable)
+            request.tree, request.last_step = tree, self._steps - 1
             request.note_lookup()
+            request.sequence = self.pool.acquire(tree, request.reusable)
+            request.note_computed(request.computed, 0)
 
     def _fits(self, newcomer: Request, tree: PrefixTree) -> bool:
         """Whether the pool holds one more request, with room to spare so that it is not parked."""
@@ -148,8 +149,9 @@ class Scheduler:
         """Let prompts take over what other requests have computed since the last step."""
         for request in list(self.running):
             if request.sequence is not None and request.pending > request.samples:
-                self.pool.catch_up(request.sequence, request.reusable)
                 request.note_lookup()
+                self.pool.catch_up(request.sequence, request.reusable)
+                request.note_computed(request.computed, 0)
             if not request.pending:
                 self.finish(request, "stop")
 
@@ -167,7 +169,9 @@ class Scheduler:
         room, budget = self._n_batch - len(pieces), self.budget.shared()
         for request in prompts:
             count = min(request.pending, room, budget if pieces else self.budget.lone())
-            if count > 0 and not self._is_being_computed(request, pieces):
+            if self._is_being_computed(request, pieces):
+                request.last_step = self._steps
+            elif count > 0:
                 pieces.append(_piece(request, count))
                 room, budget = room - count, budget - count
         return pieces

@@ -8,6 +8,7 @@ from llamakv.cache.pool import Pool
 from llamakv.config import EngineConfig
 from llamakv.progress import LoadMonitor
 from llamakv.prompt.builder import PromptBuilder
+from llamakv.prompt.template import ChatTemplate
 from llamakv.stats import RequestStats, Stats
 from llamakv.worker.draft_model import DraftModel
 from llamakv.worker.loading import Loaded, load
@@ -28,6 +29,8 @@ class Session:
         monitor: LoadMonitor,
         cleanup: contextlib.ExitStack,
     ) -> None:
+        if config.chat_template is not None:
+            ChatTemplate(config.chat_template)  # Refuse a bad one before any download.
         self.loaded = loaded = load(name, config, monitor)
         cleanup.callback(loaded.close)
         model, context, sizes = loaded.model, loaded.context, loaded.context.sizes

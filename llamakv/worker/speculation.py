@@ -101,9 +101,10 @@ class Speculation:
 
     def _best_size(self, pieces: list[Piece], chances: list[tuple[float, int]]) -> int:
         """The number of draft tokens, likeliest first, that gives the most tokens a second."""
-        if (plain := self.costs.plain_seconds()) is None:
+        table = self.costs.table()
+        if 0 not in table:
             return 0
-        best, best_speed = 0, _MARGIN * len(pieces) / plain
+        best, best_speed = 0, _MARGIN * len(pieces) / table[0]
         tokens, drafting = float(len(pieces)), 0.0
         for size, (chance, n) in enumerate(chances[: self._n_tokens - len(pieces)], 1):
             tokens += chance
@@ -111,7 +112,7 @@ class Speculation:
                 drafting += self._draft_model.seconds_per_token
             # Few sizes: each is then timed often, and llama.cpp can reuse its graph.
             if size in _SIZES:
-                speed = tokens / (self.costs.seconds(size, plain) + drafting)
+                speed = tokens / (self.costs.estimate(table, size) + drafting)
                 if speed > best_speed:
                     best, best_speed = size, speed
         return best

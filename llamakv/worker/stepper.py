@@ -1,8 +1,8 @@
 """Run one step: draft, decode, sample, emit."""
 
 import logging
-import time
 from dataclasses import dataclass
+from time import perf_counter as _clock
 
 from llamakv.cache.tree import common_length
 from llamakv.errors import WorkerError
@@ -80,7 +80,7 @@ class Stepper:
         if all(piece.request.cancelled for piece in pieces) or (
             not request.cancelled
             and not self._interrupted
-            and time.perf_counter() < self._interruptible_until
+            and _clock() < self._interruptible_until
             and len(self._scheduler.running) < self._scheduler.parallel
             and request.settings.priority >= first.request.settings.priority
             and common_length(request.tokens, first.request.tokens) < first.start + 32
@@ -96,10 +96,10 @@ class Stepper:
         if only_prompts and self._context.interruptible:
             half = count * scheduler.budget.seconds_per_token / 2
             worth = half > _WORTH_INTERRUPTING_SECONDS
-            self._interruptible_until = time.perf_counter() + half if worth else 0.0
+            self._interruptible_until = _clock() + half if worth else 0.0
             self._long_step = pieces
         self.announce()
-        started = time.perf_counter()
+        started = _clock()
         try:
             logits = self._context.decode(pieces)
         except Exception as error:
@@ -107,7 +107,7 @@ class Stepper:
             return None
         finally:
             self._long_step = []
-        seconds = time.perf_counter() - started
+        seconds = _clock() - started
         work.decode_seconds += seconds
         self._interrupted, self._failures = logits is None, 0
         if logits is None:
@@ -135,7 +135,7 @@ class Stepper:
                     or request.tokens[-1] != piece.tokens[sampled]
                 ):
                     break
-        except Exception as error:  # From the request's own options or code: it fails alone.
+        except BaseException as error:  # From the request's own options or code: it fails alone.
             outcome = error
         if piece.drafted:
             assert request.sequence is not None

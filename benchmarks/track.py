@@ -1,0 +1,97 @@
+"""Run races: every entry in a process of its own, one at a time, in interleaved rounds."""
+
+import json
+import multiprocessing
+import shlex
+import statistics
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import runners
+from benchmarks.races import FORK, LLAMA, OURS, SERVER, Entry, Race
+from benchmarks.texts import Texts
+from benchmarks.workloads import Sample, Workload
+
+# Flags this far behind their column's best, after the first round, run no further.
+_OUT_OF_THE_RACE = 1.2
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Path
+    threads: int
+    texts: Texts
+    server: Path
+    fork: Path | None
+
+
+Results = dict[Entry, list[Sample]]
+
+_runner: runners.Runner
+_texts: Texts
+
+
+def _start(entry: Entry, setup: Setup) -> None:
+    global _runner, _texts
+    if entry.side in (OURS, LLAMA):
+        kind = runners.Llamakv if entry.side == OURS else runners.Llama
+        _runner = kind(setup.model, setup.threads, json.loads(entry.flags))
+    else:
+        binary = setup.server if entry.side == SERVER else setup.fork
+        assert binary is not None
+        _runner = runners.Server(binary, setup.model, setup.threads, shlex.split(entry.flags))
+    _texts = setup.texts
+    _runner.generate(_texts.take(48), 8)
+
+
+def _run(workload: Workload, turn: int) -> Sample:
+    return workload(_runner, _texts, turn)
+
+
+def _stop() -> None:
+    _runner.close()
+
+
+def median(samples: list[Sample]) -> float:
+    return statistics.median(sample.seconds for sample in samples)
+
+
+def run(races: list[Race], setup: Setup, rounds: int) -> Iterator[tuple[Race, Results]]:
+    """Separate processes, because OpenMP slows down when one holds more threads than cores."""
+    processes: dict[Entry, ProcessPoolExecutor] = {}
+
+    def process(entry: Entry) -> ProcessPoolExecutor:
+        if entry not in processes:
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            pool.submit(_start, entry, setup).result()
+            processes[entry] = pool
+        return processes[entry]
+
+    def stop(entries: set[Entry]) -> None:
+        for entry in entries:
+            with processes.pop(entry) as pool:
+                pool.submit(_stop).result()
+
+    try:
+        for n, race in enumerate(races):
+            entries = [e for e in (race.ours, *race.others) if e.side != FORK or setup.fork]
+            results: Results = {entry: [] for entry in entries}
+            for turn in range(rounds * race.rounds_factor):
+                for entry in entries[:: -1 if turn % 2 else 1]:
+                    sample = process(entry).submit(_run, race.workload, turn).result()
+                    results[entry].append(sample)
+                    print(f"{race.title}: {entry.side} {entry.flags}: {sample}", file=sys.stderr)
+                if turn == race.rounds_factor - 1:
+                    entries = [entry for entry in entries if _still_in(entry, results)]
+            yield race, {entry: results[entry] for entry in entries}
+            stop(processes.keys() - {e for r in races[n + 1 :] for e in (r.ours, *r.others)})
+    finally:
+        stop(set(processes))
+
+
+def _still_in(entry: Entry, results: Results) -> bool:
+    best = min(median(samples) for e, samples in results.items() if e.column == entry.column)
+    return median(results[entry]) <= _OUT_OF_THE_RACE * best

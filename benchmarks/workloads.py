@@ -1,0 +1,103 @@
+"""What is timed. Each workload takes a runner and a round, and returns seconds."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from benchmarks.runners import CALLERS, Llamakv, Runner
+from benchmarks.texts import Texts
+
+DEEP = 3000
+
+
+@dataclass(frozen=True)
+class Sample:
+    seconds: float
+    computed: int
+    """Prompt tokens computed in that time, which shows that no side had a head start."""
+
+
+Workload = Callable[[Runner, Texts, int], Sample]
+
+
+def _timed(runner: Runner, prompts: list[list[int]], count: int, stream: bool = False) -> Sample:
+    def ask(caller: int) -> None:
+        runner.generate(prompts[caller], count, caller=caller, stream=stream)
+
+    before = runner.computed
+    with ThreadPoolExecutor(len(prompts)) as callers:
+        started = time.perf_counter()
+        list(callers.map(ask, range(len(prompts))))
+        return Sample(time.perf_counter() - started, runner.computed - before)
+
+
+def _tails(texts: Texts, prefix: list[int], length: int, turn: int) -> list[list[int]]:
+    return [prefix + texts.take(length, len(prefix), turn, n) for n in range(CALLERS)]
+
+
+def cold_request(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    return _timed(runner, [texts.take(512, turn)], 64)
+
+
+def long_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    return _timed(runner, [texts.take(24, turn)], 512, stream=True)
+
+
+def shared_system(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    return _timed(runner, _tails(texts, texts.take(1500, turn), 20, turn), 128)
+
+
+def short_chats(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    return _timed(runner, _tails(texts, [], 32, turn), 64)
+
+
+def cancel(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    with runner.abandoned(texts.take(DEEP, turn)):
+        return _timed(runner, [texts.take(20, turn)], 1)
+
+
+def cold_prefill(runner: Runner, texts: Texts, turn: int) -> Sample:
+    """The same text in every round, forgotten each time, so that later workloads find it cached."""
+    runner.forget()
+    return _timed(runner, [texts.take(DEEP)], 1)
+
+
+def deep_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.generate(texts.take(DEEP), 1)
+    return _timed(runner, _tails(texts, texts.take(DEEP), 1, turn)[:1], 64)
+
+
+def deep_callers(runner: Runner, texts: Texts, turn: int) -> Sample:
+    if not turn:
+        runner.share(texts.take(DEEP))
+    return _timed(runner, _tails(texts, texts.take(DEEP), 2, turn), 32)
+
+
+def next_turn(runner: Runner, texts: Texts, turn: int) -> Sample:
+    history = texts.take(DEEP)[:2000]
+    runner.generate(history, 1)
+    return _timed(runner, _tails(texts, history, 20, turn)[:1], 1)
+
+
+def edit_code(runner: Runner, texts: Texts, turn: int) -> Sample:
+    prompt = texts.edits[turn % len(texts.edits)]
+    runner.forget()
+    runner.generate(prompt[:-1], 1)
+    return _timed(runner, [prompt], 192)
+
+
+def free_prose(runner: Runner, texts: Texts, turn: int) -> Sample:
+    """Sampled, because a small model's greedy prose loops, and drafts would then succeed."""
+    assert isinstance(runner, Llamakv)
+    runner.forget()
+    reply = runner.engine.chat(
+        "Write a long story.", max_tokens=256, temperature=1, top_p=1, seed=turn, ignore_eos=True
+    )
+    result = reply.result()
+    return Sample(result.timings.total, result.usage.prompt_tokens - result.usage.cached_tokens)

@@ -1,0 +1,56 @@
+"""Models and engines that tests in several folders use."""
+
+import contextlib
+import functools
+
+import pytest
+from hypothesis import settings
+
+from llamakv import BlockingEngine
+from llamakv.models import resolve
+from llamakv.progress import LoadMonitor
+from tests.engines import REAL_MODEL, check_cache
+from tests.tiny_models import write_tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The path of a tiny model of some kind, written once."""
+
+    @functools.cache
+    def path(kind="llama", **options):
+        return write_tiny(kind, tmp_path_factory.mktemp(kind) / "tiny.gguf", **options)
+
+    return path
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return resolve(REAL_MODEL, LoadMonitor(REAL_MODEL))
+
+
+@pytest.fixture
+def open_engine(tiny_model):
+    """Opens blocking engines. Each that still runs at the end must pass the self-check."""
+    with contextlib.ExitStack() as stack:
+
+        def open_(model=None, **options):
+            options.setdefault("n_threads", 1)
+            engine = stack.enter_context(BlockingEngine(model or tiny_model(), **options))
+            stack.callback(lambda: engine.health() and check_cache(engine))
+            return engine
+
+        yield open_
+
+
+@pytest.fixture
+def engine(open_engine):
+    return open_engine()

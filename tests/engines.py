@@ -1,0 +1,72 @@
+"""Ways to steer and inspect a real engine without relying on time."""
+
+import contextlib
+import threading
+import time
+
+import numpy as np
+
+from llamakv.worker.commands import Call
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENDLESS = {"ignore_eos": True, "temperature": 0}
+
+
+def worker_of(engine):
+    return getattr(engine, "_engine", engine)._worker
+
+
+def check_cache(engine):
+    engine.run(worker_of(engine).session.scheduler.pool.check)
+
+
+def until(condition):
+    """Wait for something that another thread is certain to bring about."""
+    for _ in range(30_000):
+        if condition():
+            return
+        time.sleep(0.002)
+    raise AssertionError("It never happened.")
+
+
+@contextlib.contextmanager
+def held(engine):
+    """Keep the worker busy, so that requests made meanwhile reach it together."""
+    entered, leave = threading.Event(), threading.Event()
+    intake = worker_of(engine).intake
+    intake.control(Call(lambda: (entered.set(), leave.wait())))
+    entered.wait()
+    try:
+        yield
+    finally:
+        intake._in_order.put(leave.set)
+
+
+def forcing(tokens):
+    """A logits processor that makes the model say these tokens."""
+    remaining = iter(tokens)
+
+    def force(_, logits):
+        forced = np.full_like(logits, -np.inf)
+        forced[next(remaining)] = 0
+        return forced
+
+    return force
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(32, 256, count).tolist()
+
+
+def assert_like_cold(engine, prompt, result, tolerance=0.02):
+    """Each sampled token has the logprob that a run with no cache and no batching gives it."""
+    cold = engine.complete(
+        prompt,
+        cache=False,
+        logprobs=True,
+        max_tokens=len(result.token_ids),
+        logits_processor=forcing(result.token_ids),
+    ).result()
+    assert cold.usage.cached_tokens == 0
+    warm, expected = ([entry.logprob for entry in r.logprobs] for r in (result, cold))
+    np.testing.assert_allclose(warm, expected, atol=tolerance)

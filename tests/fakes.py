@@ -1,0 +1,126 @@
+"""A memory and a vocabulary with no model behind them, for the logic that needs none."""
+
+import itertools
+from typing import ClassVar
+
+import numpy as np
+
+from llamakv.cache.pool import Pool
+from llamakv.options import Settings
+from llamakv.prompt.builder import Prompt
+from llamakv.worker.request import Request
+from llamakv.worker.scheduler import Scheduler
+from llamakv.worker.stepper import Stepper
+
+SIZE = 4
+
+
+def next_token(tokens):
+    """Depends on every earlier token, so that a wrong cell gives a wrong reply."""
+    return hash(tuple(tokens)) % SIZE
+
+
+def reply_to(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class FakeContext:
+    """Keeps real cells, and refuses what llama.cpp would refuse."""
+
+    interruptible = False
+
+    def __init__(self, capacity, can_roll_back=True):
+        self.capacity, self.can_roll_back = capacity, can_roll_back
+        self.cells = {}
+        self.steps = []
+        self.outcome = None
+        self._numbers = itertools.count()
+
+    def used_cells(self):
+        return len({cell for cells in self.cells.values() for cell in cells})
+
+    def length(self, sequence_id):
+        return len(self.cells.get(sequence_id, ()))
+
+    def can_resume(self, sequence_id, position):
+        return self.can_roll_back or position == self.length(sequence_id)
+
+    def share(self, source_id, target_id, length):
+        assert not self.length(target_id)
+        assert self.can_resume(source_id, length)
+        self.cells[target_id] = self.cells[source_id][:length]
+
+    def truncate(self, sequence_id, length):
+        assert not length or self.can_resume(sequence_id, length)
+        self.cells[sequence_id] = self.cells.get(sequence_id, [])[:length]
+
+    def interrupt(self, on=True):
+        pass
+
+    def decode(self, runs):
+        outcome, self.outcome = self.outcome, None
+        rows = []
+        for run in runs:
+            cells = self.cells.setdefault(run.sequence_id, [])
+            assert run.start == len(cells)
+            for n, token in enumerate(run.tokens):
+                cells.append((next(self._numbers), token))
+                if n >= len(run.tokens) - run.outputs:
+                    rows.append(np.eye(SIZE, dtype=np.float32)[next_token(t for _, t in cells)])
+        assert self.used_cells() <= self.capacity, "the pool is overfull"
+        if isinstance(outcome, Exception):
+            raise outcome
+        if outcome == "interrupted":
+            return None
+        self.steps.append({run.request: len(run.tokens) for run in runs})
+        return np.array(rows)
+
+
+class FakeVocabulary:
+    size = SIZE
+    control = end_of_generation = suppressed = frozenset()
+    specials: ClassVar = {}
+
+    def piece(self, token):
+        return b"abcd"[token : token + 1]
+
+
+class Rig:
+    """The real pool, scheduler and stepper on a fake context, stepped by hand."""
+
+    def __init__(self, cells=4096, sequences=8, parallel=4, n_batch=64, can_roll_back=True):
+        self.context = FakeContext(cells, can_roll_back)
+        self.pool = Pool(self.context, cells, sequences)
+        self.scheduler = Scheduler(self.pool, parallel, n_batch)
+        self.scheduler.budget.learn = lambda *_: None
+        self.stepper = Stepper(self.context, self.scheduler, None)
+
+    def add(self, prompt, max_tokens=1, **options):
+        request = Request(Settings(max_tokens=max_tokens, temperature=0, **options), chat=False)
+        request.prepare(Prompt(list(prompt)), FakeVocabulary(), self.pool.capacity)
+        self.scheduler.waiting.append(request)
+        return request
+
+    def step(self):
+        busy = self.stepper.step()
+        self.pool.check()
+        assert self.pool.used_cells == self.context.used_cells()
+        return busy
+
+    def drain(self):
+        for _ in range(10_000):
+            if not self.step():
+                return
+        raise AssertionError("The scheduler never finished.")
+
+    def run(self, prompt, max_tokens=1, **options):
+        request = self.add(prompt, max_tokens, **options)
+        self.drain()
+        return result_of(request)
+
+
+def result_of(request):
+    return request.feed.outcome.result(timeout=0)
