@@ -35,7 +35,8 @@ class Kernels:
 
     def configure_model(self, params: lib.llama_model_params, path: Path) -> None:
         """Settle who repacks the weights. Without this call, only attention is taken over."""
-        choice = packing.choose(path)
+        mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
+        choice = packing.choose(path, evictable=params.load_mode in mapped)
         if choice.instead_of_llama_cpp:
             params.use_extra_bufts = False
         self._library.llamakv_allow_packing(self._open_hook(), choice.budget)

@@ -28,7 +28,8 @@ class Choice:
     """Whether to stop llama.cpp's repacking, which hides a tensor from our kernels."""
 
 
-def choose(path: Path) -> Choice:
+def choose(path: Path, *, evictable: bool = True) -> Choice:
+    """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
     if _has_accelerator():
         # BLAS and its like compute in the CPU's buffers, so the hook cannot tell their nodes from
         # the CPU's, and they abort on an op that they do not know.
@@ -39,7 +40,7 @@ def choose(path: Path) -> Choice:
             ours += size
         elif kind not in _FLOAT_TYPES:
             theirs += size
-    budget = int(_free_memory() * _SHARE_OF_MEMORY)
+    budget = int(_free_memory() * _SHARE_OF_MEMORY) - theirs - (0 if evictable else ours)
     if ours > budget:
         return Choice(budget=0, instead_of_llama_cpp=False)
     # llama.cpp's repacking is all or nothing, and ours is not measured against its AMX path.

@@ -16,14 +16,13 @@ INLINE float quantize(const float* from, int8_t* to, float* sums) {
     Floats groups[kValues / kGroup];
     UNROLL
     for (int g = 0; g < kValues / kGroup; g++) {
-        Ints sum{};
+        groups[g] = Floats{};
         UNROLL
         for (int i = g * kGroup; i < (g + 1) * kGroup; i += kLanes) {
             const Ints rounded = round_to_int(load<Floats>(from + i) * inverse);
             store_bytes(to + i, rounded);
-            sum += rounded;
+            groups[g] += to_floats(rounded);
         }
-        groups[g] = to_floats(sum);
     }
     if constexpr (kValues == kGroup) {
         sums[0] = sum_of(groups[0]);
@@ -46,7 +45,7 @@ struct Activations32 {
     INLINE void fill(const float* from) {
         float sum;
         scale = quantize<kValues, kValues>(from, values, &sum);
-        unbias = -kByteBias * static_cast<int32_t>(sum);
+        unbias = static_cast<int32_t>(-kByteBias * sum);
     }
 };
 

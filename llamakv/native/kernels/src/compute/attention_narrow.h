@@ -34,7 +34,7 @@ class Sweep {
 
 class NarrowAttention {
   public:
-    static constexpr int kMaxRows = kLanes == 16 ? 8 : 4;
+    static constexpr int kMaxRows = 9;  // Measured: the wide kernel wins from about here.
 
     NarrowAttention(const AttentionView& view, const Piece& piece) : view_(view), piece_(piece) {}
 
@@ -95,7 +95,7 @@ class NarrowAttention {
 
     template <class Cache, int kRows, class Size>
     void score(const float* const* queries, HeadOf keys, Size size, bool prefetching) {
-        Sweep next = next_keys_;
+        Sweep next = next_keys_;  // A local copy stays in registers.
         for (int c = 0; c < kCellBlock; c += 4) {
             Floats dots[kRows][4] = {};
             for (int i = 0; prefetching && i < 4; i++) next.advance<Cache>(size);

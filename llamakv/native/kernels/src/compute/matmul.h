@@ -37,28 +37,20 @@ class Matmul {
             // Quantizing so little costs less than waiting for another core to do it.
             Input inputs[kPrivateBlocks];
             quantize_inputs(inputs, {0, tokens_});
-            multiply_panels(inputs, worker_.share(panels_));
-            return;
+            return multiply_own_share(inputs);
         }
         Input* inputs = reinterpret_cast<Input*>(job_.activations);
         // Whether the last matmul went this way too depends only on the input, which is the same.
         if (!job_.activations_ready) quantize_inputs(inputs, worker_.share(tokens_));
-        if (tokens_ < kTicketTokens) {
-            // Memory sets the pace, and one unbroken stream of it is the easiest to prefetch.
-            if (!job_.activations_ready) worker_.meet();
-            multiply_panels(inputs, worker_.share(panels_));
-            return;
-        }
-        worker_.meet();
-        for (int64_t panel; (panel = worker_.ticket()) < panels_;) {
-            multiply_panels(inputs, {panel, panel + 1});
-        }
+        const bool by_ticket = tokens_ >= kTicketTokens;
+        if (by_ticket || !job_.activations_ready) worker_.meet();
+        by_ticket ? multiply_by_ticket(inputs) : multiply_own_share(inputs);
     }
 
   private:
     static constexpr int64_t kPrivateTokens = 2, kPrivateBlocks = 32768 / sizeof(Input);
-    static constexpr int64_t kTicketTokens = 96;
-    static constexpr int64_t kStreamLead = 4096;  // Bytes by which a lone pass prefetches ahead.
+    static constexpr int64_t kTicketTokens = 96, kTicketsEach = 12;
+    static constexpr int64_t kStreamLead = 1536;  // Bytes by which a lone pass prefetches ahead.
 
     static int64_t panels_in(const Tensor& weights) {
         return (weights.ne[1] + kPanelRows - 1) / kPanelRows;
@@ -104,22 +96,41 @@ class Matmul {
         }
     }
 
-    void multiply_panels(const Input* inputs, Range panels) const {
-        const int64_t panel_bytes = blocks_ * sizeof(Panel);
-        for (int64_t panel = panels.begin; panel < panels.end; panel++) {
-            const char* start = reinterpret_cast<const char*>(packed_ + panel * blocks_);
+    // With few tokens memory sets the pace, and one unbroken stream is the easiest to prefetch.
+    void multiply_own_share(const Input* inputs) const {
+        const int64_t bytes = blocks_ * sizeof(Panel);
+        const Range mine = worker_.share(panels_);
+        for (int64_t panel = mine.begin; panel < mine.end; panel++) {
             for (int64_t tile = 0; tile < tiles_; tile++) {
                 // Each tile's pass over this panel fetches its share of the next one.
-                const int64_t lead =
-                    tiles_ == 1 ? kStreamLead : panel_bytes + panel_bytes * tile / tiles_;
-                const Lookahead ahead{start + lead, (64 + tiles_ - 1) / tiles_};
-                const Range tokens = tile_tokens(tile);
-                with_count<Panel::kMaxTokens>(tokens.end - tokens.begin, [&](auto count) {
-                    multiply_tile<count.value>(panel, inputs + tokens.begin * blocks_, tokens.begin,
-                                               ahead);
-                });
+                const int64_t lead = tiles_ == 1 ? kStreamLead : bytes + bytes * tile / tiles_;
+                multiply(inputs, panel, tile, lead, (64 + tiles_ - 1) / tiles_);
             }
         }
+    }
+
+    // With many, arithmetic does, and the faster cores should take more of it.
+    void multiply_by_ticket(const Input* inputs) const {
+        const int64_t parts =
+            smaller(tiles_, (kTicketsEach * worker_.count + panels_ - 1) / panels_);
+        for (int64_t ticket; (ticket = worker_.ticket()) < panels_ * parts;) {
+            const int64_t first = tiles_ * (ticket % parts) / parts;
+            const int64_t end = tiles_ * (ticket % parts + 1) / parts;
+            for (int64_t tile = first; tile < end; tile++) {
+                // Only the first pass finds the panel outside the cache.
+                multiply(inputs, ticket / parts, tile, kStreamLead, tile == first ? 64 : 0);
+            }
+        }
+    }
+
+    INLINE void multiply(const Input* inputs, int64_t panel, int64_t tile, int64_t lead,
+                         int64_t step) const {
+        const Lookahead ahead{reinterpret_cast<const char*>(packed_ + panel * blocks_) + lead,
+                              step};
+        const Range tokens = tile_tokens(tile);
+        with_count<Panel::kMaxTokens>(tokens.end - tokens.begin, [&](auto count) {
+            multiply_tile<count.value>(panel, inputs + tokens.begin * blocks_, tokens.begin, ahead);
+        });
     }
 
     template <int kTokens>
@@ -140,13 +151,12 @@ class Matmul {
         }
         UNROLL
         for (int t = 0; t < kTokens; t++) {
-            float* to = results[t];
             if (rows >= kPanelRows) {
-                store(to, sums[t][0]);
-                store(to + kLanes, sums[t][1]);
+                store(results[t], sums[t][0]);
+                store(results[t] + kLanes, sums[t][1]);
             } else {
                 const Floats last[2] = {sums[t][0], sums[t][1]};
-                std::memcpy(to, last, rows * sizeof(float));
+                std::memcpy(results[t], last, rows * sizeof(float));
             }
         }
     }

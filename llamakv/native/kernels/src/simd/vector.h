@@ -11,8 +11,8 @@
 //   load_bytes(p)                kLanes signed bytes, widened; store_bytes narrows them again
 //   load_byte_pairs(p)           2 * kLanes signed bytes, widened to a 16-bit pair per lane
 //   dot_pairs(sum, a, b)         per lane, sum + the dot product of two 16-bit pairs; `b` has the
-//   same pair in every lane dot_bytes(sum, w, a)         per lane, sum + the dot product of four
-//   bytes; `a` is within
+//                                same pair in every lane
+//   dot_bytes(sum, w, a)         per lane, sum + the dot product of four bytes; `a` is within
 //                                +-127, and `w` is stored with kByteBias added
 //   dot_small(run, w, a)         the same for small unsigned `w`, into a running sum of a form that
 //                                only add_scaled reads, and that holds up to kRunLimit
