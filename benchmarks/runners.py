@@ -145,7 +145,6 @@ class Server:
                 env={**os.environ, "LD_LIBRARY_PATH": str(binary.parent)},
             )
         self.computed = 0
-        self._unified = "-kvu" in flags
         self._slots = self._wait_until_up()
         # With a slot for each caller, callers name theirs, which spares the server a search.
         self._pins = self._slots >= CALLERS
@@ -168,12 +167,9 @@ class Server:
 
     def share(self, prefix: list[int]) -> None:
         self.generate(prefix, 1)
-        if self._unified:  # Completions of one prompt share its cells, the best case for a server.
-            self._call("/completion", _completion(prefix, 1, n_cmpl=self._slots))
-        else:
-            self._call("/slots/0?action=save", {"filename": "prefix"})
-            for slot in range(1, self._slots):
-                self._call(f"/slots/{slot}?action=restore", {"filename": "prefix"})
+        self._call("/slots/0?action=save", {"filename": "prefix"})
+        for slot in range(1, self._slots):
+            self._call(f"/slots/{slot}?action=restore", {"filename": "prefix"})
 
     @contextlib.contextmanager
     def abandoned(self, prompt: list[int]) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Real text for the workloads, from Python's own documentation and standard library."""
 
 import inspect
+import random
 import re
 import shlex
 import textwrap
@@ -21,7 +22,7 @@ class Texts:
 
     def take(self, count: int, *where: int) -> list[int]:
         """A passage. Each `where` gives another."""
-        start = hash((count, *where)) % (len(self.prose) - count)
+        start = random.Random(repr((count, where))).randrange(len(self.prose) - count)
         return self.prose[start : start + count]
 
 

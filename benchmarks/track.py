@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import runners
 from benchmarks.races import FORK, LLAMA, OURS, SERVER, Entry, Race
 from benchmarks.texts import Texts
-from benchmarks.workloads import Sample, Workload
+from benchmarks.workloads import Sample, Workload, warm_up
 
 # Flags this far behind their column's best, after the first round, run no further.
 _OUT_OF_THE_RACE = 1.2
@@ -44,7 +44,6 @@ def _start(entry: Entry, setup: Setup) -> None:
         assert binary is not None
         _runner = runners.Server(binary, setup.model, setup.threads, shlex.split(entry.flags))
     _texts = setup.texts
-    _runner.generate(_texts.take(48), 8)
 
 
 def _run(workload: Workload, turn: int) -> Sample:
@@ -68,6 +67,7 @@ def run(races: list[Race], setup: Setup, rounds: int) -> Iterator[tuple[Race, Re
             pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             pool.submit(_start, entry, setup).result()
             processes[entry] = pool
+            pool.submit(_run, warm_up, 0).result()
         return processes[entry]
 
     def stop(entries: set[Entry]) -> None:

@@ -36,6 +36,10 @@ def _tails(texts: Texts, prefix: list[int], length: int, turn: int) -> list[list
     return [prefix + texts.take(length, len(prefix), turn, n) for n in range(CALLERS)]
 
 
+def warm_up(runner: Runner, texts: Texts, turn: int) -> Sample:
+    return _timed(runner, [texts.take(48)], 8)
+
+
 def cold_request(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
     return _timed(runner, [texts.take(512, turn)], 64)

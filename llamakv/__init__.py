@@ -12,12 +12,14 @@ from llamakv.errors import (
     InvalidRequestError,
     LlamaKVError,
     ModelError,
+    Stage,
     WorkerError,
 )
 from llamakv.events import Done, Event, Text
-from llamakv.options import RequestOptions
+from llamakv.options import LogitsProcessor, RequestOptions
 from llamakv.progress import Progress
-from llamakv.results import CacheReport, Logprob, Result, Timings, Usage
+from llamakv.prompt.messages import Message
+from llamakv.results import CacheReport, FinishReason, Logprob, Result, Timings, Usage
 from llamakv.stats import Health, RequestStats, Stats
 
 if TYPE_CHECKING:
@@ -54,16 +56,20 @@ __all__ = [
     "EngineConfig",
     "EngineOptions",
     "Event",
+    "FinishReason",
     "Health",
     "InvalidRequestError",
     "LlamaKVError",
+    "LogitsProcessor",
     "Logprob",
+    "Message",
     "ModelError",
     "Progress",
     "Reply",
     "RequestOptions",
     "RequestStats",
     "Result",
+    "Stage",
     "Stats",
     "Text",
     "Timings",

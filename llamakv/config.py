@@ -128,6 +128,8 @@ class EngineOptions(TypedDict, total=False):
 
 def make_config(base: EngineConfig | None, options: Mapping[str, Any]) -> EngineConfig:
     """`base` with `options` applied, or a typed error that names the bad option."""
+    if not isinstance(base, EngineConfig | None):
+        raise InvalidRequestError("config must be an EngineConfig. Pass a dict as **keywords.")
     if misplaced := sorted(options.keys() & RequestOptions.__annotations__.keys()):
         raise InvalidRequestError(
             f"{misplaced[0]!r} is a request option. Pass it to chat() or complete(), "

@@ -4,6 +4,7 @@ import difflib
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
@@ -13,6 +14,9 @@ from llamakv.errors import InvalidRequestError
 
 LogitsProcessor = Callable[[Any, Any], Any]
 """Takes numpy arrays of all token ids so far and of the next token's logits. Returns logits."""
+
+Scope = str | EllipsisType | None
+"""What a reset covers: one salt, None for requests with no salt, or `...` for all."""
 
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 _Probability = Annotated[float, Field(ge=0, le=1)]
@@ -112,6 +116,10 @@ def explain(error: ValidationError, known: Collection[str]) -> str:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
             fix = f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
             sentences[name] = f"Unknown option {name!r}. {fix}"
+        elif name == "cancel_event":
+            sentences[name] = (
+                "cancel_event must be a threading.Event. In a task, use reply.cancel()."
+            )
         elif detail["type"] == "value_error":
             sentences[name] = str(detail["ctx"]["error"])
         else:

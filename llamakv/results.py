@@ -6,7 +6,7 @@ from typing import Any, Literal
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
     """Token counts. `cached_tokens` are prompt tokens that were not computed for this request."""
 
@@ -19,7 +19,7 @@ class Usage:
         return self.prompt_tokens + self.completion_tokens
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Timings:
     """Seconds since the call. `first_token` is None if nothing was generated."""
 
@@ -40,7 +40,7 @@ class Logprob:
     top_logprobs: tuple["Logprob", ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CacheReport:
     """Why a prompt hit or missed the cache."""
 
@@ -54,7 +54,7 @@ class CacheReport:
     """How the cached one goes on from there. Only with `explain_cache=True`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
     """A whole reply."""
 

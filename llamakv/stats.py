@@ -6,7 +6,7 @@ from typing import Literal
 RequestState = Literal["queued", "prefilling", "generating", "parked"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RequestStats:
     """An unfinished request. `prompt_tokens` is 0 until the prompt has been tokenized."""
 
@@ -16,7 +16,7 @@ class RequestStats:
     completion_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
     """A snapshot of an engine. Counts of tokens, steps and seconds are totals since it opened."""
 

@@ -8,6 +8,7 @@ import numpy as np
 from llamakv.cache.pool import Pool
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
+from llamakv.worker.generation import Generation
 from llamakv.worker.request import Request
 from llamakv.worker.scheduler import Scheduler
 from llamakv.worker.stepper import Stepper
@@ -31,6 +32,7 @@ class FakeContext:
     """Keeps real cells, and refuses what llama.cpp would refuse."""
 
     interruptible = False
+    native_seconds = 0.0
 
     def __init__(self, capacity, can_roll_back=True):
         self.capacity, self.can_roll_back = capacity, can_roll_back
@@ -100,7 +102,11 @@ class Rig:
 
     def add(self, prompt, max_tokens=1, **options):
         request = Request(Settings(max_tokens=max_tokens, temperature=0, **options), chat=False)
-        request.prepare(Prompt(list(prompt)), FakeVocabulary(), self.pool.capacity)
+        room = self.pool.capacity - len(prompt)
+        generation = Generation(
+            request.settings, FakeVocabulary(), request.feed, room=room, strip=False
+        )
+        request.prepare(Prompt(list(prompt)), generation)
         self.scheduler.waiting.append(request)
         return request
 

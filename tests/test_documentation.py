@@ -40,7 +40,9 @@ def test_each_snippet_runs_and_prints(name):
 
 def test_the_readmes_first_command_answers():
     command = re.search(r"^uv run (llamakv ask .*)$", README, re.MULTILINE)[1]
-    assert len(output_of("-m", *shlex.split(command), "--stop", ".", "--temperature", "0").split()) > 3
+    assert (
+        len(output_of("-m", *shlex.split(command), "--stop", ".", "--temperature", "0").split()) > 3
+    )
 
 
 def test_every_option_is_documented():

@@ -1,6 +1,7 @@
 """The async facade over one worker."""
 
 import functools
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from llamakv.api.reply import Reply
 from llamakv.api.waiting import result_of
 from llamakv.config import EngineConfig, EngineOptions, make_config
 from llamakv.errors import InvalidRequestError
-from llamakv.options import CHAT_ONLY, RequestOptions, Settings, check_options
+from llamakv.options import CHAT_ONLY, RequestOptions, Scope, Settings, check_options
 from llamakv.progress import LoadMonitor, Progress
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.messages import Message, has_system, snapshot
@@ -42,6 +43,8 @@ class Engine:
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise InvalidRequestError(f"model is {model!r:.60}. Pass a path or a repository name.")
+        if on_progress is not None:
+            _check_plain_function("on_progress", on_progress)
         self.config = make_config(config, options)
         self._worker = Worker(model, self.config, LoadMonitor(os.fspath(model), on_progress))
         # At exit the worker module closes engines itself, and waits for them.
@@ -79,9 +82,9 @@ class Engine:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def chat(self, prompt: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
+    def chat(self, messages: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
         """Answer a user's text, or OpenAI-shaped messages, through the model's chat template."""
-        return self._chat(prompt, options, self._settings(options))
+        return self._chat(messages, options, self._settings(options))
 
     def complete(
         self,
@@ -92,6 +95,10 @@ class Engine:
         **options: Unpack[RequestOptions],
     ) -> Reply:
         """Continue text or token ids, with no template. Ids are used exactly as given."""
+        if _is_messages(prompt):
+            raise InvalidRequestError(
+                "complete() takes text or token ids. Give messages to chat()."
+            )
         return self._complete(prompt, options, self._settings(options), add_bos, parse_special)
 
     def prefill(
@@ -104,8 +111,14 @@ class Engine:
     ) -> Reply:
         """Compute a prompt into the cache: messages as `chat` would, text or ids as `complete`."""
         settings = replace(self._settings(options), max_tokens=0)
+        if not settings.cache:
+            raise InvalidRequestError("A prefill with cache=False keeps nothing. Pass cache=True.")
         given: Any = prompt
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        if _is_messages(prompt):
+            if not (add_bos and parse_special):
+                raise InvalidRequestError(
+                    "add_bos and parse_special apply to text, and not to messages. Remove them."
+                )
             return self._chat(given, options, settings)
         return self._complete(given, options, settings, add_bos, parse_special)
 
@@ -124,18 +137,20 @@ class Engine:
         job = functools.partial(decode, _ids(tokens), skip_special_tokens=skip_special_tokens)
         return await _call(self._worker.intake.aside, job)
 
-    async def reset(self, *, cache_salt: str | None = None) -> None:
-        """Forget everything cached, or one salt's part.
+    async def reset(self, *, cache_salt: Scope = ...) -> None:
+        """Forget everything cached, or one salt's part. None names the requests with no salt.
 
         Earlier requests still finish, and keep nothing. Later ones start from an empty cache.
         """
-        check_options({"cache_salt": cache_salt})
+        if cache_salt is not ...:
+            check_options({"cache_salt": cache_salt})
         command = Reset(cache_salt)
         self._ready().intake.control(command)
         await result_of(command.done)
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Call a function on the worker thread. No token is generated while it runs."""
+        _check_plain_function("The function given to run()", function)
         return await _call(self._ready().intake.control, lambda: function(*arguments))
 
     def stats(self) -> Stats:
@@ -196,10 +211,19 @@ class Engine:
         return Reply(request, self._worker, self)
 
 
+def _is_messages(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
 def _ids(tokens: Iterable[int]) -> list[int]:
     if isinstance(tokens, bytes | bytearray | Mapping) or not isinstance(tokens, Iterable):
         raise InvalidRequestError(f"Got {type(tokens).__name__}. Pass text or a list of token ids.")
     return list(tokens)
+
+
+def _check_plain_function(name: str, function: object) -> None:
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise InvalidRequestError(f"{name} runs on the worker thread. Pass a plain `def` function.")
 
 
 async def _call(send: Callable[[Call], None], function: Callable[[], T]) -> T:

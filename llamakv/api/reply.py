@@ -4,7 +4,7 @@ import math
 from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
-from llamakv.api.waiting import result_of, wait
+from llamakv.api.waiting import raise_if_cancelled, result_of, wait
 from llamakv.events import Event, Text
 from llamakv.results import Result
 from llamakv.worker.request import Request
@@ -22,7 +22,9 @@ class Reply:
 
     def __init__(self, request: Request, worker: Worker, owner: object) -> None:
         self._request, self._feed, self._worker = request, request.feed, worker
-        self._owner = owner  # An engine that is dropped closes, so its replies hold on to it.
+        # An engine that is dropped closes, so an unfinished request holds on to it.
+        held = [owner]
+        self._feed.outcome.add_done_callback(lambda _: held.clear())
 
     @property
     def id(self) -> str:
@@ -76,7 +78,8 @@ class Reply:
         self.cancel()
 
     def __del__(self) -> None:
-        self.cancel()
+        if self._request.samples:  # A prefill is of use even if nobody waits for it.
+            self.cancel()
 
     def __repr__(self) -> str:
         return f"<Reply {self.id}: await it for the result, or iterate it for text>"
@@ -104,7 +107,18 @@ class _View(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
+        try:
+            item = await self._next()
+        except BaseException:
+            self._reply.cancel()
+            raise
+        if item is None:
+            raise StopAsyncIteration
+        return item
+
+    async def _next(self) -> T | None:
         feed = self._reply._feed
+        await raise_if_cancelled()
         while True:
             ended = feed.outcome.done()
             if self._position < len(feed.events):
@@ -115,13 +129,9 @@ class _View(Generic[T]):
                     return item
             elif ended:
                 feed.outcome.result()
-                raise StopAsyncIteration
+                return None
             else:
-                try:
-                    await wait(lambda wake: feed.call_when_past(self._position, wake))
-                except BaseException:
-                    self._reply.cancel()
-                    raise
+                await wait(lambda wake: feed.call_when_past(self._position, wake))
 
     def __del__(self) -> None:
         self._reply._move(self._reader, None)

@@ -43,6 +43,11 @@ async def wait(subscribe: Subscribe, *, shield: bool = False) -> None:
         await event.wait()
 
 
+async def raise_if_cancelled() -> None:
+    if not _blocking.get():
+        await anyio.lowlevel.checkpoint_if_cancelled()
+
+
 async def result_of(future: Future[T], *, shield: bool = False) -> T:
     if not future.done():
         await wait(lambda wake: future.add_done_callback(lambda _: wake()), shield=shield)

@@ -5,6 +5,7 @@ from weakref import WeakValueDictionary
 
 from llamakv.cache.memory import Memory
 from llamakv.cache.tree import PrefixTree, Sequence, require
+from llamakv.options import Scope
 
 
 class Pool:
@@ -32,7 +33,7 @@ class Pool:
         full = len(self.sequences) == len(self._ids)
         if source is not None and not source.in_use:
             # Going on in place loses nothing, unless the old end is the only point to resume from.
-            goes_on = length == len(source.tokens) and (self.memory.can_roll_back or full)
+            goes_on = length == len(source.tokens) and self.memory.can_roll_back
             if goes_on or (full and source is self._cheapest_idle()):
                 self.truncate(source, length)
                 source.in_use = True
@@ -92,9 +93,9 @@ class Pool:
                 self._drop(victim)
         return True
 
-    def retire(self, salt: str | None) -> None:
-        """Forget one salt's sequences, or with None all. Those in use go when they are released."""
-        for name in list(self._trees) if salt is None else [salt]:
+    def retire(self, scope: Scope) -> None:
+        """Forget the sequences of the salts in scope. Those in use go when they are released."""
+        for name in list(self._trees) if scope is ... else [scope]:
             if (tree := self._trees.pop(name, None)) is not None:
                 tree.keeps = False
                 self.drop_idle(tree)
@@ -128,8 +129,15 @@ class Pool:
         return [sequence for sequence in self.sequences.values() if not sequence.in_use]
 
     def _cheapest_idle(self) -> Sequence:
-        """Losing a sequence costs the cells that only it holds, discounted by their age."""
-        return min(self._idle(), key=lambda s: s.own_cells / (1 + self._clock - s.last_used))
+        return min(self._idle(), key=lambda s: self._loss(s) / (1 + self._clock - s.last_used))
+
+    def _loss(self, sequence: Sequence) -> int:
+        """The tokens that would have to be computed again to get back to the sequence's end."""
+        if self.memory.can_roll_back:
+            return sequence.own_cells
+        others = (m for m in sequence.tree.matches(sequence.tokens) if m[1] is not sequence)
+        kept = next((n for n, other in others if self.memory.can_resume(other.id, n)), 0)
+        return len(sequence.tokens) - kept
 
     def _drop(self, sequence: Sequence) -> None:
         self.truncate(sequence, 0)

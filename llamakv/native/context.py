@@ -5,18 +5,17 @@ import sys
 from collections.abc import Sequence
 from ctypes import c_bool, c_int32, c_void_p
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
 from llamakv.native.batch import Batch, Run
 from llamakv.native.library import collect_errors, expect_failure, lib, quick
 from llamakv.native.model import Model
-
-Logits = NDArray[np.float32]
+from llamakv.native.sampling import Logits
 
 _remove = quick("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
 _share = quick("llama_memory_seq_cp", None, c_void_p, c_int32, c_int32, c_int32, c_int32)
@@ -61,6 +60,8 @@ class Context:
     def __init__(self, model: Model, config: EngineConfig, sizes: Sizes) -> None:
         self.sizes = sizes
         self.can_roll_back = not model.recurrent
+        self.native_seconds = 0.0
+        """How long the last `decode` spent inside llama.cpp."""
         self._window = model.window
         self._on_gpu = model.n_gpu_layers > 0
         self._vocabulary_size = model.vocabulary.size
@@ -91,7 +92,8 @@ class Context:
 
     def warm_up(self) -> None:
         """Touch the weights and buffers, and find out whether a tail can really be removed."""
-        expect_failure(lambda: bool(self._flag.value))
+        flag = self._flag
+        expect_failure(lambda: bool(flag.value))
         self.decode([_Probe([0, 0])])
         self.can_roll_back = self.can_roll_back and _remove(self._memory, 0, 1, -1)
         self.decode([_Probe([0], start=self.length(0))])
@@ -100,17 +102,19 @@ class Context:
     def decode(self, runs: Sequence[Run]) -> Logits | None:
         """Compute one step. Its rows of logits are valid until the next. None if interrupted."""
         outputs = self._batch.fill(runs)
+        started = perf_counter()
         status = lib.llama_decode(self._pointer, self._batch.struct)
+        # A GPU is still at work when llama_decode returns, and asking for logits waits for it.
+        address = (_logits_when_ready if self._on_gpu else _logits_now)(self._pointer)
+        self.native_seconds = perf_counter() - started
         if status == _ABORTED:
             return None
         if status:
             cause = _FAILURES.get(status, "the backend failed")
             raise RuntimeError(f"llama_decode returned {status}: {cause}")
-        # A GPU is still at work when llama_decode returns, and this call waits for it.
-        address = (_logits_when_ready if self._on_gpu else _logits_now)(self._pointer)
         if outputs and (address != self._logits_address or outputs > len(self._logits)):
             floats = (ctypes.c_float * (outputs * self._vocabulary_size)).from_address(address)
-            self._logits = np.ctypeslib.as_array(floats).reshape(outputs, -1)
+            self._logits = np.frombuffer(memoryview(floats), np.float32).reshape(outputs, -1)
             self._logits_address = address
         return self._logits[:outputs]
 

@@ -22,7 +22,7 @@ class _Line(threading.local):
     level = logging.INFO
     text = b""
     errors: list[str] | None = None
-    expects_failure: Callable[[], bool] | None = None
+    excuses: tuple[Callable[[], bool], ...] = ()
 
 
 _line = _Line()
@@ -37,7 +37,7 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     if _line.level == logging.ERROR and _line.errors is not None:
         _line.errors.append(message)
     if message:
-        expected = _line.expects_failure is not None and _line.expects_failure()
+        expected = any(excuse() for excuse in _line.excuses)
         _logger.log(logging.DEBUG if expected else _line.level, "%s", message)
 
 
@@ -51,9 +51,9 @@ def collect_errors() -> Iterator[list[str]]:
         _line.errors = None
 
 
-def expect_failure(when: Callable[[], bool] | None) -> None:
+def expect_failure(when: Callable[[], bool]) -> None:
     """Log this thread's lines at DEBUG while `when()`: llama.cpp calls an interruption an error."""
-    _line.expects_failure = when
+    _line.excuses += (when,)
 
 
 def quick(name: str, result: type | None, *arguments: type) -> Any:

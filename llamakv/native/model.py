@@ -8,7 +8,9 @@ from typing import Any
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
 from llamakv.native.kernels import Kernels
+from llamakv.native.kernels.packing import _shards
 from llamakv.native.library import collect_errors, lib
+from llamakv.native.mapping import release_pages
 from llamakv.native.vocabulary import NativeVocabulary
 from llamakv.progress import LoadMonitor
 
@@ -33,6 +35,7 @@ class Model:
         wanted = config.kernels == "auto" and n_gpu_layers >= 0
         self.kernels = Kernels.create() if wanted else None
         self.pointer: Any = None
+        self._files = _shards(path)
         try:
             self.pointer = self._load(path, config, n_gpu_layers, monitor)
             self._check_generates(path)
@@ -58,6 +61,11 @@ class Model:
         lib.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer))
         return bytes(buffer.value).decode(errors="replace")
 
+    def release_file_pages(self) -> None:
+        """After the warm-up, so that weights which the kernels have packed are not held twice."""
+        if self.kernels is not None and any("matmul" in name for name in self.kernels.running()):
+            release_pages(self._files)
+
     def close(self) -> None:
         if self.pointer:
             lib.llama_model_free(self.pointer)
@@ -76,7 +84,7 @@ class Model:
         if self.kernels is not None:
             self.kernels.configure_model(params, path)
 
-        total = _size_with_shards(path)
+        total = sum(file.stat().st_size for file in self._files)
         stopped: list[BaseException] = []
 
         def on_progress(fraction: float, _: object) -> bool:
@@ -117,11 +125,3 @@ class Model:
                 f"{path} ({architecture}) is not a decoder-only text model with a tokenizer. "
                 "Choose a chat or completion model."
             )
-
-
-def _size_with_shards(path: Path) -> int:
-    stem, _, suffix = path.name.rpartition("-00001-of-")
-    if not stem:
-        return path.stat().st_size
-    names = (f"{stem}-{n:05}-of-{suffix}" for n in range(1, int(suffix[:5]) + 1))
-    return sum(path.with_name(name).stat().st_size for name in names)

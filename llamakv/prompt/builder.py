@@ -49,6 +49,8 @@ class PromptBuilder:
             raise InvalidRequestError(self._no_chat)
         messages = normalize(prompt, settings.system)
         self._check_characters(sum(len(m["content"]) for m in messages if m["role"] != "assistant"))
+        # Templates drop old reasoning, so an assistant's text may be far longer than its share.
+        self._check_characters(sum(len(m["content"]) for m in messages), slack=16)
         # A prefill of a system text, or of finished turns, goes on with a user's message.
         open_reply = settings.max_tokens != 0 or messages[-1]["role"] in ("user", "tool")
         rendered = self._chat.render(messages, settings, open_reply=open_reply)
@@ -64,10 +66,10 @@ class PromptBuilder:
         tokens = self.tokenizer.encode(prompt, parse_special=parse_special, add_bos=add_bos)
         return Prompt(self._checked(tokens if prompt else [], settings))
 
-    def _check_characters(self, count: int) -> None:
+    def _check_characters(self, count: int, slack: int = 1) -> None:
         """Refuse at once what cannot fit however it is tokenized."""
         fewest = count // self.tokenizer.vocabulary.longest_piece
-        if fewest > self._limit:
+        if fewest > slack * self._limit:
             raise ContextOverflowError(
                 f"The prompt has {count:,} characters, so at least {fewest:,} tokens, "
                 f"but {self._advice}"

@@ -9,6 +9,9 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+from llamakv.options import Scope
 
 Remember = Callable[[str, list[int]], None]
 
@@ -20,13 +23,17 @@ def chain(history: bytes, role: str, content: str) -> bytes:
     return hashlib.sha256(history + f"{role}\n{content}".encode(errors="replace")).digest()
 
 
+class _Ticket:
+    """Stands for a reply that is being generated, and goes with its request."""
+
+
 class RecentReplies:
     """Ids by salt and by the digest of the history up to and including the reply."""
 
     def __init__(self, capacity: int = 1 << 20) -> None:
         self._room = capacity
         self._entries: OrderedDict[tuple[str | None, bytes], array[int]] = OrderedDict()
-        self._resets = 0
+        self._expected: WeakKeyDictionary[_Ticket, str | None] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def recall(self, salt: str | None, history: bytes) -> list[int] | None:
@@ -37,26 +44,28 @@ class RecentReplies:
             return ids.tolist()
 
     def expect(self, salt: str | None, history: bytes) -> Remember:
-        """What to call with the reply to this history. It does nothing after a `forget`."""
-        resets = self._resets
+        """What to call with the reply to this history. It does nothing once the salt is reset."""
 
         def remember(text: str, ids: list[int]) -> None:
             key = (salt, chain(history, "assistant", text))
             with self._lock:
-                if resets == self._resets:
+                if self._expected.pop(ticket, ...) is not ...:
                     self._remove(key)
                     self._entries[key] = array("i", ids)
                     self._room -= len(ids) + _ENTRY_COST
                     while self._room < 0:
                         self._remove(next(iter(self._entries)))
 
+        ticket = _Ticket()
+        with self._lock:
+            self._expected[ticket] = salt
         return remember
 
-    def forget(self, salt: str | None) -> None:
-        """Forget one salt's replies, or with None all."""
+    def forget(self, scope: Scope) -> None:
         with self._lock:
-            self._resets += 1
-            for key in [key for key in self._entries if salt in (None, key[0])]:
+            for ticket in [t for t, salt in self._expected.items() if scope in (..., salt)]:
+                del self._expected[ticket]
+            for key in [key for key in self._entries if scope in (..., key[0])]:
                 self._remove(key)
 
     def _remove(self, key: tuple[str | None, bytes]) -> None:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from llamakv.options import Scope
 from llamakv.worker.request import Request
 
 
@@ -24,10 +25,13 @@ class ChatStream:
 
 @dataclass(frozen=True, slots=True)
 class Reset:
-    """Forget one salt's cache, or with None all of it, once every earlier request has started."""
+    """Forget the cache in scope, once every earlier request in scope has started."""
 
-    salt: str | None
+    scope: Scope
     done: Future[None] = field(default_factory=Future)
+
+    def covers(self, request: Request) -> bool:
+        return self.scope in (..., request.settings.cache_salt)
 
 
 @dataclass(frozen=True, slots=True)

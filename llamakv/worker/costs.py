@@ -1,7 +1,7 @@
 """What a generating step costs on this machine, with and without draft tokens."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 
 # Until a size has been tried: the share of a plain step that a change of the graph's shape adds,
 # and that each draft token adds. It errs low, so that sizes get tried.
@@ -15,8 +15,10 @@ class StepCosts:
     """Recent step times by draft size, apart for each number of requests and depth of context."""
 
     def __init__(self) -> None:
-        self._tables: dict[tuple[int, int], dict[int, deque[float]]] = {}
-        self._times: dict[int, deque[float]] = {}
+        self._tables: dict[tuple[int, int], dict[int, deque[float]]] = defaultdict(
+            lambda: defaultdict(lambda: deque(maxlen=_SAMPLES))
+        )
+        self._times = self._tables[1, 0]
         self._requests = 1
         self._steps = 0
 
@@ -26,10 +28,10 @@ class StepCosts:
         if self._steps % _FORGET_AFTER_STEPS == 0:  # A size that once looked slow gets a new try.
             self._tables.clear()
         self._requests = requests
-        self._times = self._tables.setdefault((requests, (depth // 512).bit_length()), {})
+        self._times = self._tables[requests, (depth // 512).bit_length()]
 
     def learn(self, drafted: int, seconds: float) -> None:
-        self._times.setdefault(drafted, deque(maxlen=_SAMPLES)).append(seconds)
+        self._times[drafted].append(seconds)
 
     def table(self) -> dict[int, float]:
         """The typical time of each draft size that has run twice: a first run is often slow."""

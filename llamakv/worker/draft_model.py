@@ -6,10 +6,10 @@ from weakref import WeakKeyDictionary
 from llamakv.cache.pool import Pool
 from llamakv.cache.tree import PrefixTree, Sequence
 from llamakv.errors import ModelError
+from llamakv.native.sampling import Logits
 from llamakv.vocabulary import Vocabulary
 from llamakv.worker.loading import Loaded
 from llamakv.worker.request import Request
-from llamakv.worker.sampler import Logits
 from llamakv.worker.step import Piece
 
 # The most tokens of a prompt that it reads per step, so that streams keep flowing meanwhile.

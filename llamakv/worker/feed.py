@@ -27,7 +27,7 @@ class Feed:
 
     def should_pause(self) -> bool:
         """For the worker. After True, it waits for the readers to resume the request."""
-        if not self._lags(MAX_LAG):
+        if len(self.events) <= MAX_LAG or not self._lags(MAX_LAG):
             return False
         self._paused = True
         return self._lags(MAX_LAG)  # Again, for a reader that moved before it could see the flag.

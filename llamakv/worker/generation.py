@@ -4,12 +4,13 @@ import time
 
 from llamakv.errors import InvalidRequestError
 from llamakv.events import Text
+from llamakv.native.sampling import Logits
 from llamakv.options import Settings
 from llamakv.output.text import TextStream
 from llamakv.results import FinishReason, Logprob
 from llamakv.vocabulary import Vocabulary
 from llamakv.worker.feed import Feed
-from llamakv.worker.sampler import Logits, Sampler, log_softmax, most_likely
+from llamakv.worker.sampler import Sampler, log_softmax, most_likely
 
 
 class Generation:
@@ -29,7 +30,7 @@ class Generation:
         self.logprobs: list[Logprob] | None = [] if wants_logprobs else None
         self.first_token_at: float | None = None
         self.remaining = room if settings.max_tokens is None else min(room, settings.max_tokens)
-        self._settings, self._vocabulary, self._feed = settings, vocabulary, feed
+        self._settings, self.vocabulary, self._feed = settings, vocabulary, feed
         ends = vocabulary.end_of_generation
         self._sampler = Sampler(
             settings, vocabulary.suppressed.union(ends if settings.ignore_eos else ())
@@ -52,10 +53,10 @@ class Generation:
         self.token_ids.append(token)
         self.remaining -= 1
 
-        piece = b"" if token in self._hidden else self._vocabulary.piece(token)
+        piece = b"" if token in self._hidden else self.vocabulary.piece(token)
         if text := self._stream.push(piece):
             self._emit(text)
-        if self._stream.stopped or token in self._vocabulary.end_of_generation:
+        if self._stream.stopped or token in self.vocabulary.end_of_generation:
             return "stop"
         return None if self.remaining else "length"
 
@@ -71,5 +72,5 @@ class Generation:
         self._feed.events.append(Text(text, tuple(self.token_ids[start:]), logprobs))
 
     def _logprob(self, token: int, logprobs: Logits, top: tuple[Logprob, ...] = ()) -> Logprob:
-        text = self._vocabulary.piece(token).decode(errors="replace")
+        text = self.vocabulary.piece(token).decode(errors="replace")
         return Logprob(token, text, float(logprobs[token]), top)

@@ -9,6 +9,7 @@ from llamakv.errors import BusyError, LlamaKVError
 from llamakv.prompt.builder import Prompt
 from llamakv.stats import RequestStats
 from llamakv.worker.commands import Call, Chat, Command, Reset
+from llamakv.worker.generation import Generation
 from llamakv.worker.lane import Lane
 from llamakv.worker.request import Request
 from llamakv.worker.session import Session
@@ -37,7 +38,7 @@ class Intake:
             if len(self._requests) >= bound and self._unfinished() >= bound:
                 raise BusyError(
                     f"The queue is full, with parallel={parallel} and max_queue={self._max_queue}. "
-                    "Send the request again later, or raise max_queue."
+                    "Try again later, read or cancel paused replies, or raise max_queue."
                 )
             self._requests[request] = None
             request.feed.outcome.add_done_callback(lambda _: self._requests.pop(request))
@@ -48,7 +49,7 @@ class Intake:
 
         def pass_on() -> None:
             if isinstance(command, Reset):
-                self._session.prompts.replies.forget(command.salt)
+                self._session.prompts.replies.forget(command.scope)
             self._send(command)
 
         with self._lock:
@@ -95,7 +96,12 @@ class Intake:
             if request.cancelled:
                 request.finish("cancelled")
                 return
-            request.prepare(build(), loaded.model.vocabulary, loaded.limit)
+            prompt, vocabulary = build(), loaded.model.vocabulary
+            room = loaded.limit - len(prompt.tokens)
+            generation = Generation(
+                request.settings, vocabulary, request.feed, room=room, strip=request.chat
+            )
+            request.prepare(prompt, generation)
         except Exception as error:
             request.feed.fail(error)
             return

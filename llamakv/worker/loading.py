@@ -86,6 +86,7 @@ def _load(path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMoni
             context.warm_up()
         except RuntimeError as error:
             raise ModelError(f"{path} does not run: {error}. Lower n_ctx.", "warmup") from error
+        model.release_file_pages()
         monitor.report("warmup", 1, 1)
         undo.pop_all()
     return Loaded(model, context, parallel, min(sizes.n_ctx, _model_limit(model, config)))

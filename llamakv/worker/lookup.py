@@ -16,37 +16,40 @@ _END = chr(0x10FFFF)
 
 
 class Lookup:
-    def __init__(self) -> None:
-        self._texts: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
-        # Keyed by tree, so earlier replies stay within one salt and go with its cache.
-        self._replies: WeakKeyDictionary[PrefixTree, str] = WeakKeyDictionary()
+    """One request's search. `earlier` is the text of earlier replies."""
 
-    def guess(self, request: Request, count: int) -> tuple[int, list[int]]:
-        """The length of the best match for the request's last tokens, and what followed it."""
-        text = self._texts.get(request, "")
-        text = self._texts[request] = text + "".join(map(chr, request.tokens[len(text) :]))
-        earlier = self._replies.get(request.tree, "") if request.tree is not None else ""
-        matched, following = 0, ""
-        for source, end in ((text, len(text) - 1), (earlier, len(earlier))):
+    def __init__(self, earlier: str = "") -> None:
+        self._text, self._earlier = "", earlier
+
+    def guess(self, tokens: list[int], count: int) -> tuple[int, list[int]]:
+        """The length of the best match for the last tokens, and up to `count` that followed it."""
+        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        text, matched, following = self._text, 0, ""
+        for source, end in ((text, len(text) - 1), (self._earlier, len(self._earlier))):
             for length in MATCH_LENGTHS:
                 if length <= matched:
                     continue
-                at = source.rfind(text[-length:], 0, end) if length < len(text) else -1
-                if at < 0:
+                if length >= len(text) or (at := source.rfind(text[-length:], 0, end)) < 0:
                     break
                 end = at + length  # A longer match cannot end later than this one.
                 if after := source[end : end + count].partition(_END)[0]:
                     # A match that reaches the end of the text is a loop, and the draft loops too.
-                    matched, following = (
-                        length,
-                        (after * count)[:count] if source is text else after,
-                    )
+                    matched = length
+                    following = (after * count)[:count] if source is text else after
         return matched, list(map(ord, following))
 
-    def remember(self, request: Request) -> None:
-        """Keep a finished reply for later requests under its salt."""
+
+class EarlierReplies:
+    """Kept by prefix tree, so that they stay within one salt and go with its cache."""
+
+    def __init__(self) -> None:
+        self._texts: WeakKeyDictionary[PrefixTree, str] = WeakKeyDictionary()
+
+    def of(self, request: Request) -> str:
+        return "" if request.tree is None else self._texts.get(request.tree, "")
+
+    def add(self, request: Request) -> None:
         if request.tree is not None and request.tree.keeps:
             lead_in = max(0, request.prompt_length - MATCH_LENGTHS[1])
             reply = "".join(map(chr, request.tokens[lead_in:])) + _END
-            replies = self._replies.get(request.tree, "") + reply
-            self._replies[request.tree] = replies[-_REMEMBERED_TOKENS:]
+            self._texts[request.tree] = (self.of(request) + reply)[-_REMEMBERED_TOKENS:]

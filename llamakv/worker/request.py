@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from llamakv.cache.tree import PrefixTree, Sequence
 from llamakv.events import Text
@@ -10,9 +12,10 @@ from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
 from llamakv.results import CacheReport, FinishReason, Result, Timings, Usage
 from llamakv.stats import RequestState, RequestStats
-from llamakv.vocabulary import Vocabulary
 from llamakv.worker.feed import Feed
-from llamakv.worker.generation import Generation
+
+if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
+    from llamakv.worker.generation import Generation
 
 _EXCERPT = 24
 
@@ -20,12 +23,14 @@ _EXCERPT = 24
 class Request:
     """Made by the caller, given its prompt by the intake, and from then on the worker's."""
 
-    generation: Generation
+    generation: "Generation"
 
     def __init__(self, settings: Settings, *, chat: bool) -> None:
         self.id = f"req-{os.urandom(12).hex()}"
         self.settings = settings
         self.feed = Feed()
+        self.samples = settings.max_tokens != 0
+        """False for a prefill."""
         self.cancel_requested = False
         self.batch_key: Hashable = None
         """Requests share a step only if they need the same context-wide settings."""
@@ -36,30 +41,22 @@ class Request:
         self.sequence: Sequence | None = None
         self.last_step = 0
         """When it was last in a step, or began to run."""
-        self._chat = chat
+        self.chat = chat
         self._prompt: Prompt | None = None
         self._reached = self._paid = 0
         self._nearest: tuple[int, list[int]] = (0, [])
         self._called_at = time.perf_counter()
         self._started_at: float | None = None
 
-    def prepare(self, prompt: Prompt, vocabulary: Vocabulary, limit: int) -> None:
-        room = limit - len(prompt.tokens)
-        self.generation = Generation(
-            self.settings, vocabulary, self.feed, room=room, strip=self._chat
-        )
+    def prepare(self, prompt: Prompt, generation: "Generation") -> None:
+        self.generation = generation
         self.tokens, self.prompt_length = prompt.tokens, len(prompt.tokens)
-        self._prompt, self._vocabulary = prompt, vocabulary
+        self._prompt = prompt
 
     @property
     def cancelled(self) -> bool:
         event = self.settings.cancel_event
         return self.cancel_requested or (event is not None and event.is_set())
-
-    @property
-    def samples(self) -> bool:
-        """False for a prefill."""
-        return self.settings.max_tokens != 0
 
     @property
     def sampled(self) -> list[int]:
@@ -98,11 +95,17 @@ class Request:
         state: RequestState = "generating" if sampled else "prefilling"
         if self.sequence is None:
             state = "queued" if self.tree is None else "parked"
-        return RequestStats(self.id, state, self.prompt_length, sampled)
+        return RequestStats(
+            id=self.id, state=state, prompt_tokens=self.prompt_length, completion_tokens=sampled
+        )
 
     def usage(self) -> Usage:
         cached = max(0, self._reached - self._paid)
-        return Usage(self.prompt_length, cached, len(self.tokens) - self.prompt_length)
+        return Usage(
+            prompt_tokens=self.prompt_length,
+            cached_tokens=cached,
+            completion_tokens=len(self.sampled),
+        )
 
     def finish(self, reason: FinishReason) -> None:
         prepared = self._prompt is not None
@@ -117,7 +120,7 @@ class Request:
             text=text,
             finish_reason=reason,
             token_ids=ids,
-            messages=[{"role": "assistant", "content": text}] if self._chat and ids else [],
+            messages=[{"role": "assistant", "content": text}] if self.chat and ids else [],
             logprobs=self.generation.logprobs if prepared else None,
             usage=usage,
             timings=self._timings(len(ids)),
@@ -137,10 +140,12 @@ class Request:
 
     def _cache_report(self, usage: Usage) -> CacheReport:
         length, theirs = self._nearest
+        report = CacheReport(tier="pool" if usage.cached_tokens else None, matched_tokens=length)
+        if not self.settings.explain_cache or self._prompt is None:
+            return report
         ours = self.tokens[length : min(length + _EXCERPT, self.prompt_length)]
-        texts = [
-            b"".join(map(self._vocabulary.piece, tokens)).decode(errors="replace")
+        prompt_text, cached_text = (
+            b"".join(map(self.generation.vocabulary.piece, tokens)).decode(errors="replace")
             for tokens in (ours, theirs)
-            if self.settings.explain_cache and self._prompt is not None
-        ]
-        return CacheReport("pool" if usage.cached_tokens else None, length, *texts)
+        )
+        return replace(report, prompt_text=prompt_text, cached_text=cached_text)

@@ -6,16 +6,12 @@ from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llamakv.errors import InvalidRequestError, WorkerError
+from llamakv.native.sampling import NO_WINNER, Chain, Logits, fastest_draw
 from llamakv.options import Settings
 
-Logits = NDArray[np.float32]
-
-# Sorting a whole vocabulary costs more than all the rest of a step's Python. These distances
-# below the best logit are tried in turn, and only the tokens within the first wide enough count.
-_MARGINS = (5.0, 9.0, 14.0, 24.0)
+_FEW = 16
 
 
 class Sampler:
@@ -23,10 +19,12 @@ class Sampler:
 
     def __init__(self, settings: Settings, banned: Collection[int]) -> None:
         self._settings = settings
+        self._chain, self._draw = Chain.of(settings), fastest_draw()
         self._random = random.Random(None if settings.seed is None else str(settings.seed))
         bias = {**settings.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array([-math.inf if b < -1e30 else b for b in bias.values()], np.float32)
+        self._few = list(zip(bias, self._bias.tolist()[:_FEW], strict=False))
         self._penalizes = settings.penalty_last_n != 0 and bool(
             settings.repeat_penalty != 1 or settings.frequency_penalty or settings.presence_penalty
         )
@@ -35,26 +33,23 @@ class Sampler:
 
     def sample(self, logits: Logits, tokens: list[int]) -> int:
         """The token after `tokens`, which only ever grow. `logits` is overwritten."""
-        if len(self._biased):
+        if len(self._biased) > _FEW:
             logits[self._biased] += self._bias
+        elif self._few:  # After a step the CPU's caches are cold, and each numpy call is slow.
+            values = logits.data
+            for token, amount in self._few:
+                values[token] += amount
         if self._penalizes:
             self._penalize(logits, tokens)
         if self._settings.logits_processor is not None:
             logits = self._process(logits, tokens)
-        best = int(logits.argmax())
-        top = float(logits[best])
-        if not math.isfinite(top):
+        token = self._draw(logits, self._chain, self._random.random())
+        if token == NO_WINNER:
             raise WorkerError(
-                f"No token can be sampled, because the best logit is {top}. Check logit_bias, "
-                "logits_processor, the RoPE options and the model file."
+                f"No token can be sampled, because the best logit is {logits.max()}. Check "
+                "logit_bias, logits_processor, the RoPE options and the model file."
             )
-        if self._settings.temperature == 0:
-            return best
-        ids, gaps = self._truncate(logits - np.float32(top))
-        cumulative = np.exp(
-            gaps.astype(np.float64) / max(self._settings.temperature, 1e-9)
-        ).cumsum()
-        return int(ids[cumulative.searchsorted(self._random.random() * cumulative[-1], "right")])
+        return token
 
     def _penalize(self, logits: Logits, tokens: list[int]) -> None:
         settings, counts = self._settings, self._counts
@@ -75,38 +70,13 @@ class Sampler:
         assert self._settings.logits_processor is not None
         # The user's code gets a copy: `logits` points into memory that llama.cpp will free.
         given = self._settings.logits_processor(np.array(tokens, np.intc), logits.copy())
-        result = np.asarray(given, np.float32)
+        result = np.array(given, np.float32, order="C")
         if result.shape != logits.shape:
             raise InvalidRequestError(
                 f"logits_processor returned shape {result.shape}. "
                 f"It must return the logits, of shape {logits.shape}."
             )
         return result
-
-    def _truncate(self, gaps: Logits) -> tuple[NDArray[np.intp], Logits]:
-        """The tokens that top-k, top-p and min-p leave, and how far each is below the best."""
-        settings = self._settings
-        top_k, top_p, min_p = min(settings.top_k, len(gaps)), settings.top_p, settings.min_p
-        if not top_k and top_p == 1 and not min_p:
-            return np.arange(len(gaps)), gaps
-        floor = math.log(min_p) if min_p else -math.inf
-        fewest = top_k or min(max(settings.min_keep, 1), len(gaps))
-        mass = math.inf if top_k or top_p == 1 else top_p * float(np.exp(gaps).sum())
-        for margin in (*_MARGINS, math.inf):
-            ids = (gaps >= -margin).nonzero()[0]
-            near = gaps[ids]
-            if len(ids) >= fewest and (top_k or -margin <= floor or np.exp(near).sum() >= mass):
-                break
-        order = (-near).argsort(kind="stable")[: top_k or None]
-        ids, near = ids[order], near[order]
-        keep = len(ids)
-        if top_p < 1:
-            cumulative = np.exp(near).cumsum(dtype=np.float64)
-            keep = int(cumulative.searchsorted(top_p * cumulative[-1] if top_k else mass)) + 1
-        if min_p:
-            keep = min(keep, int(np.count_nonzero(near >= floor)))
-        keep = max(keep, settings.min_keep, 1)
-        return ids[:keep], near[:keep]
 
 
 def log_softmax(logits: Logits) -> Logits:

@@ -48,6 +48,8 @@ class Scheduler:
     def plan(self) -> list[Piece]:
         """The next step, with room made for it in the pool. Empty if there is nothing to do."""
         self._steps += 1
+        if pieces := self._steady_step():
+            return pieces
         for request in self.requests():
             if request.cancelled:
                 self.finish(request, "cancelled")
@@ -94,6 +96,24 @@ class Scheduler:
         else:
             request.finish(outcome)
 
+    def _steady_step(self) -> list[Piece]:
+        """The commonest step, planned in one pass: everyone generates, and nobody waits."""
+        pieces: list[Piece] = []
+        if not self.waiting and not self.paused:
+            for request in self.running:
+                sequence, tokens = request.sequence, request.tokens
+                if (
+                    sequence is None
+                    or len(tokens) != len(sequence.tokens) + 1
+                    or not request.samples
+                    or request.batch_key is not None
+                    or request.cancelled
+                    or request.feed.should_pause()
+                ):
+                    return []
+                pieces.append(Piece(request, sequence.id, len(tokens) - 1, tokens[-1:], 1))
+        return pieces if self.pool.make_room(len(pieces)) else []
+
     def _park(self, request: Request) -> None:
         """Take a request's place away. Its cells are ordinary cache, and may be evicted."""
         assert request.sequence is not None
@@ -102,24 +122,8 @@ class Scheduler:
         self.pool.release(sequence)
 
     def _admit(self) -> None:
-        """Start waiting requests by priority, then by arrival. None passes a reset."""
-        while self.waiting:
-            ahead: list[Request] = []
-            for entry in self.waiting:
-                if isinstance(entry, Request):
-                    ahead.append(entry)
-                elif all(request.tree is not None for request in ahead):
-                    self.waiting.remove(entry)
-                    self.pool.retire(entry.salt)
-                    entry.done.set_result(None)
-                    ahead = []
-                    break
-                else:
-                    break
-            if not ahead:
-                continue
-            if len(self.running) == self.parallel:
-                return
+        """Start waiting requests by priority, then by arrival."""
+        while (ahead := self._apply_resets()) and len(self.running) < self.parallel:
             request = max(ahead, key=lambda r: r.settings.priority)
             settings = request.settings
             tree = request.tree or (
@@ -133,6 +137,25 @@ class Scheduler:
             request.note_lookup()
             request.sequence = self.pool.acquire(tree, request.reusable)
             request.note_computed(request.computed, 0)
+
+    def _apply_resets(self) -> list[Request]:
+        """Apply the resets whose turn has come. Returns the requests that none holds back."""
+        free: list[Request] = []
+        unstarted: list[Request] = []
+        barriers: list[Reset] = []
+        for entry in list(self.waiting):
+            if isinstance(entry, Request):
+                if entry.tree is None:
+                    unstarted.append(entry)
+                if not (barriers and any(reset.covers(entry) for reset in barriers)):
+                    free.append(entry)
+            elif any(map(entry.covers, unstarted)):
+                barriers.append(entry)
+            else:
+                self.waiting.remove(entry)
+                self.pool.retire(entry.scope)
+                entry.done.set_result(None)
+        return free
 
     def _fits(self, newcomer: Request, tree: PrefixTree) -> bool:
         """Whether the pool holds one more request, with room to spare so that it is not parked."""

@@ -1,6 +1,7 @@
 """Everything that exists while a model is loaded, put together."""
 
 import contextlib
+import logging
 import os
 from dataclasses import asdict, replace
 
@@ -15,6 +16,8 @@ from llamakv.worker.loading import Loaded, load
 from llamakv.worker.scheduler import Scheduler
 from llamakv.worker.speculation import Speculation
 from llamakv.worker.stepper import Stepper
+
+_logger = logging.getLogger("llamakv")
 
 _DRAFT_OPTIONS = ("n_batch", "n_threads", "n_gpu_layers", "use_mmap", "use_mlock", "kernels")
 
@@ -49,6 +52,8 @@ class Session:
                 self.draft_model = DraftModel(small, model.vocabulary)
             n_tokens = min(sizes.n_batch, sizes.n_outputs)
             self.speculation = Speculation(pool, n_tokens, self.draft_model)
+        elif config.draft_model:
+            _logger.warning("draft_model is not used: this model cannot take a wrong draft back.")
         self.stepper = Stepper(context, self.scheduler, self.speculation)
 
     def stats(self, requests: tuple[RequestStats, ...]) -> Stats:

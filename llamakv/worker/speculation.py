@@ -4,13 +4,15 @@ A draft never changes what is sampled. Each position is sampled as it would be a
 random number, and a draft token only decides whether the next row of logits is of any use.
 """
 
+from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from llamakv.cache.pool import Pool
 from llamakv.worker.costs import StepCosts
 from llamakv.worker.draft_model import DraftModel
-from llamakv.worker.lookup import MATCH_LENGTHS, Lookup
+from llamakv.worker.lookup import MATCH_LENGTHS, EarlierReplies, Lookup
 from llamakv.worker.request import Request
 from llamakv.worker.step import Piece
 
@@ -26,6 +28,7 @@ _MARGIN = 1.08
 class _Record:
     """One request's acceptance rates by match length, and the guess that is being tried."""
 
+    lookup: Lookup
     rates: dict[int, float] = field(default_factory=lambda: dict(_FIRST_RATES))
     kind: int = 0
     guess: list[int] = field(default_factory=list)
@@ -35,7 +38,20 @@ class _Record:
         """Each guessed token that is right makes the match one longer."""
         if self.kind == _MODEL:
             return _MODEL
-        return max(length for length in MATCH_LENGTHS if length <= self.kind + offset)
+        return MATCH_LENGTHS[bisect_right(MATCH_LENGTHS, self.kind + offset) - 1]
+
+    def score(self, tokens: list[int]) -> None:
+        """Learn from the last guess, whether or not it went into a step: that costs nothing."""
+        pairs = zip(self.guess, tokens[self.position :], strict=False)
+        for offset, (guessed, sampled) in enumerate(pairs):
+            kind = self.kind_at(offset)
+            rate = self.rates[kind]
+            # A long match is right so often that it takes many tokens to learn how often.
+            speed = _LEARNING / 3 if kind == MATCH_LENGTHS[-1] and rate > 0.8 else _LEARNING
+            self.rates[kind] += speed * ((guessed == sampled) - rate)
+            if guessed != sampled:
+                break
+        self.guess = []
 
 
 class Speculation:
@@ -43,57 +59,51 @@ class Speculation:
         """`n_tokens` is the most tokens with logits that a step may hold."""
         self.costs = StepCosts()
         self._pool, self._n_tokens, self._draft_model = pool, n_tokens, draft_model
-        self._lookup = Lookup()
+        self._replies = EarlierReplies()
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
         self._drafted = 0
 
     def add_drafts(self, pieces: list[Piece]) -> None:
-        if any(piece.outputs < len(piece.tokens) for piece in pieces):
-            return  # Prompts make better use of this step's time.
-        self.costs.select(len(pieces), sum(piece.start for piece in pieces))
-        chances = [(p, n) for n, piece in enumerate(pieces) for p in self._chances(piece.request)]
-        self._drafted = 0
+        """For a step in which every piece is one token to sample after."""
+        chances: list[tuple[float, int]] = []
+        depth = self._drafted = 0
+        for n, piece in enumerate(pieces):
+            depth += piece.start
+            for chance in self._chances(piece.request):
+                chances.append((chance, n))
+        self.costs.select(len(pieces), depth)
         if not chances:
             return
         chances.sort(reverse=True)
-        chosen = [n for _, n in chances[: self._best_size(pieces, chances)]]
-        if chosen and self._pool.make_room(len(pieces) + len(chosen)):
-            for n in set(chosen):
-                self._draft(pieces[n], chosen.count(n))
+        size = self._best_size(pieces, chances)
+        if size and self._pool.make_room(len(pieces) + size):
+            for n, count in Counter(n for _, n in chances[:size]).items():
+                self._draft(pieces[n], count)
 
     def learn_cost(self, seconds: float) -> None:
         self.costs.learn(self._drafted, seconds)
 
-    def learn_tokens(self, request: Request, *, finished: bool) -> None:
-        """Score the last guess, whether or not it went into the step: that costs nothing."""
-        if (record := self._records.get(request)) is not None and record.guess:
-            pairs = zip(record.guess, request.tokens[record.position :], strict=False)
-            for offset, (guessed, sampled) in enumerate(pairs):
-                kind = record.kind_at(offset)
-                rate = record.rates[kind]
-                # A long match is right so often that it takes many tokens to learn how often.
-                speed = _LEARNING / 3 if kind == MATCH_LENGTHS[-1] and rate > 0.8 else _LEARNING
-                record.rates[kind] += speed * ((guessed == sampled) - rate)
-                if guessed != sampled:
-                    break
-            record.guess = []
-        if finished:
-            self._lookup.remember(request)
+    def remember(self, request: Request) -> None:
+        """Offer a finished reply to later requests under its salt."""
+        self._replies.add(request)
 
     def _chances(self, request: Request) -> list[float]:
         """For each token that could be drafted, the chance that all up to it are accepted."""
+        if (record := self._records.get(request)) is None:
+            record = self._records[request] = _Record(Lookup(self._replies.of(request)))
+        if record.guess:
+            record.score(request.tokens)
         most = min(request.generation.remaining - 1, _SIZES[-1])
-        matched, guess = self._lookup.guess(request, most)
-        if not guess and self._draft_model is None:
-            return []
-        record = self._records.setdefault(request, _Record())
-        record.kind, record.guess, record.position = matched, guess, len(request.tokens)
-        if self._draft_model is not None and record.rates.get(matched, 0) < record.rates[_MODEL]:
+        record.kind, record.guess = record.lookup.guess(request.tokens, most)
+        record.position, rates = len(request.tokens), record.rates
+        if self._draft_model is not None and rates.get(record.kind, 0) < rates[_MODEL]:
             record.kind, record.guess = _MODEL, []
-            record.rates[_MODEL] += 0.002  # It is scored only when used, so it gets a new try.
+            rates[_MODEL] += 0.002  # It is scored only when used, so it gets a new try.
+        elif rates.get(record.kind, 0) < _HOPELESS:
+            return []
         chances, chance = [], 1.0
-        for offset in range(most if record.kind == _MODEL else len(guess)):
-            chance *= min(record.rates[record.kind_at(offset)], 0.999)
+        for offset in range(most if record.kind == _MODEL else len(record.guess)):
+            chance *= min(rates[record.kind_at(offset)], 0.999)
             if chance < _HOPELESS:
                 break
             chances.append(chance)

@@ -6,8 +6,10 @@ from time import perf_counter as _clock
 
 from llamakv.cache.tree import common_length
 from llamakv.errors import WorkerError
-from llamakv.native.context import Context, Logits
+from llamakv.native.context import Context
+from llamakv.native.sampling import Logits
 from llamakv.results import FinishReason
+from llamakv.worker.feed import Feed
 from llamakv.worker.request import Request
 from llamakv.worker.scheduler import Scheduler
 from llamakv.worker.speculation import Speculation
@@ -17,6 +19,8 @@ _logger = logging.getLogger("llamakv")
 
 _FAILURES_IN_A_ROW = 3
 _WORTH_INTERRUPTING_SECONDS = 0.05
+# Waking a reader takes a core from llama.cpp, so steps faster than this share one wake-up.
+_ANNOUNCE_SECONDS = 0.033
 
 
 @dataclass(slots=True)
@@ -41,32 +45,35 @@ class Stepper:
         self._interruptible_until = 0.0
         self._interrupted = False
         self._failures = 0
-        self._unannounced: list[Piece] = []
+        self._unannounced: set[Feed] = set()
+        self._announce_at = self._last_seconds = 0.0
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
         pieces = self._scheduler.plan()
-        if self._speculation is not None and pieces:
-            self._speculation.add_drafts(pieces)
         if not pieces:
             self.announce()
-        elif (logits := self._decode(pieces)) is not None:
+            return False
+        prompts = [piece for piece in pieces if piece.outputs < len(piece.tokens)]
+        if self._speculation is not None and not prompts:  # Prompts make better use of the time.
+            self._speculation.add_drafts(pieces)
+        if (logits := self._decode(pieces, len(prompts))) is not None:
             row = 0
             for piece in pieces:
                 self._scheduler.record(piece)
-                self._sample(piece, logits[row : row + piece.outputs])
+                self._sample(piece, logits, row)
                 row += piece.outputs
-            self._unannounced = pieces
-        return bool(pieces)
+        return True
 
     def announce(self) -> None:
-        """Wake the readers of the last step's text.
+        """Wake the readers of new text.
 
-        This comes just before the next decode, so that they take the GIL once it is free.
+        This comes just before a decode, so that they take the GIL when it is about to be free.
         """
-        for piece in self._unannounced:
-            piece.request.feed.notify()
-        self._unannounced = []
+        for feed in self._unannounced:
+            feed.notify()
+        self._unannounced.clear()
+        self._announce_at = _clock() + _ANNOUNCE_SECONDS
 
     def interrupt_for(self, request: Request) -> None:
         """Stop a long step that a cancel has made useless, or that holds a newcomer up.
@@ -88,17 +95,18 @@ class Stepper:
         ):
             self._context.interrupt()
 
-    def _decode(self, pieces: list[Piece]) -> Logits | None:
-        scheduler, work = self._scheduler, self.work
-        count = sum(len(piece.tokens) for piece in pieces)
-        only_prompts = not any(p.outputs == len(p.tokens) for p in pieces)
+    def _decode(self, pieces: list[Piece], prompts: int) -> Logits | None:
+        budget, work, count = self._scheduler.budget, self.work, 0
+        for piece in pieces:
+            count += len(piece.tokens)
         self._context.interrupt(False)
-        if only_prompts and self._context.interruptible:
-            half = count * scheduler.budget.seconds_per_token / 2
+        if prompts == len(pieces) and self._context.interruptible:
+            half = count * budget.seconds_per_token / 2
             worth = half > _WORTH_INTERRUPTING_SECONDS
             self._interruptible_until = _clock() + half if worth else 0.0
             self._long_step = pieces
-        self.announce()
+        if prompts or _clock() + self._last_seconds > self._announce_at:
+            self.announce()
         started = _clock()
         try:
             logits = self._context.decode(pieces)
@@ -107,8 +115,8 @@ class Stepper:
             return None
         finally:
             self._long_step = []
-        seconds = _clock() - started
-        work.decode_seconds += seconds
+        self._last_seconds = _clock() - started
+        work.decode_seconds += self._context.native_seconds
         self._interrupted, self._failures = logits is None, 0
         if logits is None:
             for piece in pieces:
@@ -116,24 +124,24 @@ class Stepper:
             return None
         work.steps += 1
         work.decoded_tokens += count
-        if any(piece.outputs < len(piece.tokens) for piece in pieces):
-            scheduler.budget.learn(count, seconds)
+        if prompts:
+            budget.learn(count, self._last_seconds)
         elif self._speculation is not None:
-            self._speculation.learn_cost(seconds)
+            self._speculation.learn_cost(self._last_seconds)
         return logits
 
-    def _sample(self, piece: Piece, rows: Logits) -> None:
-        """Sample a token from each row, for as long as the draft had guessed the one before."""
+    def _sample(self, piece: Piece, logits: Logits, row: int) -> None:
+        """Sample a token from each of its rows, for as long as the draft had guessed the last."""
         request, sampled = piece.request, 0
         outcome: FinishReason | BaseException | None = None
+        self._unannounced.add(request.feed)
+        if not request.feed.events:
+            self._announce_at = 0.0  # A reply's first text never waits.
         try:
-            for sampled in range(1, piece.outputs + 1):
-                outcome = request.generation.step(rows[sampled - 1], request.tokens)
-                if (
-                    outcome
-                    or sampled > piece.drafted
-                    or request.tokens[-1] != piece.tokens[sampled]
-                ):
+            while sampled < piece.outputs and not outcome:
+                sampled += 1
+                outcome = request.generation.step(logits[row + sampled - 1], request.tokens)
+                if sampled <= piece.drafted and request.tokens[-1] != piece.tokens[sampled]:
                     break
         except BaseException as error:  # From the request's own options or code: it fails alone.
             outcome = error
@@ -142,9 +150,9 @@ class Stepper:
             self._scheduler.pool.truncate(request.sequence, piece.start + sampled)
             self.work.drafted_tokens += piece.drafted
             self.work.accepted_tokens += sampled - 1
-        if self._speculation is not None and sampled:
-            self._speculation.learn_tokens(request, finished=outcome is not None)
         if outcome is not None:
+            if self._speculation is not None:
+                self._speculation.remember(request)
             self._scheduler.finish(request, outcome)
 
     def _fail(self, pieces: list[Piece], cause: Exception) -> None:

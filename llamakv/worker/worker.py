@@ -44,6 +44,7 @@ class Worker:
         self._model, self._config, self._monitor = model, config, monitor
         # The intake bounds this queue. SimpleQueue, because finalizers put to it. None only wakes.
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._forked = False
         self._stopping = monitor.cancelled
         self._thread = threading.Thread(target=self._run, name="llamakv-worker", daemon=True)
 
@@ -62,9 +63,11 @@ class Worker:
 
     def stop(self) -> None:
         """Begin to close, without waiting."""
+        if self._forked:
+            return
         if self.health.state == "new":
             self.ended.set_result(None)
-        elif self.health.ok:
+        elif self.health.ok and self.session.loaded.context.interruptible:
             self.session.loaded.context.interrupt()
         if self.health.state != "failed":
             self.health = Health("closed")
@@ -77,6 +80,11 @@ class Worker:
             error = WorkerError(f"The engine's worker has died: {cause!r}. Open a new engine.")
             error.__cause__ = cause
             return error
+        if self._forked:
+            return EngineClosedError(
+                "This engine was opened before the process forked, and its thread stayed in the "
+                "parent. Open an engine after forking, such as in the server's start-up hook."
+            )
         if self.health.state in ("new", "loading"):
             return EngineClosedError(
                 "The engine is not open yet. Use `async with Engine(...) as engine`, "
@@ -161,3 +169,15 @@ def _close_all() -> None:
         worker.stop()
     for worker, loaded in workers:
         worker._thread.join(_EXIT_SECONDS if loaded else _EXIT_SECONDS / 10)
+
+
+def _disown_all() -> None:
+    """A forked child has the engines but not their threads, so waiting for one would never end."""
+    while _alive:
+        worker = _alive.pop()
+        worker._forked, worker.health, worker.ended = True, Health("closed"), Future()
+        worker.ended.set_result(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

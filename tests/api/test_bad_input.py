@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import math
 
@@ -51,6 +52,8 @@ def test_a_bad_request_option_is_named_and_the_engine_goes_on(engine, options, c
     [
         ({"n_ctxx": 1}, "Did you mean 'n_ctx'"),
         ({"n_ctx": -1}, "n_ctx"),
+        ({"config": {"n_ctx": 1}}, "must be an EngineConfig"),
+        ({"on_progress": 3}, "on_progress"),
         ({"n_seq_max": 257}, "256"),
         ({"parallel": 4, "n_seq_max": 2}, "parallel is 4 but n_seq_max is 2"),
         ({"temperature": 0}, "request option.*defaults="),
@@ -93,6 +96,16 @@ def test_a_bad_chat_template_is_refused_before_the_model_is_looked_for(
 def test_options_that_cannot_apply_are_refused_and_not_ignored(engine):
     with pytest.raises(InvalidRequestError, match="needs the chat template"):
         engine.complete("Hi", system="Rules")
+    messages = [{"role": "user", "content": "Hi"}]
+    for cause, call in {
+        "keeps nothing": lambda: engine.prefill("Hi", cache=False),
+        "not to messages": lambda: engine.prefill(messages, add_bos=False),
+        "to chat": lambda: engine.complete(messages),
+        "plain `def`": lambda: engine.run(asyncio.sleep, 0),
+        "threading.Event": lambda: engine.chat("Hi", cancel_event=asyncio.Event()),
+    }.items():
+        with pytest.raises(InvalidRequestError, match=cause):
+            call()
     with pytest.raises(InvalidRequestError, match="Pass one"):
         engine.chat([{"role": "system", "content": "A"}], system="B")
 
@@ -118,7 +131,10 @@ def test_a_larger_pool_does_not_stretch_the_models_context(open_engine, tiny_mod
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenized(engine):
-    for call in (engine.chat, engine.complete):
+    def as_history(text):
+        return engine.chat([{"role": "assistant", "content": text}])
+
+    for call in (engine.chat, engine.complete, as_history):
         with pytest.raises(ContextOverflowError, match="50,000,000 characters"):
             call("x" * 50_000_000).result()
 

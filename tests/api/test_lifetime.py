@@ -9,6 +9,7 @@ import pytest
 
 from llamakv import BlockingEngine, EngineClosedError, WorkerError
 from tests.engines import ENDLESS, held, random_tokens, until, worker_of
+from tests.tiny_models import KINDS
 
 
 def our_threads():
@@ -29,6 +30,38 @@ def fail_decodes(engine, times):
     context.decode = faulty
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_closing_in_the_middle_of_a_step_is_an_ordinary_close(open_engine, tiny_model, kind):
+    engine = open_engine(tiny_model(kind))
+    worker = worker_of(engine)
+    context = worker.session.loaded.context
+    decode = context.decode
+    context.decode = lambda runs: (runs[0].start and worker.stop(), decode(runs))[1]
+    with pytest.raises(EngineClosedError):
+        engine.complete(random_tokens(1500)).result()
+    engine.close()
+    assert engine.health().state == "closed"
+
+
+def test_a_forked_child_is_told_to_open_its_own_engine_and_can(tiny_model):
+    program = f"""
+import os, llamakv
+engine = llamakv.BlockingEngine({str(tiny_model())!r})
+if not os.fork():
+    try:
+        engine.chat("Hi").result()
+    except llamakv.EngineClosedError as error:
+        print(error)
+    engine.close()
+    engine = llamakv.BlockingEngine({str(tiny_model())!r})
+else:
+    os.wait()
+print(engine.chat("Hi", max_tokens=3, ignore_eos=True).result().finish_reason)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=99)
+    assert done.stdout.endswith(b"start-up hook.\nlength\nlength\n")
+
+
 def test_generating_then_closing_at_once_leaves_no_thread(tiny_model):
     before = our_threads()
     for _ in range(50):
@@ -41,12 +74,11 @@ def test_generating_then_closing_at_once_leaves_no_thread(tiny_model):
     until(lambda: our_threads() <= before)
 
 
-def test_a_dropped_engine_ends_its_threads_once_its_replies_are_gone(tiny_model):
+def test_a_dropped_engine_ends_its_threads_once_its_replies_are_done(tiny_model):
     before = our_threads()
     reply = BlockingEngine(tiny_model(), n_threads=1).complete("Go", max_tokens=50, **ENDLESS)
     gc.collect()
     assert len(reply.result().token_ids) == 50
-    del reply
     until(lambda: our_threads() <= before)
 
 

@@ -115,6 +115,15 @@ async def test_queued_requests_whose_callers_have_left_decode_nothing(engine, wa
     assert engine.stats().decoded_tokens == 0
 
 
+async def test_a_cancelled_task_gets_no_more_text_even_if_some_is_waiting(engine):
+    reply, view = await parked(engine)
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        await anext(view)
+    assert scope.cancelled_caught
+    assert (await reply).finish_reason == "cancelled"
+
+
 async def test_entering_a_reply_raises_its_own_error(engine):
     reply = engine.complete(random_tokens(3000))
     with pytest.raises(ContextOverflowError):

@@ -4,7 +4,15 @@ import random
 
 import pytest
 
-from tests.engines import ENDLESS, assert_like_cold, check_cache, forcing, held, random_tokens
+from tests.engines import (
+    ENDLESS,
+    assert_like_cold,
+    check_cache,
+    forcing,
+    held,
+    random_tokens,
+    until,
+)
 from tests.prompt.test_chat import QWEN3, real_template, user
 from tests.tiny_models import KINDS, SLIDING_WINDOW, TOKENS
 
@@ -122,8 +130,17 @@ def test_salts_share_nothing_and_reset_alone(engine):
     assert [cached(salt) for salt in ("a", "b", None)] == [(0, 0)] * 3
     engine.reset(cache_salt="a")
     assert [cached(salt) for salt in ("a", "b", None)] == [(0, 0), (29, 30), (29, 30)]
+    engine.reset(cache_salt=None)
+    assert [cached(salt) for salt in ("a", "b", None)] == [(29, 30), (29, 30), (0, 0)]
     engine.reset()
     assert engine.stats().used_cells == 0
+
+
+def test_a_prefill_goes_on_when_nobody_holds_its_reply(engine):
+    with held(engine):
+        engine.prefill(random_tokens(30))
+    until(lambda: not engine.stats().requests)
+    assert engine.stats().used_cells == 30
 
 
 def test_a_request_from_before_a_reset_finishes_and_keeps_nothing(engine):

@@ -42,6 +42,13 @@ def test_small_chats_do_not_take_a_long_documents_sequence():
     assert rig.run([3] * 1000).usage.cached_tokens == 999
 
 
+def test_the_only_point_to_resume_a_prefix_from_outlasts_its_forks():
+    rig = Rig(sequences=4, can_roll_back=False)
+    rig.run([3] * 100, 0)
+    questions = [[3] * 100 + [n % 3, n // 3, 0] for n in range(12)]
+    assert [rig.run(question, 5).usage.cached_tokens for question in questions] == [100] * 12
+
+
 def test_a_lone_sequence_id_keeps_the_common_part():
     rig = Rig(sequences=1, parallel=1)
     rig.run([0] * 30 + [1] * 10)

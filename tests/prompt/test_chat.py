@@ -190,7 +190,8 @@ def test_remembered_replies_are_bounded_and_none_outlives_a_reset():
         replies.expect(None, b"")(text, [1] * 100)
     recalled = [replies.recall(None, chain(b"", "assistant", text)) for text in "abc"]
     assert recalled == [None, [1] * 100, [1] * 100]
-    running = replies.expect(None, b"")
-    replies.forget(None)
-    running("late", [1])
-    assert replies.recall(None, chain(b"", "assistant", "late")) is None
+    running = {salt: replies.expect(salt, b"") for salt in "ab"}
+    replies.forget("a")
+    for remember in running.values():
+        remember("late", [1])
+    assert [replies.recall(salt, chain(b"", "assistant", "late")) for salt in "ab"] == [None, [1]]

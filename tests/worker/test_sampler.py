@@ -3,8 +3,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from llamakv import InvalidRequestError, WorkerError
 from llamakv.options import Settings
@@ -45,25 +43,6 @@ def test_tokens_are_drawn_in_the_right_proportions(options, weights):
     assert [share == 0 for share in drawn] == [weight == 0 for weight in weights]
 
 
-@given(
-    st.integers(0, 999),
-    st.sampled_from([0.5, 4, 20]),
-    st.sampled_from([0, 1, 40, 400]),
-    st.sampled_from([0.3, 0.9, 0.99]),
-    st.sampled_from([0, 1e-6, 0.05]),
-    st.sampled_from([1, 50]),
-)
-def test_sorting_only_likely_tokens_keeps_what_a_full_sort_keeps(seed, spread, k, p, min_p, keep):
-    gaps = np.random.default_rng(seed).normal(0, spread, 500).astype(np.float32)
-    gaps -= gaps.max()
-    order = np.argsort(-gaps)[: k or None]
-    weights = np.exp(gaps[order].astype(float))
-    by_p = np.searchsorted(weights.cumsum(), p * weights.sum()) + 1
-    expected = order[: max(keep, min(by_p, (weights >= min_p).sum()))]
-    sampler = Sampler(Settings(top_k=k, top_p=p, min_p=min_p, min_keep=keep), ())
-    assert sampler._truncate(gaps)[0].tolist() == expected.tolist()
-
-
 @pytest.mark.parametrize("last_n", [-1, 0, 1, 5])
 def test_penalties_count_the_window_as_it_slides(last_n):
     penalties = {"repeat_penalty": 2, "frequency_penalty": 0.5, "presence_penalty": 0.25}
@@ -87,6 +66,13 @@ def test_a_seed_fixes_the_draws():
 
     assert draws(7) == draws(7) != draws(-7)
     assert draws(None) != draws(None)
+
+
+@pytest.mark.parametrize("count", [3, 16, 17, 90])
+def test_a_bias_of_any_length_is_added(count):
+    logits = np.ones(100, np.float32)
+    Sampler(Settings(logit_bias={n: n / 2 for n in range(count)}), ()).sample(logits, [])
+    assert logits.tolist() == [1 + n / 2 * (n < count) for n in range(100)]
 
 
 def test_a_ban_beats_a_bias():

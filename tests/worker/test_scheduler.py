@@ -34,7 +34,7 @@ def test_random_arrivals_cancels_and_evictions_keep_the_tree_true(seed, can_roll
         elif action < 0.3 and requests:
             rng.choice(requests[-5:]).cancel_requested = True
         elif action < 0.32:
-            resets.append(Reset(rng.choice([None, "a"])))
+            resets.append(Reset(rng.choice([..., None, "a"])))
             rig.scheduler.waiting.append(resets[-1])
         elif action < 0.35 and can_roll_back:
             rig.context.outcome = "interrupted"
@@ -144,13 +144,25 @@ def test_a_reset_takes_effect_in_queue_order():
     rig.run([0] * 20)
     rig.add([1], 5)
     before = rig.add([0] * 20)
-    rig.scheduler.waiting.append(reset := Reset(None))
+    rig.scheduler.waiting.append(reset := Reset(...))
     after = rig.add([0] * 20, priority=9)
     rig.step()
     assert not reset.done.done()
     rig.drain()
     assert [result_of(r).usage.cached_tokens for r in (before, after)] == [19, 0]
     assert rig.pool.used_cells == 20
+
+
+def test_one_tenants_reset_neither_waits_for_another_nor_holds_it_back():
+    rig = Rig(parallel=1)
+    rig.add([0], 5, cache_salt="other")
+    backlog = rig.add([1], cache_salt="backlog")
+    rig.scheduler.waiting += [free := Reset("a"), held := Reset("backlog")]
+    rig.step()
+    assert (free.done.done(), held.done.done()) == (True, False)
+    urgent = rig.add([2], cache_salt="b", priority=1)
+    rig.drain()
+    assert [list(step) for step in rig.context.steps[5:]] == [[urgent], [backlog]]
 
 
 def test_batch_keys_take_turns_and_never_share_a_step():

@@ -27,16 +27,15 @@ def drafting(engine):
 
 
 def test_lookup_copies_what_followed_the_longest_match():
-    request = Rig().add([1, 2, 3, 7, 8, 9, 0, 2, 3, 5, 5, 1, 2, 3])
-    assert Lookup().guess(request, 3) == (3, [7, 8, 9])
+    assert Lookup().guess([1, 2, 3, 7, 8, 9, 0, 2, 3, 5, 5, 1, 2, 3], 3) == (3, [7, 8, 9])
 
 
 def test_lookup_goes_round_a_loop():
-    assert Lookup().guess(Rig().add([5, 1, 2, 1, 2]), 5) == (2, [1, 2, 1, 2, 1])
+    assert Lookup().guess([5, 1, 2, 1, 2], 5) == (2, [1, 2, 1, 2, 1])
 
 
 def test_lookup_offers_nothing_without_a_match():
-    assert Lookup().guess(Rig().add([1, 2, 3, 2]), 5) == (0, [])
+    assert Lookup().guess([1, 2, 3, 2], 5) == (0, [])
 
 
 @pytest.mark.parametrize(("per_token", "fewest", "most"), [(0.02, 4, 40), (1.5, 200, 200)])

@@ -1,0 +1,170 @@
+// Draw one token: top-k, top-p, min-p, temperature. `draw_in_numpy` in sampling.py is the reference.
+//
+// Sorting a whole vocabulary would cost more than all of a step's Python, so only the tokens near
+// the best one are sorted.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#include <vector>
+
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define FOR_EACH_ISA __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define FOR_EACH_ISA
+#endif
+
+namespace {
+
+struct Chain {
+    double temperature, top_p, min_p;
+    int32_t top_k, min_keep;
+};
+
+struct Candidate {
+    float gap;  // Its logit less the best one.
+    int32_t id;
+};
+
+constexpr int32_t kNoWinner = -1, kNoMemory = -2;
+// The loops below work on this many independent lanes, which compilers turn into vectors.
+constexpr int kLanes = 64;
+
+// NaN if any logit is.
+FOR_EACH_ISA float maximum(const float* logits, int count) {
+    float top[kLanes];
+    int32_t invalid[kLanes] = {};
+    std::fill_n(top, kLanes, -INFINITY);
+    int at = 0;
+    for (; at + kLanes <= count; at += kLanes) {
+        for (int lane = 0; lane < kLanes; lane++) {
+            const float x = logits[at + lane];
+            top[lane] = x > top[lane] ? x : top[lane];
+            invalid[lane] |= x != x;
+        }
+    }
+    for (int lane = 0; at + lane < count; lane++) {
+        top[lane] = std::max(top[lane], logits[at + lane]);
+        invalid[lane] |= std::isnan(logits[at + lane]);
+    }
+    return std::count(invalid, invalid + kLanes, 1) ? NAN : *std::max_element(top, top + kLanes);
+}
+
+// e to a power that is not positive, within one part in a million.
+inline float exp_of_gap(float gap) {
+    int32_t bits;
+    std::memcpy(&bits, &gap, 4);
+    // Masks, because a comparison of floats would keep the caller's loop from being vectorized.
+    const int32_t in_range = -((bits & 0x7fffffff) < 0x42a00000);  // Above -80.
+    bits &= in_range;
+    std::memcpy(&gap, &bits, 4);
+    const int32_t twos = int32_t(gap * 1.44269504f - 0.5f);
+    const float r = gap - float(twos) * 0.693147181f;
+    const float power = 1 + r * (1 + r * (.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r / 720)))));
+    bits = ((twos + 127) << 23) & in_range;
+    float scale;
+    std::memcpy(&scale, &bits, 4);
+    return power * scale;
+}
+
+FOR_EACH_ISA double mass(const float* logits, int count, float top, float sharpness) {
+    float sums[kLanes] = {};
+    int at = 0;
+    for (; at + kLanes <= count; at += kLanes) {
+        for (int lane = 0; lane < kLanes; lane++) {
+            sums[lane] += exp_of_gap((logits[at + lane] - top) * sharpness);
+        }
+    }
+    double total = 0;
+    for (; at < count; at++) total += exp_of_gap((logits[at] - top) * sharpness);
+    for (float sum : sums) total += sum;
+    return total;
+}
+
+// The first position from `at` on whose logit is at least `floor`, or `count`.
+FOR_EACH_ISA int next_at_least(const float* logits, int at, int count, float floor) {
+    for (; at % kLanes && at < count; at++) {
+        if (logits[at] >= floor) return at;
+    }
+    for (; at + kLanes <= count; at += kLanes) {
+        int32_t found = 0;
+        for (int lane = 0; lane < kLanes; lane++) found |= logits[at + lane] >= floor;
+        if (found) break;
+    }
+    while (at < count && logits[at] < floor) at++;
+    return at;
+}
+
+// With no filter there is nothing to sort: find the block that the draw falls in, then the token.
+int32_t draw_from_all(const float* logits, int count, float top, float sharpness, double uniform) {
+    constexpr int kBlock = 512;
+    double rest = uniform * mass(logits, count, top, sharpness);
+    int at = 0;
+    for (double block; at + kBlock < count; at += kBlock, rest -= block) {
+        block = mass(logits + at, kBlock, top, sharpness);
+        if (block > rest) break;
+    }
+    for (; at < count; at++) {
+        rest -= exp_of_gap((logits[at] - top) * sharpness);
+        if (rest < 0) return at;
+    }
+    return next_at_least(logits, 0, count, top);  // Rounding left a sliver past the end.
+}
+
+// The tokens that the filters leave, best first.
+std::vector<Candidate> filter(const float* logits, int count, float top, const Chain& chain) {
+    const size_t top_k = std::min(chain.top_k, count), min_keep = std::clamp(chain.min_keep, 1, count);
+    const double floor = chain.min_p > 0 ? std::log(chain.min_p) : -INFINITY;
+    double wanted = top_k || chain.top_p >= 1 ? INFINITY : chain.top_p * mass(logits, count, top, 1);
+
+    std::vector<Candidate> kept;
+    for (float margin : {4.f, 7.f, 11.f, 16.f, 28.f, INFINITY}) {
+        kept.clear();
+        double held = 0;
+        for (int at = 0; (at = next_at_least(logits, at, count, top - margin)) < count; at++) {
+            kept.push_back({logits[at] - top, at});
+            held += exp_of_gap(kept.back().gap);
+        }
+        const bool enough = kept.size() >= min_keep && (-margin <= floor || held >= wanted);
+        if (top_k ? kept.size() >= top_k : enough) break;
+    }
+    std::sort(kept.begin(), kept.end(), [](const Candidate& a, const Candidate& b) {
+        return a.gap != b.gap ? a.gap > b.gap : a.id < b.id;
+    });
+    if (top_k) kept.resize(top_k);
+    if (top_k && chain.top_p < 1) {
+        wanted = 0;
+        for (const Candidate& candidate : kept) wanted += chain.top_p * exp_of_gap(candidate.gap);
+    }
+    size_t keep = 0;
+    for (double held = 0; keep < kept.size(); held += exp_of_gap(kept[keep++].gap)) {
+        if (keep >= min_keep && (held >= wanted || kept[keep].gap < floor)) break;
+    }
+    kept.resize(keep);
+    return kept;
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) int32_t llamakv_draw(
+    const float* logits, int32_t count, const Chain* chain, double uniform) try {
+    const float top = maximum(logits, count);
+    if (!std::isfinite(top)) return kNoWinner;
+    if (chain->temperature == 0) return next_at_least(logits, 0, count, top);
+    const float sharpness = float(1 / chain->temperature);
+    if (!chain->top_k && chain->top_p >= 1 && chain->min_p <= 0) {
+        return draw_from_all(logits, count, top, sharpness, uniform);
+    }
+    const std::vector<Candidate> kept = filter(logits, count, top, *chain);
+    double total = 0;
+    for (const Candidate& candidate : kept) total += exp_of_gap(candidate.gap * sharpness);
+    double rest = uniform * total;
+    for (const Candidate& candidate : kept) {
+        rest -= exp_of_gap(candidate.gap * sharpness);
+        if (rest < 0) return candidate.id;
+    }
+    return kept[0].id;
+} catch (const std::bad_alloc&) {
+    return kNoMemory;
+}

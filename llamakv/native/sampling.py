@@ -1,0 +1,81 @@
+"""Draw one token from logits: top-k, top-p, min-p, then temperature.
+
+llama.cpp's own samplers first copy the whole vocabulary into an array of structs, which takes
+longer than all of sampling.cpp. Without llamakv's compiled library, numpy does the same work.
+"""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from ctypes import c_char, c_double, c_int32, c_void_p
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamakv.native.kernels import binding
+from llamakv.options import Settings
+
+Logits = NDArray[np.float32]
+
+NO_WINNER = -1
+"""Returned in place of a token when the best logit is not a finite number."""
+_NO_MEMORY = -2
+_LARGEST = 2**31 - 1
+
+
+class Chain(ctypes.Structure):
+    _fields_ = (
+        ("temperature", c_double),
+        ("top_p", c_double),
+        ("min_p", c_double),
+        ("top_k", c_int32),
+        ("min_keep", c_int32),
+    )
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Chain":
+        temperature = settings.temperature and max(settings.temperature, 1e-9)
+        counts = min(settings.top_k, _LARGEST), min(settings.min_keep, _LARGEST)
+        return cls(temperature, settings.top_p, settings.min_p, *counts)
+
+
+Draw = Callable[[Logits, Chain, float], int]
+"""Takes contiguous, writable logits, the chain, and a uniform random number below 1."""
+
+
+def draw_in_numpy(logits: Logits, chain: Chain, uniform: float) -> int:
+    best = int(logits.argmax())
+    if not math.isfinite(logits[best]):
+        return NO_WINNER
+    if chain.temperature == 0:
+        return best
+    gaps = (logits - logits[best]).astype(np.float64)
+    ids = np.arange(len(gaps))
+    if chain.top_k or chain.top_p < 1 or chain.min_p:
+        ids = (-gaps).argsort()[: chain.top_k or None]
+        weights = np.exp(gaps[ids])
+        by_top_p = int(weights.cumsum().searchsorted(chain.top_p * weights.sum())) + 1
+        by_min_p = int(np.count_nonzero(weights >= chain.min_p))
+        ids = ids[: max(chain.min_keep, min(by_top_p, by_min_p))]
+    cumulative = np.exp(gaps[ids] / chain.temperature).cumsum()
+    return int(ids[cumulative.searchsorted(uniform * cumulative[-1], "right")])
+
+
+@functools.cache
+def fastest_draw() -> Draw:
+    try:
+        compiled = ctypes.PyDLL(str(binding.library_path())).llamakv_draw
+    except (binding.Unavailable, OSError, AttributeError):
+        return draw_in_numpy
+    compiled.restype, compiled.argtypes = c_int32, (c_void_p, c_int32, c_void_p, c_double)
+    address = ctypes.addressof
+
+    def draw(logits: Logits, chain: Chain, uniform: float) -> int:
+        first = c_char.from_buffer(logits.data)
+        token: int = compiled(address(first), len(logits), address(chain), uniform)
+        if token == _NO_MEMORY:
+            raise MemoryError
+        return token
+
+    return draw
