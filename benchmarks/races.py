@@ -51,9 +51,10 @@ _SERVERS = [Entry(SERVER, f"{_SLOTS} -no-kvu -fa {flash}") for flash in ("on", "
 _UNIFIED = Entry(SERVER, f"{_SLOTS} -kvu -fa on --no-cache-idle-slots")
 _SERIAL = [Entry(SERVER, f"{_ONE} -fa {flash}") for flash in ("on", "off")]
 _LLAMAS = [Entry(LLAMA, f'{{"flash_attn": {flash}}}') for flash in ("true", "false")]
-_FORK_ONE, _FORK_SLOTS = Entry(FORK, f"{_ONE} -rtr"), Entry(FORK, f"{_SLOTS} -rtr")
-_SINGLE = [*_SERVERS, *_LLAMAS, _FORK_ONE]
-_MANY = [*_SERVERS, _UNIFIED, *_LLAMAS, _FORK_ONE, _FORK_SLOTS]
+_FORKS = [Entry(FORK, f"{_ONE} -rtr -fa {flash}") for flash in ("on", "off")]
+_SINGLE = [*_SERVERS, *_LLAMAS, *_FORKS]
+# Behind one long prompt a shared pool only makes a server slower: it holds a copy for each slot.
+_MANY = [*_SINGLE, _UNIFIED, Entry(FORK, f"{_SLOTS} -rtr")]
 _NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n"
 _SPECULATING = [
     *(
@@ -82,7 +83,7 @@ _PEERS = (SERVER, LLAMA)
 def engine_races() -> list[Race]:
     """Scheduling and prefix sharing, on the real model."""
     defaults = (_DEFAULTS.column,)
-    single = [_NO_KERNELS, _DEFAULTS, *_SERIAL, *_LLAMAS, _FORK_ONE]
+    single = [_NO_KERNELS, _DEFAULTS, *_SERIAL, *_LLAMAS, *_FORKS]
     return [
         Race("One cold request", workloads.cold_request, _PLAIN, single, {defaults: 0.97}),
         Race("One long stream", workloads.long_stream, _PLAIN, single, {defaults: 0.97}),
@@ -90,7 +91,7 @@ def engine_races() -> list[Race]:
             "Eight callers, one new system prompt",
             workloads.shared_system,
             _PLAIN,
-            [*single, _UNIFIED],
+            single,
             {_PEERS: 1.4, defaults: 2},
         ),
         Race(
@@ -115,9 +116,10 @@ def kernel_races(*, real: bool, avx2: bool) -> list[Race]:
     races = [
         Race("Cold prefill", workloads.cold_prefill, _PLAIN, _SINGLE, targets(2.5, 2)),
         Race("Generating, deep", workloads.deep_stream, _PLAIN, _SINGLE, targets(1.6, 1.5)),
-        Race("Eight callers, deep", workloads.deep_callers, _PLAIN, _MANY, targets(3, 2.5)),
+        Race("Eight callers, deep", workloads.deep_callers, _PLAIN, _SINGLE, targets(3, 2.5)),
         Race("First token of a turn", workloads.next_turn, _PLAIN, _SINGLE, targets(3, 2.2), 3),
         Race("Eight short chats", workloads.short_chats, _PLAIN, _MANY, chats),
+        Race("Generating, shallow", workloads.shallow_stream, _PLAIN, _SINGLE, {_PEERS: 1}, 2),
     ]
     if real:
         editors = [_NO_DRAFTS, *_SPECULATING]

@@ -50,6 +50,11 @@ def long_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
     return _timed(runner, [texts.take(24, turn)], 512, stream=True)
 
 
+def shallow_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    return _timed(runner, [texts.take(1, turn)], 32)
+
+
 def shared_system(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
     return _timed(runner, _tails(texts, texts.take(1500, turn), 20, turn), 128)

@@ -8,7 +8,7 @@ from typing import Any
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
 from llamakv.native.kernels import Kernels
-from llamakv.native.kernels.packing import _shards
+from llamakv.native.kernels.packing import shards
 from llamakv.native.library import collect_errors, lib
 from llamakv.native.mapping import release_pages
 from llamakv.native.vocabulary import NativeVocabulary
@@ -35,7 +35,7 @@ class Model:
         wanted = config.kernels == "auto" and n_gpu_layers >= 0
         self.kernels = Kernels.create() if wanted else None
         self.pointer: Any = None
-        self._files = _shards(path)
+        self._files = shards(path)
         try:
             self.pointer = self._load(path, config, n_gpu_layers, monitor)
             self._check_generates(path)

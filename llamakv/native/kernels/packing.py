@@ -79,7 +79,7 @@ def _tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
     name = ggml_function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
     kind = ggml_function("gguf_get_tensor_type", c_int, c_void_p, c_int64)
     size = ggml_function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
-    for shard in _shards(path):
+    for shard in shards(path):
         # A bad file is for the model loader to report.
         if header := read(os.fsencode(shard), _GgufParams(no_alloc=True)):
             try:
@@ -89,7 +89,8 @@ def _tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
                 ggml_function("gguf_free", None, c_void_p)(header)
 
 
-def _shards(path: Path) -> list[Path]:
+def shards(path: Path) -> list[Path]:
+    """Every file of the model whose first file is `path`."""
     if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name):
         stem, total = split.groups()
         return [path.with_name(f"{stem}-{i + 1:05}-of-{total}.gguf") for i in range(int(total))]
