@@ -198,7 +198,7 @@ class Server:
         raise RuntimeError(f"The server did not start:\n{log}")
 
     def _send(self, path: str, body: dict[str, Any] | None) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=900)
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=400)
         connection.request(
             "GET" if body is None else "POST", path, None if body is None else json.dumps(body)
         )

@@ -52,7 +52,7 @@ def long_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
 
 def shallow_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
-    return _timed(runner, [texts.take(1, turn)], 32)
+    return _timed(runner, [texts.take(2, turn)], 32)
 
 
 def shared_system(runner: Runner, texts: Texts, turn: int) -> Sample:

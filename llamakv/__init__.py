@@ -13,44 +13,69 @@ from llamakv.errors import (
     LlamaKVError,
     ModelError,
     Stage,
+    StorageError,
     WorkerError,
 )
-from llamakv.events import Done, Event, Text
+from llamakv.events import Done, Event, Sentence, Text
 from llamakv.options import LogitsProcessor, RequestOptions
 from llamakv.progress import Progress
 from llamakv.prompt.messages import Message
 from llamakv.results import CacheReport, FinishReason, Logprob, Result, Timings, Usage
-from llamakv.stats import Health, RequestStats, Stats
+from llamakv.stats import Health, RequestStats, Stats, TierStats
+from llamakv.store import Chunk, Store
+from llamakv.view import Policy, Span, View
 
 if TYPE_CHECKING:
-    from llamakv.api.blocking import BlockingEngine, BlockingReply
+    from llamakv.api.blocking import (
+        BlockingConversation,
+        BlockingDocuments,
+        BlockingEngine,
+        BlockingReply,
+    )
+    from llamakv.api.conversation import Conversation
+    from llamakv.api.documents import Documents
     from llamakv.api.engine import Engine
     from llamakv.api.reply import Reply
+    from llamakv.cache.policies import RKV, DropMiddle, DropOldTurns, KeyDiff, SlidingWindow, SnapKV
 else:
     # These bring in numpy and Jinja, which `llamakv --help` should not wait for.
     _LATE = {
-        "BlockingEngine": "blocking",
-        "BlockingReply": "blocking",
-        "Engine": "engine",
-        "Reply": "reply",
+        name: module
+        for module, names in {
+            "api.blocking": "BlockingConversation BlockingDocuments BlockingEngine BlockingReply",
+            "api.conversation": "Conversation",
+            "api.documents": "Documents",
+            "api.engine": "Engine",
+            "api.reply": "Reply",
+            "cache.policies": "DropMiddle DropOldTurns KeyDiff RKV SlidingWindow SnapKV",
+        }.items()
+        for name in names.split()
     }
 
     def __getattr__(name):
         if name not in _LATE:
             raise AttributeError(f"module 'llamakv' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"llamakv.api.{_LATE[name]}"), name)
+        return getattr(importlib.import_module(f"llamakv.{_LATE[name]}"), name)
 
     def __dir__():
         return sorted({*globals(), *_LATE})
 
 
 __all__ = [
+    "RKV",
+    "BlockingConversation",
+    "BlockingDocuments",
     "BlockingEngine",
     "BlockingReply",
     "BusyError",
     "CacheReport",
+    "Chunk",
     "ContextOverflowError",
+    "Conversation",
+    "Documents",
     "Done",
+    "DropMiddle",
+    "DropOldTurns",
     "Engine",
     "EngineClosedError",
     "EngineConfig",
@@ -59,21 +84,31 @@ __all__ = [
     "FinishReason",
     "Health",
     "InvalidRequestError",
+    "KeyDiff",
     "LlamaKVError",
     "LogitsProcessor",
     "Logprob",
     "Message",
     "ModelError",
+    "Policy",
     "Progress",
     "Reply",
     "RequestOptions",
     "RequestStats",
     "Result",
+    "Sentence",
+    "SlidingWindow",
+    "SnapKV",
+    "Span",
     "Stage",
     "Stats",
+    "StorageError",
+    "Store",
     "Text",
+    "TierStats",
     "Timings",
     "Usage",
+    "View",
     "WorkerError",
 ]
 

@@ -2,15 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from llamakv.errors import InvalidRequestError
 from llamakv.options import RequestOptions, check_options, explain
+from llamakv.store import Store
 
 RopeScaling = Literal["none", "linear", "yarn", "longrope"]
 _ROPE_SCALING_NUMBERS = {-1: None, 0: "none", 1: "linear", 2: "yarn", 3: "longrope"}
+KvType = Literal["f16", "q8_0", "q4_0"]
+_MOST_BYTES = 1 << 60
 _Share = Annotated[float, Field(ge=0)]
 
 
@@ -18,19 +30,23 @@ class EngineConfig(BaseModel):
     """Every engine option. None picks a value that fits the model and the machine."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        use_attribute_docstrings=True,
     )
 
     n_ctx: int | None = Field(default=None, ge=0, le=1 << 24)
     """KV cells shared by all requests. 0 is the model's context; default is that, up to 16,384."""
-    parallel: int | None = Field(default=None, ge=1, le=256)
+    parallel: int | None = Field(default=None, ge=1, le=255)
     """The most requests that run together. Default 16, or 4 for a recurrent or hybrid model."""
     max_queue: int = Field(default=1024, ge=0)
     """The most requests that wait. One more raises BusyError."""
     n_batch: int = Field(default=512, ge=1, le=1 << 16)
     """The most tokens in one step."""
-    n_seq_max: int | None = Field(default=None, ge=1, le=256)
-    """The most running and cached sequences. Default 64, or 8 for a recurrent or hybrid model."""
+    n_seq_max: int | None = Field(default=None, ge=1, le=255)
+    """The most running and cached sequences. Default 64; sliding window 32; recurrent 12."""
     n_threads: int | None = Field(default=None, ge=1, le=512)
     """CPU threads. Default: the physical cores that this process may use."""
     n_gpu_layers: int | None = Field(default=None, ge=-1, le=(1 << 31) - 1)
@@ -65,6 +81,22 @@ class EngineConfig(BaseModel):
     """Draft tokens and verify them in one step, whenever that is measured to pay."""
     draft_model: str | None = None
     """A small model with the same vocabulary, to draft with."""
+    kv_type: KvType = "f16"
+    """How the KV pool and the tiers hold keys and values. q8_0 takes about half the bytes."""
+    cache_ram_size: ByteSize | None = Field(default=None, le=_MOST_BYTES)
+    """RAM for what leaves the pool, such as 2GB, or 0. Default: a quarter of the free, to 4GiB."""
+    cache_dir: Path | None = None
+    """A folder to keep KV in, across restarts. Processes may share it."""
+    cache_dir_size: ByteSize = Field(default=ByteSize(8 << 30), le=_MOST_BYTES)
+    """The most that the folder holds, such as 20GB. 0 turns it off."""
+    cache_url: str | None = Field(default=None, repr=False)
+    """A Valkey server to keep KV on, across machines: valkey://host:port/0."""
+    cache_url_size: ByteSize = Field(default=ByteSize(8 << 30), ge=1, le=_MOST_BYTES)
+    """The most that the server holds."""
+    cache_store: Store | None = None
+    """A store of your own, as the last tier."""
+    cache_secret: str | None = Field(default=None, repr=False)
+    """Signs what goes to cache_url and cache_store. Engines share KV if they share this."""
     defaults: dict[str, Any] = Field(default_factory=dict)
     """Request options for every request that does not set them."""
 
@@ -72,6 +104,27 @@ class EngineConfig(BaseModel):
     @classmethod
     def _check_defaults(cls, value: Any) -> Any:
         return check_options(value) if isinstance(value, Mapping) else value or {}
+
+    @field_validator("cache_dir", mode="before")
+    @classmethod
+    def _check_folder(cls, value: Any) -> Any:
+        if isinstance(value, str) and (not value or "://" in value or "\0" in value):
+            raise ValueError("cache_dir must be a folder's path. A server goes in cache_url.")
+        return value
+
+    @field_validator("cache_secret", mode="before")
+    @classmethod
+    def _check_secret(cls, value: Any) -> Any:
+        if value is not None and not (isinstance(value, str) and len(value) >= 16):
+            raise ValueError("cache_secret must be text of 16 characters or more. Make it random.")
+        return value
+
+    @field_validator("cache_store")
+    @classmethod
+    def _check_store_name(cls, store: Store | None) -> Store | None:
+        if store is not None and store.name in ("pool", "ram", "disk", "valkey", "file"):
+            raise ValueError(f"cache_store is named {store.name!r}, like a built-in. Rename it.")
+        return store
 
     @field_validator("draft_model", mode="before")
     @classmethod
@@ -123,6 +176,14 @@ class EngineOptions(TypedDict, total=False):
     kernels: Literal["auto", "llama.cpp"]
     speculation: bool
     draft_model: str | PathLike[str] | None
+    kv_type: KvType
+    cache_ram_size: int | str | None
+    cache_dir: str | PathLike[str] | None
+    cache_dir_size: int | str
+    cache_url: str | None
+    cache_url_size: int | str
+    cache_store: Store | None
+    cache_secret: str | None
     defaults: RequestOptions | None
 
 

@@ -30,6 +30,10 @@ class BusyError(LlamaKVError):
     """The engine cannot take this request now. It may be sent again later."""
 
 
+class StorageError(LlamaKVError):
+    """A saved file or a tier could not be used, where computing again is no remedy."""
+
+
 class WorkerError(LlamaKVError):
     """Generation failed. `__cause__` holds the original exception."""
 

@@ -24,4 +24,16 @@ class Done:
     result: Result
 
 
+@dataclass(frozen=True, slots=True)
+class Sentence:
+    """`result.text[start:end]`, without the whitespace around it."""
+
+    text: str
+    start: int
+    end: int
+
+    def __str__(self) -> str:
+        return self.text
+
+
 Event = Text | Done

@@ -4,6 +4,8 @@ import difflib
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
+from inspect import iscoroutinefunction
 from types import EllipsisType
 from typing import Annotated, Any
 
@@ -11,6 +13,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_confi
 from typing_extensions import TypedDict
 
 from llamakv.errors import InvalidRequestError
+from llamakv.view import Policy
 
 LogitsProcessor = Callable[[Any, Any], Any]
 """Takes numpy arrays of all token ids so far and of the next token's logits. Returns logits."""
@@ -52,6 +55,8 @@ class RequestOptions(TypedDict, total=False):
     cache: bool | None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None
     explain_cache: bool | None
+    max_context: Annotated[int, Field(ge=8)] | None
+    overflow: Policy | None
     priority: int | None
     cancel_event: threading.Event | None
 
@@ -87,8 +92,12 @@ class Settings:
     cache: bool = True
     cache_salt: str | None = None
     explain_cache: bool = False
+    max_context: int | None = None
+    overflow: Policy | None = None
     priority: int = 0
     cancel_event: threading.Event | None = None
+    now: datetime | None = None
+    """The time that the template sees. A conversation keeps its own, or midnight would miss."""
 
 
 _adapter = TypeAdapter(RequestOptions)
@@ -103,6 +112,10 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     checked: dict[str, Any] = {name: value for name, value in valid.items() if value is not None}
     if (stop := checked.get("stop")) is not None:
         checked["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
+    if isinstance(policy := checked.get("overflow"), type) or iscoroutinefunction(policy):
+        raise InvalidRequestError(
+            "overflow takes a policy, as in DropOldTurns(), or a plain `def`."
+        )
     return checked
 
 

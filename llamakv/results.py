@@ -13,6 +13,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    dropped_tokens: int = 0
+    """Tokens that the overflow policy removed during this request."""
 
     @property
     def total_tokens(self) -> int:
@@ -44,14 +46,14 @@ class Logprob:
 class CacheReport:
     """Why a prompt hit or missed the cache."""
 
-    tier: Literal["pool"] | None
-    """Where the cached tokens came from. None if there were none."""
+    tier: str | None
+    """Where most cached tokens came from: `pool`, `ram`, `disk`, `valkey`, or a store's name."""
     matched_tokens: int
     """The position at which the prompt left the nearest cached one under the same salt."""
     prompt_text: str | None = None
     """How this prompt goes on from there. Only with `explain_cache=True`."""
     cached_text: str | None = None
-    """How the cached one goes on from there. Only with `explain_cache=True`."""
+    """How the cached one goes on, if it is in the pool. Only with `explain_cache=True`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

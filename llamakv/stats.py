@@ -13,7 +13,22 @@ class RequestStats:
     id: str
     state: RequestState
     prompt_tokens: int
+    prefilled_tokens: int
+    """How many of the prompt's tokens are cached or computed by now."""
     completion_tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TierStats:
+    """One place that holds KV."""
+
+    hits: int
+    """Finished requests that took tokens from it."""
+    tokens_saved: int
+    bytes: int
+    """What it held when this engine last wrote to it. A shared tier counts every engine's."""
+    faults: int
+    """Failed calls and damaged chunks."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +48,8 @@ class Stats:
     requests: tuple[RequestStats, ...]
     used_cells: int
     used_sequences: int
+    tiers: dict[str, TierStats]
+    """By name, fastest first: `pool`, then those in use of `ram`, `disk` and `valkey`."""
 
     prompt_tokens: int
     cached_tokens: int

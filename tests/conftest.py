@@ -6,6 +6,7 @@ import functools
 import pytest
 from hypothesis import settings
 
+from benchmarks.valkey_server import Valkey
 from llamakv import BlockingEngine
 from llamakv.models import resolve
 from llamakv.progress import LoadMonitor
@@ -14,6 +15,13 @@ from tests.tiny_models import write_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_caches(tmp_path, monkeypatch):
+    """Keep the command line's disk cache, and the signing secret, out of the user's folders."""
+    monkeypatch.setenv("LLAMAKV_CACHE_DIR", str(tmp_path / "default-cache"))
+    monkeypatch.setenv("LLAMAKV_CACHE_SECRET", "a secret for the tests")
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -35,6 +43,19 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_model():
     return resolve(REAL_MODEL, LoadMonitor(REAL_MODEL))
+
+
+@pytest.fixture(scope="session")
+def valkey_server(tmp_path_factory):
+    with Valkey(tmp_path_factory.mktemp("valkey")) as server:
+        yield server
+
+
+@pytest.fixture
+def valkey(valkey_server):
+    """A real, empty Valkey server."""
+    valkey_server.client.flushall()
+    return valkey_server
 
 
 @pytest.fixture

@@ -1,17 +1,22 @@
 """A memory and a vocabulary with no model behind them, for the logic that needs none."""
 
 import itertools
+import marshal
 from typing import ClassVar
 
 import numpy as np
 
 from llamakv.cache.pool import Pool
+from llamakv.cache.tiers.ram import RamStore
+from llamakv.cache.tiers.tier import Tier
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
+from llamakv.worker.errands import Errands
 from llamakv.worker.generation import Generation
 from llamakv.worker.request import Request
 from llamakv.worker.scheduler import Scheduler
 from llamakv.worker.stepper import Stepper
+from llamakv.worker.tiering.tiers import Tiers
 
 SIZE = 4
 
@@ -36,6 +41,7 @@ class FakeContext:
 
     def __init__(self, capacity, can_roll_back=True):
         self.capacity, self.can_roll_back = capacity, can_roll_back
+        self.memory = self
         self.cells = {}
         self.steps = []
         self.outcome = None
@@ -58,6 +64,24 @@ class FakeContext:
     def truncate(self, sequence_id, length):
         assert not length or self.can_resume(sequence_id, length)
         self.cells[sequence_id] = self.cells.get(sequence_id, [])[:length]
+
+    def limit(self, start, end):
+        return min(end, start + 7)
+
+    def save_cells(self, sequence_id, start, end):
+        return marshal.dumps((start, [token for _, token in self.cells[sequence_id][start:end]]))
+
+    def save_checkpoint(self, sequence_id):
+        return marshal.dumps((None, [token for _, token in self.cells[sequence_id]]))
+
+    def load(self, sequence_id, state, start, end):
+        (first, tokens), cells = marshal.loads(state), self.cells.setdefault(sequence_id, [])
+        if first is None:
+            assert tokens == [token for _, token in cells], "the checkpoint is of other tokens"
+            return
+        assert first <= start == len(cells)
+        assert self.used_cells() + len(tokens) <= self.capacity, "there is no room to load"
+        cells += [(next(self._numbers), token) for token in tokens[start - first : end - first]]
 
     def interrupt(self, on=True):
         pass
@@ -93,10 +117,15 @@ class FakeVocabulary:
 class Rig:
     """The real pool, scheduler and stepper on a fake context, stepped by hand."""
 
-    def __init__(self, cells=4096, sequences=8, parallel=4, n_batch=64, can_roll_back=True):
+    def __init__(self, cells=4096, sequences=8, parallel=4, n_batch=64, can_roll_back=True, ram=0):
         self.context = FakeContext(cells, can_roll_back)
         self.pool = Pool(self.context, cells, sequences)
-        self.scheduler = Scheduler(self.pool, parallel, n_batch)
+        tier = Tier(RamStore(ram), bytes(32), checkpoints=not can_roll_back, sealed=False)
+        self.tiers = Tiers(self.pool, self.context, tier if ram else None, [], lambda: None)
+        self.scheduler = Scheduler(
+            self.pool, self.tiers, Errands(lambda: None), None, parallel, n_batch
+        )
+        self.faults = lambda: tier.faults
         self.scheduler.budget.learn = lambda *_: None
         self.stepper = Stepper(self.context, self.scheduler, None)
 
@@ -106,12 +135,15 @@ class Rig:
         generation = Generation(
             request.settings, FakeVocabulary(), request.feed, room=room, strip=False
         )
-        request.prepare(Prompt(list(prompt)), generation)
+        request.prepare(
+            Prompt(list(prompt), stops=None if self.context.can_roll_back else ()), generation
+        )
         self.scheduler.waiting.append(request)
         return request
 
     def step(self):
-        busy = self.stepper.step()
+        busy = self.stepper.step() | self.tiers.save() | bool(self.scheduler.running)
+        assert not self.faults()
         self.pool.check()
         assert self.pool.used_cells == self.context.used_cells()
         return busy

@@ -43,8 +43,9 @@ _WIDTH = _HEAD = _HIDDEN = 64
 def write_tiny(
     kind, path, *, chat_template=CHATML, add_bos=False, context_length=2048, metadata=None
 ):
-    """Write a model of one of the `KINDS`. `metadata` adds or replaces GGUF keys."""
-    weights = _Weights()
+    """Write a model of one of the `KINDS` or `_POSITIONS`. `metadata` adds or replaces keys."""
+    weights, build = _Weights(), (_BUILDERS | _POSITIONS)[kind]
+    kind = "llama" if kind == "longrope" else kind
     # Small embeddings leave the logits to the layers, and so to the context.
     weights.normal("token_embd.weight", (len(TOKENS), _WIDTH), 0.5)
     weights.matrix("output", len(TOKENS), _WIDTH, gain=2)
@@ -58,7 +59,7 @@ def write_tiny(
         "attention.key_length": _HEAD,
         "attention.value_length": _HEAD,
         "attention.layer_norm_rms_epsilon": 1e-5,
-    } | _BUILDERS[kind](weights)
+    } | build(weights)
 
     types = gguf.TokenType
     keys = {f"{kind}.{key}": value for key, value in settings.items()} | {
@@ -78,7 +79,7 @@ def write_tiny(
         keys["tokenizer.chat_template"] = chat_template
 
     writer = gguf.GGUFWriter(path, kind)
-    for key, value in (keys | (metadata or {})).items():
+    for key, value in (keys | dict(metadata or {})).items():
         if type(value) is int and value >= 0 and not key.startswith("general.sampling."):
             writer.add_uint32(key, value)
         else:
@@ -213,4 +214,32 @@ def _qwen35(weights):
     }
 
 
+def _longrope(weights):
+    for name, most in (("short", 2), ("long", 30)):
+        weights.fill(f"rope_factors_{name}.weight", _HEAD // 2, np.linspace(1, most, _HEAD // 2))
+    scaling = {"rope.scaling.type": "longrope", "rope.scaling.original_context_length": 512}
+    return _llama(weights) | scaling | {"rope.scaling.attn_factor": 1.2}
+
+
+def _stablelm(weights):
+    """Only a quarter of each head turns, in halves."""
+    for name in ("output_norm", "blk.0.attn_norm", "blk.1.attn_norm"):
+        weights.fill(f"{name}.bias", _WIDTH, 0)
+    return _llama(weights) | {"rope.dimension_count": 16, "attention.layer_norm_epsilon": 1e-5}
+
+
+def _gpt2(weights):
+    """Positions are learnt, and added to the embeddings."""
+    weights.normal("position_embd.weight", (2048, _WIDTH), 0.5)
+    for name in ("attn_norm", "ffn_norm"):
+        weights.norm(f"blk.0.{name}")
+    for name, times in (("attn_qkv", 3), ("attn_output", 1), ("ffn_up", 1), ("ffn_down", 1)):
+        weights.matrix(f"blk.0.{name}", times * _WIDTH, _WIDTH)
+    for name, tensor in list(weights.tensors.items()):
+        if name.startswith(("blk", "output_norm")):
+            weights.fill(name.replace("weight", "bias"), len(tensor), 0)
+    return {"block_count": 1, "attention.layer_norm_epsilon": 1e-5}
+
+
+_POSITIONS = {"longrope": _longrope, "stablelm": _stablelm, "gpt2": _gpt2}
 _BUILDERS = dict(zip(KINDS, (_llama, _gemma3, _mamba, _lfm2, _qwen35), strict=True))

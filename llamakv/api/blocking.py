@@ -1,20 +1,24 @@
 """The same engine for code with no event loop, and for notebooks."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack
 
+from llamakv.api.conversation import Conversation
+from llamakv.api.documents import Documents
 from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
 from llamakv.api.waiting import block
 from llamakv.config import EngineConfig, EngineOptions
-from llamakv.events import Event
+from llamakv.events import Event, Sentence
 from llamakv.progress import Progress
+from llamakv.prompt.messages import Message
 from llamakv.results import Result
 from llamakv.stats import Health, Stats
 
 P = ParamSpec("P")
 T = TypeVar("T")
+U = TypeVar("U")
 Arguments = TypeVarTuple("Arguments")
 
 
@@ -38,6 +42,12 @@ class BlockingReply:
 
     def cancel(self) -> None:
         self._reply.cancel()
+
+    def truncate(self, characters: int) -> None:
+        self._reply.truncate(characters)
+
+    def sentences(self, *, first_clause: bool = False, language: str = "en") -> Iterator[Sentence]:
+        return _Iterator(self._reply.sentences(first_clause=first_clause, language=language))
 
     def result(self) -> Result:
         return block(self._reply.result())
@@ -74,33 +84,100 @@ class _Iterator(Generic[T]):
         return item
 
 
+class _Blocking:
+    """Wraps an object of the async API."""
+
+    _inner: Any
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+
 def _like(original: Callable[..., Any], method: T) -> T:
-    """Give a method the name, documentation and signature of `Engine`'s."""
+    """Give a method the name, documentation and signature of the async one."""
     for name in ("__name__", "__doc__"):
         setattr(method, name, getattr(original, name))
     setattr(method, "__wrapped__", original)  # noqa: B010
     return method
 
 
-def _replying(
-    original: Callable[Concatenate[Engine, P], Reply],
-) -> Callable[Concatenate["BlockingEngine", P], BlockingReply]:
-    def method(self: "BlockingEngine", /, *args: P.args, **kwargs: P.kwargs) -> BlockingReply:
-        return BlockingReply(original(self._engine, *args, **kwargs))
+def _calling(
+    original: Callable[Concatenate[Any, P], T], wrap: Callable[[T], U]
+) -> Callable[Concatenate[Any, P], U]:
+    def method(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(original(self._inner, *args, **kwargs))
 
     return _like(original, method)
+
+
+def _plain(original: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    return _calling(original, lambda result: result)
 
 
 def _waiting(
-    original: Callable[Concatenate[Engine, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["BlockingEngine", P], T]:
-    def method(self: "BlockingEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return block(original(self._engine, *args, **kwargs))
-
-    return _like(original, method)
+    original: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return _calling(original, block)
 
 
-class BlockingEngine:
+class BlockingConversation(_Blocking):
+    """A `Conversation` whose methods block."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._inner: Conversation = conversation
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return self._inner.messages
+
+    @messages.setter
+    def messages(self, messages: Sequence[Message]) -> None:
+        self._inner.messages = messages
+
+    @property
+    def token_count(self) -> int:
+        return self._inner.token_count
+
+    def fork(self) -> Self:
+        return type(self)(self._inner.fork())
+
+    send = _calling(Conversation.send, BlockingReply)
+    resume = _calling(Conversation.resume, BlockingReply)
+    warm = _plain(Conversation.warm)
+    rewind = _plain(Conversation.rewind)
+    reset = _plain(Conversation.reset)
+    compact = _waiting(Conversation.compact)
+    save = _waiting(Conversation.save)
+
+
+class BlockingDocuments(_Blocking):
+    """`Documents` whose methods block."""
+
+    def __init__(self, documents: Documents) -> None:
+        self._inner: Documents = documents
+        self.path, self.rebuilt = documents.path, documents.rebuilt
+
+    @property
+    def names(self) -> list[str]:
+        return self._inner.names
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return self._inner.texts
+
+    @property
+    def token_count(self) -> int:
+        return self._inner.token_count
+
+    add = _waiting(Documents.add)
+    remove = _waiting(Documents.remove)
+    sync = _waiting(Documents.sync)
+    save = _waiting(Documents.save)
+    ask = _calling(Documents.ask, BlockingReply)
+    conversation = _calling(Documents.conversation, BlockingConversation)
+
+
+class BlockingEngine(_Blocking):
     """An `Engine` whose methods block. It loads the model at once, and threads may share it."""
 
     def __init__(
@@ -111,27 +188,34 @@ class BlockingEngine:
         on_progress: Callable[[Progress], object] | None = None,
         **options: Unpack[EngineOptions],
     ) -> None:
-        self._engine = block(Engine.open(model, config=config, on_progress=on_progress, **options))
-        self.config = self._engine.config
+        self._inner: Engine = block(
+            Engine.open(model, config=config, on_progress=on_progress, **options)
+        )
+        self.config = self._inner.config
 
-    chat = _replying(Engine.chat)
-    complete = _replying(Engine.complete)
-    prefill = _replying(Engine.prefill)
+    chat = _calling(Engine.chat, BlockingReply)
+    complete = _calling(Engine.complete, BlockingReply)
+    prefill = _calling(Engine.prefill, BlockingReply)
+    conversation = _calling(Engine.conversation, BlockingConversation)
+    load_conversation = _calling(
+        Engine.load_conversation, lambda work: BlockingConversation(block(work))
+    )
+    documents = _calling(Engine.documents, lambda work: BlockingDocuments(block(work)))
     tokenize = _waiting(Engine.tokenize)
     detokenize = _waiting(Engine.detokenize)
     reset = _waiting(Engine.reset)
 
     def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        return block(self._engine.run(function, *arguments))
+        return block(self._inner.run(function, *arguments))
 
     def stats(self) -> Stats:
-        return self._engine.stats()
+        return self._inner.stats()
 
     def health(self) -> Health:
-        return self._engine.health()
+        return self._inner.health()
 
     def close(self) -> None:
-        block(self._engine.aclose())
+        block(self._inner.aclose())
 
     def __enter__(self) -> Self:
         return self

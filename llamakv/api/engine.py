@@ -3,21 +3,22 @@
 import functools
 import inspect
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
+from llamakv.api.conversation import Conversation, checked_entries
+from llamakv.api.documents import Documents
+from llamakv.api.handle import Handle
 from llamakv.api.reply import Reply
 from llamakv.api.waiting import result_of
 from llamakv.config import EngineConfig, EngineOptions, make_config
 from llamakv.errors import InvalidRequestError
 from llamakv.options import CHAT_ONLY, RequestOptions, Scope, Settings, check_options
 from llamakv.progress import LoadMonitor, Progress
-from llamakv.prompt.builder import Prompt
 from llamakv.prompt.messages import Message, has_system, snapshot
 from llamakv.stats import Health, Stats
-from llamakv.worker.commands import Call, Reset
+from llamakv.worker.commands import Reset
 from llamakv.worker.request import Request
 from llamakv.worker.worker import Worker
 
@@ -47,8 +48,7 @@ class Engine:
             _check_plain_function("on_progress", on_progress)
         self.config = make_config(config, options)
         self._worker = Worker(model, self.config, LoadMonitor(os.fspath(model), on_progress))
-        # At exit the worker module closes engines itself, and waits for them.
-        weakref.finalize(self, self._worker.stop).atexit = False
+        self._handle = Handle(self._worker)
 
     @classmethod
     async def open(
@@ -84,7 +84,7 @@ class Engine:
 
     def chat(self, messages: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
         """Answer a user's text, or OpenAI-shaped messages, through the model's chat template."""
-        return self._chat(messages, options, self._settings(options))
+        return self._chat(messages, options, self._handle.settings(options))
 
     def complete(
         self,
@@ -99,7 +99,9 @@ class Engine:
             raise InvalidRequestError(
                 "complete() takes text or token ids. Give messages to chat()."
             )
-        return self._complete(prompt, options, self._settings(options), add_bos, parse_special)
+        return self._complete(
+            prompt, options, self._handle.settings(options), add_bos, parse_special
+        )
 
     def prefill(
         self,
@@ -110,7 +112,7 @@ class Engine:
         **options: Unpack[RequestOptions],
     ) -> Reply:
         """Compute a prompt into the cache: messages as `chat` would, text or ids as `complete`."""
-        settings = replace(self._settings(options), max_tokens=0)
+        settings = replace(self._handle.settings(options), max_tokens=0)
         if not settings.cache:
             raise InvalidRequestError("A prefill with cache=False keeps nothing. Pass cache=True.")
         given: Any = prompt
@@ -122,36 +124,66 @@ class Engine:
             return self._chat(given, options, settings)
         return self._complete(given, options, settings, add_bos, parse_special)
 
+    def conversation(
+        self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
+    ) -> Conversation:
+        """A chat that keeps its own history. The options apply to each of its turns."""
+        system, entries = self._handle.settings(options).system, checked_entries(messages)
+        if has_system([entry.message for entry in entries[:1]]):
+            _check_one_system(options)
+        elif system is not None:
+            entries[:0] = checked_entries([{"role": "system", "content": system}])
+        own = {name: value for name, value in check_options(options).items() if name != "system"}
+        return Conversation(self._handle, own, entries=entries)
+
+    async def load_conversation(
+        self, path: str | os.PathLike[str], **options: Unpack[RequestOptions]
+    ) -> Conversation:
+        """A saved conversation, with any model. The options override those that were saved."""
+        if options.get("system") is not None:
+            raise InvalidRequestError("A conversation keeps its system text. Edit chat.messages.")
+        return await Conversation._load(self._handle, path, check_options(options))
+
+    async def documents(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        create: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> Documents:
+        """The set of texts saved at `path`, or a new one. The options apply to each question."""
+        return await Documents._open(self._handle, path, create, check_options(options))
+
     async def tokenize(
         self, text: str, *, add_bos: bool = True, parse_special: bool = True
     ) -> list[int]:
         """The ids that `complete` would use for this text."""
         if not isinstance(text, str):
             raise InvalidRequestError(f"tokenize takes a string, not {type(text).__name__}.")
-        encode = self._ready().session.prompts.tokenizer.encode
+        encode = self._handle.session.prompts.tokenizer.encode
         job = functools.partial(encode, text, add_bos=add_bos, parse_special=parse_special)
-        return await _call(self._worker.intake.aside, job)
+        return await self._handle.aside(job)
 
     async def detokenize(self, tokens: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        decode = self._ready().session.prompts.tokenizer.decode
+        decode = self._handle.session.prompts.tokenizer.decode
         job = functools.partial(decode, _ids(tokens), skip_special_tokens=skip_special_tokens)
-        return await _call(self._worker.intake.aside, job)
+        return await self._handle.aside(job)
 
     async def reset(self, *, cache_salt: Scope = ...) -> None:
-        """Forget everything cached, or one salt's part. None names the requests with no salt.
+        """Clear the pool and RAM, or one salt from every tier. None names requests with no salt.
 
-        Earlier requests still finish, and keep nothing. Later ones start from an empty cache.
+        Earlier requests still finish, and keep nothing. Later ones find nothing that was cleared.
         """
         if cache_salt is not ...:
             check_options({"cache_salt": cache_salt})
         command = Reset(cache_salt)
-        self._ready().intake.control(command)
+        self._handle.intake.control(command)
         await result_of(command.done)
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Call a function on the worker thread. No token is generated while it runs."""
         _check_plain_function("The function given to run()", function)
-        return await _call(self._ready().intake.control, lambda: function(*arguments))
+        return await self._handle.on_worker(lambda: function(*arguments))
 
     def stats(self) -> Stats:
         """Totals, and the requests that are queued or running. Also works after closing."""
@@ -162,26 +194,14 @@ class Engine:
     def health(self) -> Health:
         return self._worker.health
 
-    def _ready(self) -> Worker:
-        if not self._worker.health.ok:
-            raise self._worker.refusal()
-        return self._worker
-
-    def _settings(self, options: RequestOptions) -> Settings:
-        defaults, own = self._ready().session.defaults, check_options(options)
-        kwargs = {**defaults.get("chat_template_kwargs", {}), **own.get("chat_template_kwargs", {})}
-        return Settings(**{**defaults, **own, "chat_template_kwargs": snapshot(kwargs)})
-
     def _chat(
         self, prompt: str | Sequence[Message], options: RequestOptions, settings: Settings
     ) -> Reply:
         messages = snapshot(prompt)
-        if options.get("system") is not None and has_system(messages):
-            raise InvalidRequestError(
-                "The messages start with a system message, and system= gives another. Pass one."
-            )
+        if has_system(messages):
+            _check_one_system(options)
         build = functools.partial(self._worker.session.prompts.chat, messages, settings)
-        return self._submit(Request(settings, chat=True), build)
+        return self._handle.submit(Request(settings, chat=True), build)
 
     def _complete(
         self,
@@ -204,11 +224,14 @@ class Engine:
             add_bos=add_bos,
             parse_special=parse_special,
         )
-        return self._submit(Request(settings, chat=False), build)
+        return self._handle.submit(Request(settings, chat=False), build)
 
-    def _submit(self, request: Request, build: Callable[[], Prompt]) -> Reply:
-        self._worker.intake.submit(request, build)
-        return Reply(request, self._worker, self)
+
+def _check_one_system(options: RequestOptions) -> None:
+    if options.get("system") is not None:
+        raise InvalidRequestError(
+            "The messages start with a system message, and system= gives another. Pass one."
+        )
 
 
 def _is_messages(prompt: object) -> bool:
@@ -224,13 +247,3 @@ def _ids(tokens: Iterable[int]) -> list[int]:
 def _check_plain_function(name: str, function: object) -> None:
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise InvalidRequestError(f"{name} runs on the worker thread. Pass a plain `def` function.")
-
-
-async def _call(send: Callable[[Call], None], function: Callable[[], T]) -> T:
-    call = Call(function)
-    send(call)
-    try:
-        result: T = await result_of(call.done)
-    finally:
-        call.done.cancel()
-    return result

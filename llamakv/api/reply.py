@@ -1,11 +1,15 @@
 """The one handle for anything that is being generated."""
 
 import math
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator
+from numbers import Integral
 from typing import Any, Generic, Self, TypeVar
 
 from llamakv.api.waiting import raise_if_cancelled, result_of, wait
-from llamakv.events import Event, Text
+from llamakv.errors import InvalidRequestError
+from llamakv.events import Event, Sentence, Text
+from llamakv.output.sentences import Sentences
 from llamakv.results import Result
 from llamakv.worker.request import Request
 from llamakv.worker.worker import Worker
@@ -20,7 +24,14 @@ class Reply:
     leaving `async with reply`, by cancelling a task that waits on it, and by dropping it.
     """
 
-    def __init__(self, request: Request, worker: Worker, owner: object) -> None:
+    def __init__(
+        self,
+        request: Request,
+        worker: Worker,
+        owner: object,
+        on_truncate: Callable[[int], None] | None = None,
+    ) -> None:
+        self._on_truncate = on_truncate
         self._request, self._feed, self._worker = request, request.feed, worker
         # An engine that is dropped closes, so an unfinished request holds on to it.
         held = [owner]
@@ -41,18 +52,40 @@ class Reply:
 
     def cancel(self) -> None:
         """Stop, from any thread. The result then holds what was generated."""
-        if not self._feed.outcome.done():
-            self._worker.cancel(self._request)
+        self._worker.cancel(self._request)
+
+    def truncate(self, characters: int) -> None:
+        """Cancel, and leave only the first characters of the text in the conversation's history.
+
+        It may be called from any thread, at any time, also after the reply has finished.
+        """
+        if not isinstance(characters, Integral) or characters < 0:
+            raise InvalidRequestError(f"truncate() got {characters!r}. Pass a count, from 0 up.")
+        self.cancel()
+        if self._on_truncate is not None:
+            self._on_truncate(int(characters))
 
     async def result(self) -> Result:
         """The whole result, however much has been iterated."""
         reader = object()
         self._move(reader, math.inf)
         try:
-            return await result_of(self._feed.outcome)
+            result = await result_of(self._feed.outcome)
         except BaseException:
             self.cancel()
             raise
+        if not self._request.cancel_requested:
+            self._feed.deliver(len(result.text))
+        return result
+
+    def sentences(
+        self, *, first_clause: bool = False, language: str = "en"
+    ) -> AsyncIterator[Sentence]:
+        """Each sentence as soon as it is complete, and nothing more after a cancel.
+
+        `first_clause` lets the first one end at a comma, so that speech can start sooner.
+        """
+        return _Sentences(self, Sentences(str(language), first_clause=first_clause))
 
     def events(self) -> AsyncIterator[Event]:
         """Every event from the beginning: `Text` with its token ids, and `Done` last."""
@@ -99,9 +132,10 @@ class _View(Generic[T]):
 
     def __init__(self, reply: Reply, select: Callable[[Event], T | None]) -> None:
         self._reply, self._select = reply, select
-        self._position = 0
+        self._position = self._characters = 0
         self._reader = object()
         reply._move(self._reader, 0)
+        reply._feed.deliver(0)
 
     def __aiter__(self) -> Self:
         return self
@@ -114,6 +148,7 @@ class _View(Generic[T]):
             raise
         if item is None:
             raise StopAsyncIteration
+        self._reply._feed.deliver(self._characters)
         return item
 
     async def _next(self) -> T | None:
@@ -122,7 +157,8 @@ class _View(Generic[T]):
         while True:
             ended = feed.outcome.done()
             if self._position < len(feed.events):
-                item = self._select(feed.events[self._position])
+                item = self._select(event := feed.events[self._position])
+                self._characters += len(event.text) if isinstance(event, Text) else 0
                 self._position += 1
                 self._reply._move(self._reader, self._position)
                 if item is not None:
@@ -135,3 +171,34 @@ class _View(Generic[T]):
 
     def __del__(self) -> None:
         self._reply._move(self._reader, None)
+
+
+class _Sentences:
+    def __init__(self, reply: Reply, splitter: Sentences) -> None:
+        self._reply, self._splitter = reply, splitter
+        self._events: _View[Event] = _View(reply, lambda event: event)
+        self._ready: deque[Sentence] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Sentence:
+        try:
+            await raise_if_cancelled()
+            while not (self._ready or self._cancelled()) and (event := await self._events._next()):
+                if isinstance(event, Text):
+                    self._ready += self._splitter.push(event.text)
+                else:
+                    self._ready += self._splitter.flush()
+        except BaseException:
+            self._reply.cancel()
+            raise
+        if not self._ready or self._cancelled():
+            raise StopAsyncIteration
+        self._reply._feed.deliver(self._ready[0].end)
+        return self._ready.popleft()
+
+    def _cancelled(self) -> bool:
+        if cancelled := self._reply._request.cancelled:
+            self._reply.cancel()  # So that it stays so, when a cancel_event is cleared.
+        return cancelled

@@ -21,3 +21,22 @@ class Memory(Protocol):
 
     def length(self, sequence_id: int) -> int:
         """One more than the last position held."""
+
+
+class States(Protocol):
+    """A memory's sequences as bytes. Each method raises ValueError if llama.cpp fails."""
+
+    def limit(self, start: int, end: int) -> int:
+        """How far towards `end` one `save_cells` from `start` may go."""
+
+    def save_cells(self, sequence_id: int, start: int, end: int) -> bytes:
+        """The attention cells at these positions. A purely recurrent model has none."""
+
+    def save_checkpoint(self, sequence_id: int) -> bytes:
+        """The recurrent state at the sequence's end."""
+
+    def load(self, sequence_id: int, state: memoryview, start: int, end: int) -> None:
+        """Add the saved cells at these positions, or a checkpoint, which must come last.
+
+        The pool needs room for all the cells in `state`.
+        """

@@ -1,11 +1,21 @@
 """The KV pool: hands out sequences with the longest reusable prefix, and evicts idle ones."""
 
-from collections.abc import Iterable
-from weakref import WeakValueDictionary
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from weakref import WeakSet, WeakValueDictionary
 
 from llamakv.cache.memory import Memory
 from llamakv.cache.tree import PrefixTree, Sequence, require
 from llamakv.options import Scope
+
+
+@dataclass(eq=False)
+class Pin:
+    """Tokens that leave the pool only when a request could not run otherwise."""
+
+    salt: str | None
+    place: tuple[bytes, list[int]] = field(default_factory=lambda: (b"", []))
+    """The name of their private tree, if any, and the tokens. Another thread may replace it."""
 
 
 class Pool:
@@ -16,39 +26,58 @@ class Pool:
         self.capacity = cells
         self.used_cells = 0
         self.sequences: dict[int, Sequence] = {}
+        self.pins: WeakSet[Pin] = WeakSet()
+        self.on_release: Callable[[Sequence, bool], None] = lambda *_: None
+        """Called with each sequence that is kept for reuse, and whether it is worth storing."""
+        self.on_evict: Callable[[Sequence], None] = lambda _: None
+        """Called before an idle sequence loses cells for want of room."""
         self._ids = range(sequences)
-        self._trees: WeakValueDictionary[str | None, PrefixTree] = WeakValueDictionary()
+        self._trees: WeakValueDictionary[tuple[str | None, bytes], PrefixTree]
+        self._trees = WeakValueDictionary()
         self._clock = 0
 
-    def tree(self, salt: str | None) -> PrefixTree:
-        """The tree that all requests under this salt share."""
-        return self._trees.setdefault(salt, PrefixTree(keeps=True))
+    def tree(self, salt: str | None, private: bytes = b"") -> PrefixTree:
+        """The tree that all requests under this salt share, or a private one."""
+        return self._trees.setdefault(
+            (salt, private), PrefixTree(keeps=True, salt=salt, private=private)
+        )
 
     def acquire(self, tree: PrefixTree, tokens: list[int]) -> Sequence:
         """A sequence that holds as much of `tokens` as the pool can give.
 
         The caller must not have every sequence id in use.
         """
-        length, source = self._best(tree, tokens)
+        length, source = self.best(tree, tokens)
         full = len(self.sequences) == len(self._ids)
         if source is not None and not source.in_use:
             # Going on in place loses nothing, unless the old end is the only point to resume from.
             goes_on = length == len(source.tokens) and self.memory.can_roll_back
             if goes_on or (full and source is self._cheapest_idle()):
-                self.truncate(source, length)
+                if not goes_on:
+                    self._evict(source, length)
                 source.in_use = True
                 return source
-        if full:
-            self._drop(self._cheapest_idle())
-        sequence = Sequence(next(n for n in self._ids if n not in self.sequences), tree, tree.root)
-        self.sequences[sequence.id] = sequence
+        sequence = self._new(tree)
         if source is not None:
             self._share(source, sequence, length)
         return sequence
 
+    def checkpoint(self, sequence: Sequence, *, lasting: bool = True) -> None:
+        """Keep the sequence's end as a point to resume from, where going on would lose it."""
+        room = len(self.sequences) < len(self._ids) or self._idle()
+        if room and sequence.tree.keeps and not self.memory.can_roll_back:
+            fork = self._new(sequence.tree)
+            self._share(sequence, fork, len(sequence.tokens))
+            self.release(fork, lasting=lasting)
+
+    def best(self, tree: PrefixTree, tokens: list[int]) -> tuple[int, Sequence | None]:
+        """The longest start of `tokens` that can be resumed from, and a sequence that holds it."""
+        resumable = (m for m in tree.matches(tokens) if self.memory.can_resume(m[1].id, m[0]))
+        return next(resumable, (0, None))
+
     def catch_up(self, sequence: Sequence, tokens: list[int]) -> None:
         """Move a sequence ahead, if another has computed more of `tokens` in the meantime."""
-        length, source = self._best(sequence.tree, tokens)
+        length, source = self.best(sequence.tree, tokens)
         if source is not None and length > len(sequence.tokens):
             self.truncate(sequence, 0)
             self._share(source, sequence, length)
@@ -63,13 +92,15 @@ class Pool:
             self.memory.truncate(sequence.id, length)
             self.used_cells -= sequence.tree.truncate(sequence, length)
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, *, lasting: bool = True) -> None:
         """Keep a sequence for reuse, without keeping the same tokens twice."""
         self._clock += 1
         sequence.in_use, sequence.last_used = False, self._clock
         if not sequence.tokens:
             self._drop(sequence)
             return
+        if sequence.tree.keeps:
+            self.on_release(sequence, lasting and not sequence.tree.private)
         for length, other in sequence.tree.matches(sequence.tokens):
             if other is sequence or other.in_use:
                 continue
@@ -80,22 +111,50 @@ class Pool:
                 self._drop(sequence)
                 return
 
-    def make_room(self, cells: int) -> bool:
+    def make_room(self, cells: int, *, pinned: bool = False) -> bool:
         """Free cells from the ends of the least recently used idle sequences. False if too few."""
         while (missing := self.used_cells + cells - self.capacity) > 0:
-            victim = min(self._idle(), key=lambda s: s.last_used, default=None)
-            if victim is None:
+            floors = self.pinned()
+            loose = [s for s in self._idle() if len(s.tokens) > floors.get(s, 0)]
+            if not (victims := loose or (self._idle() if pinned else [])):
                 return False
+            victim = min(victims, key=lambda s: s.last_used)
             keep = len(victim.tokens) - missing
-            if missing < victim.own_cells and self.memory.can_resume(victim.id, keep):
-                self.truncate(victim, keep)
-            else:
+            if missing >= victim.own_cells or not self.memory.can_resume(victim.id, keep):
+                keep = 0
+            if loose:
+                keep = max(keep, floors.get(victim, 0))
+            self._evict(victim, keep)
+            if not keep:
                 self._drop(victim)
         return True
 
+    def pinned(self) -> dict[Sequence, int]:
+        """The sequences that hold pinned tokens, with how many."""
+        floors: dict[Sequence, int] = {}
+        for pin in self.pins:
+            private, tokens = pin.place
+            matches = self.tree(pin.salt, private).matches(tokens)
+            if holders := [m for m in matches if self.memory.can_resume(m[1].id, m[0])]:
+                length, holder = max(holders, key=lambda m: (m[0], not m[1].in_use))
+                floors[holder] = max(length, floors.get(holder, 0))
+        return floors
+
+    def next_to_go(self) -> list[Sequence]:
+        """The idle sequences that one more sequence, or a quarter of the pool, would push out."""
+        full = len(self.sequences) == len(self._ids)
+        victims = [self._cheapest_idle()] if full and self._idle() else []
+        if (spare := self.capacity - self.used_cells) < self.capacity // 4:
+            floors = self.pinned()
+            for sequence in sorted(self._idle(), key=lambda s: s.last_used):
+                if spare < self.capacity // 4 and sequence not in floors:
+                    victims.append(sequence)
+                    spare += sequence.own_cells
+        return victims
+
     def retire(self, scope: Scope) -> None:
         """Forget the sequences of the salts in scope. Those in use go when they are released."""
-        for name in list(self._trees) if scope is ... else [scope]:
+        for name in [name for name in list(self._trees) if scope in (..., name[0])]:
             if (tree := self._trees.pop(name, None)) is not None:
                 tree.keeps = False
                 self.drop_idle(tree)
@@ -115,9 +174,18 @@ class Pool:
             recorded = len(self.sequences[n].tokens) if n in self.sequences else 0
             require(self.memory.length(n) == recorded, f"sequence {n} has another length")
 
-    def _best(self, tree: PrefixTree, tokens: list[int]) -> tuple[int, Sequence | None]:
-        resumable = (m for m in tree.matches(tokens) if self.memory.can_resume(m[1].id, m[0]))
-        return next(resumable, (0, None))
+    def _new(self, tree: PrefixTree) -> Sequence:
+        if len(self.sequences) == len(self._ids):
+            self._evict(victim := self._cheapest_idle(), 0)
+            self._drop(victim)
+        sequence = Sequence(next(n for n in self._ids if n not in self.sequences), tree, tree.root)
+        self.sequences[sequence.id] = sequence
+        return sequence
+
+    def _evict(self, sequence: Sequence, keep: int) -> None:
+        if sequence.tree.keeps:
+            self.on_evict(sequence)
+        self.truncate(sequence, keep)
 
     def _share(self, source: Sequence, target: Sequence, length: int) -> None:
         self.memory.share(source.id, target.id, length)
@@ -125,11 +193,12 @@ class Pool:
         if 2 * length > len(source.tokens):  # A shared template header is no sign of value.
             source.last_used = self._clock
 
-    def _idle(self) -> Iterable[Sequence]:
+    def _idle(self) -> list[Sequence]:
         return [sequence for sequence in self.sequences.values() if not sequence.in_use]
 
     def _cheapest_idle(self) -> Sequence:
-        return min(self._idle(), key=lambda s: self._loss(s) / (1 + self._clock - s.last_used))
+        floors, now = self.pinned(), self._clock + 1
+        return min(self._idle(), key=lambda s: (s in floors, self._loss(s) / (now - s.last_used)))
 
     def _loss(self, sequence: Sequence) -> int:
         """The tokens that would have to be computed again to get back to the sequence's end."""

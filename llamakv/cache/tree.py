@@ -6,9 +6,12 @@ cells, so siblings may start with the same token.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
+
+Items = TypeVar("Items", list[int], bytes)
 
 
-def common_length(a: list[int], b: list[int]) -> int:
+def common_length(a: Items, b: Items) -> int:
     """The length of the longest common prefix, found by comparing slices at C speed."""
     low, high = 0, min(len(a), len(b))
     if a[:high] == b[:high]:
@@ -30,7 +33,7 @@ class Node:
     children: list["Node"] = field(default_factory=list)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """One llama.cpp sequence. Its cells are those from the tree's root to the end of `leaf`."""
 
@@ -50,7 +53,9 @@ class Sequence:
 class PrefixTree:
     """The sequences that may share cells."""
 
-    def __init__(self, *, keeps: bool) -> None:
+    def __init__(self, *, keeps: bool, salt: str | None = None, private: bytes = b"") -> None:
+        self.salt, self.private = salt, private
+        """A private tree holds KV that has survived a drop, which is approximate."""
         self.keeps = keeps
         """Whether sequences stay for reuse once their request has finished."""
         self.root = Node([], None, set())

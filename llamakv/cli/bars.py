@@ -1,11 +1,13 @@
-"""Draw a model's download, conversion and load as progress bars."""
+"""Draw a model's download, conversion and load, and the reading of documents, as progress bars."""
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator
 
 from llamakv.cli import streams
 from llamakv.progress import Progress
+from llamakv.stats import Stats
 
 _LABELS = {"download": "Downloading", "convert": "Converting", "load": "Loading"}
 
@@ -41,3 +43,37 @@ def progress_bars() -> Iterator[Callable[[Progress], None] | None]:
 
     with bars:
         yield draw
+
+
+@contextlib.contextmanager
+def reading_bar(stats: Callable[[], Stats]) -> Iterator[None]:
+    """Show, on a terminal, how far the engine has read its one prompt."""
+    if not streams.can_draw(sys.stderr):
+        yield
+        return
+    from rich import progress as rich
+    from rich.console import Console
+
+    bar = rich.Progress(
+        rich.TextColumn("Reading"),
+        rich.BarColumn(),
+        rich.MofNCompleteColumn(),
+        rich.TextColumn("tokens"),
+        rich.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    task, done = bar.add_task("", total=None), threading.Event()
+
+    def follow() -> None:
+        while not done.wait(0.1):
+            for request in stats().requests:
+                bar.update(task, completed=request.prefilled_tokens, total=request.prompt_tokens)
+
+    with bar:
+        threading.Thread(target=follow, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()

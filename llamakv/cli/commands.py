@@ -3,15 +3,17 @@
 import os
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
 
 import llamakv
-from llamakv.cli import stdin, streams
-from llamakv.cli.bars import progress_bars
+from llamakv.cli import cache, stdin, streams
+from llamakv.cli.bars import progress_bars, reading_bar
 from llamakv.cli.chat import converse
 from llamakv.cli.decoding import decode
+from llamakv.cli.documents import read_documents
 from llamakv.cli.flags import make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
 from llamakv.cli.summary import why_cut_off
@@ -27,6 +29,7 @@ _app = App(
     group_arguments=Group("Arguments", sort_key=-1),
     group_parameters=Group("Options", sort_key=0),
 )
+_app.command(cache.app)
 
 Model = Annotated[
     str,
@@ -34,6 +37,15 @@ Model = Annotated[
 ]
 Question = Annotated[
     str, Parameter(help="What to ask. Piped text goes before it.", show_default=False)
+]
+Docs = Annotated[
+    list[Path] | None,
+    Parameter(
+        help="Files and folders to answer from. They are read once, and then come from the cache.",
+        consume_multiple=True,
+        negative=(),
+        json_list=False,
+    ),
 ]
 Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]
 
@@ -60,7 +72,15 @@ def chat(model: Model, /, *, verbose: Verbose = False, **flags: Any) -> int:
 
 @_app.command
 @with_option_flags
-def ask(model: Model, prompt: Question = "", /, *, verbose: Verbose = False, **flags: Any) -> int:
+def ask(
+    model: Model,
+    prompt: Question = "",
+    /,
+    *,
+    docs: Docs = None,
+    verbose: Verbose = False,
+    **flags: Any,
+) -> int:
     """Answer one prompt, with any text that is piped in. Only the answer goes to stdout."""
     show_log(verbose)
     config = make_engine_config(flags)
@@ -70,8 +90,9 @@ def ask(model: Model, prompt: Question = "", /, *, verbose: Verbose = False, **f
     message = "\n\n".join(part for part in (piped, prompt) if part.strip())
     if not message:
         raise UsageError("The prompt is empty. Give a PROMPT, or pipe text in.")
+    texts = None if docs is None else read_documents(docs)
 
-    with _open(model, config) as engine, engine.chat(message) as reply:
+    with _open(model, config) as engine, _answer(engine, message, texts) as reply:
         try:
             for piece in reply:
                 streams.write(piece)
@@ -92,6 +113,18 @@ def pull(model: Model, /, *, verbose: Verbose = False) -> int:
         path = resolve(model, LoadMonitor(model, draw), refresh=True)
     streams.write(f"{path}\n")
     return 0
+
+
+def _answer(
+    engine: "llamakv.BlockingEngine", message: str, texts: dict[str, str] | None
+) -> "llamakv.BlockingReply":
+    if texts is None:
+        return engine.chat(message)
+    flags = engine.config.defaults  # A set has defaults of its own, which flags must override.
+    documents = engine.documents(system=flags.get("system"), temperature=flags.get("temperature"))
+    with reading_bar(engine.stats):
+        documents.sync(texts)
+    return documents.ask(message)
 
 
 def _open(model: str, config: EngineConfig) -> "llamakv.BlockingEngine":

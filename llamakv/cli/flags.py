@@ -9,7 +9,9 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from cyclopts import Group, Parameter
+from pydantic import ByteSize
 
+from llamakv.cli.cache import default_folder
 from llamakv.cli.decoding import decode
 from llamakv.cli.request_help import REQUEST_HELP
 from llamakv.cli.usage import UsageError
@@ -23,6 +25,10 @@ _NO_FLAG = {
     # Not text.
     "logits_processor",
     "cancel_event",
+    "overflow",
+    "cache_store",
+    # Other users could read it in the list of processes. There is LLAMAKV_CACHE_SECRET.
+    "cache_secret",
     # The request flags are the defaults.
     "defaults",
     # They only fill in parts of a result that no command prints, so they would do nothing.
@@ -57,6 +63,7 @@ def make_engine_config(flags: Mapping[str, Any]) -> EngineConfig:
     try:
         values = {name: _value(name, given) for name, given in flags.items() if given is not None}
         engine = {name: values.pop(name) for name in EngineConfig.model_fields if name in values}
+        engine.setdefault("cache_dir", default_folder())
         return make_config(None, engine | {"defaults": check_options(values)})
     except InvalidRequestError as error:
         raise UsageError(str(error)) from None
@@ -70,6 +77,10 @@ def _parameter(name: str) -> inspect.Parameter:
         parsed, metavar = list[str], "TEXT"
     elif Mapping in kinds:
         metavar = "JSON"
+    elif ByteSize in kinds:
+        metavar = "SIZE"
+    elif Path in kinds:
+        metavar = "PATH"
     elif tuple in kinds:
         metavar = "A,B,..."
     else:
@@ -105,8 +116,11 @@ def _kinds(hint: Any) -> Iterator[tuple[Any, Any]]:
 def _help(name: str) -> str:
     if name == "chat_template":
         return "Jinja source, or a file that holds it, in place of the model's chat template."
+    if name == "cache_dir":
+        return "The folder that keeps KV across runs. Default: in the user's cache folder."
     if field := EngineConfig.model_fields.get(name):
         default = "on" if field.default is True else field.default
+        default = default.human_readable() if isinstance(default, ByteSize) else default
         return (field.description or "") + (f" Default: {default}." if default else "")
     return REQUEST_HELP.get(name, "")
 

@@ -21,5 +21,6 @@ REQUEST_HELP = {
     "skip_special_tokens": "Leave control tokens out of the reply. Default: on.",
     "cache": "Reuse computed tokens, and keep new ones. Default: on.",
     "cache_salt": "Share cached tokens only with requests that have this salt.",
+    "max_context": "The most tokens that the prompt and the reply may hold together.",
     "priority": "Among waiting requests, the higher runs first.",
 }

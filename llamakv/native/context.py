@@ -1,13 +1,14 @@
-"""A llama.cpp context: decoding, and the sequences in its unified KV pool."""
+"""A llama.cpp context, and decoding in it."""
 
 import ctypes
 import sys
-from collections.abc import Sequence
-from ctypes import c_bool, c_int32, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+import llama_cpp
 import numpy as np
 
 from llamakv.config import EngineConfig
@@ -16,11 +17,9 @@ from llamakv.native.batch import Batch, Run
 from llamakv.native.library import collect_errors, expect_failure, lib, quick
 from llamakv.native.model import Model
 from llamakv.native.sampling import Logits
+from llamakv.native.sequences import Sequences, ids_for
+from llamakv.native.state import States
 
-_remove = quick("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
-_share = quick("llama_memory_seq_cp", None, c_void_p, c_int32, c_int32, c_int32, c_int32)
-_first = quick("llama_memory_seq_pos_min", c_int32, c_void_p, c_int32)
-_last = quick("llama_memory_seq_pos_max", c_int32, c_void_p, c_int32)
 _logits_now = quick("llama_get_logits", c_void_p, c_void_p)
 _logits_when_ready = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("llama_get_logits", lib._lib))
 
@@ -47,7 +46,7 @@ class Sizes:
 
 
 @dataclass(frozen=True, slots=True)
-class _Probe:
+class Probe:
     tokens: list[int]
     start: int = 0
     sequence_id: int = 0
@@ -55,32 +54,49 @@ class _Probe:
 
 
 class Context:
-    """Implements `llamakv.cache.memory.Memory`. Only `interrupt` may come from another thread."""
+    """Only `interrupt` may come from another thread."""
 
-    def __init__(self, model: Model, config: EngineConfig, sizes: Sizes) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: EngineConfig,
+        sizes: Sizes,
+        observer: Callable[[Any], None] | None = None,
+    ) -> None:
+        """`observer` may set the parameters' graph callback, in place of the kernels."""
         self.sizes = sizes
-        self.can_roll_back = not model.recurrent
         self.native_seconds = 0.0
         """How long the last `decode` spent inside llama.cpp."""
-        self._window = model.window
         self._on_gpu = model.n_gpu_layers > 0
         self._vocabulary_size = model.vocabulary.size
         self._flag = ctypes.create_string_buffer(2)
         self._logits_address = 0
         self._logits: Logits = np.empty((0, self._vocabulary_size), np.float32)
         params = self._params(model, config)
+        if observer is not None:
+            observer(params)
+        elif model.kernels is not None:
+            model.kernels.configure_context(params)
+        self.kv_settings = _kv_settings(model, config, params.n_ctx)
+        self.cell_bytes = 0
         with collect_errors() as errors:
             pointer = lib.llama_init_from_model(model.pointer, params)
         if not pointer:
             raise ModelError(
                 f"llama.cpp could not make a context with n_ctx={sizes.n_ctx:,}: "
-                f"{errors[0] if errors else 'it gave no cause'}. Lower n_ctx or n_batch."
+                f"{errors[0] if errors else 'it gave no cause'}. Lower n_ctx or n_batch"
+                f"{'' if config.kv_type == 'f16' else ', or leave kv_type out'}."
             )
         self._pointer: Any = pointer
-        self._memory = lib.llama_get_memory(pointer)
-        if not self._memory:
+        if not (memory := lib.llama_get_memory(pointer)):
             self.close()
             raise ModelError("This model keeps no state between tokens. Choose a chat model.")
+        self.memory = Sequences(
+            memory, sizes.n_seq_max, window=model.window, recurrent=model.recurrent
+        )
+        self.states = States(pointer, self.memory, recurrent=model.recurrent)
+        self.can_save = model.recurrent
+        """Whether `states` may be used."""
         self._batch = Batch(
             lib.llama_n_batch(pointer), params.n_outputs_max, sizes.n_seq_max, model.vocabulary.size
         )
@@ -88,16 +104,20 @@ class Context:
     @property
     def interruptible(self) -> bool:
         """Whether a step can be stopped half way and leave the pool as it was."""
-        return self.can_roll_back and not self._on_gpu
+        return self.memory.can_roll_back and not self._on_gpu
 
     def warm_up(self) -> None:
         """Touch the weights and buffers, and find out whether a tail can really be removed."""
         flag = self._flag
         expect_failure(lambda: bool(flag.value))
-        self.decode([_Probe([0, 0])])
-        self.can_roll_back = self.can_roll_back and _remove(self._memory, 0, 1, -1)
-        self.decode([_Probe([0], start=self.length(0))])
-        self.truncate(0, 0)
+        self.decode([Probe([0, 0])])
+        self.memory.try_rolling_back(0)
+        self.decode([Probe([0], start=self.memory.length(0))])
+        self.can_save = self.can_save or self.memory.can_roll_back
+        if self.can_save:
+            one, two = (len(self.states.save_cells(0, 0, end)) for end in (1, 2))
+            self.cell_bytes = two - one
+        self.memory.truncate(0, 0)
 
     def decode(self, runs: Sequence[Run]) -> Logits | None:
         """Compute one step. Its rows of logits are valid until the next. None if interrupted."""
@@ -112,6 +132,9 @@ class Context:
         if status:
             cause = _FAILURES.get(status, "the backend failed")
             raise RuntimeError(f"llama_decode returned {status}: {cause}")
+        if self.memory.window:
+            for run in runs:
+                self.memory.protect(run.sequence_id, run.start)
         if outputs and (address != self._logits_address or outputs > len(self._logits)):
             floats = (ctypes.c_float * (outputs * self._vocabulary_size)).from_address(address)
             self._logits = np.frombuffer(memoryview(floats), np.float32).reshape(outputs, -1)
@@ -122,32 +145,10 @@ class Context:
         """Make decoding on a CPU stop at the next graph node, until this is switched off."""
         self._flag.value = b"!" if on else b""
 
-    def can_resume(self, sequence_id: int, position: int) -> bool:
-        if position == self.length(sequence_id) and not self.can_roll_back:
-            return True
-        # llama.cpp overwrites cells that have left the sliding window, even with swa_full.
-        needed_from = max(0, position - self._window + 1) if self._window else 0
-        return self.can_roll_back and 0 <= _first(self._memory, sequence_id) <= needed_from
-
-    def share(self, source_id: int, target_id: int, length: int) -> None:
-        _share(self._memory, self._checked(source_id), self._checked(target_id), 0, length)
-
-    def truncate(self, sequence_id: int, length: int) -> None:
-        if not _remove(self._memory, self._checked(sequence_id), length or -1, -1):
-            raise RuntimeError(f"llama.cpp cannot cut sequence {sequence_id} to {length} tokens")
-
-    def length(self, sequence_id: int) -> int:
-        return int(_last(self._memory, self._checked(sequence_id))) + 1
-
     def close(self) -> None:
         if self._pointer:
             lib.llama_free(self._pointer)
-            self._pointer = self._memory = None
-
-    def _checked(self, sequence_id: int) -> int:
-        if not 0 <= sequence_id < self.sizes.n_seq_max:
-            raise IndexError(f"There is no sequence {sequence_id} among {self.sizes.n_seq_max}.")
-        return sequence_id
+            self._pointer = None
 
     def _params(self, model: Model, config: EngineConfig) -> Any:
         sizes = self.sizes
@@ -155,11 +156,12 @@ class Context:
         # llama.cpp rounds n_ctx up too, but only after it has clamped n_batch to it.
         params.n_ctx = -(-sizes.n_ctx // 256) * 256
         # It reserves a token and an output for every sequence, and aborts if they do not fit.
-        params.n_outputs_max = min(max(sizes.n_outputs, sizes.n_seq_max), params.n_ctx)
+        params.n_seq_max = ids_for(sizes.n_seq_max, model.window)
+        params.n_outputs_max = min(max(sizes.n_outputs, params.n_seq_max), params.n_ctx)
         params.n_batch = params.n_ubatch = max(sizes.n_batch, params.n_outputs_max, 2)
-        params.n_seq_max = sizes.n_seq_max
         params.n_threads = params.n_threads_batch = sizes.n_threads
-        params.kv_unified = True
+        params.kv_unified = params.swa_full = True
+        params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{config.kv_type.upper()}")
         params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_AUTO
         params.no_perf = True
         params.abort_callback = _READ_FLAG
@@ -169,6 +171,14 @@ class Context:
         for name in _ROPE_OPTIONS:
             if (value := getattr(config, name)) is not None:
                 setattr(params, name, value)
-        if model.kernels is not None:
-            model.kernels.configure_context(params)
         return params
+
+
+def _kv_settings(model: Model, config: EngineConfig, n_ctx: int) -> dict[str, object]:
+    """All that shapes saved KV, besides the weights and the tokens."""
+    names = ("kv_type", "rope_scaling_type", *_ROPE_OPTIONS)
+    return {
+        "llama-cpp-python": llama_cpp.__version__,
+        "long_rope": model.uses_long_rope(n_ctx),
+        **{name: value for name in names if (value := getattr(config, name)) is not None},
+    }

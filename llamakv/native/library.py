@@ -42,13 +42,14 @@ def _on_log(level: int, text: bytes, _: object) -> None:
 
 
 @contextlib.contextmanager
-def collect_errors() -> Iterator[list[str]]:
+def collect_errors(*, quietly: bool = False) -> Iterator[list[str]]:
     """Gather the errors that this thread logs: llama.cpp reports a failure's cause nowhere else."""
-    _line.errors = []
+    excuses = _line.excuses
+    _line.errors, _line.excuses = [], (*excuses, lambda: quietly)
     try:
         yield _line.errors
     finally:
-        _line.errors = None
+        _line.errors, _line.excuses = None, excuses
 
 
 def expect_failure(when: Callable[[], bool]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
 from llamakv.native.kernels import Kernels
-from llamakv.native.kernels.packing import shards
+from llamakv.native.kernels.packing import shards, tensors
 from llamakv.native.library import collect_errors, lib
 from llamakv.native.mapping import release_pages
 from llamakv.native.vocabulary import NativeVocabulary
@@ -35,7 +35,7 @@ class Model:
         wanted = config.kernels == "auto" and n_gpu_layers >= 0
         self.kernels = Kernels.create() if wanted else None
         self.pointer: Any = None
-        self._files = shards(path)
+        self.files = shards(path)
         try:
             self.pointer = self._load(path, config, n_gpu_layers, monitor)
             self._check_generates(path)
@@ -61,10 +61,30 @@ class Model:
         lib.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer))
         return bytes(buffer.value).decode(errors="replace")
 
+    def numbers(self, key: str) -> list[int]:
+        """One of the architecture's numbers, and then its sliding-window layers' if they differ."""
+        name = f"{self.metadata('general.architecture')}.{key}"
+        return [int(n) for n in map(self.metadata, (name, f"{name}_swa")) if n and n.isdigit()]
+
+    def head_sizes(self, kind: str) -> list[int]:
+        """Of a `key` or a `value`."""
+        width, heads = lib.llama_model_n_embd(self.pointer), lib.llama_model_n_head(self.pointer)
+        return self.numbers(f"attention.{kind}_length") or [width // max(heads, 1)]
+
+    @property
+    def n_ctx_original(self) -> int:
+        return [*self.numbers("rope.scaling.original_context_length"), self.n_ctx_train][0]
+
+    def uses_long_rope(self, n_ctx: int) -> bool:
+        """LongRoPE has two sets of factors, and the size of the context picks one."""
+        return -(-n_ctx // 256) * 256 > self.n_ctx_original and any(
+            b"rope_factors_long" in name for name, _, _ in tensors(self.files[0])
+        )
+
     def release_file_pages(self) -> None:
         """After the warm-up, so that weights which the kernels have packed are not held twice."""
         if self.kernels is not None and any("matmul" in name for name in self.kernels.running()):
-            release_pages(self._files)
+            release_pages(self.files)
 
     def close(self) -> None:
         if self.pointer:
@@ -84,7 +104,7 @@ class Model:
         if self.kernels is not None:
             self.kernels.configure_model(params, path)
 
-        total = sum(file.stat().st_size for file in self._files)
+        total = sum(file.stat().st_size for file in self.files)
         stopped: list[BaseException] = []
 
         def on_progress(fraction: float, _: object) -> bool:

@@ -32,8 +32,8 @@ class StopStrings:
 class OuterWhitespace:
     """Drops leading whitespace, and holds other whitespace back until more text follows it."""
 
-    def __init__(self) -> None:
-        self._started = False
+    def __init__(self, started: bool) -> None:
+        self._started = started
         self._held: list[str] = []
 
     def push(self, text: str) -> str:
@@ -51,11 +51,11 @@ class OuterWhitespace:
 class TextStream:
     """Bytes in, whole characters out. Bytes that form no character become U+FFFD."""
 
-    def __init__(self, stops: Sequence[str], *, strip: bool) -> None:
+    def __init__(self, stops: Sequence[str], *, strip: bool, started: bool = False) -> None:
         self.stopped = False
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopStrings(stops) if stops else None
-        self._whitespace = OuterWhitespace() if strip else None
+        self._whitespace = OuterWhitespace(started) if strip else None
 
     def push(self, piece: bytes, *, last: bool = False) -> str:
         """The text that can be shown now. `last` also releases what was held back."""

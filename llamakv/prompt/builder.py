@@ -1,37 +1,63 @@
 """Whatever a caller passed, to a prompt that fits the context."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from llamakv.errors import ContextOverflowError, InvalidRequestError
 from llamakv.options import Settings
-from llamakv.prompt.chat import ChatEncoder
+from llamakv.prompt.chat import ChatEncoder, Ending, Mark
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.messages import Message, normalize
 from llamakv.prompt.replies import RecentReplies, Remember
 from llamakv.prompt.template import ChatTemplate
 from llamakv.prompt.tokenizer import Tokenizer
+from llamakv.prompt.window import Window
 from llamakv.vocabulary import Vocabulary
 
 _logger = logging.getLogger("llamakv")
+
+_MOST_BEFORE_DROPPING = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     tokens: list[int]
     remember: Remember | None = None
+    stops: tuple[int, ...] | None = None
+    """Where later prompts are likely to part from it. None if the model needs no checkpoints."""
+    marks: list[Mark] = field(default_factory=list)
+    """Each message's role and logical position, where those are needed."""
+    window: Window | None = None
+    """Set if `tokens` are what is left after drops."""
+    continued: list[int] = field(default_factory=list)
+    """Its last tokens, if they are the start of the reply."""
+
+    @property
+    def private(self) -> bytes:
+        return b"" if self.window is None else self.window.private
+
+    def through(self, window: Window) -> Self:
+        stops = self.stops and tuple(map(window.resident, self.stops))
+        return replace(self, tokens=list(window.tokens), stops=stops, window=window)
 
 
 class PromptBuilder:
     """`limit` is the most tokens that one request may hold. `advice` says how to raise it."""
 
     def __init__(
-        self, vocabulary: Vocabulary, template: str | None, limit: int, advice: str
+        self,
+        vocabulary: Vocabulary,
+        template: str | None,
+        limit: int,
+        advice: str,
+        *,
+        checkpoints: bool = False,
     ) -> None:
         self.tokenizer = Tokenizer(vocabulary)
         self.replies = RecentReplies()
-        self._limit, self._advice = limit, advice
+        self.limit, self.checkpoints, self._advice = limit, checkpoints, advice
         self._chat: ChatEncoder | None = None
         self._no_chat = (
             "This model has no chat template. Pass one as Jinja source with "
@@ -45,43 +71,89 @@ class PromptBuilder:
                 _logger.warning("%s", error)
 
     def chat(self, prompt: str | Sequence[Message], settings: Settings) -> Prompt:
+        messages = normalize(prompt, settings.system)
+        # A prefill of a system text, or of finished turns, goes on with a user's message.
+        replies = settings.max_tokens != 0 or messages[-1]["role"] in ("user", "tool")
+        unchecked = self.unchecked(messages, settings, "reply" if replies else "closed")
+        return self.checked(unchecked, settings)
+
+    def unchecked(
+        self,
+        messages: list[dict[str, Any]],
+        settings: Settings,
+        ending: Ending,
+        known: Mapping[int, list[int]] | None = None,
+    ) -> Prompt:
+        """A chat prompt that may be too long. A conversation passes its replies' `known` ids."""
         if self._chat is None:
             raise InvalidRequestError(self._no_chat)
-        messages = normalize(prompt, settings.system)
-        self._check_characters(sum(len(m["content"]) for m in messages if m["role"] != "assistant"))
         # Templates drop old reasoning, so an assistant's text may be far longer than its share.
-        self._check_characters(sum(len(m["content"]) for m in messages), slack=16)
-        # A prefill of a system text, or of finished turns, goes on with a user's message.
-        open_reply = settings.max_tokens != 0 or messages[-1]["role"] in ("user", "tool")
-        rendered = self._chat.render(messages, settings, open_reply=open_reply)
-        self._check_characters(len(rendered.text) - 8 * rendered.text.count(ESCAPE))
-        return Prompt(self._checked(self._chat.encode(rendered), settings), rendered.remember)
+        slack = 1 if known is None else 16  # And a conversation may have dropped tokens.
+        asked = sum(len(m["content"]) for m in messages if m["role"] != "assistant")
+        self._check_characters(asked, settings, slack)
+        self._check_characters(sum(len(m["content"]) for m in messages), settings, 16)
+        rendered = self._chat.render(messages, settings, ending, known)
+        self._check_characters(
+            len(rendered.text) - 8 * rendered.text.count(ESCAPE), settings, slack
+        )
+        tokens, marks = self._chat.encode(rendered)
+        stops: tuple[int, ...] | None = None
+        if self.checkpoints:
+            stops = self._chat.partings(messages, settings, ending, known, tokens)
+        return Prompt(tokens, rendered.remember, stops, marks, continued=rendered.continued)
 
     def text(
         self, prompt: str | Iterable[int], settings: Settings, *, add_bos: bool, parse_special: bool
     ) -> Prompt:
         if not isinstance(prompt, str):
-            return Prompt(self._checked(self.tokenizer.check(prompt), settings))
-        self._check_characters(len(prompt))
-        tokens = self.tokenizer.encode(prompt, parse_special=parse_special, add_bos=add_bos)
-        return Prompt(self._checked(tokens if prompt else [], settings))
+            tokens = self.tokenizer.check(prompt)
+        else:
+            self._check_characters(len(prompt), settings)
+            tokens = self.tokenizer.encode(prompt, parse_special=parse_special, add_bos=add_bos)
+        # Text that is continued may end in another token, and a repeat needs the last one's logits.
+        stops = (len(tokens) - 1,) if settings.max_tokens != 0 else ()
+        built = Prompt(tokens if prompt else [], stops=stops if self.checkpoints else None)
+        return self.checked(built, settings)
 
-    def _check_characters(self, count: int, slack: int = 1) -> None:
-        """Refuse at once what cannot fit however it is tokenized."""
-        fewest = count // self.tokenizer.vocabulary.longest_piece
-        if fewest > slack * self._limit:
-            raise ContextOverflowError(
-                f"The prompt has {count:,} characters, so at least {fewest:,} tokens, "
-                f"but {self._advice}"
+    def context(self, settings: Settings) -> int:
+        """The most tokens that this request may hold at once."""
+        if (settings.max_context or 0) > self.limit:
+            raise InvalidRequestError(
+                f"max_context is {settings.max_context:,}, but one request can hold "
+                f"{self.limit:,} tokens. Lower it, or raise n_ctx if the model allows it."
             )
+        return settings.max_context or self.limit
 
-    def _checked(self, tokens: list[int], settings: Settings) -> list[int]:
-        if not tokens:
+    def checked(self, prompt: Prompt, settings: Settings) -> Prompt:
+        count, (most, advice) = len(prompt.tokens), self._bound(settings)
+        if not count:
             raise InvalidRequestError("The prompt is empty. Pass some text, or at least one token.")
-        if len(tokens) > self._limit:
-            raise ContextOverflowError(f"The prompt has {len(tokens):,} tokens but {self._advice}")
-        if len(tokens) == self._limit and settings.max_tokens != 0:
+        if count > most:
+            raise ContextOverflowError(f"The prompt has {count:,} tokens but {advice}")
+        if count == most and settings.max_tokens != 0:
             raise ContextOverflowError(
-                f"The prompt's {len(tokens):,} tokens leave no room for a reply: {self._advice}"
+                f"The prompt's {count:,} tokens leave no room for a reply: {advice}"
             )
-        return tokens
+        return prompt
+
+    def _bound(self, settings: Settings) -> tuple[int, str]:
+        context = self.context(settings)
+        if settings.overflow is not None:
+            return _MOST_BEFORE_DROPPING, f"a policy takes {_MOST_BEFORE_DROPPING:,}. Shorten it."
+        if settings.max_context is not None:
+            return (
+                context,
+                f"max_context is {context:,}. Raise it, or pass overflow=DropOldTurns().",
+            )
+        return context, self._advice
+
+    def _check_characters(self, count: int, settings: Settings, slack: int = 1) -> None:
+        """Refuse at once what cannot fit however it is tokenized."""
+        fewest, (most, advice) = (
+            count // self.tokenizer.vocabulary.longest_piece,
+            self._bound(settings),
+        )
+        if fewest > (1 if settings.overflow else slack) * most:
+            raise ContextOverflowError(
+                f"The prompt has {count:,} characters, so at least {fewest:,} tokens, but {advice}"
+            )

@@ -1,35 +1,40 @@
 """Messages to tokens, through the chat template."""
 
-import codecs
+import contextlib
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from llamakv.cache.tree import common_length
 from llamakv.errors import InvalidRequestError
 from llamakv.options import Settings
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.replies import RecentReplies, Remember, chain
+from llamakv.prompt.sampled import Sampled, align
 from llamakv.prompt.template import ChatTemplate
 from llamakv.prompt.tokenizer import Tokenizer
 
-_REPLY_STARTS = re.compile(f"{ESCAPE}#([0-9]+);")
+Ending = Literal["reply", "closed", "unfinished"]
+"""Whether a prompt opens a reply, ends after its last message, or ends inside it."""
+Mark = tuple[str, int]
+"""A message's role, and the position of the token at which its text starts, or -1."""
+
+_STARTS = re.compile(f"{ESCAPE}#([0-9]+);")
+_END = f"{ESCAPE}#;"
 _RESERVED = {"messages", "bos_token", "eos_token"}
 
 
 @dataclass(frozen=True, slots=True)
-class _Sampled:
-    """An earlier reply: the ids to use, and the text that they stand for."""
-
-    ids: list[int]
-    leading: str
-    escaped: str
-
-
-@dataclass(frozen=True, slots=True)
 class Rendered:
+    """A prompt's text, escaped, with a mark where some of the messages start."""
+
     text: str
-    sampled: dict[int, _Sampled]
+    roles: list[str]
+    sampled: dict[int, Sampled]
     remember: Remember | None
+    continued: list[int]
+    """The start of the reply, if it goes on from an unfinished one."""
 
 
 class ChatEncoder:
@@ -42,43 +47,114 @@ class ChatEncoder:
         }
 
     def render(
-        self, messages: list[dict[str, Any]], settings: Settings, *, open_reply: bool
+        self,
+        messages: list[dict[str, Any]],
+        settings: Settings,
+        ending: Ending,
+        known: Mapping[int, list[int]] | None = None,
     ) -> Rendered:
-        """The prompt's text, escaped, with a mark where each remembered reply starts."""
+        continued: list[int] = []
+        if ending == "unfinished" and messages[-1]["role"] == "assistant":
+            *messages, last = messages
+            ending, continued = "reply", self._start_of(last, (known or {}).get(len(messages), []))
         escaped = [self._escape(message) for message in messages]
-        variables = {"add_generation_prompt": open_reply, **self._variables(settings)}
+        if ending == "unfinished":
+            escaped[-1]["content"] = escaped[-1]["content"].rstrip() + _END
+        variables = {"add_generation_prompt": ending == "reply", **self._variables(settings)}
         text = self._template.render({**variables, "messages": escaped})
-        if not settings.cache:
-            return Rendered(text, {}, None)
+        sampled, remember = self._recall(messages, settings, known)
+        roles = [message["role"] for message in messages]
+        choices: list[Collection[int]] = [sampled]
+        if known is not None or settings.overflow is not None:
+            users = {n for n, role in enumerate(roles) if role == "user"}
+            choices[:0] = [range(len(messages)), users | sampled.keys()]
+        for marked in filter(None, choices):
+            shown = [
+                _mark(message, n) if n in marked else message for n, message in enumerate(escaped)
+            ]
+            with contextlib.suppress(InvalidRequestError):
+                attempt = self._template.render({**variables, "messages": shown})
+                if _STARTS.sub("", attempt) == text:  # The marks must not sway the template.
+                    text = attempt
+                    break
+        if ending == "unfinished":
+            text = text.partition(_END)[0].rstrip(" ")
+        return Rendered(text, roles, sampled, remember, continued)
 
-        history, sampled = b"", {}
-        for n, message in enumerate(messages):
-            history = chain(history, message["role"], message["content"])
-            ids = self._replies.recall(settings.cache_salt, history)
-            if ids and message["content"]:
-                sampled[n] = self._align(ids, message["content"])
-                escaped[n]["content"] = f"{ESCAPE}#{n};{escaped[n]['content']}"
-        if sampled:
-            marked = self._template.render({**variables, "messages": escaped})
-            if _REPLY_STARTS.sub("", marked) == text:  # The marks must not sway the template.
-                text = marked
-        return Rendered(text, sampled, self._replies.expect(settings.cache_salt, history))
-
-    def encode(self, rendered: Rendered) -> list[int]:
+    def encode(self, rendered: Rendered) -> tuple[list[int], list[Mark]]:
         tokenize = self._tokenizer.encode_marked
-        text, *rest = _REPLY_STARTS.split(rendered.text)
+        text, *rest = _STARTS.split(rendered.text)
         tokens: list[int] = []
-        for number, following in zip(rest[::2], rest[1::2], strict=True):
-            reply = rendered.sampled[int(number)]
-            if reply.escaped and following.startswith(reply.escaped):
+        starts: dict[int, int] = {}
+        for n, following in zip(map(int, rest[::2]), rest[1::2], strict=True):
+            reply = rendered.sampled.get(n)
+            if reply is not None and reply.escaped and following.startswith(reply.escaped):
                 # Some templates write the space that the model itself starts a reply with.
                 before = text.removesuffix(" ") if reply.leading.startswith(" ") else text
-                tokens += tokenize(before, escaped=True, first=not tokens) + reply.ids
+                tokens += tokenize(before, escaped=True, first=not tokens)
+                starts.setdefault(n, len(tokens))
+                tokens += reply.ids
                 text = following[len(reply.escaped) :]
             else:
-                text += following
-        tokens += tokenize(text, escaped=True, first=not tokens)
-        return self._tokenizer.with_one_bos(tokens)
+                cut = self._safe_cut(text)
+                tokens += tokenize(text[:cut], escaped=True, first=not tokens)
+                starts.setdefault(n, len(tokens))
+                text = text[cut:] + following
+        tokens += tokenize(text, escaped=True, first=not tokens) + rendered.continued
+        whole = self._tokenizer.with_one_bos(tokens)
+        shift = len(whole) - len(tokens)
+        places = {n: max(0, start + shift) for n, start in starts.items()}
+        return whole, [(role, places.get(n, -1)) for n, role in enumerate(rendered.roles)]
+
+    def partings(
+        self,
+        messages: list[dict[str, Any]],
+        settings: Settings,
+        ending: Ending,
+        known: Mapping[int, list[int]] | None,
+        tokens: list[int],
+    ) -> tuple[int, ...]:
+        """Where other prompts will leave this one: after the system text, and before the reply."""
+        others = [messages] if ending == "reply" else []
+        if first := next((n for n, m in enumerate(messages) if m["role"] == "user"), None):
+            other_text = "b" if messages[first]["content"].lstrip().startswith("a") else "a"
+            others.append([*messages[:first], {"role": "user", "content": other_text}])
+        stops = []
+        for other in others if settings.cache else ():
+            with contextlib.suppress(InvalidRequestError):  # A template may refuse the probe.
+                probe, _ = self.encode(self.render(other, settings, "closed", known))
+                stops.append(min(common_length(tokens, probe), len(tokens) - 1))
+        return tuple(stops)
+
+    def _recall(
+        self,
+        messages: list[dict[str, Any]],
+        settings: Settings,
+        known: Mapping[int, list[int]] | None,
+    ) -> tuple[dict[int, Sampled], Remember | None]:
+        """The ids that earlier replies were sampled in, and where to leave those of the next."""
+        history, sampled, salt = b"", {}, settings.cache_salt
+        for n, message in enumerate(messages):
+            history = chain(history, message["role"], message["content"])
+            ids = (known or {}).get(n) or (settings.cache and self._replies.recall(salt, history))
+            if ids and message["content"] and message["role"] == "assistant":
+                sampled[n] = align(self._tokenizer, ids, message["content"])
+        remembers = settings.cache and known is None
+        return sampled, self._replies.expect(salt, history) if remembers else None
+
+    def _start_of(self, message: dict[str, Any], ids: list[int]) -> list[int]:
+        sampled = align(self._tokenizer, ids, message["content"], exact=True)
+        rest = self._escape(message)["content"][len(sampled.escaped) :]
+        return sampled.ids + self._tokenizer.encode_marked(rest, escaped=True, first=False)
+
+    def _safe_cut(self, text: str) -> int:
+        """A place near the end at which the text can be cut without changing its tokens."""
+        markers, body = self._tokenizer.markers, text.rstrip()
+        for found in markers.pattern.finditer(body, max(0, len(body) - 256)):
+            if found.end() == len(body):  # A marker changes how the text beside it is read.
+                before = text[: found.start()]
+                return len(before.rstrip() if markers.tokens[found[0]].strips_left else before)
+        return len(text.rstrip(" "))
 
     def _escape(self, message: dict[str, Any]) -> dict[str, Any]:
         markers = self._tokenizer.markers
@@ -95,27 +171,16 @@ class ChatEncoder:
                 f"chat_template_kwargs cannot set {reserved[0]!r}. Remove it."
             )
         variables: dict[str, Any] = dict(self._constants)
+        if settings.now is not None:
+            variables["strftime_now"] = settings.now.strftime
         if settings.thinking is not None:  # Qwen's name for the switch, and DeepSeek's.
             variables.update(enable_thinking=settings.thinking, thinking=settings.thinking)
         return {**variables, **self._tokenizer.markers.escape(dict(settings.chat_template_kwargs))}
 
-    def _align(self, ids: list[int], content: str) -> _Sampled:
-        """The longest start of `ids` that spells a start of `content`, outer whitespace aside."""
-        vocabulary = self._tokenizer.vocabulary
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        leading, at, count, covered = "", 0, 0, 0
-        for n, token in enumerate(ids, 1):
-            if token in vocabulary.control or token in vocabulary.end_of_generation:
-                break
-            text = decoder.decode(vocabulary.piece(token))
-            if not at:
-                leading += text[: len(text) - len(text.lstrip())]
-                text = text.lstrip()
-            expected = content[at : at + len(text)]
-            if not text.startswith(expected) or text[len(expected) :].strip():
-                break
-            at += len(expected)
-            if not decoder.getstate()[0]:  # Never end inside a character.
-                count, covered = n, at
-        escaped = self._tokenizer.markers.escape(content[:covered], control_only=True)
-        return _Sampled(ids[:count], leading, escaped)
+
+def _mark(message: dict[str, Any], n: int) -> dict[str, Any]:
+    """The mark follows any leading whitespace, which a template may trim."""
+    content = message["content"]
+    if not (body := content.lstrip()) or (n == 0 and message["role"] != "user"):
+        return message
+    return {**message, "content": f"{content[: -len(body)]}{ESCAPE}#{n};{body}"}

@@ -28,7 +28,7 @@ class DraftModel:
                 "draft_model has another vocabulary than the model. "
                 "Choose a smaller model of the same family."
             )
-        if not loaded.context.can_roll_back:
+        if not loaded.context.memory.can_roll_back:
             raise ModelError(
                 "draft_model has recurrent layers, so it cannot take a wrong draft back. "
                 "Choose an attention-only model."
@@ -37,7 +37,7 @@ class DraftModel:
         self._time = time.perf_counter
         self._context, self._limit = loaded.context, loaded.limit
         sizes = loaded.context.sizes
-        self._pool = Pool(loaded.context, sizes.n_ctx, sizes.n_seq_max)
+        self._pool = Pool(loaded.context.memory, sizes.n_ctx, sizes.n_seq_max)
         self._trees: WeakKeyDictionary[PrefixTree, PrefixTree] = WeakKeyDictionary()
 
     def guess(self, request: Request, count: int) -> list[int]:

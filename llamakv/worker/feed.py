@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
-from llamakv.events import Done, Event
+from llamakv.events import Done, Event, Text
 from llamakv.results import Result
 
 MAX_LAG = 256
@@ -22,8 +22,16 @@ class Feed:
         self.outcome: Future[Result] = Future()
         self.cursors: dict[object, float] = {}
         """How far each reader has come. One that waits for the result never lags."""
+        self.delivered: int | None = None
+        """The most characters that a reader has been handed. None if nobody has read."""
         self._paused = False
         self._waiters: deque[Callable[[], None]] = deque()
+
+    def text(self) -> str:
+        return "".join(event.text for event in self.events[:] if isinstance(event, Text))
+
+    def deliver(self, characters: int) -> None:
+        self.delivered = max(self.delivered or 0, characters)
 
     def should_pause(self) -> bool:
         """For the worker. After True, it waits for the readers to resume the request."""

@@ -17,7 +17,14 @@ class Generation:
     """Has its own sampler, random numbers and byte buffer. `room` caps the tokens sampled."""
 
     def __init__(
-        self, settings: Settings, vocabulary: Vocabulary, feed: Feed, *, room: int, strip: bool
+        self,
+        settings: Settings,
+        vocabulary: Vocabulary,
+        feed: Feed,
+        *,
+        room: int,
+        strip: bool,
+        started: bool = False,
     ) -> None:
         for token in settings.logit_bias:
             if not 0 <= token < vocabulary.size:
@@ -36,7 +43,7 @@ class Generation:
             settings, vocabulary.suppressed.union(ends if settings.ignore_eos else ())
         )
         self._hidden = vocabulary.control | ends if settings.skip_special_tokens else frozenset()
-        self._stream = TextStream(settings.stop, strip=strip)
+        self._stream = TextStream(settings.stop, strip=strip, started=started)
         self._emitted = 0
 
     def step(self, logits: Logits, tokens: list[int]) -> FinishReason | None:

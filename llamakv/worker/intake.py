@@ -16,6 +16,8 @@ from llamakv.worker.session import Session
 
 # Resets and calls have a bound of their own, so that they get through to a full engine.
 _MAX_CONTROL = 1024
+# Background requests only save time, so one too many is dropped.
+_MAX_BACKGROUND = 256
 
 
 class Intake:
@@ -35,7 +37,10 @@ class Intake:
         with self._lock:
             self._check_open()
             bound = parallel + self._max_queue
-            if len(self._requests) >= bound and self._unfinished() >= bound:
+            if request.background:
+                if self._unfinished(background=True) >= _MAX_BACKGROUND:
+                    return
+            elif len(self._requests) >= bound and self._unfinished(background=False) >= bound:
                 raise BusyError(
                     f"The queue is full, with parallel={parallel} and max_queue={self._max_queue}. "
                     "Try again later, read or cancel paused replies, or raise max_queue."
@@ -86,22 +91,28 @@ class Intake:
         if self._refusal is not None:
             raise self._refusal()
 
-    def _unfinished(self) -> int:
-        return sum(not (r.cancelled or r.feed.outcome.done()) for r in list(self._requests))
+    def _unfinished(self, *, background: bool) -> int:
+        alike = (request for request in list(self._requests) if request.background == background)
+        return sum(not (r.unwanted or r.feed.outcome.done()) for r in alike)
 
     def _prepare(self, request: Request, build: Callable[[], Prompt]) -> None:
         loaded = self._session.loaded
         try:
             self._check_open()
-            if request.cancelled:
+            if request.unwanted:
                 request.finish("cancelled")
                 return
             prompt, vocabulary = build(), loaded.model.vocabulary
-            room = loaded.limit - len(prompt.tokens)
+            settings = request.settings
+            context = self._session.prompts.context(settings)
+            room = context - len(prompt.tokens)
+            if settings.overflow is not None:
+                room = settings.max_tokens or loaded.limit
+            started = bool(prompt.continued)
             generation = Generation(
-                request.settings, vocabulary, request.feed, room=room, strip=request.chat
+                settings, vocabulary, request.feed, room=room, strip=request.chat, started=started
             )
-            request.prepare(prompt, generation)
+            request.prepare(prompt, generation, context)
         except Exception as error:
             request.feed.fail(error)
             return

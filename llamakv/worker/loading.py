@@ -10,8 +10,11 @@ from typing import Any
 from llamakv.config import EngineConfig
 from llamakv.errors import InvalidRequestError, ModelError
 from llamakv.models import resolve, usable_cores
+from llamakv.models.fingerprint import Fingerprint
 from llamakv.native.context import Context, Sizes
+from llamakv.native.kernels.packing import shards
 from llamakv.native.model import Model, has_gpu
+from llamakv.native.sequences import MOST_IDS, ids_for
 from llamakv.options import check_options
 from llamakv.progress import LoadMonitor
 
@@ -33,6 +36,7 @@ _SAMPLING_KEYS = {
 class Loaded:
     model: Model
     context: Context
+    fingerprint: Fingerprint
     parallel: int
     limit: int
     """The most tokens that one request may hold."""
@@ -48,7 +52,7 @@ class Loaded:
     def overflow_advice(self) -> str:
         if self.limit < self.context.sizes.n_ctx or self.limit == self.model.n_ctx_train:
             return f"the model's context is {self.limit:,}. Shorten the prompt."
-        return f"n_ctx is {self.limit:,}. Raise n_ctx, or shorten the prompt."
+        return f"n_ctx is {self.limit:,}. Raise n_ctx, shorten the prompt, or pass overflow=."
 
     def close(self) -> None:
         self.context.close()
@@ -76,6 +80,7 @@ def load(name: str | os.PathLike[str], config: EngineConfig, monitor: LoadMonito
 
 def _load(path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMonitor) -> Loaded:
     with contextlib.ExitStack() as undo:
+        fingerprint = Fingerprint(shards(path))
         model = Model(path, config, n_gpu_layers, monitor)
         undo.callback(model.close)
         sizes, parallel = _sizes(model, config)
@@ -84,12 +89,13 @@ def _load(path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMoni
         monitor.report("warmup", 0, 1)
         try:
             context.warm_up()
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise ModelError(f"{path} does not run: {error}. Lower n_ctx.", "warmup") from error
         model.release_file_pages()
         monitor.report("warmup", 1, 1)
         undo.pop_all()
-    return Loaded(model, context, parallel, min(sizes.n_ctx, _model_limit(model, config)))
+    limit = min(sizes.n_ctx, _model_limit(model, config))
+    return Loaded(model, context, fingerprint, parallel, limit)
 
 
 def _model_limit(model: Model, config: EngineConfig) -> int:
@@ -102,8 +108,13 @@ def _sizes(model: Model, config: EngineConfig) -> tuple[Sizes, int]:
     n_ctx = min(model.n_ctx_train, _DEFAULT_N_CTX) if config.n_ctx is None else config.n_ctx
     n_ctx = n_ctx or model.n_ctx_train
     # Recurrent state is allocated for every sequence id, at tens of megabytes each.
-    sequences, parallel = (8, 4) if model.recurrent else (64, 16)
+    sequences, parallel = (12, 4) if model.recurrent else (32 if model.window else 64, 16)
     sequences = config.n_seq_max or max(sequences, config.parallel or 0)
+    if ids_for(sequences, model.window) > MOST_IDS:
+        raise ModelError(
+            f"A sliding-window model can have {MOST_IDS // 2 - 1} sequences, not {sequences}. "
+            "Lower n_seq_max and parallel."
+        )
     parallel = config.parallel or min(parallel, sequences, config.n_batch)
     outputs = max(parallel, _OUTPUTS)
     threads = config.n_threads or usable_cores()

@@ -1,23 +1,31 @@
 """One request, from the call to its result."""
 
 import os
+import sys
 import time
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from llamakv.cache.tree import PrefixTree, Sequence
-from llamakv.events import Text
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
+from llamakv.prompt.chat import Mark
+from llamakv.prompt.window import Window
 from llamakv.results import CacheReport, FinishReason, Result, Timings, Usage
 from llamakv.stats import RequestState, RequestStats
+from llamakv.view import Policy
 from llamakv.worker.feed import Feed
 
 if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
     from llamakv.worker.generation import Generation
+    from llamakv.worker.tiering.link import Link
 
 _EXCERPT = 24
+# A checkpoint costs a step and a copy of the state, so it must save more tokens than this.
+_CHECKPOINT_GAP = 16
 
 
 class Request:
@@ -32,26 +40,54 @@ class Request:
         self.samples = settings.max_tokens != 0
         """False for a prefill."""
         self.cancel_requested = False
+        self.background = False
+        """It runs only while no other request can."""
+        self.superseded = False
+        """Ends it like a cancel, but lets a step that is under way finish."""
         self.batch_key: Hashable = None
         """Requests share a step only if they need the same context-wide settings."""
         self.tokens: list[int] = []
-        """The prompt, then everything sampled."""
+        """The prompt, then everything sampled, less what has been dropped."""
         self.prompt_length = 0
+        self.context = sys.maxsize
+        """The most tokens that may be computed at once."""
+        self.window: Window | None = None
+        """What was left after the last drop, in this request or before it."""
+        self.keeps_window = False
+        """Whether a later request will go on from it."""
+        self.compacts = False
+        """Whether the policy is to be applied at the end, even if there is room."""
+        self._asked_policy = False
+        self._dropped = self._in_window = 0
         self.tree: PrefixTree | None = None
         self.sequence: Sequence | None = None
+        self.stops: set[int] = set()
+        """Positions at which a step must end, for a checkpoint."""
+        self.source: Link | None = None
+        """A saved file to restore from, ahead of the tiers."""
         self.last_step = 0
         """When it was last in a step, or began to run."""
         self.chat = chat
-        self._prompt: Prompt | None = None
+        self.prompt: Prompt | None = None
         self._reached = self._paid = 0
+        self._restored: Counter[str] = Counter()
+        self._stored_match = 0
         self._nearest: tuple[int, list[int]] = (0, [])
         self._called_at = time.perf_counter()
         self._started_at: float | None = None
 
-    def prepare(self, prompt: Prompt, generation: "Generation") -> None:
-        self.generation = generation
-        self.tokens, self.prompt_length = prompt.tokens, len(prompt.tokens)
-        self._prompt = prompt
+    @classmethod
+    def in_background(cls, settings: Settings) -> Self:
+        request = cls(replace(settings, priority=-sys.maxsize), chat=False)
+        request.background = request.keeps_window = True
+        return request
+
+    def prepare(self, prompt: Prompt, generation: "Generation", context: int = sys.maxsize) -> None:
+        self.generation, self.context, self.window = generation, context, prompt.window
+        self.tokens, self.prompt_length = list(prompt.tokens), len(prompt.tokens)
+        self.prompt = prompt
+        if prompt.stops is not None and self.settings.cache:
+            self.stops = {stop for stop in prompt.stops if 0 < stop < len(prompt.tokens)}
 
     @property
     def cancelled(self) -> bool:
@@ -59,8 +95,12 @@ class Request:
         return self.cancel_requested or (event is not None and event.is_set())
 
     @property
+    def unwanted(self) -> bool:
+        return self.superseded or self.cancelled
+
+    @property
     def sampled(self) -> list[int]:
-        return [] if self._prompt is None else self.tokens[self.prompt_length :]
+        return [] if self.prompt is None else self.generation.token_ids[:]
 
     @property
     def computed(self) -> int:
@@ -73,16 +113,87 @@ class Request:
     @property
     def reusable(self) -> list[int]:
         """What the cache may serve. Logits are not cached, so sampling needs the last token."""
-        return self.tokens[:-1] if self.samples else self.tokens
+        return self.tokens[: min(len(self.tokens) - self.samples, self.context)]
+
+    @property
+    def must_drop(self) -> bool:
+        """A prompt that is too long is shown to the policy at once, which may spare reading it."""
+        if len(self.tokens) > self.context:
+            return not self._asked_policy or self.computed >= self.context
+        return self.compacts and not self.pending
+
+    def take_policy(self) -> tuple[Policy, bool]:
+        """The policy, and whether this is the drop that `compacts` asks for."""
+        assert self.settings.overflow is not None
+        compacts, self._asked_policy = len(self.tokens) <= self.context, True
+        self.compacts = self.compacts and not compacts
+        return self.settings.overflow, compacts
+
+    def current_window(self) -> Window:
+        if self.window is None:
+            return Window.whole(self.tokens)
+        return self.window.follow(self.window.logical + self.sampled[self._in_window :])
+
+    def marks(self) -> list[Mark]:
+        """The prompt's messages, and the reply so far."""
+        assert self.prompt is not None
+        prompt, before = self.prompt, self.prompt.window
+        end = len(prompt.tokens) if before is None else before.base + len(before.logical)
+        replying = prompt.marks and (self.sampled or prompt.continued)
+        return (
+            [*prompt.marks, ("assistant", end - len(prompt.continued))]
+            if replying
+            else prompt.marks
+        )
+
+    def keep(self, window: Window, indices: list[int]) -> None:
+        """Go on with only these of the tokens."""
+        reached = bisect_left(indices, self._reached)
+        self._paid -= self._reached - reached  # What was served from the cache still counts.
+        self._reached, self.prompt_length = reached, bisect_left(indices, self.prompt_length)
+        self._dropped += len(self.tokens) - len(indices)
+        self.stops = {bisect_left(indices, stop) for stop in self.stops}
+        self.window, self.tokens, self._in_window = window, list(window.tokens), len(self.sampled)
+
+    @property
+    def until_stop(self) -> int:
+        """How many tokens the next step may take."""
+        computed = self.computed
+        return (
+            min(len(self.tokens), self.context, *(s for s in self.stops if s > computed)) - computed
+        )
+
+    def stop_near(self, position: int) -> int | None:
+        """Have a checkpoint taken at `position`, or just before, because prompts part there."""
+        if self.prompt is None or self.prompt.stops is None:
+            return None
+        position = min(position, self.prompt_length - 1)
+        planned = max((s for s in self.stops if self.computed < s <= position), default=None)
+        if position - (planned or self.computed) < _CHECKPOINT_GAP:
+            return planned
+        self.stops.add(position)
+        return position
 
     def note_lookup(self) -> None:
         """Record the nearest cached prompt, for `Result.cache`."""
         assert self.tree is not None
         self._started_at = self._started_at or time.perf_counter()
-        if len(self.tokens) == self.prompt_length:
+        if len(self.tokens) == self.prompt_length and not self._dropped:
             for length, other in self.tree.matches(self.tokens):
                 if length > self._nearest[0] and other is not self.sequence:
                     self._nearest = (length, other.tokens[length : length + _EXCERPT])
+                    self.stop_near(length)
+
+    def note_match(self, length: int) -> None:
+        """Record how much of the prompt a tier knows."""
+        if len(self.tokens) == self.prompt_length and not self._dropped:
+            self._stored_match = max(self._stored_match, length)
+            self.stop_near(length)
+
+    def note_restored(self, tier: str) -> None:
+        before = self._reached
+        self.note_computed(self.computed, 0)
+        self._restored[tier] += self._reached - before
 
     def note_computed(self, start: int, count: int) -> None:
         """Record that `count` tokens were computed after `start` others, for `Result.usage`."""
@@ -91,30 +202,43 @@ class Request:
         self._reached = max(self._reached, end)
 
     def stats(self) -> RequestStats:
-        sampled = 0 if self._prompt is None else len(self.generation.token_ids)
+        sampled = 0 if self.prompt is None else len(self.generation.token_ids)
         state: RequestState = "generating" if sampled else "prefilling"
         if self.sequence is None:
             state = "queued" if self.tree is None else "parked"
         return RequestStats(
-            id=self.id, state=state, prompt_tokens=self.prompt_length, completion_tokens=sampled
+            id=self.id,
+            state=state,
+            prompt_tokens=0 if self.prompt is None else len(self.prompt.tokens),
+            prefilled_tokens=self._reached,
+            completion_tokens=sampled,
         )
+
+    def served(self) -> Counter[str]:
+        """The cached tokens, by the tier that they came from."""
+        served, rest = Counter[str](), self.usage().cached_tokens
+        for tier, count in (*self._restored.items(), ("pool", rest)):
+            served[tier] = min(count, rest)
+            rest -= served[tier]
+        return +served
 
     def usage(self) -> Usage:
         cached = max(0, self._reached - self._paid)
         return Usage(
-            prompt_tokens=self.prompt_length,
+            prompt_tokens=0 if self.prompt is None else len(self.prompt.tokens),
             cached_tokens=cached,
+            dropped_tokens=self._dropped,
             completion_tokens=len(self.sampled),
         )
 
     def finish(self, reason: FinishReason) -> None:
-        prepared = self._prompt is not None
+        prepared = self.prompt is not None
         if prepared:
             self.generation.flush()
-        text = "".join(event.text for event in self.feed.events if isinstance(event, Text))
-        ids = self.sampled
-        if ids and self._prompt is not None and self._prompt.remember is not None:
-            self._prompt.remember(text, ids)
+        text, ids = self.feed.text(), self.sampled
+        self.cancel_requested |= reason == "cancelled"  # A cancel_event may be cleared again.
+        if ids and self.prompt is not None and self.prompt.remember is not None:
+            self.prompt.remember(text, ids)
         usage = self.usage()
         result = Result(
             text=text,
@@ -124,7 +248,7 @@ class Request:
             logprobs=self.generation.logprobs if prepared else None,
             usage=usage,
             timings=self._timings(len(ids)),
-            cache=self._cache_report(usage),
+            cache=self._cache_report(),
         )
         self.feed.finish(result)
 
@@ -138,12 +262,13 @@ class Request:
             tokens_per_second=(sampled - 1) / (now - first) if first and sampled > 1 else None,
         )
 
-    def _cache_report(self, usage: Usage) -> CacheReport:
-        length, theirs = self._nearest
-        report = CacheReport(tier="pool" if usage.cached_tokens else None, matched_tokens=length)
-        if not self.settings.explain_cache or self._prompt is None:
+    def _cache_report(self) -> CacheReport:
+        length, theirs = max(self._nearest, (self._stored_match, []))
+        tier = next((name for name, _ in self.served().most_common()), None)
+        report = CacheReport(tier=tier, matched_tokens=length)
+        if not self.settings.explain_cache or self.prompt is None:
             return report
-        ours = self.tokens[length : min(length + _EXCERPT, self.prompt_length)]
+        ours = self.prompt.tokens[length : length + _EXCERPT]
         prompt_text, cached_text = (
             b"".join(map(self.generation.vocabulary.piece, tokens)).decode(errors="replace")
             for tokens in (ours, theirs)

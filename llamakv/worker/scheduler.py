@@ -4,14 +4,18 @@ There is no prefill mode and no decode mode: a request has tokens that are not c
 a step spends one budget on them. Nothing here needs a model.
 """
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from llamakv.cache.pool import Pool
 from llamakv.cache.tree import PrefixTree, common_length
 from llamakv.results import FinishReason
 from llamakv.worker.commands import Reset
+from llamakv.worker.errands import Errands, Steps
 from llamakv.worker.request import Request
 from llamakv.worker.step import Piece, PromptBudget
+from llamakv.worker.tiering.tiers import Tiers
 
 # A prompt counts as this much shorter for every step that passes it over.
 _AGEING = 0.9
@@ -22,23 +26,45 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    hits: Counter[str] = field(default_factory=Counter)
+    saved: Counter[str] = field(default_factory=Counter)
+
+    def add(self, request: Request) -> None:
+        usage, served = request.usage(), request.served()
+        self.prompt_tokens += usage.prompt_tokens
+        self.cached_tokens += usage.cached_tokens
+        self.completion_tokens += usage.completion_tokens
+        self.hits.update(served.keys())
+        self.saved.update(served)
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, parallel: int, n_batch: int) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        tiers: Tiers,
+        errands: Errands,
+        drop: Callable[[Request], Steps[FinishReason | None]],
+        parallel: int,
+        n_batch: int,
+    ) -> None:
         self.pool = pool
+        self._tiers, self._errands, self._drop = tiers, errands, drop
         self.budget = PromptBudget()
         self.totals = Totals()
         self.waiting: list[Request | Reset] = []
         self.running: list[Request] = []
         self.paused: list[Request] = []
         """Parked until their readers catch up."""
+        self.background: list[Request] = []
+        """Waiting until nothing else is left to do."""
         self.parallel = parallel
         self._n_batch = n_batch
         self._steps = 0
 
     def requests(self) -> list[Request]:
-        return [*self.running, *self.paused, *(w for w in self.waiting if isinstance(w, Request))]
+        waiting = (entry for entry in self.waiting if isinstance(entry, Request))
+        return [*self.running, *self.paused, *self.background, *waiting]
 
     def resume(self, request: Request) -> None:
         if request in self.paused:
@@ -51,23 +77,28 @@ class Scheduler:
         if pieces := self._steady_step():
             return pieces
         for request in self.requests():
-            if request.cancelled:
+            if request.unwanted:
                 self.finish(request, "cancelled")
         for request in [r for r in self.running if r.feed.should_pause()]:
             self._park(request)
             self.paused.append(request)
         while True:
+            self._put_background_last()
             self._admit()
+            if not self.running and self.background:
+                continue
             if not self.running:
                 return []
             self._catch_up()
             pieces = self._choose()
-            while not self.pool.make_room(sum(len(piece.tokens) for piece in pieces)):
+            while not self.pool.make_room(
+                sum(len(piece.tokens) for piece in pieces), pinned=len(self.running) == 1
+            ):
                 youngest = min(reversed(self.running), key=lambda r: r.settings.priority)
                 self._park(youngest)
                 self.waiting.insert(0, youngest)
                 pieces = self._choose()
-            if pieces:
+            if pieces or self._errands:
                 return pieces
 
     def record(self, piece: Piece) -> None:
@@ -77,20 +108,25 @@ class Scheduler:
         self.pool.extend(request.sequence, piece.tokens)
         request.note_computed(piece.start, len(piece.tokens))
         request.last_step = self._steps
+        if request.stops and request.computed in request.stops:
+            self.pool.checkpoint(request.sequence)
 
     def finish(self, request: Request, outcome: FinishReason | BaseException) -> None:
         """End a request wherever it is. What it computed stays cached."""
         if request.sequence is not None:
             self._park(request)
         else:
-            (self.paused if request in self.paused else self.waiting).remove(request)
-        if request.tree is not None and not request.tree.keeps:
-            self.pool.drop_idle(request.tree)
-        request.tree = None
-        usage = request.usage()
-        self.totals.prompt_tokens += usage.prompt_tokens
-        self.totals.cached_tokens += usage.cached_tokens
-        self.totals.completion_tokens += usage.completion_tokens
+            for queue in (self.paused, self.background, self.waiting):
+                if request in queue:
+                    queue.remove(request)
+        tree, window, request.tree = request.tree, request.window, None
+        if tree is not None and (
+            not tree.keeps
+            or (tree.private and window and not (request.keeps_window or window.shared))
+        ):
+            self.pool.drop_idle(tree)
+        if not request.background:
+            self.totals.add(request)
         if isinstance(outcome, BaseException):
             request.feed.fail(outcome)
         else:
@@ -99,12 +135,13 @@ class Scheduler:
     def _steady_step(self) -> list[Piece]:
         """The commonest step, planned in one pass: everyone generates, and nobody waits."""
         pieces: list[Piece] = []
-        if not self.waiting and not self.paused:
+        if not (self.waiting or self.paused or self._errands):
             for request in self.running:
                 sequence, tokens = request.sequence, request.tokens
                 if (
                     sequence is None
                     or len(tokens) != len(sequence.tokens) + 1
+                    or len(tokens) > request.context
                     or not request.samples
                     or request.batch_key is not None
                     or request.cancelled
@@ -118,16 +155,27 @@ class Scheduler:
         """Take a request's place away. Its cells are ordinary cache, and may be evicted."""
         assert request.sequence is not None
         self.running.remove(request)
+        self._errands.end(request)
         sequence, request.sequence = request.sequence, None
-        self.pool.release(sequence)
+        self.pool.release(sequence, lasting=not request.background)
+
+    def _put_background_last(self) -> None:
+        """Let the latest background request run alone, or make it give way."""
+        if self.waiting:
+            for request in [r for r in self.running if r.background]:
+                self._park(request)
+                self.background.append(request)
+        elif self.background and not self.running:
+            self.waiting.append(self.background.pop())
 
     def _admit(self) -> None:
         """Start waiting requests by priority, then by arrival."""
         while (ahead := self._apply_resets()) and len(self.running) < self.parallel:
             request = max(ahead, key=lambda r: r.settings.priority)
             settings = request.settings
+            salt, private = settings.cache_salt, request.window.private if request.window else b""
             tree = request.tree or (
-                self.pool.tree(settings.cache_salt) if settings.cache else PrefixTree(keeps=False)
+                self.pool.tree(salt, private) if settings.cache else PrefixTree(keeps=False)
             )
             if self.running and not self._fits(request, tree):
                 return
@@ -137,6 +185,18 @@ class Scheduler:
             request.note_lookup()
             request.sequence = self.pool.acquire(tree, request.reusable)
             request.note_computed(request.computed, 0)
+            if tree.keeps and self._tiers.restorer.has_sources(request):
+                self._errands[request] = self._tiers.restorer.restore(request)
+            if not self.pool.memory.can_roll_back:
+                self._plan_checkpoints(request)
+
+    def _plan_checkpoints(self, newcomer: Request) -> None:
+        """Let a checkpoint be taken where the newcomer parts from each running request."""
+        for other in self.running:
+            if other is not newcomer and other.tree is newcomer.tree:
+                common = common_length(other.reusable, newcomer.reusable)
+                if other.stop_near(common) is not None:
+                    newcomer.stop_near(common)
 
     def _apply_resets(self) -> list[Request]:
         """Apply the resets whose turn has come. Returns the requests that none holds back."""
@@ -153,37 +213,49 @@ class Scheduler:
                 barriers.append(entry)
             else:
                 self.waiting.remove(entry)
-                self.pool.retire(entry.scope)
-                entry.done.set_result(None)
+                for request in [r for r in self.background if entry.covers(r)]:
+                    self.finish(request, "cancelled")
+                self._tiers.reset(entry.scope, entry.done)
         return free
 
     def _fits(self, newcomer: Request, tree: PrefixTree) -> bool:
         """Whether the pool holds one more request, with room to spare so that it is not parked."""
-        group = [*((r.tree, r.tokens) for r in self.running), (tree, newcomer.tokens)]
+        pinned = [(held.tree, held.tokens[:n]) for held, n in self.pool.pinned().items()]
+        group = [*pinned, *((r.tree, r.tokens[: r.context]) for r in self.running)]
+        group.append((tree, newcomer.tokens[: newcomer.context]))
         spare = min(32 * len(group), self.pool.capacity // 8)
         excess = sum(len(tokens) for _, tokens in group) + spare - self.pool.capacity
-        if excess > 0 and self.pool.memory.can_roll_back:
+        if excess > 0:
             for n, (own_tree, tokens) in enumerate(group):
-                shared = (common_length(tokens, t) for other, t in group[:n] if other is own_tree)
+                sources = group[: n if self.pool.memory.can_roll_back else min(n, len(pinned))]
+                shared = (common_length(tokens, t) for other, t in sources if other is own_tree)
                 excess -= max(shared, default=0)
         return excess <= 0
 
     def _catch_up(self) -> None:
-        """Let prompts take over what other requests have computed since the last step."""
-        for request in list(self.running):
+        """Let prompts take over what other requests have computed, and what the tiers have sent."""
+        for request in self.running:
             if request.sequence is not None and request.pending > request.samples:
                 request.note_lookup()
                 self.pool.catch_up(request.sequence, request.reusable)
                 request.note_computed(request.computed, 0)
-            if not request.pending:
-                self.finish(request, "stop")
+        self._run_errands()
+        while due := [r for r in self.running if r.must_drop and r not in self._errands]:
+            self._errands.update({request: self._drop(request) for request in due})
+            self._run_errands()
+        for request in [r for r in self.running if not r.pending and r not in self._errands]:
+            self.finish(request, "stop")
+
+    def _run_errands(self) -> None:
+        for request, outcome in self._errands.advance():
+            self.finish(request, outcome)
 
     def _choose(self) -> list[Piece]:
         """Generating requests first, then prompts: the highest priority, then the shortest."""
-        if not self.running:
+        if not (ready := [r for r in self.running if r not in self._errands]):
             return []
-        key = min(self.running, key=lambda r: r.last_step).batch_key
-        group = [request for request in self.running if request.batch_key == key]
+        key = min(ready, key=lambda r: r.last_step).batch_key
+        group = [request for request in ready if request.batch_key == key]
         pieces = [_piece(r, 1) for r in group if r.samples and r.pending == 1]
         if len(pieces) == len(group):
             return pieces
@@ -191,7 +263,7 @@ class Scheduler:
         prompts.sort(key=self._rank)
         room, budget = self._n_batch - len(pieces), self.budget.shared()
         for request in prompts:
-            count = min(request.pending, room, budget if pieces else self.budget.lone())
+            count = min(request.until_stop, room, budget if pieces else self.budget.lone())
             if self._is_being_computed(request, pieces):
                 request.last_step = self._steps
             elif count > 0:
@@ -205,13 +277,20 @@ class Scheduler:
 
     def _is_being_computed(self, request: Request, pieces: list[Piece]) -> bool:
         """Whether this step computes the request's next token already, for someone else."""
-        end = request.computed + 1
-        return self.pool.memory.can_roll_back and any(
-            piece.start == request.computed
-            and piece.request.tree is request.tree
-            and piece.request.tokens[:end] == request.tokens[:end]
-            for piece in pieces
-        )
+        start = request.computed
+        for piece in pieces:
+            leader = piece.request
+            if self.pool.memory.can_roll_back:
+                end = start + 1 if piece.start == start else 0
+            else:  # Only a checkpoint can be taken over.
+                end = min((s for s in leader.stops if s > max(start, piece.start)), default=0)
+            if (
+                0 < end <= min(len(request.tokens) - request.samples, request.context)
+                and leader.tree is request.tree
+                and leader.tokens[:end] == request.tokens[:end]
+            ):
+                return True
+        return False
 
 
 def _piece(request: Request, count: int) -> Piece:

@@ -3,19 +3,25 @@
 import contextlib
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from llamakv.cache.pool import Pool
 from llamakv.config import EngineConfig
+from llamakv.native.side import Side
 from llamakv.progress import LoadMonitor
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.prompt.template import ChatTemplate
-from llamakv.stats import RequestStats, Stats
+from llamakv.stats import RequestStats, Stats, TierStats
 from llamakv.worker.draft_model import DraftModel
+from llamakv.worker.dropping.dropper import Dropper
+from llamakv.worker.errands import Errands
 from llamakv.worker.loading import Loaded, load
 from llamakv.worker.scheduler import Scheduler
 from llamakv.worker.speculation import Speculation
 from llamakv.worker.stepper import Stepper
+from llamakv.worker.tiering.stores import Stores
+from llamakv.worker.tiering.tiers import Tiers
 
 _logger = logging.getLogger("llamakv")
 
@@ -31,21 +37,35 @@ class Session:
         config: EngineConfig,
         monitor: LoadMonitor,
         cleanup: contextlib.ExitStack,
+        wake: Callable[[], None],
     ) -> None:
         if config.chat_template is not None:
             ChatTemplate(config.chat_template)  # Refuse a bad one before any download.
+        self.stores = Stores(config, cleanup)
         self.loaded = loaded = load(name, config, monitor)
         cleanup.callback(loaded.close)
         model, context, sizes = loaded.model, loaded.context, loaded.context.sizes
         self.defaults = {**loaded.sampling_defaults(), **config.defaults}
         template = config.chat_template or model.metadata("tokenizer.chat_template")
         self.prompts = PromptBuilder(
-            model.vocabulary, template, loaded.limit, loaded.overflow_advice()
+            model.vocabulary,
+            template,
+            loaded.limit,
+            loaded.overflow_advice(),
+            checkpoints=not context.memory.can_roll_back,
         )
-        pool = Pool(context, sizes.n_ctx, sizes.n_seq_max)
-        self.scheduler = Scheduler(pool, loaded.parallel, sizes.n_batch)
+        pool = Pool(context.memory, sizes.n_ctx, sizes.n_seq_max)
+        self.tiers = Tiers(pool, context.states, *self.stores.tiers(loaded, monitor.check), wake)
+        cleanup.callback(self.tiers.close)
+        states, errands = context.states if context.can_save else None, Errands(wake)
+        dropper = Dropper(pool, states, Side(model, config, sizes), loaded.limit, wake)
+        cleanup.callback(dropper.close)
+        cleanup.callback(errands.end_all)
+        self.scheduler = Scheduler(
+            pool, self.tiers, errands, dropper.drop, loaded.parallel, sizes.n_batch
+        )
         self.draft_model = self.speculation = None
-        if config.speculation and context.can_roll_back:
+        if config.speculation and context.memory.can_roll_back:
             if config.draft_model:
                 small = _load_draft(config.draft_model, config, loaded, monitor)
                 cleanup.callback(small.close)
@@ -60,6 +80,9 @@ class Session:
         """May be called from any thread, and after the model is freed."""
         model, sizes, pool = self.loaded.model, self.loaded.context.sizes, self.scheduler.pool
         running = sum(request.state in ("prefilling", "generating") for request in requests)
+        totals = self.scheduler.totals
+        tiers = [("pool", pool.used_cells * self.loaded.context.cell_bytes, 0)]
+        tiers += [(link.tier.name, link.tier.size, link.tier.faults) for link in self.tiers.links]
         return Stats(
             n_ctx=sizes.n_ctx,
             n_threads=sizes.n_threads,
@@ -71,7 +94,15 @@ class Session:
             requests=requests,
             used_cells=pool.used_cells,
             used_sequences=len(pool.sequences),
-            **asdict(self.scheduler.totals),
+            prompt_tokens=totals.prompt_tokens,
+            cached_tokens=totals.cached_tokens,
+            completion_tokens=totals.completion_tokens,
+            tiers={
+                name: TierStats(
+                    hits=totals.hits[name], tokens_saved=totals.saved[name], bytes=size, faults=bad
+                )
+                for name, size, bad in tiers
+            },
             **asdict(self.stepper.work),
         )
 

@@ -28,6 +28,7 @@ _MARGIN = 1.08
 class _Record:
     """One request's acceptance rates by match length, and the guess that is being tried."""
 
+    tokens: list[int]
     lookup: Lookup
     rates: dict[int, float] = field(default_factory=lambda: dict(_FIRST_RATES))
     kind: int = 0
@@ -89,11 +90,14 @@ class Speculation:
 
     def _chances(self, request: Request) -> list[float]:
         """For each token that could be drafted, the chance that all up to it are accepted."""
-        if (record := self._records.get(request)) is None:
-            record = self._records[request] = _Record(Lookup(self._replies.of(request)))
+        record = self._records.get(request)
+        if record is None or record.tokens is not request.tokens:  # A drop makes a new list.
+            lookup = Lookup(self._replies.of(request))
+            record = self._records[request] = _Record(request.tokens, lookup)
         if record.guess:
             record.score(request.tokens)
-        most = min(request.generation.remaining - 1, _SIZES[-1])
+        room = request.context - len(request.tokens)
+        most = min(request.generation.remaining - 1, room, _SIZES[-1])
         record.kind, record.guess = record.lookup.guess(request.tokens, most)
         record.position, rates = len(request.tokens), record.rates
         if self._draft_model is not None and rates.get(record.kind, 0) < rates[_MODEL]:

@@ -120,7 +120,7 @@ class Stepper:
         self._interrupted, self._failures = logits is None, 0
         if logits is None:
             for piece in pieces:
-                self._context.truncate(piece.sequence_id, piece.start)
+                self._context.memory.truncate(piece.sequence_id, piece.start)
             return None
         work.steps += 1
         work.decoded_tokens += count

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import queue
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("llamakv")
 
-# A paused request's cancel_event can only be polled.
+# The cancel_event of a request that waits, for its readers or a tier, can only be polled.
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 30
 _alive: set["Worker"] = set()
@@ -55,8 +56,9 @@ class Worker:
 
     def cancel(self, request: Request) -> None:
         request.cancel_requested = True
-        self.session.stepper.interrupt_for(request)
-        self._commands.put(None)
+        if not request.feed.outcome.done():
+            self.session.stepper.interrupt_for(request)
+            self._commands.put(None)
 
     def resume(self, request: Request) -> None:
         self._commands.put(ChatStream(request))
@@ -102,6 +104,7 @@ class Worker:
                     self._serve()
                 except BaseException as error:
                     self.health = Health("failed", error)
+                    self.session.tiers.abandon()
                     _logger.error("The worker has died.", exc_info=error)
         except LoadCancelled:
             failure = self.refusal()
@@ -122,7 +125,8 @@ class Worker:
         except (ImportError, OSError, RuntimeError) as error:
             raise ModelError(f"llama.cpp does not load: {error}. Reinstall llamakv.") from error
 
-        self.session = Session(self._model, self._config, self._monitor, cleanup)
+        wake = functools.partial(self._commands.put, None)
+        self.session = Session(self._model, self._config, self._monitor, cleanup, wake)
         self.intake = Intake(self.session, self._config.max_queue, self._commands.put)
         self._monitor.check()
         self.health = Health("ready")
@@ -137,13 +141,15 @@ class Worker:
             while not self._commands.empty():
                 self._take(self._commands.get())
             busy = not self._stopping.is_set() and stepper.step()
+            busy = self.session.tiers.save() or busy
             stepper.work.busy_seconds += time.perf_counter() - started
         self.health = Health("closed")
 
     def _wait(self) -> None:
         if self.session.draft_model is not None:
             self.session.draft_model.forget_retired()
-        timeout = _POLL_SECONDS if self.session.scheduler.paused else None
+        scheduler = self.session.scheduler
+        timeout = _POLL_SECONDS if scheduler.paused or scheduler.running else None
         with contextlib.suppress(queue.Empty):
             self._take(self._commands.get(timeout=timeout))
 
@@ -151,7 +157,7 @@ class Worker:
         scheduler = self.session.scheduler
         match command:
             case Chat(request):
-                scheduler.waiting.append(request)
+                (scheduler.background if request.background else scheduler.waiting).append(request)
             case ChatStream(request):
                 scheduler.resume(request)
             case Reset():

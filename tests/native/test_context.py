@@ -30,8 +30,8 @@ def loaded(tiny_model):
         lambda loaded: loaded.context.decode([run([-1])]),
         lambda loaded: loaded.context.decode([run([loaded.model.vocabulary.size])]),
         lambda loaded: loaded.context.decode([run([1], sequence_id=4)]),
-        lambda loaded: loaded.context.truncate(4, 0),
-        lambda loaded: loaded.context.share(0, -2, 1),
+        lambda loaded: loaded.context.memory.truncate(4, 0),
+        lambda loaded: loaded.context.memory.share(0, -2, 1),
         lambda loaded: loaded.model.vocabulary.piece(10**6),
     ],
 )
@@ -47,7 +47,7 @@ def test_an_interrupted_step_leaves_the_pool_as_it_was_and_warns_of_nothing(load
     caplog.clear()
     context.interrupt()
     assert context.decode([run([2] * 50, start=10)]) is None
-    assert context.length(0) == 10
+    assert context.memory.length(0) == 10
     assert not [record for record in caplog.records if record.levelno > logging.DEBUG]
     context.interrupt(False)
     assert context.decode([run([2] * 50, start=10)]) is not None

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from llamakv import WorkerError
+from llamakv.cache.pool import Pin
 from llamakv.worker.commands import Reset
 from llamakv.worker.feed import MAX_LAG
 from llamakv.worker.speculation import Speculation
@@ -14,7 +15,9 @@ from tests.fakes import SIZE, Rig, reply_to, result_of
 def test_random_arrivals_cancels_and_evictions_keep_the_tree_true(seed, can_roll_back):
     rng = random.Random(seed)
     cells, sequences = rng.choice([24, 60, 200]), rng.choice([1, 3, 8])
-    rig = Rig(cells, sequences, rng.randint(1, sequences), rng.choice([8, 32]), can_roll_back)
+    parallel, ram = rng.randint(1, sequences), rng.choice([0, 5000, 1 << 20])
+    rig = Rig(cells, sequences, parallel, rng.choice([8, 32]), can_roll_back, ram)
+    rig.pool.pins.add(pin := Pin(None))
     if can_roll_back:
         speculation = rig.stepper._speculation = Speculation(rig.pool, 8)
         speculation._best_size = lambda pieces, _: rng.randint(0, 8 - len(pieces))
@@ -40,6 +43,8 @@ def test_random_arrivals_cancels_and_evictions_keep_the_tree_true(seed, can_roll
             rig.context.outcome = "interrupted"
         elif action < 0.36 and not rig.stepper._failures:
             rig.context.outcome = RuntimeError("injected")
+        elif action < 0.38 and requests:
+            pin.place = b"", rng.choice(requests).tokens[: rng.choice([10, 999])]
         else:
             rig.step()
     rig.drain()

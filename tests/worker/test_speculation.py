@@ -118,7 +118,7 @@ def test_a_stop_string_inside_an_accepted_draft_ends_the_reply(engine):
 def test_models_that_cannot_roll_back_draft_nothing(open_engine, tiny_model, kind):
     engine = open_engine(tiny_model(kind))
     engine.complete("ab" * 40, max_tokens=50, logit_bias={97: 99}, **ENDLESS).result()
-    assert (engine.stats().drafted_tokens, engine.stats().steps) == (0, 51)
+    assert (engine.stats().drafted_tokens, engine.stats().steps) == (0, 52)
 
 
 def test_a_draft_model_saves_steps_and_changes_no_token(open_engine, tiny_model):

@@ -8,8 +8,7 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
+from llamakv.native.host import free_memory
 from llamakv.native.kernels.binding import ggml_address, ggml_function
 from llamakv.native.library import lib
 
@@ -17,7 +16,6 @@ _OUR_TYPES = {lib.GGML_TYPE_Q8_0, lib.GGML_TYPE_Q4_K, lib.GGML_TYPE_Q5_K, lib.GG
 _FLOAT_TYPES = {lib.GGML_TYPE_F32, lib.GGML_TYPE_F16}
 _ACCELERATOR = 3  # GGML_BACKEND_DEVICE_TYPE_ACCEL
 _SHARE_OF_MEMORY = 0.75  # The rest is for the KV cache and the host program.
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +33,12 @@ def choose(path: Path, *, evictable: bool = True) -> Choice:
         # the CPU's, and they abort on an op that they do not know.
         return Choice(budget=0, instead_of_llama_cpp=False)
     ours = theirs = 0
-    for name, kind, size in _tensors(path):
+    for name, kind, size in tensors(path):
         if kind in _OUR_TYPES and b"_exps" not in name:  # Experts go through MUL_MAT_ID.
             ours += size
         elif kind not in _FLOAT_TYPES:
             theirs += size
-    budget = int(_free_memory() * _SHARE_OF_MEMORY) - theirs - (0 if evictable else ours)
+    budget = int(free_memory() * _SHARE_OF_MEMORY) - theirs - (0 if evictable else ours)
     if ours > budget:
         return Choice(budget=0, instead_of_llama_cpp=False)
     # llama.cpp's repacking is all or nothing, and ours is not measured against its AMX path.
@@ -56,23 +54,11 @@ def _has_amx() -> bool:
     return bool(ggml_address(name.encode()) and ggml_function(name, c_int)())
 
 
-def _free_memory() -> int:
-    free = psutil.virtual_memory().available
-    for file in _CGROUP_LIMITS:
-        try:
-            limit = int(Path(file).read_text())
-        except (OSError, ValueError):  # No such cgroup, or "max".
-            continue
-        memory = psutil.Process().memory_info()
-        free = min(free, limit - (memory.rss - memory.shared))
-    return max(free, 0)
-
-
 class _GgufParams(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
 
-def _tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
+def tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
     """Yield each tensor's name, type and bytes. ggml reads a header far faster than `gguf`."""
     read = ggml_function("gguf_init_from_file", c_void_p, c_char_p, _GgufParams)
     count = ggml_function("gguf_get_n_tensors", c_int64, c_void_p)

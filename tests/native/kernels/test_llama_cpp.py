@@ -252,8 +252,8 @@ def test_llama_cpp_keeps_repacking_what_we_cannot(
     assert not packing.choose(tmp_path / "Q4_0.gguf").instead_of_llama_cpp
     assert not packing.choose(tmp_path / "broken.gguf").instead_of_llama_cpp
     size = (tiny / "llama-Q8_0.gguf").stat().st_size
-    monkeypatch.setattr(packing, "_free_memory", lambda: 2 * size)
+    monkeypatch.setattr(packing, "free_memory", lambda: 2 * size)
     assert packing.choose(tiny / "llama-Q8_0.gguf").instead_of_llama_cpp
     assert packing.choose(tiny / "llama-Q8_0.gguf", evictable=False) == packing.Choice(0, False)
-    monkeypatch.setattr(packing, "_free_memory", lambda: size // 2)
+    monkeypatch.setattr(packing, "free_memory", lambda: size // 2)
     assert packing.choose(tiny / "llama-Q8_0.gguf") == packing.Choice(0, False)

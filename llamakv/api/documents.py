@@ -1,0 +1,234 @@
+"""A pinned, saved set of named texts, to ask questions about."""
+
+import contextlib
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from llamakv.api import saved
+from llamakv.api.conversation import Conversation
+from llamakv.api.handle import Handle, in_thread
+from llamakv.api.reply import Reply
+from llamakv.api.waiting import result_of
+from llamakv.cache.pool import Pin
+from llamakv.cache.tiers.container import Container
+from llamakv.errors import InvalidRequestError
+from llamakv.options import RequestOptions, Settings, check_options
+from llamakv.prompt.builder import Prompt
+from llamakv.prompt.documents import INSTRUCTION, Layout, lay_out, room_for_documents
+from llamakv.prompt.messages import Message, snapshot
+from llamakv.prompt.thread import Thread
+from llamakv.prompt.window import Window
+from llamakv.worker.request import Request
+
+_KIND = "documents"
+_LONGEST_NAME = 1024
+Texts = dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class _Contents:
+    texts: Texts = field(default_factory=dict)
+    layout: Layout = field(default_factory=Layout)
+    prompt: Prompt | None = None
+
+    @property
+    def window(self) -> Window | None:
+        return None if self.prompt is None else self.prompt.window
+
+
+class Documents:
+    """Made by `Engine.documents`. The texts stay in the KV pool for as long as this object lives.
+
+    Changes take turns. One that fails or is cancelled leaves the set as it was.
+    """
+
+    def __init__(
+        self, handle: Handle, path: Path | None, options: Mapping[str, Any], now: datetime
+    ) -> None:
+        self.path = path
+        self.rebuilt: str | None = None
+        """Why the saved KV could not be used, if it was computed again from the texts."""
+        self._handle, self._now = handle, now
+        self._options = {"system": INSTRUCTION, "temperature": 0, **options}
+        self._contents = _Contents()
+        self._pin = Pin(self._settings({}).cache_salt)
+        self._last_change: Future[None] | None = None
+        self._lock = threading.Lock()
+
+    @classmethod
+    async def _open(
+        cls, handle: Handle, name: saved.PathName | None, create: bool, options: Mapping[str, Any]
+    ) -> Self:
+        path = None if name is None else saved.checked_path(name)
+        pool, tokenizer = handle.session.scheduler.pool, handle.session.prompts.tokenizer
+        if (file := await _open_file(path, create)) is None:
+            documents = cls(handle, path, options, datetime.now())
+            await documents._become({}, None)
+        else:
+            with contextlib.closing(file):
+                same = file.manifest.get("model") == (await saved.model_of(handle)).hex()
+                with saved.well_formed(file.path):
+                    texts = _checked(dict(file.manifest["documents"]))
+                    kept, now, window = saved.read_common_fields(file.manifest, tokenizer, same)
+                documents = cls(handle, path, saved.merged_options(handle, kept, options), now)
+                await documents._become(texts, window, file)
+        await handle.on_worker(lambda: pool.pins.add(documents._pin))
+        return documents
+
+    @property
+    def names(self) -> list[str]:
+        """In the order in which the model reads them."""
+        return list(self._contents.texts)
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """A copy of the set."""
+        return dict(self._contents.texts)
+
+    @property
+    def token_count(self) -> int:
+        return len(self._pin.place[1])
+
+    async def add(self, name: str, text: str) -> None:
+        """Add a text, or replace the one of this name."""
+        new = _checked({name: text} if isinstance(name, str) else {repr(name): None})
+        await self._change(lambda texts: _ordered(texts, texts | new))
+
+    async def remove(self, name: str) -> None:
+        def without(texts: Texts) -> Texts:
+            if not isinstance(name, str) or name not in texts:
+                raise InvalidRequestError(f"No document is named {name!r:.80}. See docs.names.")
+            return {other: text for other, text in texts.items() if other != name}
+
+        await self._change(without)
+
+    async def sync(self, texts: Mapping[str, str]) -> None:
+        """Make the set hold exactly these texts. Those that have not changed keep their order."""
+        wanted = _checked(texts)
+        await self._change(lambda present: _ordered(present, wanted))
+
+    def ask(self, question: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
+        """Answer on a fork of the set that no other question sees. `system` is the instruction."""
+        settings, contents = self._settings(options), self._filled()
+        messages, prompts = snapshot(question), self._handle.session.prompts
+        if not messages:
+            raise InvalidRequestError("The question is empty. Pass some text.")
+
+        def build() -> Prompt:
+            framed = contents.layout.frame(messages, settings.system or "")
+            prompt = prompts.unchecked(framed, settings, "reply")
+            return prompts.checked(_through(contents.window, prompt), settings)
+
+        return self._handle.submit(Request(settings, chat=True), build)
+
+    def conversation(self, **options: Unpack[RequestOptions]) -> Conversation:
+        """A chat on top of the set, as it is at each turn. `system` is the instruction."""
+        window = self._filled().window
+        instruction = self._settings(options).system or ""
+
+        def frame(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            return self._contents.layout.frame(messages, instruction)
+
+        merged = self._options | check_options(options)
+        thread = None if window is None else Thread([], [], window)
+        return Conversation(self._handle, merged, thread=thread, now=self._now, frame=frame)
+
+    async def save(self, path: saved.PathName | None = None) -> Path:
+        """Write the texts and their KV to `path`, or to where the set was opened from."""
+        if (target := self.path if path is None else saved.checked_path(path)) is None:
+            raise InvalidRequestError("This set was made without a path. Pass one to save().")
+        async with self._turn():
+            contents = self._filled()
+            manifest = {
+                "kind": _KIND,
+                "documents": list(contents.texts.items()),
+                **saved.common_fields(self._options, self._now, contents.prompt),
+            }
+            await saved.save(self._handle, target, manifest, self._settings({}), contents.prompt)
+        return target
+
+    def __repr__(self) -> str:
+        return f"<Documents: {len(self.names)} texts, {self.token_count} tokens>"
+
+    def _settings(self, options: Mapping[str, Any]) -> Settings:
+        return replace(self._handle.settings(options, self._options), now=self._now)
+
+    def _filled(self) -> _Contents:
+        if not (contents := self._contents).texts:
+            raise InvalidRequestError("The document set is empty. Call add() or sync() first.")
+        return contents
+
+    async def _change(self, edit: Callable[[Texts], Texts]) -> None:
+        async with self._turn():
+            if (texts := edit(self._contents.texts)) != self._contents.texts:
+                await self._become(texts, self._contents.window)
+
+    async def _become(
+        self, texts: Texts, window: Window | None, file: Container | None = None
+    ) -> None:
+        handle, settings, prompts = self._handle, self._settings({}), self._handle.session.prompts
+        layout, prompt = await handle.aside(lambda: lay_out(prompts, texts, settings))
+        if prompt is not None:
+            prompt = _through(window, prompt)
+            settings = replace(settings, max_context=room_for_documents(prompts, settings))
+            if file is None:
+                request = await saved.prefill(handle, settings, prompt)
+            else:
+                request, self.rebuilt = await saved.restore(handle, settings, prompt, file)
+            if request.window is not None:
+                prompt = replace(prompt, stops=prompt.stops and ())
+                prompt = prompt.through(replace(request.window, shared=True))
+        self._contents = _Contents(texts, layout, prompt)
+        self._pin.place = (b"", []) if prompt is None else (prompt.private, prompt.tokens)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """A lock that works across threads and event loops."""
+        own: Future[None] = Future()
+        with self._lock:
+            before, self._last_change = self._last_change, own
+        try:
+            if before is not None:
+                await result_of(before)
+            yield
+        finally:
+            if before is None:
+                own.set_result(None)
+            else:
+                before.add_done_callback(lambda _: own.set_result(None))
+
+
+async def _open_file(path: Path | None, create: bool) -> Container | None:
+    if path is None and not create:
+        raise InvalidRequestError("create=False needs the path of a saved set. Pass one.")
+    if path is None or (create and not await in_thread(lambda: os.path.lexists(path))):
+        return None
+    return await in_thread(lambda: Container.open(path, _KIND))
+
+
+def _through(window: Window | None, prompt: Prompt) -> Prompt:
+    return prompt if window is None else prompt.through(window.follow(prompt.tokens))
+
+
+def _ordered(present: Texts, wanted: Texts) -> Texts:
+    """Unchanged texts, then new ones, then changed ones, which are likely to change again."""
+    same = {name: text for name, text in present.items() if wanted.get(name) == text}
+    return same | {name: text for name, text in wanted.items() if name not in present} | wanted
+
+
+def _checked(texts: Mapping[str, Any]) -> Texts:
+    if not isinstance(texts, Mapping):
+        raise InvalidRequestError(f"Got a {type(texts).__name__}. Pass a dict of names to texts.")
+    for name, text in texts.items():
+        if not (isinstance(name, str) and isinstance(text, str) and 0 < len(name) <= _LONGEST_NAME):
+            raise InvalidRequestError(
+                f"Document {name!r:.80} needs a name of 1 to {_LONGEST_NAME:,} characters and a "
+                "text, both as str. For a file, pass path.name and path.read_text()."
+            )
+    return dict(texts)

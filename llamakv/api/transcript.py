@@ -1,0 +1,52 @@
+"""The manifest of a saved conversation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from llamakv.api import saved
+from llamakv.api.turn import Entry
+from llamakv.prompt.builder import Prompt
+from llamakv.prompt.messages import normalize
+from llamakv.prompt.thread import Thread
+from llamakv.prompt.tokenizer import Tokenizer
+
+KIND = "conversation"
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    entries: list[Entry]
+    thread: Thread | None
+    options: dict[str, Any]
+    now: datetime
+
+
+def write(
+    messages: list[dict[str, Any]],
+    known: Mapping[int, list[int]],
+    prompt: Prompt | None,
+    options: Mapping[str, Any],
+    now: datetime,
+) -> dict[str, Any]:
+    return {
+        "kind": KIND,
+        "messages": messages,
+        "sampled": list(known.items()),
+        "marks": prompt.marks[: len(messages)] if prompt and prompt.window else [],
+        **saved.common_fields(options, now, prompt),
+    }
+
+
+def read(manifest: Mapping[str, Any], tokenizer: Tokenizer, same_model: bool) -> Transcript:
+    """Token ids mean nothing to another model, so it gets the messages alone."""
+    messages = list(manifest["messages"])
+    if messages:
+        normalize(messages, None)
+    options, now, window = saved.read_common_fields(manifest, tokenizer, same_model)
+    known = dict(manifest["sampled"]) if same_model else {}
+    entries = [Entry(m, tokenizer.check(known.get(n, ()))) for n, m in enumerate(messages)]
+    marks = [(str(role), int(start)) for role, start in manifest["marks"]]
+    thread = None if window is None else Thread(messages, marks, window)
+    return Transcript(entries, thread, options, now)

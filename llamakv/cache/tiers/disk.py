@@ -1,0 +1,121 @@
+"""A store in a folder, which several processes may share."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from llamakv.cache.tiers import envelope
+from llamakv.cache.tiers.disk_index import Index, name_of
+from llamakv.cache.tiers.folder import Folder
+from llamakv.store import Chunk
+
+T = TypeVar("T")
+
+
+class DiskStore:
+    """One file for each chunk, evicted by the rule of `RamStore`.
+
+    Files come and go inside the index's transactions. A process that is killed in one leaves an
+    unlisted file, which `verify` removes, or a row with no file, which is a miss. Nothing is
+    synced: after a power cut, checksums find what did not reach the disk.
+    """
+
+    name = "disk"
+
+    def __init__(self, cache_dir: Path, budget: int) -> None:
+        self.folder, self._budget = Folder(cache_dir), budget
+        self.label: tuple[bytes, str] | None = None
+        """The digest and name of the model whose chunks are written, for listings."""
+
+    def around(self, key: bytes) -> list[Chunk]:
+        return self._ask(lambda index: index.around(key))
+
+    def read(self, key: bytes) -> bytes | None:
+        path = self.folder.path_of(name_of(key))
+        with contextlib.suppress(FileNotFoundError):
+            return path.read_bytes()
+        # An eviction removes the file before it commits, so wait for any that is under way.
+        if self._change(lambda index: index.has(key) and not path.exists()):
+            raise envelope.DamagedError("its file is missing")
+        return None
+
+    def write(self, chunk: Chunk, data: bytes) -> bool:
+        def add(index: Index, draft: Path) -> bool:
+            if index.has(chunk.key):
+                return True
+            if chunk.parent is not None and not index.has(chunk.parent):
+                return False
+            self.folder.remove(index.evict(self._budget - len(data), spare=chunk.parent))
+            if index.size() + len(data) > self._budget:
+                return False
+            index.add(chunk, len(data), self._budget)
+            path = self.folder.path_of(name_of(chunk.key))
+            for folder in (path.parent.parent, path.parent):
+                folder.mkdir(0o700, exist_ok=True)
+            draft.replace(path)
+            return True
+
+        if len(data) > self._budget:
+            return False
+        self.size()  # Makes the folder.
+        if self.label is not None:
+            self.folder.name_model(*self.label)
+        with self.folder.draft() as draft:
+            draft.write_bytes(data)
+            return self._change(lambda index: add(index, draft))
+
+    def touch(self, chunks: Sequence[Chunk]) -> None:
+        self._change(lambda index: index.touch(chunks))
+
+    def delete(self, prefix: bytes) -> None:
+        self._change(lambda index: self.folder.remove(index.delete(prefix)))
+        self._ask(Index.scrub)
+
+    def size(self) -> int:
+        return self._ask(Index.size)
+
+    def close(self) -> None:
+        self.folder.close()
+
+    def everything(self) -> list[tuple[Chunk, int]]:
+        """Each chunk with its size."""
+        return self._ask(Index.everything)
+
+    def prune(self, budget: int) -> None:
+        self._change(lambda index: self.folder.remove(index.evict(budget)))
+        self.remove_unlisted()
+
+    def verify(self) -> tuple[int, int]:
+        """Read everything, and remove what is damaged. Returns the chunks read and the bad ones."""
+        chunks, damaged = [chunk for chunk, _ in self.everything()], []
+        for chunk in chunks:
+            try:
+                if (data := self.read(chunk.key)) is not None:
+                    envelope.unseal(chunk, data, None)
+            except envelope.DamagedError:
+                damaged.append(chunk)
+        for chunk in damaged:
+            self.delete(chunk.key)
+        self.remove_unlisted()
+        return len(chunks), len(damaged)
+
+    def remove_unlisted(self) -> None:
+        def remove(index: Index) -> None:
+            listed = {name_of(chunk.key) for chunk, _ in index.everything()}
+            self.folder.remove({path.name for path in self.folder.files()} - listed)
+
+        self._change(remove)
+
+    def _ask(self, question: Callable[[Index], T]) -> T:
+        with contextlib.suppress(envelope.DamagedError), self.folder.index() as index:
+            return question(index)
+        with self.folder.index() as index:
+            return question(index)
+
+    def _change(self, change: Callable[[Index], T]) -> T:
+        def in_transaction(index: Index) -> T:
+            with index.writing():
+                return change(index)
+
+        return self._ask(in_transaction)

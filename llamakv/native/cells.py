@@ -1,0 +1,174 @@
+"""Read and rewrite the attention cells in a saved state.
+
+A state holds one section for each of llama.cpp's caches: the cells' positions, then each layer's
+keys, then each layer's values. `llama_kv_cache::state_write` is the reference.
+"""
+
+import functools
+import struct
+from collections.abc import Callable
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamakv.native.kernels.binding import ggml_address, ggml_function
+from llamakv.native.library import lib
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+# Values and bytes in a block of each type.
+_BLOCKS = {lib.GGML_TYPE_F16: (1, 2), lib.GGML_TYPE_Q8_0: (32, 34), lib.GGML_TYPE_Q4_0: (32, 18)}
+_DECODERS = {lib.GGML_TYPE_Q8_0: "dequantize_row_q8_0", lib.GGML_TYPE_Q4_0: "dequantize_row_q4_0"}
+_ROWS = struct.Struct("<iQ")
+_LAYOUT = struct.Struct("<IIII")
+
+
+class UnknownLayoutError(ValueError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """One layer's keys or values, a row of bytes for each cell."""
+
+    type: int
+    data: Bytes
+    hadamard: int
+    """The size of the Hadamard matrix by which llama.cpp turns rows that it quantizes, or 0."""
+
+    def floats(self, cells: Any = slice(None)) -> Floats:
+        return self._turned(decode(self.type, self.data[cells]))
+
+    def encode(self, floats: Floats) -> Bytes:
+        floats = np.ascontiguousarray(self._turned(floats))
+        data = np.empty((len(floats), self.data.shape[1]), np.uint8)
+        if self.type == lib.GGML_TYPE_F16:
+            _converter("ggml_cpu_fp32_to_fp16")(floats.ctypes.data, data.ctypes.data, floats.size)
+        else:
+            _quantize()(self.type, floats.ctypes.data, data.ctypes.data, 0, *floats.shape, None)
+        return data
+
+    def _turned(self, floats: Floats) -> Floats:
+        """The matrix is its own inverse."""
+        if not (size := self.hadamard):
+            return floats
+        return (floats.reshape(-1, size) @ _hadamard(size)).reshape(floats.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    cells: NDArray[np.int32]
+    """A row for each cell, which starts with its position. They are in no order."""
+    layout: bytes
+    keys: list[Rows]
+    values: list[Rows]
+
+
+def parse(state: bytes) -> list[Section]:
+    """The sections that have cells."""
+    sections, at = [], 8
+    try:
+        while state[at : at + 4] == b"\1\0\0\0":  # One stream. A recurrent part starts with 0.
+            (count,) = struct.unpack_from("<I", state, at + 4)
+            at += 8
+            if count:
+                section, at = _section(state, at, count)
+                sections.append(section)
+    except (struct.error, ValueError) as error:
+        raise UnknownLayoutError(str(error)) from error
+    return sections
+
+
+def rewrite(state: bytes, places: NDArray[np.int64], turn: Callable[..., None] | None) -> Bytes:
+    """A state with the cell of position n at `places[n]`, or left out if that is negative.
+
+    `turn(layer, keys, distances)` changes the keys of the cells that move.
+    """
+    sections = parse(state)
+    parts: list[bytes | Bytes] = [state[:8]]
+    if _size(sections) != len(state):
+        raise UnknownLayoutError("the state holds more than attention cells")
+    layer = 0
+    for section in sections:
+        old = section.cells[:, 0]
+        order = np.argsort(old)
+        order = order[places[old[order]] >= 0]
+        cells = section.cells[order]
+        distances = places[cells[:, 0]] - cells[:, 0]
+        cells[:, 0] += distances.astype(np.int32)
+        still = int(np.count_nonzero(distances == 0))  # They come first.
+        parts += [struct.pack("<II", 1, len(order)), cells.tobytes(), section.layout]
+        for rows in section.keys:
+            parts += [_ROWS.pack(rows.type, rows.data.shape[1]), rows.data[order[:still]]]
+            if turn is not None and still < len(order):
+                keys = rows.floats(order[still:])
+                turn(layer, keys, distances[still:])
+                parts.append(rows.encode(keys))
+            layer += 1
+        for rows in section.values:
+            parts += [_ROWS.pack(rows.type, rows.data.shape[1]), rows.data[order]]
+    return np.concatenate([np.frombuffer(part, np.uint8) for part in parts if len(part)])
+
+
+def decode(kind: int, data: Bytes) -> Floats:
+    """Rows of one of the cache's types, as floats."""
+    values, size = _BLOCKS[kind]
+    data = np.ascontiguousarray(data)
+    floats = np.empty((*data.shape[:-1], data.shape[-1] // size * values), np.float32)
+    name = _DECODERS.get(kind, "ggml_cpu_fp16_to_fp32")
+    _converter(name)(data.ctypes.data, floats.ctypes.data, floats.size)
+    return floats
+
+
+def _section(state: bytes, at: int, count: int) -> tuple[Section, int]:
+    for width in (3, 6):  # With multi-axis positions, a cell has three more numbers.
+        cells = np.frombuffer(state, np.int32, count * width, at).reshape(count, width)
+        start = at + cells.nbytes
+        transposed, layers, *hadamard = _LAYOUT.unpack_from(state, start)
+        kind = _ROWS.unpack_from(state, start + _LAYOUT.size)[0] if layers else lib.GGML_TYPE_F16
+        if (cells[:, 1] == 1).all() and not transposed and layers < 1024 and kind in _BLOCKS:
+            break
+    else:
+        raise ValueError("its cells are laid out in an unknown way")
+    at = start + _LAYOUT.size
+    keys: list[Rows] = []
+    values: list[Rows] = []
+    for found, size in zip((keys, values), hadamard, strict=True):
+        while len(found) < layers and at < len(state):  # Latent attention has no values.
+            kind, row = _ROWS.unpack_from(state, at)
+            if kind not in _BLOCKS:
+                raise ValueError(f"it has rows of type {kind}")
+            data = np.frombuffer(state, np.uint8, count * row, at + _ROWS.size)
+            found.append(Rows(kind, data.reshape(count, row), size))
+            at += _ROWS.size + data.size
+    return Section(cells, state[start : start + _LAYOUT.size], keys, values), at
+
+
+def _size(sections: list[Section]) -> int:
+    rows = (_ROWS.size + r.data.size for s in sections for r in (*s.keys, *s.values))
+    return 8 + sum(8 + s.cells.nbytes + _LAYOUT.size for s in sections) + sum(rows)
+
+
+@functools.cache
+def _converter(name: str) -> Any:
+    if not ggml_address(name.encode()):  # The fast ones are absent if the CPU backend is a plug-in.
+        name = f"{name.replace('_cpu', '')}_row"
+    return ggml_function(name, None, c_void_p, c_void_p, c_int64)
+
+
+@functools.cache
+def _quantize() -> Any:
+    arguments = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
+    return ggml_function("ggml_quantize_chunk", c_size_t, *arguments)
+
+
+@functools.cache
+def _hadamard(size: int) -> Floats:
+    matrix = np.full((1, 1), size**-0.5, np.float32)
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix

@@ -1,0 +1,108 @@
+"""Lay named texts out at the start of a prompt, so that every question shares them."""
+
+import html
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llamakv.cache.tree import common_length
+from llamakv.errors import ContextOverflowError, InvalidRequestError
+from llamakv.options import Settings
+from llamakv.prompt.builder import Prompt, PromptBuilder
+from llamakv.prompt.messages import Message, normalize
+
+INSTRUCTION = (
+    "Answer from the documents above, concisely and factually. "
+    "If they do not hold the answer, say so."
+)
+
+_LISTED = 20
+_ROOM_TO_ANSWER = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """The documents come first and the instruction after them, so either can change alone."""
+
+    body: str = ""
+    has_system: bool = True
+    """False if the template refuses or ignores a system message."""
+
+    def frame(self, prompt: str | Sequence[Message], instruction: str) -> list[dict[str, Any]]:
+        """The messages behind the documents. A system message of theirs is the instruction."""
+        system, *rest = normalize(
+            prompt or [{"role": "system", "content": instruction}], instruction
+        )
+        lead = self.body + system["content"]
+        if self.has_system:
+            return [{"role": "system", "content": lead}, *rest]
+        if rest and rest[0]["role"] == "user":
+            return [{**rest[0], "content": f"{lead}\n\n{rest[0]['content']}"}, *rest[1:]]
+        return [{"role": "user", "content": lead}, *rest]
+
+
+def lay_out(
+    builder: PromptBuilder, texts: Mapping[str, str], settings: Settings
+) -> tuple[Layout, Prompt | None]:
+    """The layout, and the tokens that every question will start with."""
+    instruction = settings.system or ""
+    most = room_for_documents(builder, settings) if settings.overflow is None else sys.maxsize
+    settings = replace(settings, system=None, cache=False, max_tokens=0, max_context=None)
+    blocks = [_block(name, text) for name, text in texts.items()]
+    layout = Layout("".join(blocks), _takes_system(builder, settings))
+    if not texts:
+        return layout, None
+
+    def tokens(body: str, then: str) -> list[int]:
+        return builder.chat(replace(layout, body=body).frame("?", then), settings).tokens
+
+    def start(body: str, whole: list[int]) -> int:
+        return common_length(whole, tokens(body, "%" if instruction[:1] == "#" else "#"))
+
+    try:
+        whole = tokens(layout.body, instruction)
+    except ContextOverflowError:
+        whole = None
+    if whole is None or len(whole) > most:
+        raise _too_much(builder, texts, min(most, builder.limit))
+    # The last document is the likeliest to change, as a changed one moves there.
+    stops = (start("".join(blocks[:-1]), whole),) if builder.checkpoints else None
+    return layout, Prompt(whole[: start(layout.body, whole)], stops=stops, marks=[("system", 0)])
+
+
+def room_for_documents(builder: PromptBuilder, settings: Settings) -> int:
+    context = builder.context(settings)
+    return context - min(_ROOM_TO_ANSWER, context // 8)
+
+
+def _block(name: str, text: str) -> str:
+    inside = text.replace("</document", "<\\/document").strip("\n")
+    return f'<document name="{html.escape(name)}">\n{inside}\n</document>\n\n'
+
+
+def _takes_system(builder: PromptBuilder, settings: Settings) -> bool:
+    try:
+        one, other = (builder.chat("?", replace(settings, system=text)).tokens for text in "ab")
+    except InvalidRequestError:
+        builder.chat("?", settings)  # Raises if nothing can be rendered.
+        return False
+    return one != other
+
+
+def _too_much(builder: PromptBuilder, texts: Mapping[str, str], most: int) -> ContextOverflowError:
+    sample = 8 * builder.limit  # A longer text is estimated from its start.
+    sizes = {}
+    for name, text in texts.items():
+        counted = builder.tokenizer.encode_plain(text[:sample], leading_space=False)
+        sizes[name] = round(len(counted) * max(1, len(text) / sample))
+        if sum(sizes.values()) > 4 * builder.limit:
+            sample = min(sample, 512)
+    largest = sorted(sizes, key=lambda name: -sizes[name])
+    listed = ", ".join(f"{name!r} {sizes[name]:,}" for name in largest[:_LISTED])
+    more = f", and {len(largest) - _LISTED:,} smaller" if len(largest) > _LISTED else ""
+    return ContextOverflowError(
+        f"The documents have about {sum(sizes.values()):,} tokens ({listed}{more}). With their "
+        f"names and the instruction, {most:,} fit and leave room to answer. Remove some, raise "
+        "n_ctx if the model allows it, or pass overflow=KeyDiff()."
+    )

@@ -1,0 +1,72 @@
+"""A conversation's next prompt, with its earlier drops kept.
+
+After a drop only the last turns are rendered, and the rest comes from the window. So a turn costs
+the same however long the conversation has become.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from llamakv.options import Settings
+from llamakv.prompt.builder import Prompt, PromptBuilder
+from llamakv.prompt.chat import Ending, Mark
+from llamakv.prompt.messages import Message, has_system, normalize
+from llamakv.prompt.window import Window
+
+# Templates rewrite the last turn once another follows, and some of them its opening too.
+_RENDERED_TURNS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    """What a conversation's last prompt was made of, if it has lost tokens."""
+
+    messages: Sequence[Message]
+    marks: list[Mark]
+    window: Window
+
+
+def next_prompt(
+    builder: PromptBuilder,
+    messages: Sequence[Message],
+    known: Mapping[int, list[int]],
+    thread: Thread | None,
+    settings: Settings,
+    ending: Ending,
+) -> Prompt:
+    """`known` holds the ids that replies were sampled in, by the index of their message."""
+    if thread is not None and (first := _anchor(thread, messages)):
+        lead = int(has_system(messages[:1]))
+        recent = normalize([*messages[:lead], *messages[first:]], None)
+        ids = {n - first + lead: known[n] for n in range(first, len(messages)) if n in known}
+        short = builder.unchecked(recent, settings, ending, ids)
+        if (head := short.marks[lead][1]) >= 0:
+            base = thread.marks[first][1]
+            window = thread.window.rebased(base).follow(short.tokens[head:])
+            marks = [(role, at - head + base if at >= 0 else at) for role, at in short.marks[lead:]]
+            stops = short.stops and tuple(stop - head + base for stop in short.stops if stop > head)
+            prompt = replace(short, marks=thread.marks[:first] + marks, stops=stops)
+            return prompt.through(window)
+    # After an edit further back the drops are forgotten, and the policy chooses anew.
+    prompt = builder.unchecked(normalize(list(messages), None), settings, ending, known)
+    if thread is None or thread.window.base:
+        return prompt
+    return prompt.through(thread.window.follow(prompt.tokens))
+
+
+def _anchor(thread: Thread, messages: Sequence[Message]) -> int:
+    """A late user message before which nothing has changed, and which is not the first. Or 0."""
+    turns = 0
+    for n in range(min(len(thread.messages), len(thread.marks)) - 1, 1, -1):
+        role, start = thread.marks[n]
+        turns += role == "user"
+        if (
+            turns >= _RENDERED_TURNS
+            and role == "user"
+            and start >= thread.window.base
+            and n < len(messages)
+            and messages[n]["role"] == "user"
+            and messages[:n] == thread.messages[:n]
+        ):
+            return n
+    return 0

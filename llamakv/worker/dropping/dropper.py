@@ -1,0 +1,178 @@
+"""Ask a request's policy what to keep, and give the request a sequence that holds just that.
+
+llama.cpp's own shift would move cells for every sequence that shares them, and rewrite all keys in
+the pool. So the kept cells are saved, turned, and loaded into a tree of their own.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import operator
+import os
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+import numpy as np
+
+from llamakv.cache.memory import States
+from llamakv.cache.pool import Pool
+from llamakv.cache.tiers.keys import BLOCK
+from llamakv.cache.tree import PrefixTree
+from llamakv.errors import ContextOverflowError, InvalidRequestError
+from llamakv.native import cells, rope
+from llamakv.native.side import Side
+from llamakv.results import FinishReason
+from llamakv.view import Policy, View
+from llamakv.worker.commands import Call
+from llamakv.worker.dropping.view import Fetch, RequestView
+from llamakv.worker.errands import Steps
+from llamakv.worker.lane import Lane
+from llamakv.worker.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class _Edit:
+    kept: list[int]
+    computed: int
+    """How many of the kept tokens had been computed."""
+    states: list[cells.Bytes] | None
+    """Their cells at the new positions. None if none moves, or they cannot be moved."""
+
+
+class Dropper:
+    """Policies and numpy run on threads of its own, so other streams keep flowing."""
+
+    def __init__(
+        self, pool: Pool, states: States | None, side: Side, limit: int, wake: Callable[[], None]
+    ) -> None:
+        self._pool, self._states, self._side, self._wake = pool, states, side, wake
+        self._lane = Lane("llamakv-policy", 2)
+        self._measure = functools.cache(lambda: rope.measure(side, limit))
+        self._measuring = threading.Lock()
+
+    def drop(self, request: Request) -> Steps[FinishReason | None]:
+        policy, compacts = request.take_policy()
+        window, cuts = request.current_window(), self._cuts(request.computed)
+        needs, gone = queue.SimpleQueue[Call](), threading.Event()
+
+        @functools.cache
+        def fetch(n: int) -> bytes:
+            needs.put(call := Call(lambda: self._save(request, cuts[n], cuts[n + 1])))
+            self._wake()
+            while not concurrent.futures.wait([call.done], 0.05).done:
+                if gone.is_set():
+                    raise InvalidRequestError("This view's request has moved on.")
+            state: bytes = call.done.result()
+            return state
+
+        most = len(window.tokens) if compacts else request.context
+        view = RequestView(window, request.marks(), most, cuts, fetch, self._side)
+        job = Call(lambda: self._edit(policy, view, cuts, fetch))
+        job.done.add_done_callback(lambda _: self._wake())
+        self._lane.put(job.run)
+        try:
+            while not job.done.done():
+                if busy := not needs.empty():
+                    needs.get().run()
+                yield busy
+        finally:
+            gone.set()
+            job.done.cancel()
+            fetch.cache_clear()
+        edit: _Edit = job.done.result()
+        if edit.computed >= request.context and len(edit.kept) > request.context:
+            if request.sampled:
+                return "length"
+            raise ContextOverflowError(
+                f"The overflow policy keeps {len(edit.kept):,} tokens but max_context is "
+                f"{request.context:,}. Raise max_context, or shorten the message."
+            )
+        if len(edit.kept) < len(window.tokens):
+            self._apply(request, edit)
+        return None
+
+    def close(self) -> None:
+        self._lane.close()
+
+    def _cuts(self, end: int) -> list[int]:
+        cuts = [0]
+        while cuts[-1] < end:
+            cut = min(cuts[-1] + BLOCK, end)
+            cuts.append(cut if self._states is None else self._states.limit(cuts[-1], cut))
+        return cuts
+
+    def _save(self, request: Request, start: int, end: int) -> bytes:
+        if self._states is None or request.sequence is None:
+            raise ValueError("its state cannot be saved in parts")
+        return self._states.save_cells(request.sequence.id, start, end)
+
+    def _edit(self, policy: Policy, view: View, cuts: list[int], fetch: Fetch) -> _Edit:
+        kept = _checked(policy(view), len(view.tokens))
+        survivors = np.array([index for index in kept if index < cuts[-1]], np.int64)
+        count = len(survivors)
+        if not count or survivors[-1] == count - 1 or (turning := self._rope()) is None:
+            return _Edit(kept, count, None)
+        places = np.full(cuts[-1], -1)
+        places[survivors] = np.arange(count)
+        pieces = [n for n, (a, b) in enumerate(pairwise(cuts)) if places[a:b].max() >= 0]
+        return _Edit(kept, count, [cells.rewrite(fetch(n), places, turning.turn) for n in pieces])
+
+    def _rope(self) -> rope.Rope | None:
+        if self._states is None:
+            return None
+        with self._measuring:
+            first = not self._measure.cache_info().currsize
+            turning = self._measure()
+            if first:
+                self._side.model.release_file_pages()
+            return turning
+
+    def _apply(self, request: Request, edit: _Edit) -> None:
+        pool, window, old, tree = (
+            self._pool,
+            request.current_window(),
+            request.sequence,
+            request.tree,
+        )
+        assert old is not None
+        assert tree is not None
+        unmoved = not edit.computed or edit.kept[edit.computed - 1] == edit.computed - 1
+        private = os.urandom(16) if edit.states else window.private if unmoved else b""
+        request.keep(window.keep(edit.kept, private), edit.kept)
+        spent = bool(tree.private) and private != tree.private and not window.shared
+        pool.release(old, lasting=not spent)
+        if spent or (edit.states and not tree.keeps):
+            pool.drop_idle(tree)
+        if private != tree.private:
+            salt = request.settings.cache_salt
+            fresh = PrefixTree(keeps=False, salt=salt, private=private)
+            request.tree = pool.tree(salt, private) if tree.keeps else fresh
+            if not tree.keeps:
+                pool.drop_idle(tree)
+        assert request.tree is not None
+        request.sequence = sequence = pool.acquire(request.tree, request.reusable)
+        if edit.states and self._states is not None and pool.make_room(edit.computed):
+            count = min(edit.computed, len(request.reusable))
+            with contextlib.ExitStack() as undo:
+                undo.callback(pool.memory.truncate, sequence.id, 0)
+                for state in edit.states:
+                    self._states.load(sequence.id, memoryview(state.data), 0, count)
+                undo.pop_all()
+            pool.extend(sequence, request.tokens[:count])
+
+
+def _checked(returned: object, count: int) -> list[int]:
+    fix = f"Return at least one index from 0 to {count - 1:,}, each once."
+    try:
+        items = list(islice(returned, count + 1))  # type: ignore[call-overload]
+        if any(isinstance(item, bool | np.bool_) for item in items):
+            raise TypeError("a mask is not indices")
+        kept = sorted(map(operator.index, items))
+    except TypeError as error:
+        raise InvalidRequestError(f"The overflow policy gave no indices: {error}. {fix}") from error
+    if not kept or kept[0] < 0 or kept[-1] >= count or len(set(kept)) < len(kept):
+        raise InvalidRequestError(f"The overflow policy returned {kept!r:.80}. {fix}")
+    return kept

@@ -1,0 +1,120 @@
+"""The view that a policy gets, which fetches from the worker only what the policy reads."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamakv.errors import InvalidRequestError
+from llamakv.native import cells
+from llamakv.native.attention import attention
+from llamakv.native.cells import Floats
+from llamakv.native.side import Side
+from llamakv.prompt.chat import Mark
+from llamakv.prompt.window import Window
+from llamakv.view import Span
+
+Fetch = Callable[[int], bytes]
+
+
+class _Layers(Sequence[Floats]):
+    """A layer is decoded when it is read: all of them as floats can be gigabytes."""
+
+    def __init__(self, count: int, read: Callable[[int], Floats]) -> None:
+        self._indices, self._read = range(count), read
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Floats: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Floats]: ...
+    def __getitem__(self, index: int | slice) -> Floats | Sequence[Floats]:
+        if isinstance(index, slice):
+            return [self._read(n) for n in self._indices[index]]
+        return self._read(self._indices[index])
+
+
+class RequestView:
+    """Implements `llamakv.view.View`. `fetch(n)` gives the cells from `cuts[n]` to the next cut."""
+
+    def __init__(
+        self,
+        window: Window,
+        marks: list[Mark],
+        max_context: int,
+        cuts: list[int],
+        fetch: Fetch,
+        side: Side,
+    ) -> None:
+        self.tokens: NDArray[np.int64] = np.array(window.tokens, np.int64)
+        self.tokens.flags.writeable = False
+        self.computed, self.max_context = cuts[-1], max_context
+        self._window, self._marks, self._cuts = window, marks, cuts
+        self._fetch, self._side = fetch, side
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        spans, end = [], len(self.tokens)
+        for n, (role, position) in reversed(list(enumerate(self._marks))):
+            start = self._window.resident(position)
+            if start < end and (position >= 0 or not n):
+                spans.append(Span(role, start, end))
+                end = start
+        return spans[::-1]
+
+    @cached_property
+    def keys(self) -> Sequence[Floats]:
+        return self._layers("key")
+
+    @cached_property
+    def values(self) -> Sequence[Floats]:
+        return self._layers("value")
+
+    def attention(self, last: int = 32) -> Sequence[Floats]:
+        if not isinstance(last, int) or not 0 < last <= 512:
+            raise InvalidRequestError(f"attention(last={last!r}) takes from 1 to 512 tokens.")
+        if self._side.model.recurrent or not self.computed:
+            raise _unavailable("attention scores", "it has recurrent layers, or has read nothing")
+        start = max(0, self.computed - last)
+        places = np.where(np.arange(self.computed) < start, np.arange(self.computed), -1)
+        pieces = [n for n, cut in enumerate(self._cuts) if cut < start]
+        try:
+            states = [cells.rewrite(self._fetch(n), places, None) for n in pieces]
+            return attention(self._side, states, start, self._window.tokens[start : self.computed])
+        except ValueError as error:
+            raise _unavailable("attention scores", str(error)) from error
+        finally:
+            self._side.model.release_file_pages()
+
+    def _layers(self, kind: str) -> Sequence[Floats]:
+        try:
+            pieces = [cells.parse(self._fetch(n)) for n in range(len(self._cuts) - 1)]
+        except ValueError as error:
+            raise _unavailable(f"{kind}s", str(error)) from error
+        sections = enumerate(pieces[0] if pieces else ())
+        layers = [(n, m) for n, found in sections for m in range(len(getattr(found, f"{kind}s")))]
+        if not layers:
+            raise _unavailable(f"{kind}s", "it keeps none")
+        heads = self._side.model.head_sizes(kind)
+
+        def read(layer: int) -> Floats:
+            n, m = layers[layer]
+            parts = [getattr(piece[n], f"{kind}s")[m].floats() for piece in pieces]
+            whole = np.empty((self.computed, parts[0].shape[1]), np.float32)
+            for piece, part in zip(pieces, parts, strict=True):
+                whole[piece[n].cells[:, 0]] = part
+            head = heads[min(n, len(heads) - 1)]  # The second section is the sliding window's.
+            return whole.reshape(len(whole), -1, whole.shape[1] if whole.shape[1] % head else head)
+
+        return _Layers(len(layers), read)
+
+
+def _unavailable(what: str, cause: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"The policy reads {what}, which this model cannot show: {cause}. "
+        "Use DropOldTurns, DropMiddle or SlidingWindow."
+    )

@@ -1,0 +1,1 @@
+"""Move KV between the pool and the tiers, without making the worker wait for storage."""

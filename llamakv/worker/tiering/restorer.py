@@ -1,0 +1,139 @@
+"""Bring back from the tiers what running requests would otherwise compute."""
+
+import contextlib
+import functools
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+from llamakv.cache.memory import States
+from llamakv.cache.pool import Pool
+from llamakv.cache.tiers.keys import end_of, is_checkpoint
+from llamakv.cache.tiers.search import Part
+from llamakv.cache.tree import common_length
+from llamakv.worker.errands import Steps
+from llamakv.worker.request import Request
+from llamakv.worker.tiering import link as links
+from llamakv.worker.tiering.link import Link
+
+T = TypeVar("T")
+
+_READ_AHEAD = 2 * links.READERS
+_WORTH_WAITING_FOR = 32
+
+
+class _TooSlowError(Exception):
+    pass
+
+
+class Restorer:
+    def __init__(self, tiers: list[Link], pool: Pool, states: States) -> None:
+        self._tiers, self._pool, self._states = tiers, pool, states
+        self._restoring: list[Request] = []
+
+    def has_sources(self, request: Request) -> bool:
+        return bool(self._tiers) or request.source is not None
+
+    def restore(self, request: Request) -> Steps[None]:
+        """Ends when the tiers have no more, or the request needs no more."""
+        wanted, earlier = len(request.reusable), list(self._restoring)
+        self._restoring.append(request)
+        try:
+            with contextlib.closing(self._restore(request, earlier)) as steps:
+                while request.computed < wanted and (worked := next(steps, None)) is not None:
+                    yield worked
+        finally:
+            self._restoring.remove(request)
+
+    def _restore(self, request: Request, earlier: list[Request]) -> Steps[None]:
+        for leader in earlier:  # One request reads a common prefix, and the others share it.
+            common = common_length(leader.tokens, request.tokens) * (leader.tree is request.tree)
+            while leader in self._restoring and common > request.computed + _WORTH_WAITING_FOR:
+                yield False
+        for link in (*filter(None, [request.source]), *self._tiers):
+            assert request.sequence is not None
+            if earlier:
+                self._pool.catch_up(request.sequence, request.reusable)
+                request.note_computed(request.computed, 0)
+            if link.tier.reading.is_over() and request.computed < len(request.reusable):
+                try:
+                    yield from self._from(link, request)
+                except _TooSlowError:
+                    link.tier.fail(link.tier.reading, "it does not answer")
+
+    def _from(self, link: Link, request: Request) -> Steps[None]:
+        tier = link.tier
+        if link.erasure is not None:
+            yield from _until_done(link.erasure)
+        assert request.tree is not None
+        position = request.computed
+        keys = tier.keys(request.tree.salt, request.reusable, request.tree.private)
+        found = yield from _result(link.read(lambda: tier.find(keys, position)))
+        request.note_match(found.matched)
+        unread, reads = iter(found.parts), deque[Future[memoryview | None]]()
+        arrived: list[tuple[Part, memoryview]] = []
+        try:
+            for part in found.parts:
+                _read_ahead(link, unread, reads)
+                if (state := (yield from _result(reads[0]))) is None:
+                    return
+                reads.popleft()
+                arrived.append((part, state))
+                # Without its checkpoint, a recurrent model's sequence would be of no use.
+                if is_checkpoint(part.chunk) or not tier.checkpoints:
+                    if not self._place(link, request, arrived):
+                        return
+                    arrived.clear()
+                    yield True
+        finally:
+            for read in reads:
+                read.cancel()
+
+    def _place(self, link: Link, request: Request, parts: list[tuple[Part, memoryview]]) -> bool:
+        sequence, start, end = request.sequence, request.computed, parts[-1][0].end
+        assert sequence is not None
+        if not (parts := [(part, state) for part, state in parts if part.end > start]):
+            return True
+        chunks = [part.chunk for part, _ in parts]
+        if not self._pool.make_room(max(map(end_of, chunks)) - chunks[0].start, pinned=False):
+            return False
+        memory, chunk = self._pool.memory, chunks[0]
+        try:
+            for part, state in parts:
+                chunk = part.chunk
+                self._states.load(sequence.id, state, max(start, chunk.start), part.end)
+            if memory.length(sequence.id) != end:
+                raise ValueError("it holds other positions")
+        except ValueError as error:
+            if memory.can_roll_back:
+                memory.truncate(sequence.id, start)
+            else:
+                self._pool.truncate(sequence, 0)
+            link.write(functools.partial(link.tier.discard, chunk, str(error)))
+            return False
+        self._pool.extend(sequence, request.tokens[start:end])
+        request.note_restored(link.tier.name)
+        self._pool.checkpoint(sequence)
+        return True
+
+
+def _read_ahead(
+    link: Link, unread: Iterator[Part], reads: deque[Future[memoryview | None]]
+) -> None:
+    while len(reads) < _READ_AHEAD and (part := next(unread, None)) is not None:
+        reads.append(link.read(functools.partial(link.tier.read, part.chunk)))
+
+
+def _until_done(future: Future[T]) -> Steps[None]:
+    deadline = time.monotonic() + links.PATIENCE_SECONDS
+    while not future.done():
+        if time.monotonic() > deadline:
+            raise _TooSlowError
+        yield False
+
+
+def _result(future: Future[T]) -> Steps[T]:
+    yield from _until_done(future)
+    return future.result()

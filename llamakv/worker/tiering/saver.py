@@ -1,0 +1,115 @@
+"""Copy sequences from the pool to one tier, a chunk at a time."""
+
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from llamakv.cache.memory import States
+from llamakv.cache.pool import Pool
+from llamakv.cache.tiers.keys import BLOCK, block_start
+from llamakv.cache.tiers.tier import Extension
+from llamakv.cache.tree import PrefixTree, Sequence, common_length
+from llamakv.options import Scope
+from llamakv.worker.tiering.link import Link
+
+# Bytes that may wait for the tier: normally, and when the pool is about to lose them.
+_BACKLOG, _MOST_BACKLOG = 64 << 20, 1 << 30
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    tree: PrefixTree
+    tokens: list[int]
+    extension: Extension
+    touch: bool
+    looked: Future[None] | None = None
+    position: int = 0
+    done: Future[None] = field(default_factory=Future)
+
+
+class Saver:
+    """Jobs take turns, so that each finds what the one before has written."""
+
+    def __init__(self, link: Link, pool: Pool, states: States) -> None:
+        self.link, self._pool, self._states = link, pool, states
+        self.jobs: deque[_Job] = deque()
+        self._sent: deque[tuple[Future[None], int]] = deque()
+
+    def want(self, tree: PrefixTree, tokens: list[int], *, touch: bool = True) -> Future[None]:
+        """The future is set when the tier has the tokens, or will not get them."""
+        tier = self.link.tier
+        if self._pool.memory.can_roll_back:
+            for job in [job for job in self.jobs if job.tree is tree and job.looked is None]:
+                if common_length(job.tokens, tokens) == len(job.tokens):
+                    self._end(job)
+        tokens = list(tokens)
+        extension = Extension(tier, tier.keys(tree.salt, tokens, tree.private))
+        self.jobs.append(_Job(tree, tokens, extension, touch))
+        return self.jobs[-1].done
+
+    def advance(self) -> bool:
+        """Do a little. False if there is nothing to do, or the tier must answer first."""
+        if not self.jobs or self._backlog() > _BACKLOG:
+            return False
+        job = self.jobs[0]
+        if not self.link.tier.writing.is_over():
+            self._end(job)
+        elif self._look(job).done():
+            self._copy(job)
+        else:
+            return False
+        return True
+
+    def rescue(self, sequence: Sequence) -> None:
+        """Copy now what the jobs need of a sequence that is about to go."""
+        for job in [job for job in self.jobs if job.tree is sequence.tree]:
+            if self._source(job) is not sequence or not self.link.tier.writing.is_over():
+                continue
+            self._look(job)
+            while job in self.jobs and self._backlog() < _MOST_BACKLOG:
+                self._copy(job)
+            if job in self.jobs:
+                self.link.tier.fail(self.link.tier.writing, "it is too slow to keep up")
+
+    def forget(self, scope: Scope) -> None:
+        for job in [job for job in self.jobs if scope in (..., job.tree.salt)]:
+            self._end(job)
+
+    def _look(self, job: _Job) -> Future[None]:
+        if job.looked is None:
+            job.looked = self.link.write(lambda: job.extension.look(touch=job.touch))
+        return job.looked
+
+    def _copy(self, job: _Job) -> None:
+        extension, source = job.extension, self._source(job)
+        start, length = max(job.position, extension.length), len(job.tokens)
+        try:
+            if source is None or extension.refused:
+                self._end(job)
+            elif start < length:
+                end = self._states.limit(start, min(block_start(start) + BLOCK, length))
+                cells, job.position = self._states.save_cells(source.id, start, end), end
+                written = self.link.write(lambda: extension.add_cells(start, end, cells))
+                self._sent.append((written, len(cells)))
+            else:
+                if extension.lacks_checkpoint:
+                    state = self._states.save_checkpoint(source.id)
+                    written = self.link.write(lambda: extension.add_checkpoint(state))
+                    self._sent.append((written, len(state)))
+                self._end(job)
+        except (ValueError, MemoryError) as error:
+            self.link.tier.fail(self.link.tier.writing, repr(error))
+            self._end(job)
+
+    def _source(self, job: _Job) -> Sequence | None:
+        length, source = self._pool.best(job.tree, job.tokens)
+        return source if length == len(job.tokens) else None
+
+    def _end(self, job: _Job) -> None:
+        self.jobs.remove(job)
+        self.link.write(lambda: job.done.set_result(None))
+
+    def _backlog(self) -> int:
+        while self._sent and self._sent[0][0].done():
+            self._sent.popleft()
+        return sum(size for _, size in self._sent)
