@@ -6,13 +6,24 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import races, report, texts, track
+from benchmarks import dropping, lookup, races, report, restarts, texts, track
 from benchmarks.build import build
 from benchmarks.shaped_model import shaped_model
 from llamakv.models import resolve, usable_cores
 from llamakv.progress import LoadMonitor
 
-_SUITES = ("engine", "kernels", "1b", "footprint")
+_SUITES = (
+    "engine",
+    "kernels",
+    "1b",
+    "footprint",
+    "tiers",
+    "restarts",
+    "lookup",
+    "voice",
+    "long_chat",
+    "dropping",
+)
 
 
 def main() -> bool:
@@ -32,20 +43,42 @@ def main() -> bool:
     real = resolve(args.model, LoadMonitor(args.model))
     prompts, all_met = texts.read(real), True
     for suite in args.suite or _SUITES:
-        if suite == "footprint":
-            command = [sys.executable, "-m", "benchmarks.footprint", str(real), str(args.threads)]
-            all_met &= subprocess.run(command, check=False).returncode == 0
-            continue
         model = shaped_model(real) if suite == "1b" else real
         print(f"## {suite}: {model.name}, {args.threads} threads\n", flush=True)
         setup = track.Setup(model, args.threads, prompts, binaries / "llama-server", args.ik_server)
-        listed = races.kernel_races(real=suite != "1b", avx2=args.avx2)
-        listed = races.engine_races() if suite == "engine" else listed
+        all_met &= _run(suite, setup, args)
+    return all_met
+
+
+def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
+    if suite in ("footprint", "long_chat"):  # They measure memory, so each gets a new process.
+        command = [sys.executable, "-m", f"benchmarks.{suite}", str(setup.model), str(args.threads)]
+        return subprocess.run(command, check=False).returncode == 0
+    if suite == "lookup":
+        return lookup.run(setup, args.rounds)
+    if suite == "dropping":
+        dropping.run(setup.model, args.threads, args.rounds)
+        return True
+    if suite == "restarts":
+        finished = restarts.run(setup, args.rounds, args.only)
+    else:
+        lists = {
+            "engine": races.engine_races,
+            "tiers": races.tier_races,
+            "voice": races.voice_races,
+        }
+        listed = (
+            lists[suite]()
+            if suite in lists
+            else races.kernel_races(real=suite != "1b", avx2=args.avx2)
+        )
         chosen = [race for race in listed if args.only.lower() in race.title.lower()]
-        for race, results in track.run(chosen, setup, args.rounds):
-            table, met = report.describe(race, results)
-            print(table, flush=True)
-            all_met &= met
+        finished = track.run(chosen, setup, args.rounds)
+    all_met = True
+    for race, results in finished:
+        table, met = report.describe(race, results)
+        print(table, flush=True)
+        all_met &= met
     return all_met
 
 

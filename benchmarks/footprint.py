@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import psutil
 
+from benchmarks.verdicts import verdicts
 from llamakv import Engine
 
 _MB = 1e6
@@ -41,7 +42,8 @@ async def _measure(model: Path, threads: int) -> bool:
     logger.setLevel(logging.INFO)
     text = "\n".join(topics[name] for name in sorted(topics))
     resident = []
-    async with Engine(model, n_threads=threads) as engine:
+    # The RAM tier grows to its own budget, which would hide a leak.
+    async with Engine(model, n_threads=threads, cache_ram_size=0) as engine:
         logger.setLevel(logging.WARNING)
         greedy, sampled = await _outside_share(engine, 0), await _outside_share(engine, 0.7)
         await engine.chat(text[:8000], max_tokens=1)
@@ -58,11 +60,7 @@ async def _measure(model: Path, threads: int) -> bool:
         "target 100 MB": extra <= 100,
         f"Growth from request 200 to 1,000: {growth:.1f} MB; target flat (2 MB)": growth <= 2,
     }
-    print("### Footprint\n")
-    for line, met in checks.items():
-        print(f"- {line}: {'met' if met else 'MISSED'}")
-    print()
-    return all(checks.values())
+    return verdicts("Footprint", checks)
 
 
 if __name__ == "__main__":

@@ -129,3 +129,30 @@ def kernel_races(*, real: bool, avx2: bool) -> list[Race]:
             Race("Free prose", workloads.free_prose, _DRAFTING, [_NO_DRAFTS], no_drafts, 3),
         ]
     return races
+
+
+def tier_races() -> list[Race]:
+    small = Entry(OURS, '{"speculation": false, "n_ctx": 2048}')
+    servers = [
+        Entry(SERVER, f"{slots} --cache-ram 8192 -fa {flash}")
+        for slots in ("-np 4 -c 2048 -no-kvu", "-np 1 -c 2048")
+        for flash in ("on", "off")
+    ]
+    disk = Entry(OURS, '{"speculation": false, "cache_dir": true}')
+    off = Entry(OURS, _PLAIN.flags, "with no disk tier")
+    return [
+        Race("32 conversations", workloads.many_conversations, small, servers, {(SERVER,): 1}),
+        Race("Disk tier on", workloads.replies_in_a_row, disk, [off], {(off.column,): 1 / 1.03}, 5),
+    ]
+
+
+def voice_races() -> list[Race]:
+    cut_off = Entry(OURS, '{"interrupts": true}')
+    whole = Entry(OURS, "{}", "uninterrupted")
+    # Both compute the same tokens, so the margin is for the clock's noise.
+    level: dict[tuple[str, ...], float] = {(whole.column,): 1 / 1.03}
+    peers = [*_SERIAL, *_LLAMAS, *_FORKS]
+    return [
+        Race("A warmed turn", workloads.spoken_turn, _DRAFTING, peers, {_PEERS: 4}, 3),
+        Race("After an interruption", workloads.after_a_reply, cut_off, [whole], level, 8),
+    ]

@@ -25,7 +25,7 @@ class Runner(Protocol):
 
     def generate(
         self, prompt: list[int], count: int, *, caller: int = 0, stream: bool = False
-    ) -> None:
+    ) -> list[int]:
         """Generate exactly `count` greedy tokens. Several callers may do so at once."""
 
     def forget(self) -> None:
@@ -47,18 +47,23 @@ def _expect(generated: int, count: int) -> None:
 
 class Llamakv:
     def __init__(self, model: Path, threads: int, options: dict[str, Any]) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self.interrupts = options.pop("interrupts", False)
+        if options.get("cache_dir") is True:
+            options = {**options, "cache_dir": self._folder.name}
         self.engine = BlockingEngine(model, n_threads=threads, **options)
         self.computed = 0
 
     def generate(
         self, prompt: list[int], count: int, *, caller: int = 0, stream: bool = False
-    ) -> None:
+    ) -> list[int]:
         reply = self.engine.complete(prompt, max_tokens=count, temperature=0, ignore_eos=True)
         for _ in reply if stream else ():
             pass
         usage = reply.result().usage
         self.computed += usage.prompt_tokens - usage.cached_tokens
         _expect(usage.completion_tokens, count)
+        return reply.token_ids
 
     def forget(self) -> None:
         self.engine.reset()
@@ -76,6 +81,7 @@ class Llamakv:
 
     def close(self) -> None:
         self.engine.close()
+        self._folder.cleanup()
 
 
 class Llama:
@@ -97,15 +103,15 @@ class Llama:
 
     def generate(
         self, prompt: list[int], count: int, *, caller: int = 0, stream: bool = False
-    ) -> None:
-        self._thread.submit(self._generate, prompt, count).result()
+    ) -> list[int]:
+        return self._thread.submit(self._generate, prompt, count).result()
 
-    def _generate(self, prompt: list[int], count: int) -> None:
+    def _generate(self, prompt: list[int], count: int) -> list[int]:
         # Its token generator is its fastest way: it skips detokenizing and stop strings.
         held = self._llama.input_ids[: self._llama.n_tokens].tolist()
         self.computed += len(prompt) - self._llama.longest_token_prefix(held, prompt[:-1])
         tokens = self._llama.generate(prompt, temp=0, repeat_penalty=1.0)
-        _expect(len(list(zip(range(count), tokens, strict=False))), count)
+        return [next(tokens) for _ in range(count)]
 
     def forget(self) -> None:
         self._llama.reset()
@@ -122,6 +128,35 @@ class Llama:
 
     def close(self) -> None:
         self._llama.close()
+
+
+class CachingLlama(Llama):
+    """Only `create_completion` uses a `LlamaDiskCache`. Saving is left out of the time."""
+
+    def __init__(self, model: Path, threads: int, options: dict[str, Any], folder: Path) -> None:
+        import llama_cpp
+
+        super().__init__(model, threads, options)
+        self._llama.set_cache(llama_cpp.LlamaDiskCache(str(folder), capacity_bytes=8 << 30))
+        self._stream: Iterator[object] = iter(())
+        evaluate = self._llama.eval
+
+        def counting(tokens: list[int]) -> None:
+            self.computed += len(tokens)
+            evaluate(tokens)
+
+        self._llama.eval = counting
+
+    def _generate(self, prompt: list[int], count: int) -> list[int]:
+        self._stream = self._llama.create_completion(
+            prompt, max_tokens=count, temperature=0, stream=True
+        )
+        next(self._stream)
+        return []
+
+    def close(self) -> None:
+        self._thread.submit(list, self._stream).result()
+        super().close()
 
 
 class Server:
@@ -151,7 +186,7 @@ class Server:
 
     def generate(
         self, prompt: list[int], count: int, *, caller: int = 0, stream: bool = False
-    ) -> None:
+    ) -> list[int]:
         body = _completion(prompt, count, stream=stream, id_slot=caller if self._pins else -1)
         with contextlib.closing(self._send("/completion", body)) as connection:
             lines = [line for line in connection.getresponse() if line.strip()]
@@ -160,6 +195,7 @@ class Server:
             raise RuntimeError(f"The server answered: {reply}")
         self.computed += reply["timings"]["prompt_n"]
         _expect(reply["timings"]["predicted_n"], count)
+        return list(reply.get("tokens", ()))
 
     def forget(self) -> None:
         for slot in range(self._slots):
@@ -167,9 +203,15 @@ class Server:
 
     def share(self, prefix: list[int]) -> None:
         self.generate(prefix, 1)
-        self._call("/slots/0?action=save", {"filename": "prefix"})
+        self.save()
         for slot in range(1, self._slots):
-            self._call(f"/slots/{slot}?action=restore", {"filename": "prefix"})
+            self.restore(slot)
+
+    def save(self) -> None:
+        self._call("/slots/0?action=save", {"filename": "prefix"})
+
+    def restore(self, slot: int) -> None:
+        self._call(f"/slots/{slot}?action=restore", {"filename": "prefix"})
 
     @contextlib.contextmanager
     def abandoned(self, prompt: list[int]) -> Iterator[None]:
@@ -215,4 +257,4 @@ class Server:
 
 def _completion(prompt: list[int], count: int, **fields: Any) -> dict[str, Any]:
     greedy = {"temperature": 0, "top_k": 1, "ignore_eos": True, "cache_prompt": True}
-    return {"prompt": prompt, "n_predict": count, **greedy, **fields}
+    return {"prompt": prompt, "n_predict": count, "return_tokens": True, **greedy, **fields}

@@ -11,6 +11,8 @@ from pydoc_data.topics import topics
 
 from llamakv import BlockingEngine
 
+_CHATML = "<|im_start|>{role}\n{content}<|im_end|>\n"
+
 
 @dataclass(frozen=True)
 class Texts:
@@ -20,16 +22,41 @@ class Texts:
     edits: list[list[int]]
     """Prompts whose continuation is mostly a copy of the code in them."""
 
+    chat: list[dict[str, str]]
+    """A history of about 2,000 tokens."""
+    chat_ids: list[int]
+    turns: list[tuple[str, list[int]]]
+    """Next messages, each with the tokens that it adds to the history."""
+
     def take(self, count: int, *where: int) -> list[int]:
         """A passage. Each `where` gives another."""
         start = random.Random(repr((count, where))).randrange(len(self.prose) - count)
         return self.prose[start : start + count]
 
 
+def words() -> list[str]:
+    return _prose().split()
+
+
 def read(model: Path) -> Texts:
-    prose = re.sub(r"([-=*+~ ])\1{3,}", r"\1", "\n\n".join(topics[name] for name in sorted(topics)))
+    text, chat, written = words(), [{"role": "system", "content": "Be brief."}], ""
     with BlockingEngine(model, n_ctx=256, kernels="llama.cpp") as engine:
-        return Texts(engine.tokenize(prose), [engine.tokenize(edit) for edit in _edits()])
+        while len(chat_ids := engine.tokenize(written)) < 2000:
+            for role in ("user", "assistant"):
+                chat.append({"role": role, "content": " ".join(text[:30])})
+                text = text[30:]
+            written = "".join(_CHATML.format(**message) for message in chat)
+        asked = [" ".join(text[n : n + 14]) for n in range(1000, 9000, 100)]
+        endings = [
+            _CHATML.format(role="user", content=a) + "<|im_start|>assistant\n" for a in asked
+        ]
+        turns = list(zip(asked, map(engine.tokenize, endings), strict=True))
+        edits = [engine.tokenize(edit) for edit in _edits()]
+        return Texts(engine.tokenize(_prose()), edits, chat, chat_ids, turns)
+
+
+def _prose() -> str:
+    return re.sub(r"([-=*+~ ])\1{3,}", r"\1", "\n\n".join(topics[name] for name in sorted(topics)))
 
 
 def _edits() -> list[str]:

@@ -1,5 +1,6 @@
 """What is timed. Each workload takes a runner and a round, and returns seconds."""
 
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +8,11 @@ from dataclasses import dataclass
 
 from benchmarks.runners import CALLERS, Llamakv, Runner
 from benchmarks.texts import Texts
+from llamakv import BlockingConversation
 
 DEEP = 3000
+_WORD_SECONDS = 0.2
+_histories: list[list[int]] = []
 
 
 @dataclass(frozen=True)
@@ -110,3 +114,55 @@ def free_prose(runner: Runner, texts: Texts, turn: int) -> Sample:
     )
     result = reply.result()
     return Sample(result.timings.total, result.usage.prompt_tokens - result.usage.cached_tokens)
+
+
+def many_conversations(runner: Runner, texts: Texts, turn: int) -> Sample:
+    """One more turn of each of 32 conversations. Their first, of 400 tokens, is not timed."""
+    if not turn:
+        _histories[:] = [[1000 + n, *texts.take(400, n)] for n in range(32)]
+        for history in _histories:
+            history += runner.generate(history, 8)
+    before, started = runner.computed, time.perf_counter()
+    for n, history in enumerate(_histories):
+        history += texts.take(20, turn, n)
+        history += runner.generate(history, 8)
+    return Sample(time.perf_counter() - started, runner.computed - before)
+
+
+def replies_in_a_row(runner: Runner, texts: Texts, turn: int) -> Sample:
+    """Each reply is written to any disk tier while the next is generated."""
+    samples = [_timed(runner, [texts.take(32, turn, n)], 96) for n in range(3)]
+    return Sample(sum(s.seconds for s in samples), sum(s.computed for s in samples))
+
+
+def spoken_turn(runner: Runner, texts: Texts, turn: int) -> Sample:
+    """llamakv hears the words as they are said. A peer has the history, and gets the text."""
+    message, ending = texts.turns[turn]
+    if not isinstance(runner, Llamakv):
+        runner.generate(texts.chat_ids, 1)
+        return _timed(runner, [texts.chat_ids + ending], 1)
+    runner.share(texts.chat_ids)
+    chat, said = runner.engine.conversation(texts.chat), message.split()
+    for count in range(len(said)):
+        chat.warm(" ".join(said[: count + 1]))
+        time.sleep(_WORD_SECONDS)
+    return _first_token(chat, message)
+
+
+def after_a_reply(runner: Runner, texts: Texts, turn: int) -> Sample:
+    """The user starts again in a pause after the reply, or after cutting it off in mid-word."""
+    assert isinstance(runner, Llamakv)
+    chat = runner.engine.conversation(texts.chat, temperature=0)
+    reply = chat.send(texts.turns[turn][0], max_tokens=40, ignore_eos=True)
+    if runner.interrupts:
+        heard = "".join(itertools.islice(reply, 30))
+        reply.truncate(len(heard) - 9)
+    reply.result()
+    time.sleep(2 * _WORD_SECONDS)
+    return _first_token(chat, texts.turns[-1 - turn][0])
+
+
+def _first_token(chat: BlockingConversation, message: str) -> Sample:
+    started = time.perf_counter()
+    usage = chat.send(message, max_tokens=1).result().usage
+    return Sample(time.perf_counter() - started, usage.prompt_tokens - usage.cached_tokens)

@@ -2,16 +2,21 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
+from benchmarks.sdist import CACHE
 from llamakv import EngineConfig, RequestOptions
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text(encoding="utf-8")
+VOICE = ROOT / "examples/voice.py"
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {VOICE})
 SNIPPETS = {
     f"{page.name}-{n}": code
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "models/README.md")
@@ -19,23 +24,46 @@ SNIPPETS = {
 }
 
 
-def output_of(*arguments):
-    done = subprocess.run(
-        [sys.executable, *arguments], stdin=subprocess.DEVNULL, capture_output=True, check=False
-    )
+def output_of(*arguments, cwd=None):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, cwd=cwd)
     assert (done.returncode, done.stderr) == (0, b"")
     return done.stdout.decode()
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_each_example_answers_and_reuses_tokens(path):
     cached, total = re.findall(r"\[(\d+) of (\d+) tokens cached\]", output_of(path))[-1]
     assert int(cached) > 0.3 * int(total)
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_each_snippet_runs_and_prints(name):
-    assert output_of("-c", SNIPPETS[name]).strip()
+def test_each_snippet_runs_and_prints(name, tmp_path):
+    assert output_of("-c", SNIPPETS[name], cwd=tmp_path).strip()
+
+
+def voice_python():
+    """A Python with the example's packages too, which are too heavy for the project's own."""
+    folder, needs = CACHE / "voice", ROOT / "examples/voice-requirements.txt"
+    if not (done := folder / needs.name).exists() or done.read_text() != needs.read_text():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run(
+            [folder / "bin/pip", "install", "-q", "--no-compile", "-r", needs], check=True
+        )
+        shutil.copy(needs, done)
+    link = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+    (next(folder.glob("lib/*/site-packages")) / "project.pth").write_text(link)
+    return folder / "bin/python"
+
+
+@pytest.mark.timeout(1500)
+def test_the_voice_agent_hears_is_interrupted_and_answers():
+    done = subprocess.run([voice_python(), VOICE], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    turns = r"User: .*Mars.*interrupted after (\d+) characters]\nAgent: (.*?)\ntranscript \d+ ms"
+    found = re.search(rf"{turns}.*User: .*Agent: .*Paris.*tokens cached", done.stdout, re.DOTALL)
+    assert found, done.stdout
+    assert len(found[2]) == int(found[1]) > 0
 
 
 def test_the_readmes_first_command_answers():

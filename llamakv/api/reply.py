@@ -10,6 +10,7 @@ from llamakv.api.waiting import raise_if_cancelled, result_of, wait
 from llamakv.errors import InvalidRequestError
 from llamakv.events import Event, Sentence, Text
 from llamakv.output.sentences import Sentences
+from llamakv.output.spoken import SpokenSentences
 from llamakv.results import Result
 from llamakv.worker.request import Request
 from llamakv.worker.worker import Worker
@@ -83,6 +84,7 @@ class Reply:
     ) -> AsyncIterator[Sentence]:
         """Each sentence as soon as it is complete, and nothing more after a cancel.
 
+        Reasoning and tool calls are left out.
         `first_clause` lets the first one end at a comma, so that speech can start sooner.
         """
         return _Sentences(self, Sentences(str(language), first_clause=first_clause))
@@ -178,6 +180,7 @@ class _Sentences:
         self._reply, self._splitter = reply, splitter
         self._events: _View[Event] = _View(reply, lambda event: event)
         self._ready: deque[Sentence] = deque()
+        self._spoken: SpokenSentences | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -186,17 +189,25 @@ class _Sentences:
         try:
             await raise_if_cancelled()
             while not (self._ready or self._cancelled()) and (event := await self._events._next()):
-                if isinstance(event, Text):
-                    self._ready += self._splitter.push(event.text)
-                else:
-                    self._ready += self._splitter.flush()
+                self._ready += self._split(event)
         except BaseException:
             self._reply.cancel()
             raise
         if not self._ready or self._cancelled():
+            if not self._cancelled():  # Markup after the last sentence stays in the history.
+                self._reply._feed.deliver(self._events._characters)
             raise StopAsyncIteration
         self._reply._feed.deliver(self._ready[0].end)
         return self._ready.popleft()
+
+    def _split(self, event: Event) -> list[Sentence]:
+        if self._spoken is None:
+            if not isinstance(event, Text):
+                return []
+            generation = self._reply._request.generation
+            hidden = generation.hidden_markers()
+            self._spoken = SpokenSentences(self._splitter, generation.opener, hidden)
+        return self._spoken.push(event)
 
     def _cancelled(self) -> bool:
         if cancelled := self._reply._request.cancelled:

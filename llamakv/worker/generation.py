@@ -43,8 +43,15 @@ class Generation:
             settings, vocabulary.suppressed.union(ends if settings.ignore_eos else ())
         )
         self._hidden = vocabulary.control | ends if settings.skip_special_tokens else frozenset()
+        self.opener = ""
+        """How the prompt has opened a block of reasoning, if it has."""
         self._stream = TextStream(settings.stop, strip=strip, started=started)
         self._emitted = 0
+
+    def hidden_markers(self) -> dict[int, str]:
+        """The text of the special tokens that the reply's text leaves out."""
+        specials = self.vocabulary.specials.items()
+        return {token.id: text for text, token in specials if token.id in self._hidden}
 
     def step(self, logits: Logits, tokens: list[int]) -> FinishReason | None:
         """Sample one token, append it to `tokens`, and emit the text that it completes."""

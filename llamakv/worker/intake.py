@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from llamakv.errors import BusyError, LlamaKVError
+from llamakv.output.markup import left_open
 from llamakv.prompt.builder import Prompt
 from llamakv.stats import RequestStats
 from llamakv.worker.commands import Call, Chat, Command, Reset
@@ -112,6 +113,8 @@ class Intake:
             generation = Generation(
                 settings, vocabulary, request.feed, room=room, strip=request.chat, started=started
             )
+            ending = b"".join(map(vocabulary.piece, prompt.tokens[-len(prompt.continued) - 8 :]))
+            generation.opener = left_open(ending.decode(errors="replace"), anywhere=started)
             request.prepare(prompt, generation, context)
         except Exception as error:
             request.feed.fail(error)

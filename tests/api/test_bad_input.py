@@ -18,10 +18,13 @@ from llamakv.options import Settings
 from tests.engines import ENDLESS, held, random_tokens
 from tests.tiny_models import KINDS, TOKENS, write_tiny
 
+MOST = 255
+
 
 def test_the_typed_keywords_are_exactly_the_options():
     assert list(EngineOptions.__annotations__) == list(EngineConfig.model_fields)
-    assert list(RequestOptions.__annotations__) == [f.name for f in dataclasses.fields(Settings)]
+    settings = [field.name for field in dataclasses.fields(Settings)]
+    assert [*RequestOptions.__annotations__, "now"] == settings
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def test_a_bad_request_option_is_named_and_the_engine_goes_on(engine, options, c
         ({"n_ctx": -1}, "n_ctx"),
         ({"config": {"n_ctx": 1}}, "must be an EngineConfig"),
         ({"on_progress": 3}, "on_progress"),
-        ({"n_seq_max": 257}, "256"),
+        ({"n_seq_max": 256}, "255"),
         ({"parallel": 4, "n_seq_max": 2}, "parallel is 4 but n_seq_max is 2"),
         ({"temperature": 0}, "request option.*defaults="),
         ({"defaults": {"top_p": 2}}, "top_p"),
@@ -178,13 +181,17 @@ def test_a_model_that_does_not_generate_is_refused(open_engine, tmp_path):
     "options",
     [
         {"n_batch": 1},
-        {"n_ctx": 8, "n_seq_max": 256},
+        {"n_ctx": 8, "n_seq_max": MOST},
         {"n_batch": 65536, "n_seq_max": 1},
-        {"parallel": 256, "n_ctx": 0, "n_gpu_layers": -1, "use_mmap": False, "use_mlock": True},
+        {"parallel": MOST, "n_ctx": 0, "n_gpu_layers": -1, "use_mmap": False, "use_mlock": True},
         {"tensor_split": [1, 1], "rope_scaling_type": 2, "yarn_orig_ctx": 512, "n_threads": 3},
     ],
 )
 def test_extreme_load_options_work(open_engine, tiny_model, kind, options):
+    if kind == "gemma3" and MOST in options.values():
+        with pytest.raises(ModelError, match="127 sequences"):
+            open_engine(tiny_model(kind), **options)
+        options = {name: 127 if value == MOST else value for name, value in options.items()}
     engine = open_engine(tiny_model(kind), **options)
     assert len(engine.complete([1, 2, 3], max_tokens=4, **ENDLESS).result().token_ids) == 4
 

@@ -186,6 +186,13 @@ def test_sentences_index_the_text_and_stop_at_a_cancel_even_after_the_end(engine
     assert list(sentences) == []
 
 
+def test_reasoning_that_the_template_opened_is_not_spoken_even_after_a_resume(open_engine):
+    template = CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}"
+    chat = open_engine(chat_template=template).conversation()
+    assert list(chat.send("a", max_tokens=9, **saying("Hm. So. Well.")).sentences()) == []
+    assert [s.text for s in chat.resume(**saying("ell.</think>Yes.")).sentences()] == ["Yes."]
+
+
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
 def test_resuming_goes_on_as_if_the_reply_had_not_been_cut(open_engine, tiny_model, kind):
     engine = open_engine(tiny_model(kind))

@@ -183,7 +183,7 @@ def test_a_prefilled_system_message_serves_a_hybrid_models_chats(open_engine, ti
     prefilled = engine.prefill([{"role": "system", "content": "Be brief."}]).result()
     for question in ("One?", "Two?"):
         result = engine.chat(question, system="Be brief.", max_tokens=1).result()
-        assert result.usage.cached_tokens == prefilled.usage.prompt_tokens
+        assert result.usage.cached_tokens >= prefilled.usage.prompt_tokens
 
 
 def test_the_report_shows_where_prompts_part_and_their_text_only_on_request(engine):

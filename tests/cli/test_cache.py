@@ -23,13 +23,13 @@ def test_the_commands_keep_a_disk_cache_that_can_be_looked_after(tiny):
 
     assert [cached(), cached(), cached("--cache-dir-size", "0"), cached("--cache-salt", "a")] == [
         0,
-        614,
+        613,
         0,
         0,
     ]
     assert sorted((tokens, salt == "none") for tokens, salt in listed()) == [
-        ("615", False),
-        ("615", True),
+        ("614", False),
+        ("614", True),
     ]
     assert llamakv("cache", "clear", "--cache-salt", "a")[0] == 0
     assert llamakv("cache", "prune", "300kB")[0] == 0

@@ -19,8 +19,8 @@ def config(flags):
     return make_engine_config(bound.kwargs)
 
 
-def test_no_flags_leave_every_default_to_the_engine():
-    assert config("") == EngineConfig()
+def test_no_flags_leave_every_default_but_the_disk_cache_to_the_engine(tmp_path):
+    assert config("") == EngineConfig(cache_dir=tmp_path / "default-cache")
 
 
 def test_every_kind_of_value_reaches_its_option():
@@ -28,8 +28,10 @@ def test_every_kind_of_value_reaches_its_option():
         """--n-gpu-layers -1 --no-use-mmap --tensor-split 3,1 --rope-scaling-type none
         --chat-template '{{ messages }}' --no-thinking --temperature 0 --system None
         --stop --- --stop '["a"]' --stop 'b c' --logit-bias '{"7": -2}' --presence-penalty -0.5
-        --chat-template-kwargs '{"effort": "low"}'"""
+        --chat-template-kwargs '{"effort": "low"}' --cache-dir kv --cache-ram-size 2GB"""
     ) == EngineConfig(
+        cache_dir="kv",
+        cache_ram_size=2_000_000_000,
         n_gpu_layers=-1,
         use_mmap=False,
         tensor_split=(3, 1),
