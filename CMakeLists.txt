@@ -39,8 +39,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
 else()
   do_without_kernels("there are none for ${CMAKE_SYSTEM_PROCESSOR}.")
 endif()
-set(avx2_flags -mavx2 -mfma -mf16c)
-set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+# The flags choose a variant's header, so they must override a -march=native of the user's.
+set(avx2_flags -mavx2 -mfma -mf16c -mno-avx512f -mno-avx512vnni)
+set(avx512_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 set(neon_flags -march=armv8.2-a+dotprod)
 
 include(CheckCXXSourceCompiles)

@@ -134,10 +134,10 @@ class CachingLlama(Llama):
     """Only `create_completion` uses a `LlamaDiskCache`. Saving is left out of the time."""
 
     def __init__(self, model: Path, threads: int, options: dict[str, Any], folder: Path) -> None:
-        import llama_cpp
+        from llama_cpp.llama_cache import LlamaDiskCache
 
         super().__init__(model, threads, options)
-        self._llama.set_cache(llama_cpp.LlamaDiskCache(str(folder), capacity_bytes=8 << 30))
+        self._llama.set_cache(LlamaDiskCache(str(folder), capacity_bytes=8 << 30))
         self._stream: Iterator[object] = iter(())
         evaluate = self._llama.eval
 
@@ -162,7 +162,10 @@ class CachingLlama(Llama):
 class Server:
     """llama-server, or a fork of it, on a loopback port."""
 
-    def __init__(self, binary: Path, model: Path, threads: int, flags: list[str]) -> None:
+    def __init__(
+        self, binary: Path, model: Path, threads: int, flags: list[str], *, erases: bool = True
+    ) -> None:
+        self._erases = erases
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self._port = probe.getsockname()[1]
@@ -199,7 +202,10 @@ class Server:
 
     def forget(self) -> None:
         for slot in range(self._slots):
-            self._call(f"/slots/{slot}?action=erase", {})
+            if self._erases:
+                self._call(f"/slots/{slot}?action=erase", {})
+            else:  # The fork sometimes never answers that, so its slots are overwritten.
+                self.generate([5, 6, 7], 1, caller=slot)
 
     def share(self, prefix: list[int]) -> None:
         self.generate(prefix, 1)
@@ -240,7 +246,7 @@ class Server:
         raise RuntimeError(f"The server did not start:\n{log}")
 
     def _send(self, path: str, body: dict[str, Any] | None) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=400)
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=200)
         connection.request(
             "GET" if body is None else "POST", path, None if body is None else json.dumps(body)
         )

@@ -42,7 +42,8 @@ def _start(entry: Entry, setup: Setup) -> None:
     else:
         binary = setup.server if entry.side == SERVER else setup.fork
         assert binary is not None
-        _runner = runners.Server(binary, setup.model, setup.threads, shlex.split(entry.flags))
+        flags, erases = shlex.split(entry.flags), entry.side == SERVER
+        _runner = runners.Server(binary, setup.model, setup.threads, flags, erases=erases)
     _texts = setup.texts
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import threading
 import weakref
@@ -16,6 +17,7 @@ from llamakv.api.handle import Handle
 from llamakv.api.reply import Reply
 from llamakv.api.turn import Entry, Turn, shared
 from llamakv.api.waiting import block
+from llamakv.cache.tree import common_length
 from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError
 from llamakv.options import RequestOptions, Settings
 from llamakv.prompt.builder import Prompt
@@ -46,6 +48,7 @@ class Conversation:
         self._entries, self._thread = list(entries), thread
         self._turn: Turn | None = None
         self._warming: Request | None = None
+        self._partial_text = ""
         self._lock = threading.RLock()
         handle.session.prompts.context(self._settings({}))
 
@@ -54,7 +57,9 @@ class Conversation:
         """A copy of the history, OpenAI-shaped. Assign a list to edit it."""
         with self._lock:
             turn = self._turn
-            entries = turn.asked if turn is not None and turn.running else self._state()[0]
+            entries = self._state()[0]
+            if turn is not None and turn.running:
+                entries = [*turn.asked, turn.begun] if turn.begun else turn.asked
         return [snapshot(entry.message) for entry in entries]
 
     @messages.setter
@@ -66,7 +71,7 @@ class Conversation:
                 given[n] = (
                     before if before.message == after.message else replace(after, ids=before.ids)
                 )
-            self._entries = given
+            self._edit(given)
 
     @property
     def token_count(self) -> int:
@@ -94,6 +99,9 @@ class Conversation:
             *asked, last = self._settle() or [Entry({})]
             if last.message.get("role") != "assistant" or not asked:
                 raise InvalidRequestError("The history does not end in a reply. Use send().")
+            text = normalize([last.message], None)[0]["content"]
+            if text != last.message.get("content"):
+                last = replace(last, message={**last.message, "content": text})
             return self._start(asked, last, self._settings(options))
 
     def warm(self, partial_text: str = "") -> None:
@@ -108,7 +116,7 @@ class Conversation:
             settings = replace(self._settings({}), max_tokens=0, cancel_event=None)
             if (self._turn is not None and self._turn.running) or not settings.cache:
                 return
-            entries, thread = self._state()
+            (entries, thread), self._partial_text = self._state(), partial_text
             if self._handle.session.prompts.checkpoints:  # A last word may still become another.
                 partial_text = partial_text.rpartition(" ")[0]
             self._warming = Request.in_background(settings)
@@ -121,6 +129,8 @@ class Conversation:
         with self._lock:
             if self._turn is None or not self._turn.running:
                 self._settle()
+            elif self._thread is not None:
+                self._turn.request.spared = self._thread.window.private
             self._thread = shared(self._thread)
             return type(self)(
                 self._handle,
@@ -140,7 +150,7 @@ class Conversation:
                 raise InvalidRequestError(
                     f"Cannot rewind {turns!r} turns. Pass a number from 0 to {len(starts)}."
                 )
-            self._entries = entries[: starts[-turns]] if turns else entries
+            self._edit(entries[: starts[-turns]] if turns else entries)
 
     def reset(self) -> None:
         """Cancel any reply, and keep only the system message."""
@@ -187,7 +197,8 @@ class Conversation:
             settings = chat._settings({})
             with contextlib.suppress(InvalidRequestError):  # The next send() will say so.
                 build = functools.partial(chat._fitted, kept.entries, kept.thread, "", settings)
-                await saved.restore(handle, settings, await handle.aside(build), file)
+                if settings.cache:
+                    await saved.restore(handle, settings, await handle.aside(build), file)
         return chat
 
     def __repr__(self) -> str:
@@ -203,6 +214,8 @@ class Conversation:
         with self._lock:
             if (turn := self._turn) is None or turn.running or turn.failed:
                 return self._entries, self._thread
+            if turn.request.cancelled:  # So that it stays so, when a cancel_event is cleared.
+                self._handle.worker.cancel(turn.request)
             return turn.entries(), turn.thread(self._thread)
 
     def _settle(self) -> list[Entry]:
@@ -211,12 +224,18 @@ class Conversation:
                 raise BusyError(
                     "This conversation is still replying. Await or cancel that reply, or fork()."
                 )
-            if turn.request.cancelled:  # A cancel_event may be cleared before the worker sees it.
-                self._handle.worker.cancel(turn.request)
             (self._entries, self._thread), self._turn = self._state(), None
             if turn.request.samples and not turn.failed:
                 turn.answer = self._entries[-1]
         return self._entries
+
+    def _edit(self, entries: list[Entry]) -> None:
+        pairs = zip(self._entries, entries, strict=False)
+        same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], pairs))
+        if self._thread is not None and same < len(self._entries):
+            added = len(self._framed(self._entries)[0]) - len(self._entries)
+            self._thread = self._thread.before(same + added)
+        self._entries, self._partial_text = entries, ""
 
     def _start(self, asked: list[Entry], begun: Entry | None, settings: Settings) -> Reply:
         turn, thread = Turn(Request(settings, chat=True), asked, begun), self._thread
@@ -227,14 +246,16 @@ class Conversation:
             turn.rendered, known = self._framed([*asked, begun] if begun else asked)
             if request.compacts:
                 opening = self._opening(asked, thread, "", settings)
-                return replace(opening, marks=opening.marks[:-1])
+                closed = next_prompt(prompts, turn.rendered, known, thread, settings, "closed")
+                header = len(opening.tokens) - common_length(opening.tokens, closed.tokens)
+                return replace(opening.cut(header), marks=opening.marks[:-1])
             ending: Ending = "reply" if begun is None else "unfinished"
             prompt = next_prompt(prompts, turn.rendered, known, thread, settings, ending)
             return prompts.checked(prompt, settings)
 
         self._stop_warming()
         reply = self._handle.submit(request, build, functools.partial(self._truncate, turn))
-        self._turn = turn
+        self._turn, self._partial_text = turn, ""
         request.feed.outcome.add_done_callback(functools.partial(_warm_up, weakref.ref(self)))
         return reply
 
@@ -246,6 +267,7 @@ class Conversation:
                 self._entries = [turn.answer if e is old else e for e in self._entries]
                 if (later := self._turn) is not None:
                     later.asked = [turn.answer if e is old else e for e in later.asked]
+                    later.begun = turn.answer if later.begun is old else later.begun
             _warm_up(weakref.ref(self))
 
     def _stop_warming(self) -> None:
@@ -289,4 +311,5 @@ def _warm_up(conversation: weakref.ref[Conversation], *_: object) -> None:
     """Use idle time to close the turn and open the next."""
     with contextlib.suppress(LlamaKVError):
         if (chat := conversation()) is not None:
-            chat.warm()
+            with chat._lock:
+                chat.warm(chat._partial_text)

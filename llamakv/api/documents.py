@@ -174,7 +174,7 @@ class Documents:
     ) -> None:
         handle, settings, prompts = self._handle, self._settings({}), self._handle.session.prompts
         layout, prompt = await handle.aside(lambda: lay_out(prompts, texts, settings))
-        if prompt is not None:
+        if prompt is not None and settings.cache:
             prompt = _through(window, prompt)
             settings = replace(settings, max_context=room_for_documents(prompts, settings))
             if file is None:
@@ -209,7 +209,7 @@ async def _open_file(path: Path | None, create: bool) -> Container | None:
         raise InvalidRequestError("create=False needs the path of a saved set. Pass one.")
     if path is None or (create and not await in_thread(lambda: os.path.lexists(path))):
         return None
-    return await in_thread(lambda: Container.open(path, _KIND))
+    return await in_thread(lambda: Container.open(path, _KIND), Container.close)
 
 
 def _through(window: Window | None, prompt: Prompt) -> Prompt:

@@ -79,13 +79,16 @@ class Handle:
         return await _call(self.intake.control, function)
 
 
-async def in_thread(function: Callable[[], T]) -> T:
-    """Run a function that waits for a disk."""
-
-    def start(call: Call) -> None:
-        threading.Thread(target=call.run, name="llamakv-file", daemon=True).start()
-
-    return await _call(start, function)
+async def in_thread(function: Callable[[], T], undo: Callable[[T], None] = lambda _: None) -> T:
+    """Run a function that waits for a disk. If the caller is cancelled, its result is undone."""
+    call = Call(function)
+    threading.Thread(target=call.run, name="llamakv-file", daemon=True).start()
+    try:
+        result: T = await result_of(call.done)
+    except BaseException:
+        call.done.add_done_callback(lambda done: None if done.exception() else undo(done.result()))
+        raise
+    return result
 
 
 async def _call(send: Callable[[Call], None], function: Callable[[], T]) -> T:

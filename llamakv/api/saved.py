@@ -42,7 +42,9 @@ async def model_of(handle: Handle) -> bytes:
 
 @contextlib.asynccontextmanager
 async def opened(path: Path, kind: str) -> AsyncIterator[Container]:
-    with contextlib.closing(await in_thread(lambda: Container.open(path, kind))) as file:
+    with contextlib.closing(
+        await in_thread(lambda: Container.open(path, kind), Container.close)
+    ) as file:
         yield file
 
 
@@ -50,10 +52,10 @@ async def prefill(
     handle: Handle, settings: Settings, prompt: Prompt, source: Container | None = None
 ) -> Request:
     """Bring a prompt into the pool: from the pool, the file or the tiers, or by computing it."""
-    settings = replace(settings, max_tokens=0, cache=True, cancel_event=None, logit_bias={})
+    settings = replace(settings, max_tokens=0, cancel_event=None, logit_bias={})
     request, tiers = Request(settings, chat=False), handle.session.tiers
     request.keeps_window = True
-    if source is not None and (tier := await _tier(handle, source, prompt)) is not None:
+    if source is not None and (tier := await _tier(handle, source, settings)) is not None:
         request.source = link = tiers.link(tier)
         request.feed.outcome.add_done_callback(lambda _: link.close(0))
     await handle.submit(request, lambda: replace(prompt, tokens=list(prompt.tokens)))
@@ -85,12 +87,23 @@ async def save(
 ) -> None:
     """Replace `path` in one step, with the manifest and the prompt's KV."""
     whole = {**manifest, "model": (await model_of(handle)).hex()}
-    with contextlib.closing(await in_thread(lambda: Container.create(path, whole))) as file:
-        if prompt is not None and (tier := await _tier(handle, file, prompt)) is not None:
-            await prefill(handle, settings, prompt)
-            tiers, salt = handle.session.tiers, settings.cache_salt
-            await result_of(await handle.on_worker(lambda: tiers.export(tier, salt, prompt)))
-        await in_thread(file.commit)
+    for is_last in (False, False, True):  # A busy pool may lose the tokens before they are copied.
+        file = await in_thread(lambda: Container.create(path, whole), Container.close)
+        with contextlib.closing(file):
+            has_kv = prompt is None or await _export(handle, file, settings, prompt)
+            if has_kv or is_last:
+                await in_thread(file.commit)
+                if not has_kv:
+                    _logger.warning("%s has all of its text, but lacks KV. Save it again.", path)
+                return
+
+
+async def _export(handle: Handle, file: Container, settings: Settings, prompt: Prompt) -> bool:
+    if (tier := await _tier(handle, file, settings)) is None:
+        return True
+    await prefill(handle, settings, prompt)
+    tiers, salt = handle.session.tiers, settings.cache_salt
+    return await result_of(await handle.on_worker(lambda: tiers.export(tier, salt, prompt)))
 
 
 def common_fields(
@@ -145,9 +158,9 @@ def well_formed(path: Path) -> Iterator[None]:
         raise StorageError(f"{path} is not laid out as llamakv saves it: {error}") from error
 
 
-async def _tier(handle: Handle, file: Container, prompt: Prompt) -> Tier | None:
+async def _tier(handle: Handle, file: Container, settings: Settings) -> Tier | None:
     loaded = handle.session.loaded
-    if not loaded.context.can_save:
+    if not (loaded.context.can_save and settings.cache):
         return None
     tier = Tier(file, await model_of(handle), checkpoints=loaded.model.recurrent, salted=False)
     tier.quiet = True  # Opening the file reports what came of it.

@@ -35,6 +35,7 @@ def write(
         "messages": messages,
         "sampled": list(known.items()),
         "marks": prompt.marks[: len(messages)] if prompt and prompt.window else [],
+        "head": prompt.head if prompt and prompt.window else "",
         **saved.common_fields(options, now, prompt),
     }
 
@@ -48,5 +49,5 @@ def read(manifest: Mapping[str, Any], tokenizer: Tokenizer, same_model: bool) ->
     known = dict(manifest["sampled"]) if same_model else {}
     entries = [Entry(m, tokenizer.check(known.get(n, ()))) for n, m in enumerate(messages)]
     marks = [(str(role), int(start)) for role, start in manifest["marks"]]
-    thread = None if window is None else Thread(messages, marks, window)
+    thread = None if window is None else Thread(messages, marks, window, str(manifest["head"]))
     return Transcript(entries, thread, options, now)

@@ -55,7 +55,7 @@ class Turn:
             return before
         if request.window is None:
             return None
-        return Thread(self.rendered, request.prompt.marks, request.window)
+        return Thread(self.rendered, request.marks(), request.window, request.prompt.head)
 
 
 def shared(thread: Thread | None) -> Thread | None:

@@ -90,8 +90,9 @@ def clear(
     from llamakv.cache.tiers.keys import tenant_of
 
     with _store(cache_dir) as store, _reporting(store):
+        if cache_salt is None:  # On a full disk, the index cannot change until there is room.
+            store.folder.remove(path.name for path in store.folder.files())
         store.delete(b"" if cache_salt is None else tenant_of(cache_salt))
-        store.remove_unlisted()
     return 0
 
 

@@ -1,6 +1,5 @@
 """Attention weights, which flash attention never holds: from the queries, keys and mask it gets."""
 
-import contextlib
 import ctypes
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
@@ -56,7 +55,7 @@ def attention(side: Side, states: Sequence[Bytes], start: int, tokens: list[int]
     def install(params: Any) -> None:
         params.cb_eval = observe
 
-    with contextlib.closing(side.context(end, len(tokens), 1, observer=install)) as context:
+    with side.context(end, len(tokens), 1, observer=install) as context:
         for state in states:
             context.states.load(0, memoryview(state.data), 0, start)
         context.decode([Probe(tokens, start)])

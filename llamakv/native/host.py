@@ -1,19 +1,24 @@
 """How much memory this process may still take."""
 
+import contextlib
+import re
 from pathlib import Path
 
 import psutil
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# For cgroup v2 and v1: the folder, the limit's file, and the statistic that cannot be evicted.
+_CGROUPS = (
+    (Path("/sys/fs/cgroup"), "memory.max", "anon"),
+    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss"),
+)
 
 
 def free_memory() -> int:
+    """In a container, less what all of its processes hold."""
     free = psutil.virtual_memory().available
-    for file in _CGROUP_LIMITS:
-        try:
-            limit = int(Path(file).read_text())
-        except (OSError, ValueError):  # No such cgroup, or "max".
-            continue
-        memory = psutil.Process().memory_info()
-        free = min(free, limit - (memory.rss - memory.shared))
+    for folder, limit, held in _CGROUPS:
+        with contextlib.suppress(OSError, ValueError):  # No such cgroup, or "max".
+            room = int((folder / limit).read_text())
+            found = re.search(rf"^{held} (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
+            free = min(free, room - int(found[1] if found else 0))
     return max(free, 0)

@@ -5,16 +5,19 @@ RoPE and nothing else. That gives each pair's frequency, whatever scaling shaped
 model that encodes position in another way.
 """
 
-import contextlib
+import logging
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamakv.errors import ModelError
 from llamakv.native.cells import Floats, UnknownLayoutError, parse, rewrite
 from llamakv.native.context import Probe
 from llamakv.native.library import lib
 from llamakv.native.side import Side
+
+_logger = logging.getLogger("llamakv")
 
 _TOKENS = 6
 _FARTHER = 16  # An angle's error, times this, must stay well under half a turn.
@@ -57,22 +60,22 @@ class Rope:
 
 def measure(side: Side, limit: int) -> Rope | None:
     """None unless turning keys is seen to give what the model computes at another position."""
-    model = side.model
-    kind = lib.llama_model_rope_type(model.pointer)
-    if model.recurrent or kind not in (lib.LLAMA_ROPE_TYPE_NORM, lib.LLAMA_ROPE_TYPE_NEOX):
+    kind = side.rope_type
+    if side.recurrent or kind not in (lib.LLAMA_ROPE_TYPE_NORM, lib.LLAMA_ROPE_TYPE_NEOX):
         return None
     ladder = [*(_FARTHER**n for n in range(6) if _FARTHER**n < limit - 1), limit - 1]
     positions = [0, *ladder, limit * 5 // 13]
     try:
         keys, values = _lone_tokens(side, positions)
-    except UnknownLayoutError:
+    except (ValueError, RuntimeError, ModelError) as cause:
+        _logger.info("Dropping will recompute the kept tokens: %s", cause)
         return None
     if not all(_close(layer[0], layer[-1]) for layer in values):
         return None
     pairings = [_Pairing()]
     if kind == lib.LLAMA_ROPE_TYPE_NEOX:
-        heads = model.head_sizes("key")
-        turned = [n for n in model.numbers("rope.dimension_count") if n]
+        heads = side.head_sizes["key"]
+        turned = [n for n in side.rope_sizes if n]
         pairings = [_Pairing(head, n // 2) for head in heads for n in (*turned, head) if n <= head]
     layers = []
     for layer in keys:
@@ -86,11 +89,11 @@ def measure(side: Side, limit: int) -> Rope | None:
 
 def _lone_tokens(side: Side, positions: list[int]) -> tuple[list[Floats], list[Floats]]:
     """For each layer, keys and values by position, token and column."""
-    size = side.model.vocabulary.size
+    size = side.n_vocabulary
     tokens = [(n + 1) * size // (_TOKENS + 2) for n in range(_TOKENS)]
     pairs = [(position, token) for position in positions for token in tokens]
     runs = [Probe([token], at, n, outputs=0) for n, (at, token) in enumerate(pairs)]
-    with contextlib.closing(side.context(len(runs), len(runs), len(runs), "f16")) as context:
+    with side.context(len(runs), len(runs), len(runs), "f16") as context:
         context.decode(runs)
         states = [context.states.save_cells(r.sequence_id, r.start, r.start + 1) for r in runs]
     rewrite(

@@ -1,5 +1,6 @@
 """Whatever a caller passed, to a prompt that fits the context."""
 
+import hashlib
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,10 +34,19 @@ class Prompt:
     """Set if `tokens` are what is left after drops."""
     continued: list[int] = field(default_factory=list)
     """Its last tokens, if they are the start of the reply."""
+    head: str = ""
+    """A digest of what comes before the first user's text, which options can change."""
 
     @property
     def private(self) -> bytes:
         return b"" if self.window is None else self.window.private
+
+    def cut(self, count: int) -> Self:
+        """Without its last tokens."""
+        if (window := self.window) is None:
+            return replace(self, tokens=self.tokens[: len(self.tokens) - count])
+        window = window.follow(window.logical[: len(window.logical) - count])
+        return replace(self, tokens=list(window.tokens), window=window)
 
     def through(self, window: Window) -> Self:
         stops = self.stops and tuple(map(window.resident, self.stops))
@@ -100,7 +110,9 @@ class PromptBuilder:
         stops: tuple[int, ...] | None = None
         if self.checkpoints:
             stops = self._chat.partings(messages, settings, ending, known, tokens)
-        return Prompt(tokens, rendered.remember, stops, marks, continued=rendered.continued)
+        first = next((start for role, start in marks if role == "user"), -1)
+        head = hashlib.sha256(repr(tokens[:first]).encode()).hexdigest() if first >= 0 else ""
+        return Prompt(tokens, rendered.remember, stops, marks, None, rendered.continued, head)
 
     def text(
         self, prompt: str | Iterable[int], settings: Settings, *, add_bos: bool, parse_special: bool

@@ -104,6 +104,11 @@ class ChatEncoder:
         whole = self._tokenizer.with_one_bos(tokens)
         shift = len(whole) - len(tokens)
         places = {n: max(0, start + shift) for n, start in starts.items()}
+        if rendered.roles[0] != "user" and (system := places.pop(0, None)) is not None:
+            # Mistral's templates put the system text before the last user's, whose turn it joins.
+            later = [n for n, start in places.items() if start > system]
+            if later and len(later) < len(places):
+                places[min(later)] = system
         return whole, [(role, places.get(n, -1)) for n, role in enumerate(rendered.roles)]
 
     def partings(
@@ -181,6 +186,6 @@ class ChatEncoder:
 def _mark(message: dict[str, Any], n: int) -> dict[str, Any]:
     """The mark follows any leading whitespace, which a template may trim."""
     content = message["content"]
-    if not (body := content.lstrip()) or (n == 0 and message["role"] != "user"):
+    if not (body := content.lstrip()):
         return message
     return {**message, "content": f"{content[: -len(body)]}{ESCAPE}#{n};{body}"}

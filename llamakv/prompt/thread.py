@@ -24,6 +24,19 @@ class Thread:
     messages: Sequence[Message]
     marks: list[Mark]
     window: Window
+    head: str = ""
+
+    def before(self, n: int) -> "Thread | None":
+        """What still holds when message `n` is replaced, even by the same text."""
+        starts = [start for _, start in self.marks[n:] if start >= 0]
+        if not starts:
+            return self
+        if (kept := starts[0] - self.window.base) < 0:
+            return None
+        window = self.window.follow(self.window.logical[:kept])
+        return replace(
+            self, messages=self.messages[: n + 1], marks=self.marks[: n + 1], window=window
+        )
 
 
 def next_prompt(
@@ -40,14 +53,14 @@ def next_prompt(
         recent = normalize([*messages[:lead], *messages[first:]], None)
         ids = {n - first + lead: known[n] for n in range(first, len(messages)) if n in known}
         short = builder.unchecked(recent, settings, ending, ids)
-        if (head := short.marks[lead][1]) >= 0:
+        if (head := short.marks[lead][1]) >= 0 and short.head == thread.head:
             base = thread.marks[first][1]
             window = thread.window.rebased(base).follow(short.tokens[head:])
             marks = [(role, at - head + base if at >= 0 else at) for role, at in short.marks[lead:]]
             stops = short.stops and tuple(stop - head + base for stop in short.stops if stop > head)
             prompt = replace(short, marks=thread.marks[:first] + marks, stops=stops)
             return prompt.through(window)
-    # After an edit further back the drops are forgotten, and the policy chooses anew.
+    # After a change further back the drops are forgotten, and the policy chooses anew.
     prompt = builder.unchecked(normalize(list(messages), None), settings, ending, known)
     if thread is None or thread.window.base:
         return prompt
@@ -61,7 +74,7 @@ def _anchor(thread: Thread, messages: Sequence[Message]) -> int:
         role, start = thread.marks[n]
         turns += role == "user"
         if (
-            turns >= _RENDERED_TURNS
+            (turns >= _RENDERED_TURNS or start == thread.window.base)
             and role == "user"
             and start >= thread.window.base
             and n < len(messages)

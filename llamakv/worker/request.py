@@ -16,7 +16,6 @@ from llamakv.prompt.chat import Mark
 from llamakv.prompt.window import Window
 from llamakv.results import CacheReport, FinishReason, Result, Timings, Usage
 from llamakv.stats import RequestState, RequestStats
-from llamakv.view import Policy
 from llamakv.worker.feed import Feed
 
 if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
@@ -55,6 +54,8 @@ class Request:
         """What was left after the last drop, in this request or before it."""
         self.keeps_window = False
         """Whether a later request will go on from it."""
+        self.spared = b""
+        """A private tree that has come to be shared since the request began."""
         self.compacts = False
         """Whether the policy is to be applied at the end, even if there is room."""
         self._asked_policy = False
@@ -122,12 +123,8 @@ class Request:
             return not self._asked_policy or self.computed >= self.context
         return self.compacts and not self.pending
 
-    def take_policy(self) -> tuple[Policy, bool]:
-        """The policy, and whether this is the drop that `compacts` asks for."""
-        assert self.settings.overflow is not None
-        compacts, self._asked_policy = len(self.tokens) <= self.context, True
-        self.compacts = self.compacts and not compacts
-        return self.settings.overflow, compacts
+    def note_policy_applied(self, *, to_compact: bool) -> None:
+        self._asked_policy, self.compacts = True, self.compacts and not to_compact
 
     def current_window(self) -> Window:
         if self.window is None:

@@ -29,10 +29,10 @@ class Sampler:
             settings.repeat_penalty != 1 or settings.frequency_penalty or settings.presence_penalty
         )
         self._counts: Counter[int] = Counter()
-        self._counted = range(0)
+        self._counted, self._tokens = range(0), list[int]()
 
     def sample(self, logits: Logits, tokens: list[int]) -> int:
-        """The token after `tokens`, which only ever grow. `logits` is overwritten."""
+        """The token after `tokens`, a list that only ever grows. `logits` is overwritten."""
         if len(self._biased) > _FEW:
             logits[self._biased] += self._bias
         elif self._few:  # After a step the CPU's caches are cold, and each numpy call is slow.
@@ -53,6 +53,9 @@ class Sampler:
 
     def _penalize(self, logits: Logits, tokens: list[int]) -> None:
         settings, counts = self._settings, self._counts
+        if tokens is not self._tokens:  # A drop makes a new list.
+            counts.clear()
+            self._counted, self._tokens = range(0), tokens
         start = max(0, len(tokens) - settings.penalty_last_n) if settings.penalty_last_n > 0 else 0
         counts.update(tokens[max(start, self._counted.stop) :])
         for token in tokens[self._counted.start : min(start, self._counted.stop)]:

@@ -175,7 +175,9 @@ class Scheduler:
             settings = request.settings
             salt, private = settings.cache_salt, request.window.private if request.window else b""
             tree = request.tree or (
-                self.pool.tree(salt, private) if settings.cache else PrefixTree(keeps=False)
+                self.pool.tree(salt, private)
+                if settings.cache
+                else PrefixTree(keeps=False, private=private)
             )
             if self.running and not self._fits(request, tree):
                 return

@@ -58,8 +58,8 @@ class Session:
         self.tiers = Tiers(pool, context.states, *self.stores.tiers(loaded, monitor.check), wake)
         cleanup.callback(self.tiers.close)
         states, errands = context.states if context.can_save else None, Errands(wake)
-        dropper = Dropper(pool, states, Side(model, config, sizes), loaded.limit, wake)
-        cleanup.callback(dropper.close)
+        side = cleanup.enter_context(contextlib.closing(Side(model, config, sizes)))
+        dropper = Dropper(pool, states, side, loaded.limit, wake)
         cleanup.callback(errands.end_all)
         self.scheduler = Scheduler(
             pool, self.tiers, errands, dropper.drop, loaded.parallel, sizes.n_batch

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("llamakv")
 
-# The cancel_event of a request that waits, for its readers or a tier, can only be polled.
+# A waiting request's cancel_event, and a tier that says nothing, can only be polled.
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 30
 _alive: set["Worker"] = set()
@@ -149,7 +149,8 @@ class Worker:
         if self.session.draft_model is not None:
             self.session.draft_model.forget_retired()
         scheduler = self.session.scheduler
-        timeout = _POLL_SECONDS if scheduler.paused or scheduler.running else None
+        waits = scheduler.paused or scheduler.running or self.session.tiers.unfinished
+        timeout = _POLL_SECONDS if waits else None
         with contextlib.suppress(queue.Empty):
             self._take(self._commands.get(timeout=timeout))
 

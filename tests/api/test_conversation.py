@@ -245,6 +245,39 @@ def test_each_warm_replaces_the_last_and_waits_for_every_real_request(open_engin
     assert engine.stats().decoded_tokens == 18 + chat.token_count + 300 + 3
 
 
+def test_closing_a_turn_does_not_replace_the_users_warm(engine):
+    chat = engine.conversation()
+    with held(engine):
+        (reply := chat.send("a")).truncate(0)
+        chat.warm("And what about")
+    reply.result()
+    idle(engine)
+    assert computed(chat.send("And what about?", max_tokens=1)) == closing(engine, "?")
+
+
+def test_a_reply_in_parts_can_be_resumed(engine):
+    chat = engine.conversation([user("a"), assistant([{"type": "text", "text": "Mars"}])])
+    chat.resume(**saying(" is red.")).result()
+    assert chat.messages[-1] == assistant("Mars is red.")
+
+
+def test_a_cancel_event_after_the_end_leaves_what_was_spoken(engine):
+    chat = engine.conversation(cancel_event=(event := threading.Event()))
+    reply = chat.send("a", **saying(SPEECH))
+    next(reply.sentences())
+    idle(engine)
+    event.set()
+    assert chat.messages[-1] == assistant("Mars is red.")
+    event.clear()
+    assert chat.messages[-1] == assistant("Mars is red.")
+
+
+def test_saving_without_the_cache_keeps_no_kv_anywhere(engine, tmp_path):
+    chat = engine.conversation([user("x" * 300), assistant("y")], cache=False)
+    assert engine.load_conversation(path := chat.save(tmp_path / "chat")).messages == chat.messages
+    assert (engine.stats().decoded_tokens, path.stat().st_size < 2000) == (0, True)
+
+
 def test_a_conversation_keeps_its_date(open_engine, monkeypatch, tmp_path):
     engine = open_engine(chat_template="{{ strftime_now('%f') }}" + CHATML)
     chat = engine.conversation()

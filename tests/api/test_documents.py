@@ -1,11 +1,13 @@
 import gc
 import os
+from concurrent.futures import Future
 
 import anyio
 import pytest
 
 from llamakv import ContextOverflowError, Engine, InvalidRequestError, KeyDiff, StorageError
 from llamakv.prompt.documents import INSTRUCTION
+from llamakv.worker.tiering.tiers import Tiers
 from tests.engines import ENDLESS, held, random_tokens, until, worker_of
 from tests.tiny_models import CHATML, KINDS
 
@@ -156,6 +158,25 @@ def test_a_set_whose_kv_is_of_no_use_is_rebuilt_and_says_so(
     (warning,) = [record.getMessage() for record in caplog.records if record.name == "llamakv"]
     assert docs.rebuilt in warning
     assert_same(docs.ask("?", **SCORED).result(), docs.ask("?", cache=False, **SCORED).result())
+
+
+def test_two_sets_that_do_not_fit_together_come_back_from_ram(open_engine):
+    engine = open_engine(n_ctx=1100)
+    sets = [filled(engine, cache_salt=salt) for salt in "ab"]
+    for docs in sets * 2:
+        assert docs.ask("?", max_tokens=1).result().usage.cached_tokens >= docs.token_count
+
+
+def test_a_save_whose_tokens_left_the_pool_gets_them_back(open_engine, tmp_path, monkeypatch):
+    docs, export, calls = filled(engine := open_engine()), Tiers.export, []
+
+    def after_a_reset(tiers, *arguments):
+        calls.append(calls or tiers.reset(..., Future()))
+        return export(tiers, *arguments)
+
+    monkeypatch.setattr(Tiers, "export", after_a_reset)
+    assert (open_engine().documents(docs.save(tmp_path / "set")).rebuilt, len(calls)) == (None, 2)
+    assert engine.stats().decoded_tokens == 2 * docs.token_count
 
 
 def test_too_much_text_lists_the_sizes_and_changes_nothing(open_engine):

@@ -21,9 +21,9 @@ from llamakv.native import rope
 from llamakv.prompt.template import ChatTemplate
 from tests.api.test_conversation import assistant, idle, saying
 from tests.api.test_documents import SCORED, assert_same, seen
-from tests.engines import ENDLESS, assert_like_cold, check_cache, random_tokens, until
+from tests.engines import ENDLESS, assert_like_cold, check_cache, held, random_tokens, until
 from tests.prompt.test_chat import QWEN3, real_template, user
-from tests.tiny_models import KINDS
+from tests.tiny_models import CHATML, KINDS
 
 POLICIES = [DropOldTurns(), DropMiddle(), SlidingWindow(), KeyDiff(), SnapKV(), RKV()]
 YARN = {"rope_scaling_type": "yarn", "rope_freq_scale": 0.25, "yarn_orig_ctx": 256}
@@ -208,6 +208,78 @@ def test_a_reply_goes_on_past_max_context(open_engine, tiny_model, kind):
         )
 
 
+def long_chat(engine, turns, **options):
+    chat = engine.conversation(**{"system": "Be brief.", "max_context": 300, **options})
+    for turn in range(turns):
+        chat.send(f"What about number {turn}?", **saying("Fine.")).result()
+    return chat
+
+
+@pytest.mark.parametrize("back", [1, 2, 3, 4])
+@pytest.mark.parametrize("policy", [DropOldTurns(0.01), SlidingWindow(0.1)], ids=repr)
+def test_a_message_that_replaces_a_dropped_one_is_whole(engine, policy, back):
+    chat = long_chat(engine, 5)
+    chat.compact(policy)
+    chat.rewind(back)
+    again = f"What about number {5 - back}?"
+    assert seen(engine, chat, "send", again).endswith(f"{again}<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize("back", [1, 2, 3])
+def test_a_short_rewind_keeps_the_drops_in_later_turns_too(engine, back):
+    chat = long_chat(engine, 20, overflow=KeyDiff())
+    chat.rewind(back)
+    for _ in range(3):
+        assert chat.send("?", max_tokens=1).result().usage.prompt_tokens < 330
+
+
+def test_an_option_that_changes_the_head_of_the_prompt_is_obeyed_after_a_drop(open_engine):
+    engine = open_engine(chat_template="Effort: {{ effort }}." + CHATML)
+    chat = long_chat(engine, 20, overflow=DropOldTurns())
+    assert seen(engine, chat, "send", "?", chat_template_kwargs={"effort": 9}).startswith(
+        "Effort: 9."
+    )
+
+
+def test_a_system_text_that_the_template_moves_to_the_last_turn_stays(open_engine):
+    engine = open_engine(chat_template=real_template("mistralai-Mistral-Nemo-Instruct-2407.jinja"))
+    chat = long_chat(engine, 3, max_context=200, overflow=DropOldTurns())
+    assert seen(engine, chat, "send", "9" * 120) == f"<s>[INST]Be brief.\n\n{'9' * 120}[/INST]"
+
+
+def test_a_policy_that_reads_keys_is_asked_again_once_there_are_some(engine):
+    def by_length(view):
+        order = np.argsort(np.linalg.norm(view.keys[0], axis=(1, 2)))
+        return [*order[:16], *range(view.computed, len(view.tokens))]
+
+    result = engine.complete(
+        random_tokens(60), max_context=32, overflow=by_length, max_tokens=1
+    ).result()
+    assert result.usage.dropped_tokens == 32
+
+
+def test_a_fork_that_is_made_during_a_reply_keeps_its_kv_when_that_reply_drops(engine):
+    chat = long_chat(engine, 12, overflow=SlidingWindow())
+    idle(engine)
+    with held(engine):
+        reply, twin = chat.send("?", max_tokens=300, **ENDLESS), chat.fork()
+    assert reply.result().usage.dropped_tokens > 0
+    assert twin.send("!", max_tokens=1).result().usage.cached_tokens > 140
+
+
+def test_penalties_count_the_tokens_that_are_left(engine):
+    checked = []
+
+    def check(ids, logits):
+        checked.append(set(np.flatnonzero(logits[:200] < 150)) == set(ids[-5:]))
+        return logits
+
+    bias = {"logit_bias": dict.fromkeys(range(200), 200), "repeat_penalty": 9, "penalty_last_n": 5}
+    window = {"max_context": 16, "overflow": SlidingWindow(), "max_tokens": 60}
+    engine.complete([1] * 9, logits_processor=check, **bias, **window).result()
+    assert checked == [True] * 60
+
+
 def test_the_system_text_and_last_turn_stay_and_a_call_keeps_its_result(engine):
     call = {"role": "assistant", "content": "call", "tool_calls": [{"function": {"name": "f"}}]}
     old = [user("old"), call, {"role": "tool", "content": "old result"}, assistant("done")]
@@ -230,10 +302,12 @@ def test_compacting_harms_neither_a_fork_nor_the_exact_cache(engine):
     expected = chat.fork().send("?", **SCORED).result()
     for _ in range(2):
         twin, before = chat.fork(), chat.token_count
-        assert chat.compact(lambda view: range(0, len(view.tokens), 2)) == before // 2
-        assert (chat.token_count, twin.token_count) == (before - before // 2, before)
+        dropped = chat.compact(lambda view: range(0, len(view.tokens), 2))
+        assert dropped == (before - len(header := engine.tokenize("<|im_start|>user\n"))) // 2
+        assert (chat.token_count, twin.token_count) == (before - dropped, before)
+        assert seen(engine, chat.fork(), "send", "?").count(f"{engine.detokenize(header)}?") == 1
         result = twin.send("?", **SCORED).result()
-        assert result.usage.cached_tokens >= before
+        assert result.usage.cached_tokens >= before - len(header)
         assert_same(result, expected)
         expected = chat.fork().send("?", **SCORED).result()
     resident = chat._inner._thread.window.tokens
@@ -266,6 +340,7 @@ def test_bad_indices_get_an_error_and_change_nothing(engine, indices):
     before = chat.token_count
     with pytest.raises(InvalidRequestError, match="from 0 to"):
         chat.compact(lambda view: indices)
+    idle(engine)
     assert chat.send("?", max_tokens=1).result().usage.cached_tokens == before
 
 
@@ -281,8 +356,12 @@ def test_a_slow_policy_holds_up_no_stream_and_can_be_cancelled(engine):
     reply = engine.complete([1] * 10, max_context=16, overflow=slow, **ENDLESS)
     until(entered.is_set)
     assert engine.complete([2], max_tokens=20, **ENDLESS).result().usage.completion_tokens == 20
+    assert engine.complete(
+        [3] * 40, max_context=16, overflow=SlidingWindow(), max_tokens=1
+    ).result()
     reply.cancel()
     assert reply.result().finish_reason == "cancelled"
+    engine.close()
     leave.set()
     with pytest.raises(InvalidRequestError, match="moved on"):
         views[0].keys[0]

@@ -1,23 +1,26 @@
 """A fault in a tier costs a recompute and one warning."""
 
+import contextlib
 import ctypes
 import logging
 import os
 import random
 import signal
+import sqlite3
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from benchmarks.valkey_server import Valkey
 from llamakv import StorageError
-from llamakv.cache.tiers import envelope
+from llamakv.cache.tiers import envelope, tier
 from llamakv.cache.tiers.disk import DiskStore
 from llamakv.worker.tiering import link
 from tests.api.test_reuse import SCORED
 from tests.api.test_tiers import Own
-from tests.engines import assert_like_cold, check_cache, random_tokens, until
+from tests.engines import assert_like_cold, check_cache, random_tokens, until, worker_of
 
 PROMPT = random_tokens(700)
 CHILD = """
@@ -163,9 +166,10 @@ pathlib.Path.{moment} = dying
     assert verify(tmp_path / "kv") == (6, 0)
 
 
-def test_a_full_disk_still_serves_what_it_holds(child, tmp_path):
+@pytest.mark.parametrize("room", [100, 100_000], ids=["not even for the index", "some"])
+def test_a_full_disk_still_serves_what_it_holds(child, tmp_path, room):
     outcome(child("[0]"))
-    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    full = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
     assert outcome(child("[1, 2, 0]", full)) == (0, [0, 0, 700], 1)
     assert verify(tmp_path / "kv") == (3, 0)
     assert not list(tmp_path.glob("kv/*/drafts/*"))
@@ -231,6 +235,40 @@ def test_a_store_that_hangs_or_raises_is_given_up_on(cached, monkeypatch):
         store.open.set()
     store.around = lambda key: 1 / 0
     assert cached(cache_store=store) == (0, 1)
+
+
+def test_a_store_whose_writes_hang_holds_up_no_reset(open_engine, monkeypatch):
+    monkeypatch.setattr(link, "PATIENCE_SECONDS", 0.05)
+    store, leave = Own(), threading.Event()
+    store.write = lambda *_: leave.wait()
+    with open_engine(cache_store=store) as engine:
+        engine.prefill(PROMPT).result()
+        until(
+            lambda: (
+                engine.stats().tiers["own"].faults or not worker_of(engine).session.tiers.unfinished
+            )
+        )
+        with pytest.raises(StorageError, match="no answer"):
+            engine.reset(cache_salt=None)
+    leave.set()
+
+
+def test_work_that_ends_while_a_tier_rests_is_written_afterwards(open_engine, monkeypatch):
+    monkeypatch.setattr(tier, "_FIRST_REST_SECONDS", 0.3)
+    (store := Own()).size = lambda: 1 / 0
+    engine = open_engine(cache_store=store)
+    until(lambda: engine.stats().tiers["own"].faults)
+    del store.size
+    engine.prefill(PROMPT).result()
+    until(lambda: store.size() > 700 * 512)
+
+
+def test_a_damaged_count_in_the_index_does_not_stop_the_writes(cached, tmp_path):
+    cached(cache_dir=tmp_path)
+    with contextlib.closing(sqlite3.connect(next(tmp_path.glob("*/index.sqlite")))) as index, index:
+        index.execute("UPDATE totals SET size = size + (1 << 50)")
+    cached("gemma3", cache_dir=tmp_path)
+    assert cached("gemma3", cache_dir=tmp_path) == (699, 0)
 
 
 def test_a_bad_url_or_a_missing_package_says_what_to_do(open_engine, monkeypatch):

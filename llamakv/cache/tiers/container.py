@@ -7,6 +7,7 @@ import os
 import struct
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ _MAGIC, _VERSION = b"\x89LLAMAKV", 1
 _HEADER = struct.Struct("<8sHQ32s")
 _LENGTH = struct.Struct("<Q")
 _PLACE = struct.Struct("<QQ")
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class Container:
@@ -60,6 +62,10 @@ class Container:
         try:
             _check_replaceable(path)
             path.parent.mkdir(parents=True, exist_ok=True)
+            for old in path.parent.glob(".llamakv-" + "[0-9a-f]" * 32):  # A killed process's.
+                with contextlib.suppress(OSError):
+                    if old.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                        old.unlink()
             draft.touch(0o600)
             container = cls(path, draft.open("r+b"), manifest)
         except OSError as error:
@@ -72,11 +78,12 @@ class Container:
     def commit(self) -> None:
         assert self._draft is not None
         try:
-            with self._lock, self._file:
-                if self._failure is not None:
-                    raise self._failure
-                self._file.flush()
-                os.fsync(self._file.fileno())
+            with self._lock:
+                self._file.close()
+            if self._failure is not None:
+                raise self._failure
+            with self._draft.open("r+b") as file:
+                os.fsync(file.fileno())
             self._draft.replace(self.path)
         except OSError as error:
             raise _unwritable(self.path, error) from error

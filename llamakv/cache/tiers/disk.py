@@ -1,6 +1,7 @@
 """A store in a folder, which several processes may share."""
 
 import contextlib
+import errno
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -8,9 +9,12 @@ from typing import TypeVar
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.disk_index import Index, name_of
 from llamakv.cache.tiers.folder import Folder
+from llamakv.cache.tiers.keys import TENANT
 from llamakv.store import Chunk
 
 T = TypeVar("T")
+
+_LONGEST_WRITE_SECONDS = 30
 
 
 class DiskStore:
@@ -33,8 +37,13 @@ class DiskStore:
 
     def read(self, key: bytes) -> bytes | None:
         path = self.folder.path_of(name_of(key))
-        with contextlib.suppress(FileNotFoundError):
+        try:
             return path.read_bytes()
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.EACCES, errno.EISDIR):
+                raise envelope.DamagedError(f"its file is unreadable ({error.strerror})") from error
+            if error.errno != errno.ENOENT:
+                raise
         # An eviction removes the file before it commits, so wait for any that is under way.
         if self._change(lambda index: index.has(key) and not path.exists()):
             raise envelope.DamagedError("its file is missing")
@@ -70,6 +79,8 @@ class DiskStore:
 
     def delete(self, prefix: bytes) -> None:
         self._change(lambda index: self.folder.remove(index.delete(prefix)))
+        if len(prefix) <= TENANT.stop:  # What a killed process left may be the tenant's too.
+            self.remove_unlisted()
         self._ask(Index.scrub)
 
     def size(self) -> int:
@@ -104,7 +115,9 @@ class DiskStore:
         def remove(index: Index) -> None:
             listed = {name_of(chunk.key) for chunk, _ in index.everything()}
             self.folder.remove({path.name for path in self.folder.files()} - listed)
+            index.recount()
 
+        self.folder.remove_drafts(_LONGEST_WRITE_SECONDS)
         self._change(remove)
 
     def _ask(self, question: Callable[[Index], T]) -> T:

@@ -42,7 +42,8 @@ def name_of(key: bytes) -> str:
 class Index:
     """One connection, for one thread at a time. Change it only inside `with index.writing()`."""
 
-    def __init__(self, path: Path, mode: str = "mode=rw") -> None:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        self.read_only, mode = read_only, "mode=ro&immutable=1" if read_only else "mode=rw"
         self._db = sqlite3.connect(
             f"{path.as_uri()}?{mode}",
             timeout=_BUSY_SECONDS,
@@ -82,7 +83,7 @@ class Index:
         try:
             with contextlib.closing(cls(path)) as index:
                 index.size()
-                return index._db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
+                return index._db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         except sqlite3.DatabaseError as error:
             return error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY)
 
@@ -125,7 +126,14 @@ class Index:
         ):
             self._db.execute("DELETE FROM chunks WHERE name = ?", rows[0])
             names += rows[0]
+        if self.size() > budget:  # Next to nothing is left by now, unless a count is damaged.
+            self.recount()
         return names
+
+    def recount(self) -> None:
+        self._db.execute("UPDATE totals SET size = (SELECT coalesce(sum(size), 0) FROM chunks)")
+        children = "(SELECT count(*) FROM chunks c WHERE c.parent = chunks.name)"
+        self._db.execute(f"UPDATE chunks SET children = {children} WHERE children != {children}")
 
     def delete(self, prefix: bytes) -> list[str]:
         rows = self._db.execute(

@@ -51,6 +51,13 @@ class Folder:
         for name in names:
             self.path_of(name).unlink(missing_ok=True)
 
+    def remove_drafts(self, older_than: float) -> None:
+        """Those that a killed process has left."""
+        for draft in self.root.glob("drafts/*"):
+            with contextlib.suppress(OSError):
+                if draft.stat().st_mtime < time.time() - older_than:
+                    draft.unlink()
+
     def name_model(self, digest: bytes, name: str) -> None:
         if not (path := self.root / "models" / digest[:8].hex()).exists():
             path.parent.mkdir(0o700, exist_ok=True)
@@ -82,7 +89,10 @@ class Folder:
             try:
                 yield index
             finally:
-                self._idle.append((inode, index))
+                if index.read_only:  # It sees no changes, and there may be room again.
+                    index.close()
+                else:
+                    self._idle.append((inode, index))
         except sqlite3.DatabaseError as error:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _DAMAGE:
                 raise
@@ -125,13 +135,14 @@ class Folder:
 
     def _connect(self) -> Index:
         self._check_private()
-        if not os.access(self.root, os.W_OK):  # SQLite would want to make its log there.
-            return Index(self._index, "mode=ro&immutable=1")
-        for draft in self.root.glob("drafts/*"):  # Left by a process that was killed.
-            with contextlib.suppress(OSError):
-                if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    draft.unlink()
-        return Index(self._index)
+        if os.access(self.root, os.W_OK):
+            self.remove_drafts(_ABANDONED_SECONDS)
+            try:
+                return Index(self._index)
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                    raise
+        return Index(self._index, read_only=True)  # Even to read, SQLite wants to make its log.
 
     def _check_private(self) -> None:
         """Native code parses these files, and their checksums stop no one who can write them."""

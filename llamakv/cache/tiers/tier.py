@@ -40,7 +40,8 @@ class _Rest:
             self._seconds = min(2 * self._seconds, _LONGEST_REST_SECONDS)
 
     def forgive(self) -> None:
-        self._seconds = _FIRST_REST_SECONDS
+        if self.is_over():
+            self._seconds = _FIRST_REST_SECONDS
 
 
 class Tier:
@@ -116,7 +117,6 @@ class Tier:
             written = self._store.write(chunk, data)
             self.size = self._store.size()
             self.writing.forgive()
-            self.reading.forgive()
             return written
         return False
 
@@ -161,6 +161,10 @@ class Extension:
         self.refused = False
         self._tier, self._keys = tier, keys
         self._parts: list[Part] = []
+
+    @property
+    def is_whole(self) -> bool:
+        return self.length == len(self._keys.tokens) and not self.lacks_checkpoint
 
     def look(self, *, touch: bool) -> None:
         parts = self._tier.held(self._keys, touch=touch)

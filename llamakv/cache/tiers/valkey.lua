@@ -26,6 +26,11 @@ local function remove(id)
     end
 end
 
+-- What nobody uses for 30 days goes, because no budget reaches the keys of a secret that is lost.
+local function keep(...)
+    for _, key in ipairs({ ... }) do redis.call('EXPIRE', key, 30 * 24 * 3600) end
+end
+
 local function advance(by)
     return tonumber(redis.call('HINCRBYFLOAT', meta, 'clock', by))
 end
@@ -75,7 +80,6 @@ elseif operation == 'write' then
     end
     local value = advance(string.format('%.17f', bytes / budget)) + worth
     redis.call('RENAME', draft, data .. id)
-    redis.call('PERSIST', data .. id)
     redis.call('HSET', meta, id .. 'key', key, id .. 'parent', parent, id .. 'size', bytes,
         id .. 'start', start, id .. 'hits', 0, id .. 'value', value)
     redis.call('HINCRBY', meta, 'size', bytes)
@@ -83,6 +87,7 @@ elseif operation == 'write' then
     redis.call('ZADD', edges, 0, parent .. id)
     redis.call('ZREM', leaves, parent)
     redis.call('ZADD', leaves, value, id)
+    keep(data .. id, meta, sorted, leaves, edges)
     return 1
 elseif operation == 'touch' then
     local clock = advance(ARGV[3])
@@ -91,8 +96,10 @@ elseif operation == 'touch' then
         if get(id, 'key') then
             redis.call('HSET', meta, id .. 'hits', ARGV[n + 1], id .. 'value', value)
             redis.call('ZADD', leaves, 'XX', value, id)
+            keep(data .. id)
         end
     end
+    keep(meta, sorted, leaves, edges)
     return 1
 elseif operation == 'delete' then
     -- Children first, and a bounded number in a call, so that the server keeps serving.

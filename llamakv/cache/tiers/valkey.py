@@ -12,6 +12,7 @@ from llamakv.errors import StorageError
 from llamakv.store import Chunk
 
 _TIMEOUT_SECONDS = 1.0
+_UPLOAD_SECONDS = 14.0
 _DRAFT_SECONDS = 60
 
 
@@ -38,6 +39,10 @@ class ValkeyStore:
                 socket_connect_timeout=_TIMEOUT_SECONDS,
                 socket_read_size=1 << 20,
             )
+            # A timeout covers all of a send, and a chunk can be tens of megabytes.
+            self._uploader: Any = valkey.Valkey.from_url(
+                url, socket_timeout=_UPLOAD_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
+            )
         except ValueError as error:
             raise StorageError(f"Bad cache_url: {error}. Write valkey://host:port/0.") from None
         self._budget = budget
@@ -59,7 +64,7 @@ class ValkeyStore:
             return False
         # The bytes go around the script, which would copy them while the server waits.
         draft = f"{self._prefix}draft:{uuid.uuid4().hex}"
-        self._client.set(draft, data, ex=_DRAFT_SECONDS)
+        self._uploader.set(draft, data, ex=_DRAFT_SECONDS)
         arguments = (chunk.key, chunk.parent or b"", chunk.start, chunk.worth, self._budget)
         return bool(self._call("write", *arguments, keys=[draft]))
 
@@ -76,6 +81,7 @@ class ValkeyStore:
 
     def close(self) -> None:
         self._client.close()
+        self._uploader.close()
 
     def _call(self, operation: str, *arguments: object, keys: Sequence[str] = ()) -> Any:
         return self._script([*self._index, *keys], [f"{self._prefix}data:", operation, *arguments])

@@ -14,7 +14,7 @@ _logger = logging.getLogger("llamakv")
 
 
 class Kernels:
-    """The kernels of one llama.cpp context, with their scratch memory and packed weights."""
+    """One model's packed weights and scratch memory, for one context at a time."""
 
     def __init__(self, library: ctypes.CDLL, isa: str) -> None:
         self._library = library
@@ -36,7 +36,7 @@ class Kernels:
     def configure_model(self, params: lib.llama_model_params, path: Path) -> None:
         """Settle who repacks the weights. Without this call, only attention is taken over."""
         mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
-        choice = packing.choose(path, evictable=params.load_mode in mapped)
+        choice = packing.choose(path, self._isa, evictable=params.load_mode in mapped)
         if choice.instead_of_llama_cpp:
             params.use_extra_bufts = False
         self._library.llamakv_allow_packing(self._open_hook(), choice.budget)

@@ -1,6 +1,7 @@
 """Decide who repacks a model's weights for multiplication: our kernels or llama.cpp."""
 
 import ctypes
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from pathlib import Path
 from llamakv.native.host import free_memory
 from llamakv.native.kernels.binding import ggml_address, ggml_function
 from llamakv.native.library import lib
+
+_logger = logging.getLogger("llamakv")
 
 _OUR_TYPES = {lib.GGML_TYPE_Q8_0, lib.GGML_TYPE_Q4_K, lib.GGML_TYPE_Q5_K, lib.GGML_TYPE_Q6_K}
 _FLOAT_TYPES = {lib.GGML_TYPE_F32, lib.GGML_TYPE_F16}
@@ -26,12 +29,14 @@ class Choice:
     """Whether to stop llama.cpp's repacking, which hides a tensor from our kernels."""
 
 
-def choose(path: Path, *, evictable: bool = True) -> Choice:
+def choose(path: Path, isa: str, *, evictable: bool = True) -> Choice:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
     if _has_accelerator():
         # BLAS and its like compute in the CPU's buffers, so the hook cannot tell their nodes from
         # the CPU's, and they abort on an op that they do not know.
-        return Choice(budget=0, instead_of_llama_cpp=False)
+        return _leave("this build has an accelerator backend")
+    if isa == "avx2" and _has("avx_vnni") and not _has("avx512_vnni"):
+        return _leave("it can use AVX-VNNI, which ours cannot")
     ours = theirs = 0
     for name, kind, size in tensors(path):
         if kind in _OUR_TYPES and b"_exps" not in name:  # Experts go through MUL_MAT_ID.
@@ -40,17 +45,22 @@ def choose(path: Path, *, evictable: bool = True) -> Choice:
             theirs += size
     budget = int(free_memory() * _SHARE_OF_MEMORY) - theirs - (0 if evictable else ours)
     if ours > budget:
-        return Choice(budget=0, instead_of_llama_cpp=False)
+        return _leave("there is too little memory for a packed copy of the weights")
     # llama.cpp's repacking is all or nothing, and ours is not measured against its AMX path.
-    return Choice(budget, instead_of_llama_cpp=ours > 4 * theirs and not _has_amx())
+    return Choice(budget, instead_of_llama_cpp=ours > 4 * theirs and not _has("amx_int8"))
 
 
 def _has_accelerator() -> bool:
     return bool(ggml_function("ggml_backend_dev_by_type", c_void_p, c_int)(_ACCELERATOR))
 
 
-def _has_amx() -> bool:
-    name = "ggml_cpu_has_amx_int8"  # Absent when the CPU backend is a plug-in.
+def _leave(reason: str) -> Choice:
+    _logger.info("Leaving weight multiplication to llama.cpp: %s", reason)
+    return Choice(budget=0, instead_of_llama_cpp=False)
+
+
+def _has(feature: str) -> bool:
+    name = f"ggml_cpu_has_{feature}"  # Absent when the CPU backend is a plug-in.
     return bool(ggml_address(name.encode()) and ggml_function(name, c_int)())
 
 

@@ -27,9 +27,8 @@ from llamakv.native.side import Side
 from llamakv.results import FinishReason
 from llamakv.view import Policy, View
 from llamakv.worker.commands import Call
-from llamakv.worker.dropping.view import Fetch, RequestView
+from llamakv.worker.dropping.view import Fetch, NothingComputed, RequestView
 from llamakv.worker.errands import Steps
-from llamakv.worker.lane import Lane
 from llamakv.worker.request import Request
 
 
@@ -43,18 +42,18 @@ class _Edit:
 
 
 class Dropper:
-    """Policies and numpy run on threads of its own, so other streams keep flowing."""
+    """Each policy runs on a thread of its own, so other streams keep flowing."""
 
     def __init__(
         self, pool: Pool, states: States | None, side: Side, limit: int, wake: Callable[[], None]
     ) -> None:
         self._pool, self._states, self._side, self._wake = pool, states, side, wake
-        self._lane = Lane("llamakv-policy", 2)
         self._measure = functools.cache(lambda: rope.measure(side, limit))
         self._measuring = threading.Lock()
 
     def drop(self, request: Request) -> Steps[FinishReason | None]:
-        policy, compacts = request.take_policy()
+        policy, compacts = request.settings.overflow, len(request.tokens) <= request.context
+        assert policy is not None
         window, cuts = request.current_window(), self._cuts(request.computed)
         needs, gone = queue.SimpleQueue[Call](), threading.Event()
 
@@ -72,7 +71,7 @@ class Dropper:
         view = RequestView(window, request.marks(), most, cuts, fetch, self._side)
         job = Call(lambda: self._edit(policy, view, cuts, fetch))
         job.done.add_done_callback(lambda _: self._wake())
-        self._lane.put(job.run)
+        threading.Thread(target=job.run, name="llamakv-policy", daemon=True).start()
         try:
             while not job.done.done():
                 if busy := not needs.empty():
@@ -83,6 +82,7 @@ class Dropper:
             job.done.cancel()
             fetch.cache_clear()
         edit: _Edit = job.done.result()
+        request.note_policy_applied(to_compact=compacts)
         if edit.computed >= request.context and len(edit.kept) > request.context:
             if request.sampled:
                 return "length"
@@ -93,9 +93,6 @@ class Dropper:
         if len(edit.kept) < len(window.tokens):
             self._apply(request, edit)
         return None
-
-    def close(self) -> None:
-        self._lane.close()
 
     def _cuts(self, end: int) -> list[int]:
         cuts = [0]
@@ -110,7 +107,10 @@ class Dropper:
         return self._states.save_cells(request.sequence.id, start, end)
 
     def _edit(self, policy: Policy, view: View, cuts: list[int], fetch: Fetch) -> _Edit:
-        kept = _checked(policy(view), len(view.tokens))
+        try:
+            kept = _checked(policy(view), len(view.tokens))
+        except NothingComputed:  # It is asked again when the context is full.
+            kept = list(range(len(view.tokens)))
         survivors = np.array([index for index in kept if index < cuts[-1]], np.int64)
         count = len(survivors)
         if not count or survivors[-1] == count - 1 or (turning := self._rope()) is None:
@@ -124,11 +124,7 @@ class Dropper:
         if self._states is None:
             return None
         with self._measuring:
-            first = not self._measure.cache_info().currsize
-            turning = self._measure()
-            if first:
-                self._side.model.release_file_pages()
-            return turning
+            return self._measure()
 
     def _apply(self, request: Request, edit: _Edit) -> None:
         pool, window, old, tree = (
@@ -142,16 +138,14 @@ class Dropper:
         unmoved = not edit.computed or edit.kept[edit.computed - 1] == edit.computed - 1
         private = os.urandom(16) if edit.states else window.private if unmoved else b""
         request.keep(window.keep(edit.kept, private), edit.kept)
-        spent = bool(tree.private) and private != tree.private and not window.shared
-        pool.release(old, lasting=not spent)
-        if spent or (edit.states and not tree.keeps):
-            pool.drop_idle(tree)
+        pool.release(old)
         if private != tree.private:
+            needed = window.shared or tree.private in (b"", request.spared)
+            if not (needed and tree.keeps):
+                pool.drop_idle(tree)
             salt = request.settings.cache_salt
             fresh = PrefixTree(keeps=False, salt=salt, private=private)
             request.tree = pool.tree(salt, private) if tree.keeps else fresh
-            if not tree.keeps:
-                pool.drop_idle(tree)
         assert request.tree is not None
         request.sequence = sequence = pool.acquire(request.tree, request.reusable)
         if edit.states and self._states is not None and pool.make_room(edit.computed):

@@ -19,6 +19,10 @@ from llamakv.view import Span
 Fetch = Callable[[int], bytes]
 
 
+class NothingComputed(BaseException):
+    """Unwinds a policy that wants KV before there is any. No `Exception`, so that it gets out."""
+
+
 class _Layers(Sequence[Floats]):
     """A layer is decoded when it is read: all of them as floats can be gigabytes."""
 
@@ -77,8 +81,10 @@ class RequestView:
     def attention(self, last: int = 32) -> Sequence[Floats]:
         if not isinstance(last, int) or not 0 < last <= 512:
             raise InvalidRequestError(f"attention(last={last!r}) takes from 1 to 512 tokens.")
-        if self._side.model.recurrent or not self.computed:
-            raise _unavailable("attention scores", "it has recurrent layers, or has read nothing")
+        if self._side.recurrent:
+            raise _unavailable("attention scores", "it has recurrent layers")
+        if not self.computed:
+            raise NothingComputed
         start = max(0, self.computed - last)
         places = np.where(np.arange(self.computed) < start, np.arange(self.computed), -1)
         pieces = [n for n, cut in enumerate(self._cuts) if cut < start]
@@ -87,19 +93,19 @@ class RequestView:
             return attention(self._side, states, start, self._window.tokens[start : self.computed])
         except ValueError as error:
             raise _unavailable("attention scores", str(error)) from error
-        finally:
-            self._side.model.release_file_pages()
 
     def _layers(self, kind: str) -> Sequence[Floats]:
+        if not self.computed:
+            raise NothingComputed
         try:
             pieces = [cells.parse(self._fetch(n)) for n in range(len(self._cuts) - 1)]
         except ValueError as error:
             raise _unavailable(f"{kind}s", str(error)) from error
-        sections = enumerate(pieces[0] if pieces else ())
+        sections = enumerate(pieces[0])
         layers = [(n, m) for n, found in sections for m in range(len(getattr(found, f"{kind}s")))]
         if not layers:
             raise _unavailable(f"{kind}s", "it keeps none")
-        heads = self._side.model.head_sizes(kind)
+        heads = self._side.head_sizes[kind]
 
         def read(layer: int) -> Floats:
             n, m = layers[layer]

@@ -1,6 +1,8 @@
 """The worker's way to one tier: its threads, and futures that wake the worker."""
 
 import concurrent.futures
+import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -13,7 +15,7 @@ T = TypeVar("T")
 
 READERS = 3
 PATIENCE_SECONDS = 3.0
-"""How long a request, or closing, waits for a tier that delivers nothing."""
+"""How long a request waits for a tier that delivers nothing. Writes get five times as long."""
 
 
 class Link:
@@ -25,34 +27,60 @@ class Link:
         """The last reset. Reads have threads of their own, and must not overtake it."""
         self._readers = Lane(f"llamakv-{tier.name}-reader", READERS)
         self._writer = Lane(f"llamakv-{tier.name}-writer")
-        self._writes: list[Future[Any]] = []
+        self._progress = dict.fromkeys((self._readers, self._writer), 0.0)
+        self._writes: deque[Future[Any]] = deque()
+
+    @property
+    def in_process(self) -> bool:
+        return self._wake is None
 
     def read(self, function: Callable[[], T]) -> Future[T]:
         return self._run(self._readers, function)
 
     def write(self, function: Callable[[], T]) -> Future[T]:
         """Writes run in order."""
-        self._writes = [write for write in self._writes if not write.done()]
+        if not self._is_writing():
+            self._progress[self._writer] = time.monotonic()
         self._writes.append(self._run(self._writer, function))
         return self._writes[-1]
 
+    def reads_stalled(self, since: float) -> bool:
+        """Time that a read spends behind others, which are being served, does not count."""
+        return time.monotonic() > max(since, self._progress[self._readers]) + PATIENCE_SECONDS
+
+    def writes_stalled(self) -> bool:
+        deadline = self._progress[self._writer] + 5 * PATIENCE_SECONDS
+        if stalled := self._is_writing() and time.monotonic() > deadline:
+            self.tier.fail(self.tier.writing, "it does not answer")
+        return stalled
+
     def wait(self) -> bool:
-        """Block until the writes are done. False if they have stopped making progress."""
-        for write in self._writes:
-            if not concurrent.futures.wait([write], 3 * PATIENCE_SECONDS).done:
-                self.tier.fail(self.tier.writing, "it does not answer")
+        """Block until the writes are done. False if they have stalled."""
+        while self._is_writing():
+            if self.writes_stalled():
                 return False
+            concurrent.futures.wait([self._writes[-1]], 0.05)
         return True
 
     def close(self, timeout: float) -> None:
         self._writer.close(timeout)
         self._readers.close(timeout / READERS)
 
+    def _is_writing(self) -> bool:
+        while self._writes and self._writes[0].done():
+            self._writes.popleft()
+        return bool(self._writes)
+
     def _run(self, lane: Lane, function: Callable[[], T]) -> Future[T]:
-        call, wake = Call(function), self._wake
-        if wake is None:
+        def run() -> None:
+            call.run()
+            self._progress[lane] = time.monotonic()
+            if self._wake is not None:
+                self._wake()
+
+        call = Call(function)
+        if self._wake is None:
             call.run()
         else:
-            call.done.add_done_callback(lambda _: wake())
-            lane.put(call.run)
+            lane.put(run)
         return call.done

@@ -15,13 +15,14 @@ from llamakv.cache.tiers.search import Part
 from llamakv.cache.tree import common_length
 from llamakv.worker.errands import Steps
 from llamakv.worker.request import Request
-from llamakv.worker.tiering import link as links
-from llamakv.worker.tiering.link import Link
+from llamakv.worker.tiering.link import READERS, Link
 
 T = TypeVar("T")
 
-_READ_AHEAD = 2 * links.READERS
+_READ_AHEAD = 2 * READERS
 _WORTH_WAITING_FOR = 32
+# Computing a token takes at least as long as reading this many.
+_READ_PER_TOKEN_SAVED = 64
 
 
 class _TooSlowError(Exception):
@@ -60,24 +61,29 @@ class Restorer:
             if link.tier.reading.is_over() and request.computed < len(request.reusable):
                 try:
                     yield from self._from(link, request)
+                    link.tier.reading.forgive()
                 except _TooSlowError:
                     link.tier.fail(link.tier.reading, "it does not answer")
 
     def _from(self, link: Link, request: Request) -> Steps[None]:
         tier = link.tier
         if link.erasure is not None:
-            yield from _until_done(link.erasure)
+            yield from _until_done(link, link.erasure)
         assert request.tree is not None
         position = request.computed
         keys = tier.keys(request.tree.salt, request.reusable, request.tree.private)
-        found = yield from _result(link.read(lambda: tier.find(keys, position)))
+        found = yield from _result(link, link.read(lambda: tier.find(keys, position)))
         request.note_match(found.matched)
+        if found.parts and not (link.in_process or link is request.source):
+            to_read = sum(end_of(part.chunk) - part.chunk.start for part in found.parts)
+            if to_read > _READ_PER_TOKEN_SAVED * (found.parts[-1].end - position):
+                return
         unread, reads = iter(found.parts), deque[Future[memoryview | None]]()
         arrived: list[tuple[Part, memoryview]] = []
         try:
             for part in found.parts:
                 _read_ahead(link, unread, reads)
-                if (state := (yield from _result(reads[0]))) is None:
+                if (state := (yield from _result(link, reads[0]))) is None:
                     return
                 reads.popleft()
                 arrived.append((part, state))
@@ -97,7 +103,8 @@ class Restorer:
         if not (parts := [(part, state) for part, state in parts if part.end > start]):
             return True
         chunks = [part.chunk for part, _ in parts]
-        if not self._pool.make_room(max(map(end_of, chunks)) - chunks[0].start, pinned=False):
+        alone = sum(other.in_use for other in self._pool.sequences.values()) == 1
+        if not self._pool.make_room(max(map(end_of, chunks)) - chunks[0].start, pinned=alone):
             return False
         memory, chunk = self._pool.memory, chunks[0]
         try:
@@ -126,14 +133,14 @@ def _read_ahead(
         reads.append(link.read(functools.partial(link.tier.read, part.chunk)))
 
 
-def _until_done(future: Future[T]) -> Steps[None]:
-    deadline = time.monotonic() + links.PATIENCE_SECONDS
+def _until_done(link: Link, future: Future[T]) -> Steps[None]:
+    since = time.monotonic()
     while not future.done():
-        if time.monotonic() > deadline:
+        if link.reads_stalled(since):
             raise _TooSlowError
         yield False
 
 
-def _result(future: Future[T]) -> Steps[T]:
-    yield from _until_done(future)
+def _result(link: Link, future: Future[T]) -> Steps[T]:
+    yield from _until_done(link, future)
     return future.result()

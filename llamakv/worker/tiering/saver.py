@@ -2,7 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from llamakv.cache.memory import States
 from llamakv.cache.pool import Pool
@@ -14,6 +14,7 @@ from llamakv.worker.tiering.link import Link
 
 # Bytes that may wait for the tier: normally, and when the pool is about to lose them.
 _BACKLOG, _MOST_BACKLOG = 64 << 20, 1 << 30
+_MOST_JOBS = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +25,7 @@ class _Job:
     touch: bool
     looked: Future[None] | None = None
     position: int = 0
-    done: Future[None] = field(default_factory=Future)
+    done: Future[bool] | None = None
 
 
 class Saver:
@@ -35,41 +36,48 @@ class Saver:
         self.jobs: deque[_Job] = deque()
         self._sent: deque[tuple[Future[None], int]] = deque()
 
-    def want(self, tree: PrefixTree, tokens: list[int], *, touch: bool = True) -> Future[None]:
-        """The future is set when the tier has the tokens, or will not get them."""
-        tier = self.link.tier
+    def want(
+        self,
+        tree: PrefixTree,
+        tokens: list[int],
+        *,
+        touch: bool = True,
+        done: Future[bool] | None = None,
+    ) -> None:
+        """In the end, `done` gets whether the tier has all of the tokens."""
+        tier, tokens = self.link.tier, list(tokens)
         if self._pool.memory.can_roll_back:
             for job in [job for job in self.jobs if job.tree is tree and job.looked is None]:
                 if common_length(job.tokens, tokens) == len(job.tokens):
                     self._end(job)
-        tokens = list(tokens)
+        if len(self.jobs) == _MOST_JOBS:
+            self._end(self.jobs[0])
         extension = Extension(tier, tier.keys(tree.salt, tokens, tree.private))
-        self.jobs.append(_Job(tree, tokens, extension, touch))
-        return self.jobs[-1].done
+        self.jobs.append(_Job(tree, tokens, extension, touch, done=done))
 
     def advance(self) -> bool:
-        """Do a little. False if there is nothing to do, or the tier must answer first."""
-        if not self.jobs or self._backlog() > _BACKLOG:
+        """Do a little. False if there is nothing to do, or the tier must answer or rest first."""
+        if not (self.jobs and self.is_usable() and self._backlog() <= _BACKLOG):
             return False
-        job = self.jobs[0]
-        if not self.link.tier.writing.is_over():
-            self._end(job)
-        elif self._look(job).done():
+        if ready := self._look(job := self.jobs[0]).done():
             self._copy(job)
-        else:
-            return False
-        return True
+        return ready
+
+    def is_usable(self) -> bool:
+        return self.link.tier.writing.is_over() and not self.link.writes_stalled()
 
     def rescue(self, sequence: Sequence) -> None:
         """Copy now what the jobs need of a sequence that is about to go."""
         for job in [job for job in self.jobs if job.tree is sequence.tree]:
-            if self._source(job) is not sequence or not self.link.tier.writing.is_over():
+            if self._source(job) is not sequence:
                 continue
-            self._look(job)
-            while job in self.jobs and self._backlog() < _MOST_BACKLOG:
-                self._copy(job)
+            if self.is_usable():
+                self._look(job)
+                while job in self.jobs and self._backlog() < _MOST_BACKLOG:
+                    self._copy(job)
             if job in self.jobs:
                 self.link.tier.fail(self.link.tier.writing, "it is too slow to keep up")
+                self._end(job)
 
     def forget(self, scope: Scope) -> None:
         for job in [job for job in self.jobs if scope in (..., job.tree.salt)]:
@@ -107,7 +115,8 @@ class Saver:
 
     def _end(self, job: _Job) -> None:
         self.jobs.remove(job)
-        self.link.write(lambda: job.done.set_result(None))
+        if (done := job.done) is not None:
+            self.link.write(lambda: done.set_result(job.extension.is_whole))
 
     def _backlog(self) -> int:
         while self._sent and self._sent[0][0].done():

@@ -1,8 +1,8 @@
 """When KV is copied: to RAM as it leaves the pool, and further down as soon as it is finished."""
 
-import contextlib
+import functools
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from weakref import WeakKeyDictionary
 
 from llamakv.cache.memory import States
@@ -37,9 +37,15 @@ class Tiers:
         self._spilled: WeakKeyDictionary[Sequence, bool] = WeakKeyDictionary()
         """Idle sequences that were sent to RAM: ahead of time, or (True) as they were evicted."""
         self._changed = False
+        self._resets: dict[Future[None], dict[Link, Future[None]]] = {}
         pool.on_release, pool.on_evict = self._released, self._evicting
         for link in self.links:
             link.write(link.tier.measure)
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether `save` must be called again, even if no tier answers."""
+        return bool(self._resets) or any(saver.jobs for saver in self._savers)
 
     def link(self, tier: Tier) -> Link:
         """For a saved file that one request reads. Any thread may call this."""
@@ -47,6 +53,8 @@ class Tiers:
 
     def save(self) -> bool:
         """Copy at most a chunk for each tier. False if there was nothing to do."""
+        if self._resets:
+            self._acknowledge()
         if self._changed and self._ram is not None:
             self._changed = False
             for sequence in self._pool.next_to_go():  # Or a whole one would hold a step up.
@@ -59,14 +67,12 @@ class Tiers:
                 busy = saver.advance() or busy
         return busy
 
-    def export(self, tier: Tier, salt: str | None, prompt: Prompt) -> Future[None]:
-        """Copy what the pool has of a prompt to a tier that is used for nothing else."""
-        saver = Saver(self.link(tier), self._pool, self._states)
-        tree = self._pool.tree(salt, prompt.private)
-        done = saver.want(tree, prompt.tokens[: self._pool.best(tree, prompt.tokens)[0]])
-        finished = [s for s in self._savers if s.link not in self.links and not s.jobs]
-        self._savers = [*(s for s in self._savers if s not in finished), saver]
+    def export(self, tier: Tier, salt: str | None, prompt: Prompt) -> Future[bool]:
+        """Copy a prompt from the pool to a tier that is used for nothing else, if it is there."""
+        saver, done = Saver(self.link(tier), self._pool, self._states), Future[bool]()
         done.add_done_callback(lambda _: saver.link.close(0))
+        saver.want(self._pool.tree(salt, prompt.private), prompt.tokens, done=done)
+        self._savers = [*(s for s in self._savers if s.jobs or s.link in self.links), saver]
         return done
 
     def reset(self, scope: Scope, done: Future[None]) -> None:
@@ -79,10 +85,10 @@ class Tiers:
                     saver.rescue(sequence)
         self._pool.retire(scope)
         savers = [*filter(None, [self._ram]), *(() if scope is ... else self._lasting)]
-        erasures = {saver.link.tier.name: _erase(saver.link, scope) for saver in savers}
-        for erasure in erasures.values():
-            erasure.add_done_callback(lambda _: _acknowledge(erasures, done))
-        _acknowledge(erasures, done)
+        for link in (saver.link for saver in savers):
+            link.erasure = link.write(functools.partial(link.tier.erase, scope))
+        self._resets[done] = {s.link: s.link.erasure for s in savers if s.link.erasure}
+        self._acknowledge()
 
     def abandon(self) -> None:
         """Save nothing more, because the pool may not hold what its tree says."""
@@ -93,9 +99,9 @@ class Tiers:
         for saver in self._savers:
             alive = True
             while alive and saver.jobs and saver is not self._ram:
-                alive = saver.advance() or saver.link.wait()
+                alive = saver.advance() or (saver.link.wait() and saver.is_usable())
             saver.forget(...)
-            alive = alive and saver.link.wait()
+            alive = saver.link.wait()
             saver.link.close(PATIENCE_SECONDS if alive else 0)
         if self._ram is not None:
             self._ram.link.tier.erase(...)
@@ -113,22 +119,19 @@ class Tiers:
         for saver in self._savers:
             saver.rescue(sequence)
 
-
-def _erase(link: Link, scope: Scope) -> Future[None]:
-    link.erasure = link.write(lambda: link.tier.erase(scope))
-    return link.erasure
-
-
-def _acknowledge(erasures: dict[str, Future[None]], done: Future[None]) -> None:
-    if not all(erasure.done() for erasure in erasures.values()):
-        return
-    with contextlib.suppress(InvalidStateError):  # By another thread, or the engine has closed.
-        for name, erasure in erasures.items():
-            if (cause := erasure.exception()) is not None:
-                error = StorageError(
-                    f"The {name} cache could not be cleared: {cause!r}. The other tiers were. "
-                    "Reset again when it works."
-                )
-                error.__cause__ = cause
-                done.set_exception(error)
-        done.set_result(None)
+    def _acknowledge(self) -> None:
+        for done, erasures in list(self._resets.items()):
+            if any(not (e.done() or link.writes_stalled()) for link, e in erasures.items()):
+                continue
+            del self._resets[done]
+            for link, erasure in erasures.items():
+                cause = erasure.exception() if erasure.done() else TimeoutError("no answer")
+                if cause is not None and not done.done():
+                    error = StorageError(
+                        f"The {link.tier.name} cache could not be cleared: {cause!r}. "
+                        "Reset again when it works."
+                    )
+                    error.__cause__ = cause
+                    done.set_exception(error)
+            if not done.done():
+                done.set_result(None)

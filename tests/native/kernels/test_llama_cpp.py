@@ -245,15 +245,17 @@ def test_llama_cpp_keeps_repacking_what_we_cannot(
     tiny: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
-    monkeypatch.setattr(packing, "_has_amx", lambda: False)
+    monkeypatch.setattr(packing, "_has", lambda feature: False)
     quantize(tiny / "llama.gguf", tmp_path / "Q4_0.gguf", "Q4_0", 1)
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
-    assert packing.choose(tiny / "llama-Q8_0.gguf").instead_of_llama_cpp
-    assert not packing.choose(tmp_path / "Q4_0.gguf").instead_of_llama_cpp
-    assert not packing.choose(tmp_path / "broken.gguf").instead_of_llama_cpp
+    assert packing.choose(tiny / "llama-Q8_0.gguf", "avx2").instead_of_llama_cpp
+    assert not packing.choose(tmp_path / "Q4_0.gguf", "avx2").instead_of_llama_cpp
+    assert not packing.choose(tmp_path / "broken.gguf", "avx2").instead_of_llama_cpp
     size = (tiny / "llama-Q8_0.gguf").stat().st_size
     monkeypatch.setattr(packing, "free_memory", lambda: 2 * size)
-    assert packing.choose(tiny / "llama-Q8_0.gguf").instead_of_llama_cpp
-    assert packing.choose(tiny / "llama-Q8_0.gguf", evictable=False) == packing.Choice(0, False)
+    assert packing.choose(tiny / "llama-Q8_0.gguf", "avx2").instead_of_llama_cpp
+    assert packing.choose(tiny / "llama-Q8_0.gguf", "avx2", evictable=False) == packing.Choice(
+        0, False
+    )
     monkeypatch.setattr(packing, "free_memory", lambda: size // 2)
-    assert packing.choose(tiny / "llama-Q8_0.gguf") == packing.Choice(0, False)
+    assert packing.choose(tiny / "llama-Q8_0.gguf", "avx2") == packing.Choice(0, False)

@@ -98,8 +98,9 @@ PackedWeights* Hook::packed(const Tensor& weights) {
     if (auto found = weights_.find(key); found != weights_.end()) return &found->second;
     const size_t bytes = variant_.packed_bytes(weights);
     if (bytes > packing_budget_) return nullptr;
+    const PackedWeights copy{arena_.allocate(bytes), false};
     packing_budget_ -= bytes;
-    return &weights_.emplace(key, PackedWeights{arena_.allocate(bytes), false}).first->second;
+    return &weights_.emplace(key, copy).first->second;
 }
 
 void Hook::compute(Tensor* node, int thread, int threads, void* user) {
