@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 # In turnovers of a store. Chosen with `python -m benchmarks.eviction`.
-_PER_DOUBLED_HITS = 1.0
-_PER_DOUBLED_COST = 0.02
+_PER_DOUBLED_HITS = 0.5
+_PER_DOUBLED_COST = 0.005
 # About the depth at which attention costs a token as much as the weights do.
 _DOUBLE_COST_AT = 8192
 
@@ -46,7 +46,7 @@ class Store(Protocol):
     def around(self, key: bytes) -> Sequence[Chunk]:
         """The chunk with the greatest key up to `key`, and the one with the next key, if any."""
 
-    def read(self, key: bytes) -> bytes | None: ...
+    def read(self, key: bytes) -> bytes | memoryview | None: ...
 
     def write(self, chunk: Chunk, data: bytes) -> bool:
         """Add a chunk unless its key is there. False if its parent is missing, or it cannot fit.

@@ -2,9 +2,12 @@
 
 import contextlib
 import errno
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.disk_index import Index, name_of
@@ -35,10 +38,13 @@ class DiskStore:
     def around(self, key: bytes) -> list[Chunk]:
         return self._ask(lambda index: index.around(key))
 
-    def read(self, key: bytes) -> bytes | None:
+    def read(self, key: bytes) -> memoryview | None:
         path = self.folder.path_of(name_of(key))
         try:
-            return path.read_bytes()
+            with path.open("rb") as file:
+                # numpy asks for huge pages. Faulting small ones in takes longer than the read.
+                data = np.empty(os.fstat(file.fileno()).st_size, np.uint8).data
+                return data[: file.readinto(data)]
         except OSError as error:
             if error.errno in (errno.EIO, errno.EACCES, errno.EISDIR):
                 raise envelope.DamagedError(f"its file is unreadable ({error.strerror})") from error

@@ -26,12 +26,12 @@ def seal(chunk: Chunk, state: bytes, secret: bytes | None) -> bytes:
     return b"".join((header, state, _hasher(secret).update(header).update(state).digest()))
 
 
-def unseal(chunk: Chunk, data: bytes, secret: bytes | None) -> memoryview:
+def unseal(chunk: Chunk, data: bytes | memoryview, secret: bytes | None) -> memoryview:
     """The state in `data`, if that is whole, ours, and the chunk that was asked for."""
     view = memoryview(data)
     if not hmac.compare_digest(_hasher(secret).update(view[:-_DIGEST]).digest(), view[-_DIGEST:]):
         raise DamagedError(f"its {'signature' if secret else 'checksum'} is wrong")
-    found = describe(data)
+    found = describe(bytes(view[:LONGEST_HEADER]))
     if (found.key, found.start) != (chunk.key, chunk.start):
         raise DamagedError("it holds other tokens")
     return view[_FIXED.size + len(found.key) + len(found.parent or b"") : -_DIGEST]

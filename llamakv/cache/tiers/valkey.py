@@ -37,7 +37,7 @@ class ValkeyStore:
                 url,
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
-                socket_read_size=1 << 20,
+                socket_read_size=1 << 18,
             )
             # A timeout covers all of a send, and a chunk can be tens of megabytes.
             self._uploader: Any = valkey.Valkey.from_url(
@@ -45,7 +45,7 @@ class ValkeyStore:
             )
         except ValueError as error:
             raise StorageError(f"Bad cache_url: {error}. Write valkey://host:port/0.") from None
-        self._budget = budget
+        self._budget = int(budget)  # The client refuses a subclass.
         self._prefix = f"llamakv:v1:{{{hashlib.sha256(secret).hexdigest()[:16]}}}:"
         self._index = [self._prefix + name for name in ("meta", "sorted", "leaves", "edges")]
         source = files(__package__).joinpath("valkey.lua").read_text(encoding="utf-8")
