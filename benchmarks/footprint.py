@@ -51,11 +51,15 @@ async def _measure(model: Path, threads: int) -> bool:
             prompts = [text[200 * n : 200 * n + 100] for n in range(first, first + 10)]
             await asyncio.gather(*(engine.chat(prompt, max_tokens=4) for prompt in prompts))
             resident.append(psutil.Process().memory_info().rss / _MB)
+    async with Engine(model, n_threads=threads, kernels="llama.cpp") as engine:
+        stock = await _outside_share(engine, 0), await _outside_share(engine, 0.7)
     expected = (model.stat().st_size + buffers.total) / _MB
     extra, growth = max(resident) - expected, resident[-1] - resident[19]
     checks = {
         f"Outside llama.cpp: {greedy:.1%} of a greedy step, {sampled:.1%} of a sampled one; "
         "target under 3%": max(greedy, sampled) < 0.03,
+        f"The same with llama.cpp's slower kernels: {stock[0]:.1%}, {stock[1]:.1%}": max(stock)
+        < 0.03,
         f"Resident: {max(resident):.0f} MB, {extra:.0f} MB over weights, KV pool and buffers; "
         "target 100 MB": extra <= 100,
         f"Growth from request 200 to 1,000: {growth:.1f} MB; target flat (2 MB)": growth <= 2,

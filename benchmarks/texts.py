@@ -26,7 +26,7 @@ class Texts:
     """A history of about 2,000 tokens."""
     chat_ids: list[int]
     turns: list[tuple[str, list[int]]]
-    """Next messages, each with the tokens that it adds to the history."""
+    """Next messages of 20 tokens, each with the tokens that it adds to the history."""
 
     def take(self, count: int, *where: int) -> list[int]:
         """A passage. Each `where` gives another."""
@@ -46,7 +46,8 @@ def read(model: Path) -> Texts:
                 chat.append({"role": role, "content": " ".join(text[:30])})
                 text = text[30:]
             written = "".join(_CHATML.format(**message) for message in chat)
-        asked = [" ".join(text[n : n + 14]) for n in range(1000, 9000, 100)]
+        prose = engine.tokenize(" ".join(words()[:20000]))
+        asked = [engine.detokenize(prose[n : n + 20]).strip() for n in range(9000, 17000, 100)]
         endings = [
             _CHATML.format(role="user", content=a) + "<|im_start|>assistant\n" for a in asked
         ]

@@ -21,7 +21,7 @@ from llamakv.cache.tree import common_length
 from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError
 from llamakv.options import RequestOptions, Settings
 from llamakv.prompt.builder import Prompt
-from llamakv.prompt.chat import Ending
+from llamakv.prompt.chat import Ending, Memo
 from llamakv.prompt.messages import Message, has_system, normalize, snapshot
 from llamakv.prompt.thread import Thread, next_prompt
 from llamakv.view import Policy
@@ -49,6 +49,7 @@ class Conversation:
         self._turn: Turn | None = None
         self._warming: Request | None = None
         self._partial_text = ""
+        self._memo: Memo = {}
         self._lock = threading.RLock()
         handle.session.prompts.context(self._settings({}))
 
@@ -246,11 +247,13 @@ class Conversation:
             turn.rendered, known = self._framed([*asked, begun] if begun else asked)
             if request.compacts:
                 opening = self._opening(asked, thread, "", settings)
-                closed = next_prompt(prompts, turn.rendered, known, thread, settings, "closed")
+                closed = next_prompt(prompts, turn.rendered, known, thread, settings, "closed", {})
                 header = len(opening.tokens) - common_length(opening.tokens, closed.tokens)
                 return replace(opening.cut(header), marks=opening.marks[:-1])
             ending: Ending = "reply" if begun is None else "unfinished"
-            prompt = next_prompt(prompts, turn.rendered, known, thread, settings, ending)
+            prompt = next_prompt(
+                prompts, turn.rendered, known, thread, settings, ending, self._memo
+            )
             return prompts.checked(prompt, settings)
 
         self._stop_warming()
@@ -287,7 +290,7 @@ class Conversation:
         """The history, and a user's message up to the end of `text`."""
         messages, known = self._framed([*entries, Entry({"role": "user", "content": text})])
         prompts = self._handle.worker.session.prompts
-        return next_prompt(prompts, messages, known, thread, settings, "unfinished")
+        return next_prompt(prompts, messages, known, thread, settings, "unfinished", self._memo)
 
     def _fitted(
         self, entries: list[Entry], thread: Thread | None, text: str, settings: Settings

@@ -20,6 +20,7 @@ from llamakv.cache.tiers.container import Container
 from llamakv.errors import InvalidRequestError
 from llamakv.options import RequestOptions, Settings, check_options
 from llamakv.prompt.builder import Prompt
+from llamakv.prompt.chat import Memo
 from llamakv.prompt.documents import INSTRUCTION, Layout, lay_out, room_for_documents
 from llamakv.prompt.messages import Message, snapshot
 from llamakv.prompt.thread import Thread
@@ -36,6 +37,7 @@ class _Contents:
     texts: Texts = field(default_factory=dict)
     layout: Layout = field(default_factory=Layout)
     prompt: Prompt | None = None
+    memo: Memo = field(default_factory=dict)
 
     @property
     def window(self) -> Window | None:
@@ -122,7 +124,7 @@ class Documents:
 
         def build() -> Prompt:
             framed = contents.layout.frame(messages, settings.system or "")
-            prompt = prompts.unchecked(framed, settings, "reply")
+            prompt = prompts.unchecked(framed, settings, "reply", {}, contents.memo)
             return prompts.checked(_through(contents.window, prompt), settings)
 
         return self._handle.submit(Request(settings, chat=True), build)

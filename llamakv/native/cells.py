@@ -5,6 +5,7 @@ keys, then each layer's values. `llama_kv_cache::state_write` is the reference.
 """
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable
 from ctypes import c_int, c_int64, c_size_t, c_void_p
@@ -19,6 +20,7 @@ from llamakv.native.library import lib
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
+Turn = Callable[[int, Floats, NDArray[np.int64]], None]
 
 # Values and bytes in a block of each type.
 _BLOCKS = {lib.GGML_TYPE_F16: (1, 2), lib.GGML_TYPE_Q8_0: (32, 34), lib.GGML_TYPE_Q4_0: (32, 18)}
@@ -40,7 +42,7 @@ class Rows:
     hadamard: int
     """The size of the Hadamard matrix by which llama.cpp turns rows that it quantizes, or 0."""
 
-    def floats(self, cells: Any = slice(None)) -> Floats:
+    def floats(self, cells: slice = slice(None)) -> Floats:
         return self._turned(decode(self.type, self.data[cells]))
 
     def encode(self, floats: Floats) -> Bytes:
@@ -68,12 +70,14 @@ class Section:
     values: list[Rows]
 
 
-def parse(state: bytes) -> list[Section]:
+def parse(state: Bytes) -> list[Section]:
     """The sections that have cells."""
     sections, at = [], 8
     try:
-        while state[at : at + 4] == b"\1\0\0\0":  # One stream. A recurrent part starts with 0.
-            (count,) = struct.unpack_from("<I", state, at + 4)
+        while (
+            bytes(state[at : at + 4]) == b"\1\0\0\0"
+        ):  # One stream. A recurrent part starts with 0.
+            (count,) = struct.unpack_from("<I", state.data, at + 4)
             at += 8
             if count:
                 section, at = _section(state, at, count)
@@ -83,35 +87,35 @@ def parse(state: bytes) -> list[Section]:
     return sections
 
 
-def rewrite(state: bytes, places: NDArray[np.int64], turn: Callable[..., None] | None) -> Bytes:
-    """A state with the cell of position n at `places[n]`, or left out if that is negative.
-
-    `turn(layer, keys, distances)` changes the keys of the cells that move.
-    """
+def select(state: Bytes, kept: NDArray[np.bool_]) -> Bytes:
+    """A state with only the cells whose position is `kept`, in order. It may be the same one."""
     sections = parse(state)
-    parts: list[bytes | Bytes] = [state[:8]]
     if _size(sections) != len(state):
         raise UnknownLayoutError("the state holds more than attention cells")
-    layer = 0
-    for section in sections:
-        old = section.cells[:, 0]
-        order = np.argsort(old)
-        order = order[places[old[order]] >= 0]
-        cells = section.cells[order]
-        distances = places[cells[:, 0]] - cells[:, 0]
-        cells[:, 0] += distances.astype(np.int32)
-        still = int(np.count_nonzero(distances == 0))  # They come first.
-        parts += [struct.pack("<II", 1, len(order)), cells.tobytes(), section.layout]
-        for rows in section.keys:
-            parts += [_ROWS.pack(rows.type, rows.data.shape[1]), rows.data[order[:still]]]
-            if turn is not None and still < len(order):
-                keys = rows.floats(order[still:])
-                turn(layer, keys, distances[still:])
-                parts.append(rows.encode(keys))
-            layer += 1
-        for rows in section.values:
+    orders = [np.argsort(section.cells[:, 0]) for section in sections]
+    orders = [order[kept[s.cells[order, 0]]] for s, order in zip(sections, orders, strict=True)]
+    pairs = list(zip(sections, orders, strict=True))
+    if all(np.array_equal(order, np.arange(len(section.cells))) for section, order in pairs):
+        return state
+    parts: list[bytes | Bytes] = [state[:8]]
+    for section, order in pairs:
+        parts += [struct.pack("<II", 1, len(order)), section.cells[order].tobytes(), section.layout]
+        for rows in (*section.keys, *section.values):
             parts += [_ROWS.pack(rows.type, rows.data.shape[1]), rows.data[order]]
-    return np.concatenate([np.frombuffer(part, np.uint8) for part in parts if len(part)])
+    return np.concatenate([np.frombuffer(part, np.uint8) for part in parts])
+
+
+def move(state: Bytes, places: NDArray[np.int64], turn: Turn) -> None:
+    """Put the cell of position n at `places[n]`, in a state that `select` has given."""
+    layers = itertools.count()
+    for section in parse(state):
+        distances = places[section.cells[:, 0]] - section.cells[:, 0]
+        section.cells[:, 0] += distances.astype(np.int32)
+        moved = slice(np.count_nonzero(distances == 0), None)  # Those that stay come first.
+        for rows, layer in zip(section.keys, layers, strict=False):
+            if len(keys := rows.floats(moved)):
+                turn(layer, keys, distances[moved])
+                rows.data[moved] = rows.encode(keys)
 
 
 def decode(kind: int, data: Bytes) -> Floats:
@@ -124,12 +128,14 @@ def decode(kind: int, data: Bytes) -> Floats:
     return floats
 
 
-def _section(state: bytes, at: int, count: int) -> tuple[Section, int]:
+def _section(state: Bytes, at: int, count: int) -> tuple[Section, int]:
     for width in (3, 6):  # With multi-axis positions, a cell has three more numbers.
-        cells = np.frombuffer(state, np.int32, count * width, at).reshape(count, width)
+        cells = np.frombuffer(state.data, np.int32, count * width, at).reshape(count, width)
         start = at + cells.nbytes
-        transposed, layers, *hadamard = _LAYOUT.unpack_from(state, start)
-        kind = _ROWS.unpack_from(state, start + _LAYOUT.size)[0] if layers else lib.GGML_TYPE_F16
+        transposed, layers, *hadamard = _LAYOUT.unpack_from(state.data, start)
+        kind = (
+            _ROWS.unpack_from(state.data, start + _LAYOUT.size)[0] if layers else lib.GGML_TYPE_F16
+        )
         if (cells[:, 1] == 1).all() and not transposed and layers < 1024 and kind in _BLOCKS:
             break
     else:
@@ -139,13 +145,13 @@ def _section(state: bytes, at: int, count: int) -> tuple[Section, int]:
     values: list[Rows] = []
     for found, size in zip((keys, values), hadamard, strict=True):
         while len(found) < layers and at < len(state):  # Latent attention has no values.
-            kind, row = _ROWS.unpack_from(state, at)
+            kind, row = _ROWS.unpack_from(state.data, at)
             if kind not in _BLOCKS:
                 raise ValueError(f"it has rows of type {kind}")
-            data = np.frombuffer(state, np.uint8, count * row, at + _ROWS.size)
+            data = np.frombuffer(state.data, np.uint8, count * row, at + _ROWS.size)
             found.append(Rows(kind, data.reshape(count, row), size))
             at += _ROWS.size + data.size
-    return Section(cells, state[start : start + _LAYOUT.size], keys, values), at
+    return Section(cells, bytes(state[start : start + _LAYOUT.size]), keys, values), at
 
 
 def _size(sections: list[Section]) -> int:

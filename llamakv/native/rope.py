@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamakv.errors import ModelError
-from llamakv.native.cells import Floats, UnknownLayoutError, parse, rewrite
+from llamakv.native.cells import Floats, UnknownLayoutError, parse, select
 from llamakv.native.context import Probe
 from llamakv.native.library import lib
 from llamakv.native.side import Side
@@ -95,10 +95,8 @@ def _lone_tokens(side: Side, positions: list[int]) -> tuple[list[Floats], list[F
     runs = [Probe([token], at, n, outputs=0) for n, (at, token) in enumerate(pairs)]
     with side.context(len(runs), len(runs), len(runs), "f16") as context:
         context.decode(runs)
-        states = [context.states.save_cells(r.sequence_id, r.start, r.start + 1) for r in runs]
-    rewrite(
-        states[0], np.zeros(1, np.int64), None
-    )  # Raises if there is more to a state than cells.
+        states = [context.states.copy_cells(r.sequence_id, r.start, r.start + 1) for r in runs]
+    select(states[0], np.ones(1, bool))  # Raises if there is more to a state than cells.
     parsed = [parse(state) for state in states]
     if any(section.cells.shape[1] != 3 for section in parsed[0]):
         raise UnknownLayoutError("a cell has more than one position")

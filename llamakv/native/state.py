@@ -1,10 +1,13 @@
 """Move a sequence's cells and recurrent state to bytes and back, through a scratch sequence."""
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from ctypes import c_int32, c_size_t, c_ssize_t, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamakv.native.library import collect_errors, lib, quick
 from llamakv.native.sequences import Sequences
@@ -32,10 +35,15 @@ class States:
         return min(end, (start // window + 1) * window) if window else end
 
     def save_cells(self, sequence_id: int, start: int, end: int) -> bytes:
-        with self._sequences.lent(sequence_id, start, end):
-            if self._no_checkpoint is not None:  # It came along, whatever the range.
-                self._load(memoryview(self._no_checkpoint), _RECURRENT)
+        with self._cells(sequence_id, start, end):
             return self._save(_WHOLE)
+
+    def copy_cells(self, sequence_id: int, start: int, end: int) -> NDArray[np.uint8]:
+        """Like `save_cells`, for editing."""
+        with self._cells(sequence_id, start, end):
+            state = np.empty(_size(self._context, self._scratch, _WHOLE), np.uint8)
+            self._fill(state.ctypes.data, len(state), _WHOLE)
+            return state
 
     def save_checkpoint(self, sequence_id: int) -> bytes:
         end = self._sequences.length(sequence_id)
@@ -46,12 +54,22 @@ class States:
         with self._sequences.adopted(sequence_id, start, end):
             self._load(state, _WHOLE)
 
+    @contextlib.contextmanager
+    def _cells(self, sequence_id: int, start: int, end: int) -> Iterator[None]:
+        with self._sequences.lent(sequence_id, start, end):
+            if self._no_checkpoint is not None:  # It came along, whatever the range.
+                self._load(memoryview(self._no_checkpoint), _RECURRENT)
+            yield
+
     def _save(self, flags: int) -> bytes:
         size = _size(self._context, self._scratch, flags)
         state: bytes = _new_bytes(None, size)  # Filled in place, before anyone has seen it.
-        if not size or _get(self._context, state, size, self._scratch, flags) != size:
-            raise ValueError("llama.cpp could not save a sequence")
+        self._fill(state, size, flags)
         return state
+
+    def _fill(self, target: bytes | int, size: int, flags: int) -> None:
+        if not size or _get(self._context, target, size, self._scratch, flags) != size:
+            raise ValueError("llama.cpp could not save a sequence")
 
     def _load(self, state: memoryview, flags: int) -> None:
         address = np.frombuffer(state, np.uint8).ctypes.data

@@ -2,8 +2,6 @@
 
 import re
 
-from sentencex import segment
-
 from llamakv.events import Sentence
 
 LONGEST = 400
@@ -65,6 +63,8 @@ class Sentences:
     def _sentence_end(self, line: str, start: int) -> int:
         if not _MAY_END.search(line, start):
             return 0
+        from sentencex import segment  # Most programs never need its tables.
+
         end = start
         for sentence in segment(self._language, line[start:]):
             end = line.index(sentence, end) + len(sentence)

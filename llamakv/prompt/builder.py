@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from llamakv.errors import ContextOverflowError, InvalidRequestError
 from llamakv.options import Settings
-from llamakv.prompt.chat import ChatEncoder, Ending, Mark
+from llamakv.prompt.chat import ChatEncoder, Ending, Mark, Memo
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.messages import Message, normalize
 from llamakv.prompt.replies import RecentReplies, Remember
@@ -93,6 +93,7 @@ class PromptBuilder:
         settings: Settings,
         ending: Ending,
         known: Mapping[int, list[int]] | None = None,
+        memo: Memo | None = None,
     ) -> Prompt:
         """A chat prompt that may be too long. A conversation passes its replies' `known` ids."""
         if self._chat is None:
@@ -106,10 +107,11 @@ class PromptBuilder:
         self._check_characters(
             len(rendered.text) - 8 * rendered.text.count(ESCAPE), settings, slack
         )
-        tokens, marks = self._chat.encode(rendered)
+        memo = {} if memo is None else memo
+        tokens, marks = self._chat.encode(rendered, memo)
         stops: tuple[int, ...] | None = None
         if self.checkpoints:
-            stops = self._chat.partings(messages, settings, ending, known, tokens)
+            stops = self._chat.partings(messages, settings, ending, known, tokens, memo)
         first = next((start for role, start in marks if role == "user"), -1)
         head = hashlib.sha256(repr(tokens[:first]).encode()).hexdigest() if first >= 0 else ""
         return Prompt(tokens, rendered.remember, stops, marks, None, rendered.continued, head)

@@ -19,6 +19,8 @@ Ending = Literal["reply", "closed", "unfinished"]
 """Whether a prompt opens a reply, ends after its last message, or ends inside it."""
 Mark = tuple[str, int]
 """A message's role, and the position of the token at which its text starts, or -1."""
+Memo = dict[tuple[str, bool], list[int]]
+"""The tokens of the pieces of a conversation's or a document set's last prompt."""
 
 _STARTS = re.compile(f"{ESCAPE}#([0-9]+);")
 _END = f"{ESCAPE}#;"
@@ -81,8 +83,17 @@ class ChatEncoder:
             text = text.partition(_END)[0].rstrip(" ")
         return Rendered(text, roles, sampled, remember, continued)
 
-    def encode(self, rendered: Rendered) -> tuple[list[int], list[Mark]]:
-        tokenize = self._tokenizer.encode_marked
+    def encode(self, rendered: Rendered, memo: Memo) -> tuple[list[int], list[Mark]]:
+        """`memo` is left with this prompt's pieces, so that the next need not tokenize them."""
+        before = memo.copy()
+        memo.clear()
+
+        def tokenize(text: str, *, first: bool) -> list[int]:
+            if (found := before.get((text, first))) is None:
+                found = self._tokenizer.encode_marked(text, escaped=True, first=first)
+            memo[text, first] = found
+            return found
+
         text, *rest = _STARTS.split(rendered.text)
         tokens: list[int] = []
         starts: dict[int, int] = {}
@@ -90,17 +101,17 @@ class ChatEncoder:
             reply = rendered.sampled.get(n)
             if reply is not None and reply.escaped and following.startswith(reply.escaped):
                 # Some templates write the space that the model itself starts a reply with.
-                before = text.removesuffix(" ") if reply.leading.startswith(" ") else text
-                tokens += tokenize(before, escaped=True, first=not tokens)
+                lead = text.removesuffix(" ") if reply.leading.startswith(" ") else text
+                tokens += tokenize(lead, first=not tokens)
                 starts.setdefault(n, len(tokens))
                 tokens += reply.ids
                 text = following[len(reply.escaped) :]
             else:
                 cut = self._safe_cut(text)
-                tokens += tokenize(text[:cut], escaped=True, first=not tokens)
+                tokens += tokenize(text[:cut], first=not tokens)
                 starts.setdefault(n, len(tokens))
                 text = text[cut:] + following
-        tokens += tokenize(text, escaped=True, first=not tokens) + rendered.continued
+        tokens += tokenize(text, first=not tokens) + rendered.continued
         whole = self._tokenizer.with_one_bos(tokens)
         shift = len(whole) - len(tokens)
         places = {n: max(0, start + shift) for n, start in starts.items()}
@@ -118,6 +129,7 @@ class ChatEncoder:
         ending: Ending,
         known: Mapping[int, list[int]] | None,
         tokens: list[int],
+        memo: Memo,
     ) -> tuple[int, ...]:
         """Where other prompts will leave this one: after the system text, and before the reply."""
         others = [messages] if ending == "reply" else []
@@ -127,7 +139,7 @@ class ChatEncoder:
         stops = []
         for other in others if settings.cache else ():
             with contextlib.suppress(InvalidRequestError):  # A template may refuse the probe.
-                probe, _ = self.encode(self.render(other, settings, "closed", known))
+                probe, _ = self.encode(self.render(other, settings, "closed", known), memo.copy())
                 stops.append(min(common_length(tokens, probe), len(tokens) - 1))
         return tuple(stops)
 
@@ -144,7 +156,7 @@ class ChatEncoder:
             ids = (known or {}).get(n) or (settings.cache and self._replies.recall(salt, history))
             if ids and message["content"] and message["role"] == "assistant":
                 sampled[n] = align(self._tokenizer, ids, message["content"])
-        remembers = settings.cache and known is None
+        remembers = settings.cache and not known
         return sampled, self._replies.expect(salt, history) if remembers else None
 
     def _start_of(self, message: dict[str, Any], ids: list[int]) -> list[int]:

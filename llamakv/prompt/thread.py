@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt, PromptBuilder
-from llamakv.prompt.chat import Ending, Mark
+from llamakv.prompt.chat import Ending, Mark, Memo
 from llamakv.prompt.messages import Message, has_system, normalize
 from llamakv.prompt.window import Window
 
@@ -46,13 +46,14 @@ def next_prompt(
     thread: Thread | None,
     settings: Settings,
     ending: Ending,
+    memo: Memo,
 ) -> Prompt:
     """`known` holds the ids that replies were sampled in, by the index of their message."""
     if thread is not None and (first := _anchor(thread, messages)):
         lead = int(has_system(messages[:1]))
         recent = normalize([*messages[:lead], *messages[first:]], None)
         ids = {n - first + lead: known[n] for n in range(first, len(messages)) if n in known}
-        short = builder.unchecked(recent, settings, ending, ids)
+        short = builder.unchecked(recent, settings, ending, ids, memo)
         if (head := short.marks[lead][1]) >= 0 and short.head == thread.head:
             base = thread.marks[first][1]
             window = thread.window.rebased(base).follow(short.tokens[head:])
@@ -61,7 +62,7 @@ def next_prompt(
             prompt = replace(short, marks=thread.marks[:first] + marks, stops=stops)
             return prompt.through(window)
     # After a change further back the drops are forgotten, and the policy chooses anew.
-    prompt = builder.unchecked(normalize(list(messages), None), settings, ending, known)
+    prompt = builder.unchecked(normalize(list(messages), None), settings, ending, known, memo)
     if thread is None or thread.window.base:
         return prompt
     return prompt.through(thread.window.follow(prompt.tokens))

@@ -25,6 +25,7 @@ from llamakv.worker.tiering.tiers import Tiers
 
 _logger = logging.getLogger("llamakv")
 
+_TIDY_EVERY_TOKENS = 256
 _DRAFT_OPTIONS = ("n_batch", "n_threads", "n_gpu_layers", "use_mmap", "use_mlock", "kernels")
 
 
@@ -65,6 +66,7 @@ class Session:
             pool, self.tiers, errands, dropper.drop, loaded.parallel, sizes.n_batch
         )
         self.draft_model = self.speculation = None
+        self._tidy_at = _TIDY_EVERY_TOKENS
         if config.speculation and context.memory.can_roll_back:
             if config.draft_model:
                 small = _load_draft(config.draft_model, config, loaded, monitor)
@@ -75,6 +77,15 @@ class Session:
         elif config.draft_model:
             _logger.warning("draft_model is not used: this model cannot take a wrong draft back.")
         self.stepper = Stepper(context, self.scheduler, self.speculation)
+
+    def tidy(self) -> None:
+        """For idle time."""
+        if self.draft_model is not None:
+            self.draft_model.forget_retired()
+        model, decoded = self.loaded.model, self.stepper.work.decoded_tokens
+        if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
+            self._tidy_at = decoded + _TIDY_EVERY_TOKENS
+            model.release_file_pages()  # Looking tokens up brings the embeddings' pages back.
 
     def stats(self, requests: tuple[RequestStats, ...]) -> Stats:
         """May be called from any thread, and after the model is freed."""

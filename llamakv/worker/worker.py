@@ -146,11 +146,11 @@ class Worker:
         self.health = Health("closed")
 
     def _wait(self) -> None:
-        if self.session.draft_model is not None:
-            self.session.draft_model.forget_retired()
         scheduler = self.session.scheduler
         waits = scheduler.paused or scheduler.running or self.session.tiers.unfinished
         timeout = _POLL_SECONDS if waits else None
+        if not waits and self._commands.empty():
+            self.session.tidy()
         with contextlib.suppress(queue.Empty):
             self._take(self._commands.get(timeout=timeout))
 

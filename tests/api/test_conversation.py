@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from llamakv import BusyError, ContextOverflowError, Engine, InvalidRequestError, StorageError
+from llamakv.native.vocabulary import NativeVocabulary
 from tests.api.test_documents import SCORED, assert_same, seen
 from tests.api.test_reuse import END
 from tests.engines import ENDLESS, forcing, held, random_tokens, until
@@ -253,6 +254,17 @@ def test_closing_a_turn_does_not_replace_the_users_warm(engine):
     reply.result()
     idle(engine)
     assert computed(chat.send("And what about?", max_tokens=1)) == closing(engine, "?")
+
+
+def test_a_turn_tokenizes_only_what_is_new(engine, monkeypatch):
+    chat = engine.conversation([user("x" * 500), assistant("y" * 500)])
+    chat.send("a", max_tokens=1).result()
+    encode, sizes = NativeVocabulary.encode, []
+    monkeypatch.setattr(
+        NativeVocabulary, "encode", lambda v, t, **k: sizes.append(len(t)) or encode(v, t, **k)
+    )
+    chat.send("b", max_tokens=1).result()
+    assert 0 < sum(sizes) < 100
 
 
 def test_a_reply_in_parts_can_be_resumed(engine):

@@ -19,6 +19,7 @@ class Kernels:
     def __init__(self, library: ctypes.CDLL, isa: str) -> None:
         self._library = library
         self._isa = isa
+        self.packs_nearly_all = False
         self._lock = threading.Lock()
         self._ran: tuple[str, ...] = ()
         self._hook: int | None = binding.create_hook(library, isa)
@@ -37,6 +38,7 @@ class Kernels:
         """Settle who repacks the weights. Without this call, only attention is taken over."""
         mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
         choice = packing.choose(path, self._isa, evictable=params.load_mode in mapped)
+        self.packs_nearly_all = choice.nearly_all
         if choice.instead_of_llama_cpp:
             params.use_extra_bufts = False
         self._library.llamakv_allow_packing(self._open_hook(), choice.budget)

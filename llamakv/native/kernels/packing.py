@@ -27,6 +27,8 @@ class Choice:
     """Bytes that our packed copies may take. Weights beyond it stay with llama.cpp."""
     instead_of_llama_cpp: bool
     """Whether to stop llama.cpp's repacking, which hides a tensor from our kernels."""
+    nearly_all: bool = False
+    """Whether so little of the file is still read that its pages are cheap to let go of."""
 
 
 def choose(path: Path, isa: str, *, evictable: bool = True) -> Choice:
@@ -37,8 +39,9 @@ def choose(path: Path, isa: str, *, evictable: bool = True) -> Choice:
         return _leave("this build has an accelerator backend")
     if isa == "avx2" and _has("avx_vnni") and not _has("avx512_vnni"):
         return _leave("it can use AVX-VNNI, which ours cannot")
-    ours = theirs = 0
+    ours = theirs = total = 0
     for name, kind, size in tensors(path):
+        total += size
         if kind in _OUR_TYPES and b"_exps" not in name:  # Experts go through MUL_MAT_ID.
             ours += size
         elif kind not in _FLOAT_TYPES:
@@ -47,7 +50,8 @@ def choose(path: Path, isa: str, *, evictable: bool = True) -> Choice:
     if ours > budget:
         return _leave("there is too little memory for a packed copy of the weights")
     # llama.cpp's repacking is all or nothing, and ours is not measured against its AMX path.
-    return Choice(budget, instead_of_llama_cpp=ours > 4 * theirs and not _has("amx_int8"))
+    instead = ours > 4 * theirs and not _has("amx_int8")
+    return Choice(budget, instead, nearly_all=instead and ours > 0.99 * total)
 
 
 def _has_accelerator() -> bool:

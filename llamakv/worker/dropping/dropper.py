@@ -11,19 +11,19 @@ import operator
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
 import numpy as np
 
-from llamakv.cache.memory import States
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.keys import BLOCK
 from llamakv.cache.tree import PrefixTree
 from llamakv.errors import ContextOverflowError, InvalidRequestError
 from llamakv.native import cells, rope
 from llamakv.native.side import Side
+from llamakv.native.state import States
 from llamakv.results import FinishReason
 from llamakv.view import Policy, View
 from llamakv.worker.commands import Call
@@ -57,19 +57,21 @@ class Dropper:
         window, cuts = request.current_window(), self._cuts(request.computed)
         needs, gone = queue.SimpleQueue[Call](), threading.Event()
 
-        @functools.cache
-        def fetch(n: int) -> bytes:
-            needs.put(call := Call(lambda: self._save(request, cuts[n], cuts[n + 1])))
-            self._wake()
-            while not concurrent.futures.wait([call.done], 0.05).done:
-                if gone.is_set():
-                    raise InvalidRequestError("This view's request has moved on.")
-            state: bytes = call.done.result()
+        fetched: dict[tuple[int, int], cells.Bytes] = {}
+
+        def fetch(start: int, end: int) -> cells.Bytes:
+            if (state := fetched.get((start, end))) is None:
+                needs.put(call := Call(lambda: self._copy(request, start, end)))
+                self._wake()
+                while not concurrent.futures.wait([call.done], 0.05).done:
+                    if gone.is_set():
+                        raise InvalidRequestError("This view's request has moved on.")
+                state = fetched[start, end] = call.done.result()
             return state
 
         most = len(window.tokens) if compacts else request.context
         view = RequestView(window, request.marks(), most, cuts, fetch, self._side)
-        job = Call(lambda: self._edit(policy, view, cuts, fetch))
+        job = Call(lambda: self._edit(policy, view, cuts, fetch, fetched))
         job.done.add_done_callback(lambda _: self._wake())
         threading.Thread(target=job.run, name="llamakv-policy", daemon=True).start()
         try:
@@ -80,7 +82,7 @@ class Dropper:
         finally:
             gone.set()
             job.done.cancel()
-            fetch.cache_clear()
+            fetched.clear()
         edit: _Edit = job.done.result()
         request.note_policy_applied(to_compact=compacts)
         if edit.computed >= request.context and len(edit.kept) > request.context:
@@ -101,12 +103,14 @@ class Dropper:
             cuts.append(cut if self._states is None else self._states.limit(cuts[-1], cut))
         return cuts
 
-    def _save(self, request: Request, start: int, end: int) -> bytes:
+    def _copy(self, request: Request, start: int, end: int) -> cells.Bytes:
         if self._states is None or request.sequence is None:
             raise ValueError("its state cannot be saved in parts")
-        return self._states.save_cells(request.sequence.id, start, end)
+        return self._states.copy_cells(request.sequence.id, start, end)
 
-    def _edit(self, policy: Policy, view: View, cuts: list[int], fetch: Fetch) -> _Edit:
+    def _edit(
+        self, policy: Policy, view: View, cuts: list[int], fetch: Fetch, fetched: Container[object]
+    ) -> _Edit:
         try:
             kept = _checked(policy(view), len(view.tokens))
         except NothingComputed:  # It is asked again when the context is full.
@@ -117,8 +121,14 @@ class Dropper:
             return _Edit(kept, count, None)
         places = np.full(cuts[-1], -1)
         places[survivors] = np.arange(count)
-        pieces = [n for n, (a, b) in enumerate(pairwise(cuts)) if places[a:b].max() >= 0]
-        return _Edit(kept, count, [cells.rewrite(fetch(n), places, turning.turn) for n in pieces])
+        states = []
+        for start, end in pairwise(cuts):
+            if len(inside := np.flatnonzero(places[start:end] >= 0)):
+                trimmed = start + int(inside[0]), start + int(inside[-1]) + 1
+                state = fetch(start, end) if (start, end) in fetched else fetch(*trimmed)
+                states.append(cells.select(state, places >= 0))
+                cells.move(states[-1], places, turning.turn)
+        return _Edit(kept, count, states)
 
     def _rope(self) -> rope.Rope | None:
         if self._states is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import overload
 
 import numpy as np
@@ -16,7 +17,7 @@ from llamakv.prompt.chat import Mark
 from llamakv.prompt.window import Window
 from llamakv.view import Span
 
-Fetch = Callable[[int], bytes]
+Fetch = Callable[[int, int], cells.Bytes]
 
 
 class NothingComputed(BaseException):
@@ -43,7 +44,7 @@ class _Layers(Sequence[Floats]):
 
 
 class RequestView:
-    """Implements `llamakv.view.View`. `fetch(n)` gives the cells from `cuts[n]` to the next cut."""
+    """Implements `llamakv.view.View`. `fetch` gives the cells between two of the `cuts`."""
 
     def __init__(
         self,
@@ -86,10 +87,10 @@ class RequestView:
         if not self.computed:
             raise NothingComputed
         start = max(0, self.computed - last)
-        places = np.where(np.arange(self.computed) < start, np.arange(self.computed), -1)
-        pieces = [n for n, cut in enumerate(self._cuts) if cut < start]
+        earlier = np.arange(self.computed) < start
+        pieces = [(a, b) for a, b in pairwise(self._cuts) if a < start]
         try:
-            states = [cells.rewrite(self._fetch(n), places, None) for n in pieces]
+            states = [cells.select(self._fetch(a, b), earlier) for a, b in pieces]
             return attention(self._side, states, start, self._window.tokens[start : self.computed])
         except ValueError as error:
             raise _unavailable("attention scores", str(error)) from error
@@ -98,7 +99,7 @@ class RequestView:
         if not self.computed:
             raise NothingComputed
         try:
-            pieces = [cells.parse(self._fetch(n)) for n in range(len(self._cuts) - 1)]
+            pieces = [cells.parse(self._fetch(a, b)) for a, b in pairwise(self._cuts)]
         except ValueError as error:
             raise _unavailable(f"{kind}s", str(error)) from error
         sections = enumerate(pieces[0])
