@@ -13,6 +13,7 @@ from pathlib import Path
 from llamakv.errors import ModelError
 from llamakv.models.check import check_gguf
 from llamakv.models.choice import choose_gguf
+from llamakv.models.convert import Conversion, check_architecture
 from llamakv.models.hub import Repository
 from llamakv.models.names import HubName
 from llamakv.models.sources import description_files
@@ -24,8 +25,6 @@ _CLEANUP_SECONDS = 5
 def prepare_folder(folder: Path, quant: str | None, monitor: LoadMonitor) -> Path:
     """Convert the safetensors model in `folder`."""
     folder = folder.resolve()
-    from llamakv.models.convert import Conversion
-
     return Conversion(str(folder), folder, quant).run(str(folder), folder.name, monitor)
 
 
@@ -38,8 +37,6 @@ def prepare_repository(name: HubName, refresh: bool, monitor: LoadMonitor) -> Pa
         return check_gguf(repository.download(shards, monitor) / shards[0])
 
     # Whatever can be refused is refused before the weights are fetched.
-    from llamakv.models.convert import check_architecture  # It brings in gguf and yaml.
-
     check_architecture(name.repo, repository.download(["config.json"]))
     folder = repository.download(description_files(repository.files))
     with repository.explaining_gaps():
