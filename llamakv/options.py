@@ -100,6 +100,7 @@ class Settings:
     """The time that the template sees. A conversation keeps its own, or midnight would miss."""
 
 
+_NO_POLICY = "overflow takes a policy, as in DropOldTurns(), or a plain `def`."
 _adapter = TypeAdapter(RequestOptions)
 
 
@@ -113,9 +114,7 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     if (stop := checked.get("stop")) is not None:
         checked["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
     if isinstance(policy := checked.get("overflow"), type) or iscoroutinefunction(policy):
-        raise InvalidRequestError(
-            "overflow takes a policy, as in DropOldTurns(), or a plain `def`."
-        )
+        raise InvalidRequestError(_NO_POLICY)
     return checked
 
 
@@ -133,6 +132,8 @@ def explain(error: ValidationError, known: Collection[str]) -> str:
             sentences[name] = (
                 "cancel_event must be a threading.Event. In a task, use reply.cancel()."
             )
+        elif name == "overflow":
+            sentences[name] = _NO_POLICY
         elif detail["type"] == "value_error":
             sentences[name] = str(detail["ctx"]["error"])
         else:

@@ -169,6 +169,7 @@ class BlockingDocuments(_Blocking):
     def token_count(self) -> int:
         return self._inner.token_count
 
+    __contains__ = _plain(Documents.__contains__)
     add = _waiting(Documents.add)
     remove = _waiting(Documents.remove)
     sync = _waiting(Documents.sync)

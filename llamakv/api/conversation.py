@@ -149,7 +149,7 @@ class Conversation:
             starts = [n for n, entry in enumerate(entries) if entry.message["role"] == "user"]
             if not isinstance(turns, int) or not 0 <= turns <= len(starts):
                 raise InvalidRequestError(
-                    f"Cannot rewind {turns!r} turns. Pass a number from 0 to {len(starts)}."
+                    f"Cannot rewind by {turns!r}: the history has {len(starts)} turns. Pass fewer."
                 )
             self._edit(entries[: starts[-turns]] if turns else entries)
 
@@ -193,7 +193,7 @@ class Conversation:
             same = file.manifest.get("model") == (await saved.model_of(handle)).hex()
             with saved.well_formed(file.path):
                 kept = transcript.read(file.manifest, handle.session.prompts.tokenizer, same)
-            merged = saved.merged_options(handle, kept.options, options)
+            merged = saved.merged_options(handle, file, kept.options, options)
             chat = cls(handle, merged, entries=kept.entries, thread=kept.thread, now=kept.now)
             settings = chat._settings({})
             with contextlib.suppress(InvalidRequestError):  # The next send() will say so.
@@ -226,8 +226,6 @@ class Conversation:
                     "This conversation is still replying. Await or cancel that reply, or fork()."
                 )
             (self._entries, self._thread), self._turn = self._state(), None
-            if turn.request.samples and not turn.failed:
-                turn.answer = self._entries[-1]
         return self._entries
 
     def _edit(self, entries: list[Entry]) -> None:
@@ -265,12 +263,17 @@ class Conversation:
     def _truncate(self, turn: Turn, characters: int) -> None:
         with self._lock:
             turn.heard = min(characters, len(turn.request.feed.text()))
-            if turn.answer is not None:
-                old, turn.answer = turn.answer, turn.reply()
-                self._entries = [turn.answer if e is old else e for e in self._entries]
-                if (later := self._turn) is not None:
-                    later.asked = [turn.answer if e is old else e for e in later.asked]
-                    later.begun = turn.answer if later.begun is old else later.begun
+            own, later = turn.request.id, self._turn
+            if later is not None and later.begun is not None and own in later.begun.replies:
+                self._handle.worker.cancel(later.request)  # What continues it was not heard either.
+                self._settle()
+
+            def cut(entries: list[Entry]) -> list[Entry]:
+                return [turn.reply() if own in entry.replies else entry for entry in entries]
+
+            self._entries = cut(self._entries)
+            if later is not None:
+                later.asked = cut(later.asked)
             _warm_up(weakref.ref(self))
 
     def _stop_warming(self) -> None:

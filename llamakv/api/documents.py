@@ -78,7 +78,9 @@ class Documents:
                 with saved.well_formed(file.path):
                     texts = _checked(dict(file.manifest["documents"]))
                     kept, now, window = saved.read_common_fields(file.manifest, tokenizer, same)
-                documents = cls(handle, path, saved.merged_options(handle, kept, options), now)
+                documents = cls(
+                    handle, path, saved.merged_options(handle, file, kept, options), now
+                )
                 await documents._become(texts, window, file)
         await handle.on_worker(lambda: pool.pins.add(documents._pin))
         return documents
@@ -155,6 +157,9 @@ class Documents:
             await saved.save(self._handle, target, manifest, self._settings({}), contents.prompt)
         return target
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._contents.texts
+
     def __repr__(self) -> str:
         return f"<Documents: {len(self.names)} texts, {self.token_count} tokens>"
 
@@ -163,7 +168,7 @@ class Documents:
 
     def _filled(self) -> _Contents:
         if not (contents := self._contents).texts:
-            raise InvalidRequestError("The document set is empty. Call add() or sync() first.")
+            raise InvalidRequestError("The document set is empty. Add a text to it first.")
         return contents
 
     async def _change(self, edit: Callable[[Texts], Texts]) -> None:

@@ -128,6 +128,8 @@ class Engine:
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
     ) -> Conversation:
         """A chat that keeps its own history. The options apply to each of its turns."""
+        if isinstance(messages, str):
+            raise InvalidRequestError("conversation() takes messages. Pass text as system=.")
         system, entries = self._handle.settings(options).system, checked_entries(messages)
         if has_system([entry.message for entry in entries[:1]]):
             _check_one_system(options)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -58,7 +59,9 @@ async def prefill(
     if source is not None and (tier := await _tier(handle, source, settings)) is not None:
         request.source = link = tiers.link(tier)
         request.feed.outcome.add_done_callback(lambda _: link.close(0))
-    await handle.submit(request, lambda: replace(prompt, tokens=list(prompt.tokens)))
+    await handle.submit(
+        request, functools.partial(handle.session.prompts.checked, prompt, settings)
+    )
     return request
 
 
@@ -117,6 +120,7 @@ def common_fields(
         "overflow": [name, dataclasses.asdict(policy)]
         if BUILT_IN.get(name) is type(policy)
         else None,
+        "own_policy": policy is not None and BUILT_IN.get(name) is not type(policy),
         "date": now.isoformat(),
         "window": None if prompt is None or prompt.window is None else prompt.window.to_json(),
     }
@@ -138,9 +142,11 @@ def read_common_fields(
 
 
 def merged_options(
-    handle: Handle, kept: Mapping[str, Any], given: Mapping[str, Any]
+    handle: Handle, file: Container, kept: Mapping[str, Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A file's options, brought within what this engine holds, under those given now."""
+    if file.manifest.get("own_policy") and "overflow" not in given:
+        _logger.warning("%s was saved with a policy of your own. Pass overflow= again.", file.path)
     limit = handle.session.prompts.limit
     return {
         **kept,

@@ -14,6 +14,8 @@ class Entry:
     message: dict[str, Any]
     ids: list[int] | None = None
     """The tokens that a reply was sampled in."""
+    replies: tuple[str, ...] = ()
+    """The ids of the replies that wrote it: more than one after a `resume`."""
 
 
 @dataclass(eq=False)
@@ -26,8 +28,6 @@ class Turn:
     rendered: list[dict[str, Any]] = field(default_factory=list)
     """The messages as the template got them."""
     heard: int | None = None
-    answer: Entry | None = None
-    """What went into the history, once another turn has followed."""
 
     @property
     def running(self) -> bool:
@@ -47,7 +47,9 @@ class Turn:
         begun = self.begun or Entry({"role": "assistant", "content": ""})
         content = (begun.message.get("content") or "") + feed.text()[:cut]
         ids = [*([] if request.prompt is None else request.prompt.continued), *request.sampled]
-        return Entry({**begun.message, "content": content}, ids or begun.ids)
+        return Entry(
+            {**begun.message, "content": content}, ids or begun.ids, (*begun.replies, request.id)
+        )
 
     def thread(self, before: Thread | None) -> Thread | None:
         request = self.request

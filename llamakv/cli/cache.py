@@ -72,6 +72,8 @@ def prune(
 ) -> int:
     """Remove the least valuable chunks, down to a size."""
     try:
+        if size != "0" and not size[-1:].isalpha():  # A forgotten unit would remove everything.
+            raise InvalidRequestError
         budget = make_config(None, {"cache_dir_size": size}).cache_dir_size
     except InvalidRequestError:
         raise UsageError(f"{size!r:.40} is not a size. Write one like 500MB or 2GiB.") from None
@@ -90,9 +92,12 @@ def clear(
     from llamakv.cache.tiers.keys import tenant_of
 
     with _store(cache_dir) as store, _reporting(store):
+        tenant = b"" if cache_salt is None else tenant_of(cache_salt)
+        if tenant and not any(chunk.key.startswith(tenant) for chunk in store.around(tenant)):
+            streams.report(f"Nothing is stored under the salt {cache_salt!r}.")
         if cache_salt is None:  # On a full disk, the index cannot change until there is room.
             store.folder.remove(path.name for path in store.folder.files())
-        store.delete(b"" if cache_salt is None else tenant_of(cache_salt))
+        store.delete(tenant)
     return 0
 
 

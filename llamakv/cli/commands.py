@@ -54,7 +54,9 @@ def run() -> int:
     try:
         command, bound, _ = _app.parse_args(print_error=False, exit_on_error=False)
     except UnusedCliTokensError:
-        raise UsageError("Too many arguments. Put quotes around text that has spaces.") from None
+        raise UsageError(
+            "Too many arguments. Put quotes around text that has spaces, and flags last."
+        ) from None
     except CycloptsError as error:
         raise UsageError(f"{str(error).strip()} See --help.") from None
     status: int | None = command(*bound.args, **bound.kwargs)
@@ -88,6 +90,8 @@ def ask(
     if not prompt.isprintable():  # It may be a file's bytes: "$(cat question.txt)".
         prompt = decode(os.fsencode(prompt), "PROMPT")
     message = "\n\n".join(part for part in (piped, prompt) if part.strip())
+    if not message and docs:
+        raise UsageError("The prompt is empty. Put it before --docs, which takes all that follows.")
     if not message:
         raise UsageError("The prompt is empty. Give a PROMPT, or pipe text in.")
     texts = None if docs is None else read_documents(docs)

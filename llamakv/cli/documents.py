@@ -19,7 +19,7 @@ def read_documents(paths: Sequence[Path]) -> dict[str, str]:
     """Texts by name, the longest unchanged first, so that an edit recomputes little."""
     for path in paths:
         if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on some names)
-            raise UsageError(f"--docs names {path}, which does not exist. Put QUESTION first.")
+            raise UsageError(f"--docs names {path}, which does not exist. Check the path.")
     found: dict[Path, tuple[int, str, str]] = {}
     names: set[str] = set()
     room = _MOST_BYTES

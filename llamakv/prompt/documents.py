@@ -48,6 +48,7 @@ def lay_out(
     """The layout, and the tokens that every question will start with."""
     instruction = settings.system or ""
     most = room_for_documents(builder, settings) if settings.overflow is None else sys.maxsize
+    option = "n_ctx" if settings.max_context is None else "max_context"
     settings = replace(settings, system=None, cache=False, max_tokens=0, max_context=None)
     blocks = [_block(name, text) for name, text in texts.items()]
     layout = Layout("".join(blocks), _takes_system(builder, settings))
@@ -65,7 +66,7 @@ def lay_out(
     except ContextOverflowError:
         whole = None
     if whole is None or len(whole) > most:
-        raise _too_much(builder, texts, min(most, builder.limit))
+        raise _too_much(builder, texts, len(whole or ()), min(most, builder.limit), option)
     # The last document is the likeliest to change, as a changed one moves there.
     stops = (start("".join(blocks[:-1]), whole),) if builder.checkpoints else None
     return layout, Prompt(whole[: start(layout.body, whole)], stops=stops, marks=[("system", 0)])
@@ -90,7 +91,9 @@ def _takes_system(builder: PromptBuilder, settings: Settings) -> bool:
     return one != other
 
 
-def _too_much(builder: PromptBuilder, texts: Mapping[str, str], most: int) -> ContextOverflowError:
+def _too_much(
+    builder: PromptBuilder, texts: Mapping[str, str], total: int, most: int, option: str
+) -> ContextOverflowError:
     sample = 8 * builder.limit  # A longer text is estimated from its start.
     sizes = {}
     for name, text in texts.items():
@@ -101,8 +104,9 @@ def _too_much(builder: PromptBuilder, texts: Mapping[str, str], most: int) -> Co
     largest = sorted(sizes, key=lambda name: -sizes[name])
     listed = ", ".join(f"{name!r} {sizes[name]:,}" for name in largest[:_LISTED])
     more = f", and {len(largest) - _LISTED:,} smaller" if len(largest) > _LISTED else ""
+    needed = f"{total:,}" if total else f"over {builder.limit:,}"
     return ContextOverflowError(
-        f"The documents have about {sum(sizes.values()):,} tokens ({listed}{more}). With their "
-        f"names and the instruction, {most:,} fit and leave room to answer. Remove some, raise "
-        "n_ctx if the model allows it, or pass overflow=KeyDiff()."
+        f"With their names and the instruction, the documents take {needed} tokens, and {most:,} "
+        f"leave room to answer. Their texts take about: {listed}{more}. Use fewer, raise {option} "
+        "if the model allows it, or in Python pass overflow=KeyDiff()."
     )

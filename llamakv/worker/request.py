@@ -4,7 +4,6 @@ import os
 import sys
 import time
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
@@ -16,6 +15,7 @@ from llamakv.prompt.chat import Mark
 from llamakv.prompt.window import Window
 from llamakv.results import CacheReport, FinishReason, Result, Timings, Usage
 from llamakv.stats import RequestState, RequestStats
+from llamakv.worker.accounts import Account
 from llamakv.worker.feed import Feed
 
 if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
@@ -59,7 +59,7 @@ class Request:
         self.compacts = False
         """Whether the policy is to be applied at the end, even if there is room."""
         self._asked_policy = False
-        self._dropped = self._in_window = 0
+        self._in_window = 0
         self.tree: PrefixTree | None = None
         self.sequence: Sequence | None = None
         self.stops: set[int] = set()
@@ -70,10 +70,7 @@ class Request:
         """When it was last in a step, or began to run."""
         self.chat = chat
         self.prompt: Prompt | None = None
-        self._reached = self._paid = 0
-        self._restored: Counter[str] = Counter()
-        self._stored_match = 0
-        self._nearest: tuple[int, list[int]] = (0, [])
+        self.account = Account()
         self._called_at = time.perf_counter()
         self._started_at: float | None = None
 
@@ -145,10 +142,8 @@ class Request:
 
     def keep(self, window: Window, indices: list[int]) -> None:
         """Go on with only these of the tokens."""
-        reached = bisect_left(indices, self._reached)
-        self._paid -= self._reached - reached  # What was served from the cache still counts.
-        self._reached, self.prompt_length = reached, bisect_left(indices, self.prompt_length)
-        self._dropped += len(self.tokens) - len(indices)
+        self.account.keep(indices, len(self.tokens))
+        self.prompt_length = bisect_left(indices, self.prompt_length)
         self.stops = {bisect_left(indices, stop) for stop in self.stops}
         self.window, self.tokens, self._in_window = window, list(window.tokens), len(self.sampled)
 
@@ -175,28 +170,25 @@ class Request:
         """Record the nearest cached prompt, for `Result.cache`."""
         assert self.tree is not None
         self._started_at = self._started_at or time.perf_counter()
-        if len(self.tokens) == self.prompt_length and not self._dropped:
-            for length, other in self.tree.matches(self.tokens):
-                if length > self._nearest[0] and other is not self.sequence:
-                    self._nearest = (length, other.tokens[length : length + _EXCERPT])
-                    self.stop_near(length)
+        for length, other in self.tree.matches(self.tokens):
+            if other is not self.sequence:
+                self.note_match(length, other.tokens[length : length + _EXCERPT])
+                break
 
-    def note_match(self, length: int) -> None:
-        """Record how much of the prompt a tier knows."""
-        if len(self.tokens) == self.prompt_length and not self._dropped:
-            self._stored_match = max(self._stored_match, length)
+    def note_match(self, length: int, going_on: list[int]) -> None:
+        """Record how much of the prompt the pool or a tier knows."""
+        account = self.account
+        untouched = len(self.tokens) == self.prompt_length and not account.dropped
+        if untouched and length > account.nearest[0]:
+            account.nearest = (length, going_on)
             self.stop_near(length)
 
     def note_restored(self, tier: str) -> None:
-        before = self._reached
-        self.note_computed(self.computed, 0)
-        self._restored[tier] += self._reached - before
+        self.account.restore(tier, min(self.computed, self.prompt_length))
 
     def note_computed(self, start: int, count: int) -> None:
         """Record that `count` tokens were computed after `start` others, for `Result.usage`."""
-        end = min(start + count, self.prompt_length)
-        self._paid += max(0, end - start)
-        self._reached = max(self._reached, end)
+        self.account.compute(start, min(start + count, self.prompt_length))
 
     def stats(self) -> RequestStats:
         sampled = 0 if self.prompt is None else len(self.generation.token_ids)
@@ -207,24 +199,15 @@ class Request:
             id=self.id,
             state=state,
             prompt_tokens=0 if self.prompt is None else len(self.prompt.tokens),
-            prefilled_tokens=self._reached,
+            prefilled_tokens=self.account.reached,
             completion_tokens=sampled,
         )
 
-    def served(self) -> Counter[str]:
-        """The cached tokens, by the tier that they came from."""
-        served, rest = Counter[str](), self.usage().cached_tokens
-        for tier, count in (*self._restored.items(), ("pool", rest)):
-            served[tier] = min(count, rest)
-            rest -= served[tier]
-        return +served
-
     def usage(self) -> Usage:
-        cached = max(0, self._reached - self._paid)
         return Usage(
             prompt_tokens=0 if self.prompt is None else len(self.prompt.tokens),
-            cached_tokens=cached,
-            dropped_tokens=self._dropped,
+            cached_tokens=self.account.cached,
+            dropped_tokens=self.account.dropped,
             completion_tokens=len(self.sampled),
         )
 
@@ -260,8 +243,8 @@ class Request:
         )
 
     def _cache_report(self) -> CacheReport:
-        length, theirs = max(self._nearest, (self._stored_match, []))
-        tier = next((name for name, _ in self.served().most_common()), None)
+        length, theirs = self.account.nearest
+        tier = next((name for name, _ in self.account.served().most_common()), None)
         report = CacheReport(tier=tier, matched_tokens=length)
         if not self.settings.explain_cache or self.prompt is None:
             return report

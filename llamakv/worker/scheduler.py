@@ -4,13 +4,12 @@ There is no prefill mode and no decode mode: a request has tokens that are not c
 a step spends one budget on them. Nothing here needs a model.
 """
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from llamakv.cache.pool import Pool
 from llamakv.cache.tree import PrefixTree, common_length
 from llamakv.results import FinishReason
+from llamakv.worker.accounts import Totals
 from llamakv.worker.commands import Reset
 from llamakv.worker.errands import Errands, Steps
 from llamakv.worker.request import Request
@@ -19,23 +18,6 @@ from llamakv.worker.tiering.tiers import Tiers
 
 # A prompt counts as this much shorter for every step that passes it over.
 _AGEING = 0.9
-
-
-@dataclass(slots=True)
-class Totals:
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    hits: Counter[str] = field(default_factory=Counter)
-    saved: Counter[str] = field(default_factory=Counter)
-
-    def add(self, request: Request) -> None:
-        usage, served = request.usage(), request.served()
-        self.prompt_tokens += usage.prompt_tokens
-        self.cached_tokens += usage.cached_tokens
-        self.completion_tokens += usage.completion_tokens
-        self.hits.update(served.keys())
-        self.saved.update(served)
 
 
 class Scheduler:
@@ -126,7 +108,7 @@ class Scheduler:
         ):
             self.pool.drop_idle(tree)
         if not request.background:
-            self.totals.add(request)
+            self.totals.add(request.usage(), request.account.served())
         if isinstance(outcome, BaseException):
             request.feed.fail(outcome)
         else:

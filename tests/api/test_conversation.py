@@ -208,11 +208,15 @@ def test_resuming_goes_on_as_if_the_reply_had_not_been_cut(open_engine, tiny_mod
 
 def test_resuming_keeps_the_space_between_the_parts_and_can_be_truncated(engine):
     chat = engine.conversation()
-    chat.send("a", max_tokens=5, **saying("Mars ")).result()
+    (first := chat.send("a", max_tokens=5, **saying("Mars "))).result()
     rest = chat.resume(**saying(" is red."))
     assert (rest.result().text, chat.messages[-1]) == (" is red.", assistant("Mars is red."))
     rest.truncate(3)
     assert chat.messages == [user("a"), assistant("Mars is")]
+    with held(engine):
+        more = chat.resume()
+        first.truncate(2)
+    assert (more.result().finish_reason, chat.messages[-1]) == ("cancelled", assistant("Ma"))
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen35"])
@@ -335,7 +339,7 @@ def test_mistakes_are_named(engine, tmp_path):
         (lambda: chat.send("a", system="b"), "chat.messages"),
         (lambda: chat.send("a", cache_salt="b"), "keeps its cache_salt"),
         (chat.resume, "send"),
-        (lambda: chat.rewind(1), "from 0 to 0"),
+        (lambda: chat.rewind(1), "has 0 turns"),
         (lambda: chat.warm(None), "text"),
         (lambda: setattr(chat, "messages", [{"role": "me"}]), "role"),
         (lambda: reply.truncate(-1), "from 0"),

@@ -181,7 +181,9 @@ def test_a_save_whose_tokens_left_the_pool_gets_them_back(open_engine, tmp_path,
 
 def test_too_much_text_lists_the_sizes_and_changes_nothing(open_engine):
     docs = filled(open_engine(n_ctx=1024))
-    with pytest.raises(ContextOverflowError, match=r"\('big' 5,000,000, 'a' 200, 'b' 200.*n_ctx"):
+    with pytest.raises(
+        ContextOverflowError, match=r"over 1,024.*: 'big' 5,000,000, 'a' 200.*n_ctx"
+    ):
         docs.add("big", "7" * 5_000_000)
     assert docs.texts == TEXTS
     assert docs.ask("?", max_tokens=1).result().usage.cached_tokens == docs.token_count
@@ -216,6 +218,7 @@ def test_mistakes_are_named_and_no_file_is_lost(engine, tmp_path):
         (lambda: docs.add("z", b"bytes"), InvalidRequestError, "as str"),
         (lambda: docs.sync(["text"]), InvalidRequestError, "dict"),
         (lambda: docs.save(notes), StorageError, "did not save it"),
+        (lambda: docs.save(chat), StorageError, "holds 'conversation'"),
         (lambda: docs.save(notes / "x"), StorageError, "cannot be written"),
         (lambda: engine.documents(tmp_path / "none", create=False), StorageError, "No such file"),
         (lambda: engine.documents(notes), StorageError, "not a file that llamakv saved"),

@@ -57,7 +57,7 @@ def moved_and_fresh(engine, count=300):
     engine.prefill(prompt, max_context=count, overflow=policy).result()
     work = engine.stats().decoded_tokens
     fresh = view_of(engine, [prompt[n] for n in kept], lambda view: list(view.keys))
-    return found[1], fresh, work - (len(prompt) - 1)
+    return found[1], fresh, work - len(prompt)
 
 
 def error(a, b):
@@ -247,10 +247,9 @@ def test_a_system_text_that_the_template_moves_to_the_last_turn_stays(open_engin
     assert seen(engine, chat, "send", "9" * 120) == f"<s>[INST]Be brief.\n\n{'9' * 120}[/INST]"
 
 
-def test_a_policy_that_reads_keys_is_asked_again_once_there_are_some(engine):
+def test_a_policy_that_reads_keys_is_asked_once_there_are_some_and_loses_no_unread_token(engine):
     def by_length(view):
-        order = np.argsort(np.linalg.norm(view.keys[0], axis=(1, 2)))
-        return [*order[:16], *range(view.computed, len(view.tokens))]
+        return np.argsort(np.linalg.norm(view.keys[0], axis=(1, 2)))[:16]
 
     result = engine.complete(
         random_tokens(60), max_context=32, overflow=by_length, max_tokens=1
@@ -286,7 +285,7 @@ def test_the_system_text_and_last_turn_stay_and_a_call_keeps_its_result(engine):
     chat = engine.conversation(
         [*old, user("new"), call], system="S", max_context=256, overflow=DropOldTurns()
     )
-    with pytest.raises(ContextOverflowError, match="max_context is 256"):
+    with pytest.raises(ContextOverflowError, match="only 256 fit"):
         chat.send({"role": "tool", "content": "9" * 300}).result()
     text = seen(engine, chat, "send", {"role": "tool", "content": "9" * 190})
     assert [part.split("\n")[1][:4] for part in text.split("<|im_start|>")[1:-1]] == [

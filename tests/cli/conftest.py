@@ -1,6 +1,7 @@
 """Models for the command to run, and terminals to run it in."""
 
 import os
+import signal
 
 import pexpect
 import pytest
@@ -43,6 +44,8 @@ def terminal():
             env=env | environment,
             dimensions=(24, 200),
             timeout=60,
+            # A background job inherits an ignored SIGINT, and would pass that on.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         children.append(child)
         return child

@@ -45,6 +45,9 @@ def test_the_commands_keep_a_disk_cache_that_can_be_looked_after(tiny):
     ("arguments", "status", "words"),
     [
         (["cache", "prune", "some"], 2, "not a size"),
+        (["cache", "prune", "500"], 2, "not a size"),
+        (["cache", "clear", "--cache-salt", "typo"], 0, "Nothing is stored"),
+        (["ask", "model", "--docs", "notes", "why"], 2, "before --docs"),
         (["cache", "clear", "--cache-dir", "nowhere"], 1, "holds no cache"),
         (["ask", "model", "why", "--docs", "nowhere"], 2, "does not exist"),
         (["ask", "model", "why", "--docs", os.devnull], 2, "no text"),

@@ -60,7 +60,7 @@ class Container:
         text = json.dumps(manifest).encode()
         draft = path.parent / f".llamakv-{uuid.uuid4().hex}"
         try:
-            _check_replaceable(path)
+            _check_replaceable(path, manifest["kind"])
             path.parent.mkdir(parents=True, exist_ok=True)
             for old in path.parent.glob(".llamakv-" + "[0-9a-f]" * 32):  # A killed process's.
                 with contextlib.suppress(OSError):
@@ -157,16 +157,19 @@ def _read_manifest(path: Path, file: BinaryIO, kind: str) -> dict[str, Any]:
         raise StorageError(f"{path} has format {version}, which is newer. Upgrade llamakv.")
     if manifest.get("kind") != kind:
         raise StorageError(
-            f"{path} holds {manifest.get('kind')!r:.40}, not {kind!r}. Open documents with "
-            "engine.documents(), and a conversation with engine.load_conversation()."
+            f"{path} holds {manifest.get('kind')!r:.40}, not {kind!r}. Choose another path, or "
+            "open it with engine.documents() or engine.load_conversation()."
         )
     return manifest
 
 
-def _check_replaceable(path: Path) -> None:
+def _check_replaceable(path: Path, kind: str) -> None:
     if path.is_file():
         with path.open("rb") as file:
-            if file.read(len(_MAGIC)) in (b"", _MAGIC):
+            if (magic := file.read(len(_MAGIC))) == _MAGIC:
+                file.seek(0)
+                _read_manifest(path, file, kind)
+            if magic in (b"", _MAGIC):
                 return
     if path.exists():
         raise StorageError(f"{path} exists, and llamakv did not save it. Choose another path.")

@@ -10,8 +10,9 @@ import functools
 import operator
 import os
 import queue
+import reprlib
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
@@ -89,8 +90,8 @@ class Dropper:
             if request.sampled:
                 return "length"
             raise ContextOverflowError(
-                f"The overflow policy keeps {len(edit.kept):,} tokens but max_context is "
-                f"{request.context:,}. Raise max_context, or shorten the message."
+                f"The overflow policy keeps {len(edit.kept):,} tokens but only "
+                f"{request.context:,} fit. Raise max_context, or use a policy that drops more."
             )
         if len(edit.kept) < len(window.tokens):
             self._apply(request, edit)
@@ -109,12 +110,14 @@ class Dropper:
         return self._states.copy_cells(request.sequence.id, start, end)
 
     def _edit(
-        self, policy: Policy, view: View, cuts: list[int], fetch: Fetch, fetched: Container[object]
+        self, policy: Policy, view: View, cuts: list[int], fetch: Fetch, fetched: Collection[object]
     ) -> _Edit:
         try:
             kept = _checked(policy(view), len(view.tokens))
         except NothingComputed:  # It is asked again when the context is full.
             kept = list(range(len(view.tokens)))
+        if fetched and kept[-1] < view.computed:  # It has chosen by KV, which the rest lack.
+            kept += range(view.computed, len(view.tokens))
         survivors = np.array([index for index in kept if index < cuts[-1]], np.int64)
         count = len(survivors)
         if not count or survivors[-1] == count - 1 or (turning := self._rope()) is None:
@@ -178,5 +181,5 @@ def _checked(returned: object, count: int) -> list[int]:
     except TypeError as error:
         raise InvalidRequestError(f"The overflow policy gave no indices: {error}. {fix}") from error
     if not kept or kept[0] < 0 or kept[-1] >= count or len(set(kept)) < len(kept):
-        raise InvalidRequestError(f"The overflow policy returned {kept!r:.80}. {fix}")
+        raise InvalidRequestError(f"The overflow policy returned {reprlib.repr(kept)}. {fix}")
     return kept

@@ -73,7 +73,7 @@ class Restorer:
         position = request.computed
         keys = tier.keys(request.tree.salt, request.reusable, request.tree.private)
         found = yield from _result(link, link.read(lambda: tier.find(keys, position)))
-        request.note_match(found.matched)
+        request.note_match(found.matched, [])
         if found.parts and not (link.in_process or link is request.source):
             to_read = sum(end_of(part.chunk) - part.chunk.start for part in found.parts)
             if to_read > _READ_PER_TOKEN_SAVED * (found.parts[-1].end - position):
