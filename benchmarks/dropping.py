@@ -62,7 +62,10 @@ def _conversation(
             {"role": "user", "content": "Go on."},
             {"role": "assistant", "content": passage},
         ]
-    codes, turns = {thing: rng.randrange(1000, 10000) for thing in _THINGS}, len(messages) // 2
+    firsts, turns = rng.sample(range(1, 10), len(_THINGS)), len(messages) // 2
+    codes = {
+        t: 1000 * first + rng.randrange(1000) for t, first in zip(_THINGS, firsts, strict=True)
+    }
     for n, (thing, code) in enumerate(codes.items()):
         fact = f"Remember this: the code of the {thing} is {code}. Go on."
         messages[(2 * n + 1) * turns // (2 * len(codes)) * 2]["content"] = fact
@@ -83,15 +86,20 @@ def _measure(
     )
     surprise = -statistics.mean(entry.logprob for entry in scored.result().logprobs or [])
     answers = []
-    for thing in codes:
+    for thing, code in codes.items():  # A model this small needs the first digit as a cue.
         asking = chat.fork()
         asking.messages = [
             *asking.messages,
-            {"role": "user", "content": f"What is the code of the {thing}?"},
-            {"role": "assistant", "content": f"The code of the {thing} is"},
+            {"role": "user", "content": f"Repeat what I told you about the {thing}."},
+            {
+                "role": "assistant",
+                "content": f"Remember this: the code of the {thing} is {code // 1000}",
+            },
         ]
-        answers.append(asking.resume(max_tokens=6))
-    right = [str(code) in a.result().text for a, code in zip(answers, codes.values(), strict=True)]
+        answers.append(asking.resume(max_tokens=3))
+    right = [
+        str(code)[1:] == a.result().text for a, code in zip(answers, codes.values(), strict=True)
+    ]
     return [1000 * edit, speed.tokens_per_second or 0, surprise, 100 * statistics.mean(right)]
 
 

@@ -133,7 +133,7 @@ class Conversation:
             elif self._thread is not None:
                 self._turn.request.spared = self._thread.window.private
             self._thread = shared(self._thread)
-            return type(self)(
+            copy = type(self)(
                 self._handle,
                 self._options,
                 entries=self._entries,
@@ -141,6 +141,8 @@ class Conversation:
                 now=self._now,
                 frame=self._frame,
             )
+            copy._memo = self._memo.copy()
+            return copy
 
     def rewind(self, turns: int = 1) -> None:
         """Take back the last user messages, with all that followed them."""
@@ -245,7 +247,9 @@ class Conversation:
             turn.rendered, known = self._framed([*asked, begun] if begun else asked)
             if request.compacts:
                 opening = self._opening(asked, thread, "", settings)
-                closed = next_prompt(prompts, turn.rendered, known, thread, settings, "closed", {})
+                closed = next_prompt(
+                    prompts, turn.rendered, known, thread, settings, "closed", self._memo
+                )
                 header = len(opening.tokens) - common_length(opening.tokens, closed.tokens)
                 return replace(opening.cut(header), marks=opening.marks[:-1])
             ending: Ending = "reply" if begun is None else "unfinished"

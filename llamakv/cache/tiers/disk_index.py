@@ -11,7 +11,9 @@ from llamakv.cache.tiers.ram import TICK
 from llamakv.store import Chunk
 
 _BUSY_SECONDS = 10
+# In pages of the default size, every key would spill into a page of its own.
 _SCHEMA = """
+PRAGMA page_size = 8192;
 CREATE TABLE chunks (
     name TEXT NOT NULL UNIQUE, key BLOB NOT NULL UNIQUE, parent TEXT, start INTEGER NOT NULL,
     hits INTEGER NOT NULL, size INTEGER NOT NULL, value REAL NOT NULL,
