@@ -194,6 +194,8 @@ class Server:
         with contextlib.closing(self._send("/completion", body)) as connection:
             lines = [line for line in connection.getresponse() if line.strip()]
         reply = json.loads(lines[-1].removeprefix(b"data:"))
+        if "invalid UTF-8" in str(reply.get("error")):
+            return []  # Random weights write such bytes. The work is done, but cannot be reported.
         if "timings" not in reply:
             raise RuntimeError(f"The server answered: {reply}")
         self.computed += reply["timings"]["prompt_n"]
