@@ -192,7 +192,7 @@ class Conversation:
     @classmethod
     async def _load(cls, handle: Handle, path: saved.PathName, options: Mapping[str, Any]) -> Self:
         async with saved.opened(saved.checked_path(path), transcript.KIND) as file:
-            same = file.manifest.get("model") == (await saved.model_of(handle)).hex()
+            same = await saved.has_same_model(handle, file)
             with saved.well_formed(file.path):
                 kept = transcript.read(file.manifest, handle.session.prompts.tokenizer, same)
             merged = saved.merged_options(handle, file, kept.options, options)

@@ -74,7 +74,7 @@ class Documents:
             await documents._become({}, None)
         else:
             with contextlib.closing(file):
-                same = file.manifest.get("model") == (await saved.model_of(handle)).hex()
+                same = await saved.has_same_model(handle, file)
                 with saved.well_formed(file.path):
                     texts = _checked(dict(file.manifest["documents"]))
                     kept, now, window = saved.read_common_fields(file.manifest, tokenizer, same)

@@ -41,6 +41,10 @@ async def model_of(handle: Handle) -> bytes:
     return await in_thread(lambda: session.stores.model_digest(session.loaded))
 
 
+async def has_same_model(handle: Handle, file: Container) -> bool:
+    return file.manifest.get("model") == (await model_of(handle)).hex()
+
+
 @contextlib.asynccontextmanager
 async def opened(path: Path, kind: str) -> AsyncIterator[Container]:
     with contextlib.closing(
@@ -74,7 +78,7 @@ async def restore(
     if not (computed := usage.prompt_tokens - usage.cached_tokens):
         return request, None
     cause = "it was saved with another model, other KV settings or another llama.cpp"
-    if file.manifest.get("model") == (await model_of(handle)).hex():
+    if await has_same_model(handle, file):
         cause = "its KV is damaged, or was made with another chat template or other options"
     message = "Rebuilt %d tokens of %s from its text, because %s. Save it again."
     _logger.warning(message, computed, file.path, cause)
@@ -115,12 +119,11 @@ def common_fields(
     """Code is never saved. A built-in policy is, by its name."""
     policy: Any = options.get("overflow")
     name = type(policy).__name__
+    built_in = BUILT_IN.get(name) is type(policy)
     return {
         "options": {key: value for key, value in options.items() if key not in _NOT_SAVED},
-        "overflow": [name, dataclasses.asdict(policy)]
-        if BUILT_IN.get(name) is type(policy)
-        else None,
-        "own_policy": policy is not None and BUILT_IN.get(name) is not type(policy),
+        "overflow": [name, dataclasses.asdict(policy)] if built_in else None,
+        "own_policy": policy is not None and not built_in,
         "date": now.isoformat(),
         "window": None if prompt is None or prompt.window is None else prompt.window.to_json(),
     }

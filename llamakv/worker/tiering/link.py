@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from llamakv.cache.tiers.tier import Tier
+from llamakv.options import Scope
 from llamakv.worker.commands import Call
 from llamakv.worker.lane import Lane
 
@@ -43,6 +44,10 @@ class Link:
             self._progress[self._writer] = time.monotonic()
         self._writes.append(self._run(self._writer, function))
         return self._writes[-1]
+
+    def erase(self, scope: Scope) -> Future[None]:
+        self.erasure = self.write(lambda: self.tier.erase(scope))
+        return self.erasure
 
     def reads_stalled(self, since: float) -> bool:
         """Time that a read spends behind others, which are being served, does not count."""

@@ -1,6 +1,5 @@
 """When KV is copied: to RAM as it leaves the pool, and further down as soon as it is finished."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from weakref import WeakKeyDictionary
@@ -85,9 +84,7 @@ class Tiers:
                     saver.rescue(sequence)
         self._pool.retire(scope)
         savers = [*filter(None, [self._ram]), *(() if scope is ... else self._lasting)]
-        for link in (saver.link for saver in savers):
-            link.erasure = link.write(functools.partial(link.tier.erase, scope))
-        self._resets[done] = {s.link: s.link.erasure for s in savers if s.link.erasure}
+        self._resets[done] = {saver.link: saver.link.erase(scope) for saver in savers}
         self._acknowledge()
 
     def abandon(self) -> None:
