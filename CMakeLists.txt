@@ -5,6 +5,12 @@ project(llamakv LANGUAGES NONE)
 
 option(LLAMAKV_REQUIRE_KERNELS "Fail, instead of warning, if the kernels cannot be built" OFF)
 option(LLAMAKV_TEST_DRIVER "Also build the program through which the tests run the kernels" OFF)
+option(LLAMAKV_LLAMA_CPP "Build llama.cpp itself, and not the kernels" OFF)
+
+if(LLAMAKV_LLAMA_CPP)
+  include(cmake/llama_cpp.cmake)
+  return()
+endif()
 
 macro(do_without_kernels reason)
   if(LLAMAKV_REQUIRE_KERNELS)

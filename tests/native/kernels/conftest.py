@@ -13,7 +13,7 @@ from llamakv.native.kernels import binding
 from tests.native.kernels.driver import Driver
 
 ROOT = Path(__file__).parents[3]
-HOST_PRESET = os.environ.get("LLAMAKV_TEST_PRESET", "cpu")
+HOST_PRESET = os.environ.get("LLAMAKV_TEST_PRESET", "kernels")
 HOST_TOOLS = {"cmake": "cmake", "make": "make", "c++": "g++"}
 CROSS_TOOLS = {"aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu", "qemu-aarch64": "qemu-user"}
 
@@ -49,7 +49,7 @@ def require(tools: dict[str, str]) -> None:
 def build(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], str]:
     @functools.cache
     def driver_for(preset: str) -> str:
-        require(HOST_TOOLS | (CROSS_TOOLS if preset == "aarch64" else {}))
+        require(HOST_TOOLS | (CROSS_TOOLS if "aarch64" in preset else {}))
         folder = tmp_path_factory.mktemp(preset)
         run("cmake", "--preset", preset, "-B", folder)
         run("cmake", "--build", folder, "--target", "driver", "--parallel", "2")
@@ -64,7 +64,7 @@ def driver(request: pytest.FixtureRequest, build: Callable[[str], str]) -> Itera
     if isa in host_isas():
         started = Driver([build(HOST_PRESET), isa])
     else:
-        started = Driver(["qemu-aarch64", "-cpu", "neoverse-n1", build("aarch64"), isa])
+        started = Driver(["qemu-aarch64", "-cpu", "neoverse-n1", build("kernels-aarch64"), isa])
     yield started
     started.close()
 
@@ -81,6 +81,6 @@ def host_isa(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) ->
 @pytest.fixture
 def host_driver(host_isa: str, build: Callable[[str], str]) -> Iterator[Driver]:
     """A driver with no emulator or sanitizer, which would take over its memory."""
-    started = Driver([build("cpu"), host_isa])
+    started = Driver([build("kernels"), host_isa])
     yield started
     started.close()
