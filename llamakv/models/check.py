@@ -1,7 +1,7 @@
 """Check that a GGUF is a whole language model before llama.cpp, which may abort, sees it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from llamakv.errors import ModelError
 from llamakv.models.header import Header, read_header
@@ -86,7 +86,7 @@ def _check_model(path: Path, values: dict[str, Any], tensor_count: int) -> None:
     if kind == "adapter":
         raise _refuse(path, "is an adapter, not a model. Name its base model")
     tokens = values.get("tokenizer.ggml.tokens")
-    if not isinstance(architecture, str) or not tensor_count or not isinstance(tokens, list):
+    if not isinstance(architecture, str) or not tensor_count or not _is_vocabulary(tokens):
         raise _refuse(
             path, "lacks an architecture, weights or a vocabulary. Name a language model's file"
         )
@@ -107,6 +107,10 @@ def _check_model(path: Path, values: dict[str, Any], tensor_count: int) -> None:
     else:
         return
     raise _refuse(path, f"cannot be loaded: {fault}. Use another build of the model")
+
+
+def _is_vocabulary(tokens: object) -> TypeGuard[list[bytes]]:
+    return isinstance(tokens, list) and all(isinstance(token, bytes) for token in tokens[:1])
 
 
 def _refuse(path: Path, reason: str) -> ModelError:

@@ -13,16 +13,22 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _BLOCK = 1 << 20
+_SHORT = 512  # One value for each layer.
 
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    """`values` holds the scalars and strings, and of the arrays only the tokens, as bytes."""
+    """`values` holds the scalars and strings, the short arrays, and the tokens as bytes."""
 
     values: dict[str, Any]
-    tensor_count: int
+    tensors: list[tuple[str, int, int]]
+    """The name, type and bytes of each."""
     file_size: int
     """How long the file must be to hold all its tensors."""
+
+    @property
+    def tensor_count(self) -> int:
+        return len(self.tensors)
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -45,7 +51,7 @@ def read_header(file: BinaryIO) -> Header:
             raise ValueError(f"the key {key!r} is empty or repeated")
         values[key] = cursor.value(keep_strings=key == "tokenizer.ggml.tokens")
 
-    data_size = 0
+    data_size, tensors = 0, []
     for _ in range(tensor_count):
         name, rank = cursor.text(), cursor.number("I")
         if not name or rank > 4:
@@ -57,13 +63,15 @@ def read_header(file: BinaryIO) -> Header:
         except (KeyError, ValueError):
             # llama.cpp knows types that the gguf package does not, and rejects the others itself.
             block, block_size = 8, 1
-        data_size = max(data_size, offset + elements // block * block_size)
+        size = elements // block * block_size
+        tensors.append((name, kind, size))
+        data_size = max(data_size, offset + size)
 
     alignment = values.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise ValueError(f"its alignment is {alignment!r}")
     padding = -cursor.position % alignment if tensor_count else 0
-    return Header(values, tensor_count, cursor.position + padding + data_size)
+    return Header(values, tensors, cursor.position + padding + data_size)
 
 
 class _Cursor:
@@ -105,8 +113,9 @@ class _Cursor:
             if kind == _STRING:
                 return self._strings(count, keep_strings)
             if kind in _SCALARS:
-                self.take(count * struct.calcsize("<" + _SCALARS[kind]))
-                return None
+                data = self.take(count * struct.calcsize("<" + _SCALARS[kind]))
+                short = count <= _SHORT
+                return list(struct.unpack(f"<{count}{_SCALARS[kind]}", data)) if short else None
         raise ValueError(f"it has a value of the unknown type {kind}")
 
     def _strings(self, count: int, keep: bool) -> list[bytes] | None:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 INDEX = "model.safetensors.index.json"
+MODULES, POOLING = "modules.json", "1_Pooling/config.json"
 DESCRIPTIONS = (
     "config.json",
     "generation_config.json",
@@ -12,6 +13,9 @@ DESCRIPTIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "sentence_bert_config.json",
+    MODULES,
+    POOLING,
     INDEX,
 )
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from llamakv.native.cells import Bytes, Floats, decode
 from llamakv.native.context import Probe
-from llamakv.native.kernels.binding import ggml_function
-from llamakv.native.library import lib
+from llamakv.native.library import ggml_function, lib
 from llamakv.native.side import Side
 
 

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.native.kernels.binding import ggml_address, ggml_function
-from llamakv.native.library import lib
+from llamakv.native.library import ggml_address, ggml_function, lib
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]

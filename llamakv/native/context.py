@@ -8,13 +8,19 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-import llama_cpp
 import numpy as np
 
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
 from llamakv.native.batch import Batch, Run
-from llamakv.native.library import collect_errors, expect_failure, lib, quick
+from llamakv.native.library import (
+    bindings_version,
+    collect_errors,
+    collect_lines,
+    expect_failure,
+    lib,
+    quick,
+)
 from llamakv.native.model import Model
 from llamakv.native.sampling import Logits
 from llamakv.native.sequences import Sequences, ids_for
@@ -44,6 +50,11 @@ class Sizes:
     n_seq_max: int
     n_threads: int
 
+    @property
+    def cells(self) -> int:
+        """llama.cpp rounds n_ctx up too, but only after it has clamped n_batch to it."""
+        return -(-self.n_ctx // 256) * 256
+
 
 @dataclass(frozen=True, slots=True)
 class Probe:
@@ -67,7 +78,7 @@ class Context:
         self.sizes = sizes
         self.native_seconds = 0.0
         """How long the last `decode` spent inside llama.cpp."""
-        self._on_gpu = model.n_gpu_layers > 0
+        self.on_gpu = model.n_gpu_layers > 0
         self._vocabulary_size = model.vocabulary.size
         self._flag = ctypes.create_string_buffer(2)
         self._logits_address = 0
@@ -79,7 +90,7 @@ class Context:
             model.kernels.configure_context(params)
         self.kv_settings = _kv_settings(model, config, params.n_ctx)
         self.cell_bytes = 0
-        with collect_errors() as errors:
+        with collect_errors() as errors, collect_lines() as lines:
             pointer = lib.llama_init_from_model(model.pointer, params)
         if not pointer:
             raise ModelError(
@@ -88,7 +99,9 @@ class Context:
                 f"{'' if config.kv_type == 'f16' else ', or leave kv_type out'}."
             )
         self._pointer: Any = pointer
-        if not (memory := lib.llama_get_memory(pointer)):
+        self.skips_other_cells = any("K/V rows enabled" in line for line in lines)
+        """Whether a sequence's attention costs only as much as its own cells. Not on Vulkan."""
+        if not (memory := lib.llama_get_memory(pointer)) and model.generates:
             self.close()
             raise ModelError("This model keeps no state between tokens. Choose a chat model.")
         self.memory = Sequences(
@@ -104,7 +117,7 @@ class Context:
     @property
     def interruptible(self) -> bool:
         """Whether a step can be stopped half way and leave the pool as it was."""
-        return self.memory.can_roll_back and not self._on_gpu
+        return self.memory.can_roll_back and not self.on_gpu
 
     def warm_up(self) -> None:
         """Touch the weights and buffers, and find out whether a tail can really be removed."""
@@ -125,7 +138,7 @@ class Context:
         started = perf_counter()
         status = lib.llama_decode(self._pointer, self._batch.struct)
         # A GPU is still at work when llama_decode returns, and asking for logits waits for it.
-        address = (_logits_when_ready if self._on_gpu else _logits_now)(self._pointer)
+        address = (_logits_when_ready if self.on_gpu else _logits_now)(self._pointer)
         self.native_seconds = perf_counter() - started
         if status == _ABORTED:
             return None
@@ -153,8 +166,7 @@ class Context:
     def _params(self, model: Model, config: EngineConfig) -> Any:
         sizes = self.sizes
         params = lib.llama_context_default_params()
-        # llama.cpp rounds n_ctx up too, but only after it has clamped n_batch to it.
-        params.n_ctx = -(-sizes.n_ctx // 256) * 256
+        params.n_ctx = sizes.cells
         # It reserves a token and an output for every sequence, and aborts if they do not fit.
         params.n_seq_max = ids_for(sizes.n_seq_max, model.window)
         params.n_outputs_max = min(max(sizes.n_outputs, params.n_seq_max), params.n_ctx)
@@ -178,7 +190,7 @@ def _kv_settings(model: Model, config: EngineConfig, n_ctx: int) -> dict[str, ob
     """All that shapes saved KV, besides the weights and the tokens."""
     names = ("kv_type", "rope_scaling_type", *_ROPE_OPTIONS)
     return {
-        "llama-cpp-python": llama_cpp.__version__,
+        "llama-cpp-python": bindings_version,
         "long_rope": model.uses_long_rope(n_ctx),
         **{name: value for name in names if (value := getattr(config, name)) is not None},
     }

@@ -2,14 +2,18 @@
 
 import contextlib
 import ctypes
+import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+from llama_cpp import __version__ as bindings_version
 from llama_cpp import llama_cpp as lib
 
-__all__ = ["collect_errors", "expect_failure", "lib", "quick"]
+__all__ = ["bindings_version", "lib"]
 
 _logger = logging.getLogger("llamakv.llama_cpp")
 # ggml's own numbering, which differs from the table in llama_cpp's logger.
@@ -22,6 +26,7 @@ class _Line(threading.local):
     level = logging.INFO
     text = b""
     errors: list[str] | None = None
+    lines: list[str] | None = None
     excuses: tuple[Callable[[], bool], ...] = ()
 
 
@@ -36,6 +41,8 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     message, _line.text = _line.text.decode(errors="replace").strip(), b""
     if _line.level == logging.ERROR and _line.errors is not None:
         _line.errors.append(message)
+    if _line.lines is not None:
+        _line.lines.append(message)
     if message:
         expected = any(excuse() for excuse in _line.excuses)
         _logger.log(logging.DEBUG if expected else _line.level, "%s", message)
@@ -52,6 +59,16 @@ def collect_errors(*, quietly: bool = False) -> Iterator[list[str]]:
         _line.errors, _line.excuses = None, excuses
 
 
+@contextlib.contextmanager
+def collect_lines() -> Iterator[list[str]]:
+    """Gather all that this thread logs, for what llama.cpp decides and has no function to tell."""
+    _line.lines = []
+    try:
+        yield _line.lines
+    finally:
+        _line.lines = None
+
+
 def expect_failure(when: Callable[[], bool]) -> None:
     """Log this thread's lines at DEBUG while `when()`: llama.cpp calls an interruption an error."""
     _line.excuses += (when,)
@@ -62,7 +79,36 @@ def quick(name: str, result: type | None, *arguments: type) -> Any:
 
     Beside a busy Python thread, taking the GIL back costs a whole switch interval (5 ms).
     """
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, lib._lib))
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, _owner(name)))
+
+
+def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
+    """Declare a ggml function without touching llama_cpp's own declarations."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, _owner(name)))
+
+
+def ggml_address(name: bytes) -> int | None:
+    """The address of a function in the ggml that llama_cpp loaded, or None if it has none."""
+    function = getattr(_owner(name.decode()), name.decode(), None)
+    return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
+
+
+def build_folder() -> Path:
+    return Path(lib._base_path)
+
+
+def _owner(name: str) -> ctypes.CDLL:
+    return next((library for library in _libraries() if hasattr(library, name)), lib._lib)
+
+
+@functools.cache
+def _libraries() -> list[ctypes.CDLL]:
+    """Windows finds a function only in the library that defines it, not in those that use it."""
+    if sys.platform != "win32":
+        return [lib._lib]
+    names = [f"{lead}ggml{end}.dll" for lead in ("", "lib") for end in ("", "-base", "-cpu")]
+    paths = (build_folder() / name for name in names)
+    return [lib._lib, *(ctypes.CDLL(str(path)) for path in paths if path.exists())]
 
 
 _log_callback = lib.llama_log_callback(_on_log)

@@ -20,31 +20,39 @@ _LOAD_MODES = {
     (False, False): lib.LLAMA_LOAD_MODE_NONE,
     (False, True): lib.LLAMA_LOAD_MODE_MLOCK,
 }
-
-
-def has_gpu() -> bool:
-    return bool(lib.llama_supports_gpu_offload())
+_POOLINGS = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
 
 
 class Model:
     """Loaded weights. `close` frees them, after every context on them has been closed."""
 
     def __init__(
-        self, path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMonitor
+        self,
+        path: Path,
+        config: EngineConfig,
+        n_gpu_layers: int,
+        monitor: LoadMonitor,
+        *,
+        packs: bool = True,
+        generates: bool = True,
     ) -> None:
+        """`packs`: the kernels may copy the weights. `generates`: it is not just an encoder."""
+        self.generates, self._packs = generates, packs
         wanted = config.kernels == "auto" and n_gpu_layers >= 0
         self.kernels = Kernels.create() if wanted else None
         self.pointer: Any = None
         self.files = shards(path)
         try:
             self.pointer = self._load(path, config, n_gpu_layers, monitor)
-            self._check_generates(path)
+            self._check_runs(path)
             self.vocabulary = NativeVocabulary(lib.llama_model_get_vocab(self.pointer))
         except BaseException:
             self.close()
             raise
         self.n_layers: int = lib.llama_model_n_layer(self.pointer)
         self.n_gpu_layers = self.n_layers if n_gpu_layers < 0 else min(n_gpu_layers, self.n_layers)
+        self.width: int = lib.llama_model_n_embd_out(self.pointer)
+        self.pooling = self._declared_pooling() or "mean"
         self.n_ctx_train: int = lib.llama_model_n_ctx_train(self.pointer)
         self.window: int = lib.llama_model_n_swa(self.pointer)
         self.recurrent: bool = lib.llama_model_is_recurrent(
@@ -101,7 +109,7 @@ class Model:
         params.load_mode = _LOAD_MODES[config.use_mmap, config.use_mlock]
         if config.tensor_split:
             params.tensor_split = (ctypes.c_float * lib.llama_max_devices())(*config.tensor_split)
-        if self.kernels is not None:
+        if self.kernels is not None and self._packs:
             self.kernels.configure_model(params, path)
 
         total = sum(file.stat().st_size for file in self.files)
@@ -130,18 +138,22 @@ class Model:
             )
         return pointer
 
-    def _check_generates(self, path: Path) -> None:
-        """Decoding with any of these would abort the process, or give no logits."""
+    def _declared_pooling(self) -> str | None:
+        key = f"{self.metadata('general.architecture')}.pooling_type"
+        return _POOLINGS.get(self.metadata(key) or "")
+
+    def _check_runs(self, path: Path) -> None:
+        """Decoding with any of these would abort the process, or give nothing of use."""
         architecture = self.metadata("general.architecture")
         vocabulary = lib.llama_model_get_vocab(self.pointer)
         if (
             lib.llama_model_has_encoder(self.pointer)
             or lib.llama_model_is_diffusion(self.pointer)
-            or self.metadata(f"{architecture}.attention.causal") == "false"
+            or not (self.generates or self._declared_pooling())
             or not vocabulary
             or lib.llama_vocab_type(vocabulary) == lib.LLAMA_VOCAB_TYPE_NONE
         ):
             raise ModelError(
-                f"{path} ({architecture}) is not a decoder-only text model with a tokenizer. "
-                "Choose a chat or completion model."
+                f"{path} ({architecture}) is not a decoder-only text model with a tokenizer, nor "
+                "an encoder that names its pooling. Choose a chat, completion or embedding model."
             )

@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict, deque
 
+from llamakv.worker.pace import Pace
+
 # Until a size has been tried: the share of a plain step that a change of the graph's shape adds,
 # and that each draft token adds. It errs low, so that sizes get tried.
 _RESHAPE = 0.1
@@ -21,6 +23,12 @@ class StepCosts:
         self._times = self._tables[1, 0]
         self._requests = 1
         self._steps = 0
+        self._per_token = _PER_TOKEN
+
+    def seed(self, pace: Pace | None) -> None:
+        """On a GPU a token adds far less, and drafts that would pay must get their try."""
+        if pace is not None and pace.step_seconds > 0:
+            self._per_token = min(_PER_TOKEN, pace.token_seconds / pace.step_seconds)
 
     def select(self, requests: int, depth: int) -> None:
         """Name the kind of step that the next calls are about."""
@@ -48,5 +56,5 @@ class StepCosts:
             slope = (known[above] - known[below]) / (above - below)
         else:
             so_far = (known[below] - known[0]) / below / 2 if below else 0
-            slope = max(so_far, plain * _PER_TOKEN / math.sqrt(self._requests))
+            slope = max(so_far, plain * self._per_token / math.sqrt(self._requests))
         return known[below] + (drafted - below) * slope

@@ -3,25 +3,29 @@
 import contextlib
 import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from llamakv.config import EngineConfig
 from llamakv.errors import InvalidRequestError, ModelError
-from llamakv.models import resolve, usable_cores
+from llamakv.models import resolve
 from llamakv.models.fingerprint import Fingerprint
-from llamakv.native.context import Context, Sizes
+from llamakv.models.fit import Plan, choose_plan
+from llamakv.models.shape import Shape, read_shape
+from llamakv.native.context import Context
+from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.kernels.packing import shards
-from llamakv.native.model import Model, has_gpu
-from llamakv.native.sequences import MOST_IDS, ids_for
+from llamakv.native.model import Model
 from llamakv.options import check_options
 from llamakv.progress import LoadMonitor
+from llamakv.worker.pace import Pace, measure_pace
+from llamakv.worker.sizing import check_sequences, parallel_for, plan_for, sizes_for, this_machine
 
 _logger = logging.getLogger("llamakv")
 
-_DEFAULT_N_CTX = 16384
-_OUTPUTS = 48
+_DENSE_SEQUENCES = 8
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -40,6 +44,9 @@ class Loaded:
     parallel: int
     limit: int
     """The most tokens that one request may hold."""
+    shape: Shape
+    plan: Plan
+    pace: Pace | None
 
     def sampling_defaults(self) -> dict[str, Any]:
         """The request options that the model's file recommends."""
@@ -59,63 +66,74 @@ class Loaded:
         self.model.close()
 
 
-def load(name: str | os.PathLike[str], config: EngineConfig, monitor: LoadMonitor) -> Loaded:
-    """Unless `n_gpu_layers` is given, use as many GPU layers as turn out to load."""
+def load(
+    name: str | os.PathLike[str],
+    config: EngineConfig,
+    monitor: LoadMonitor,
+    extra_bytes: Callable[[Path], int] = lambda path: 0,
+) -> Loaded:
+    """`extra_bytes` gets the model's file, and says how much will be loaded beside it."""
     path = resolve(name, monitor)
-    if not has_gpu():
-        if config.n_gpu_layers not in (None, 0, -1):
-            _logger.warning("n_gpu_layers has no effect: this llama.cpp build found no GPU.")
-        return _load(path, config, 0, monitor)
-    if config.n_gpu_layers is not None:
-        return _load(path, config, config.n_gpu_layers, monitor)
-    for layers in (-1, 48, 32, 24, 16, 8):
+    shape = read_shape(path)
+    plan = plan_for(shape, config, extra_bytes(path))
+    if config.n_gpu_layers not in (None, 0, -1) and plan.n_gpu_layers == 0:
+        _logger.warning("n_gpu_layers has no effect: this llama.cpp build found no GPU.")
+    if plan.sizes.n_ctx < sizes_for(shape, config).n_ctx:
+        _logger.warning("n_ctx is %s, as no more fits in memory.", f"{plan.sizes.n_ctx:,}")
+    while True:
         try:
-            return _load(path, config, layers, monitor)
+            return _load(path, shape, config, plan, monitor)
         except ModelError as error:
-            if "alloc" not in str(error).lower() and "memory" not in str(error).split(". ")[0]:
+            # A plan is an estimate, and another program may have taken memory since.
+            short = "alloc" in str(error).lower() or "memory" in str(error).split(". ")[0]
+            if not short or config.n_gpu_layers is not None or plan.n_gpu_layers == 0:
                 raise
             _logger.warning("Trying fewer GPU layers, because: %s", error)
-    return _load(path, config, 0, monitor)
+        layers = (len(shape.layers) if plan.n_gpu_layers < 0 else plan.n_gpu_layers) * 3 // 4
+        fewer = config.model_copy(update={"n_gpu_layers": layers})
+        plan = choose_plan(shape, fewer, plan.sizes, this_machine(config), extra_bytes(path))
 
 
-def _load(path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMonitor) -> Loaded:
+def _load(
+    path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
+) -> Loaded:
     with contextlib.ExitStack() as undo:
         fingerprint = Fingerprint(shards(path))
-        model = Model(path, config, n_gpu_layers, monitor)
+        model = Model(
+            path, config, plan.n_gpu_layers, monitor, packs=plan.packs, generates=shape.generates
+        )
         undo.callback(model.close)
-        sizes, parallel = _sizes(model, config)
-        context = Context(model, config, sizes)
+        # A header may name a window that llama.cpp does not use, so the model has the last word.
+        sizes = plan.sizes
+        if not shape.recurrent:
+            sizes = replace(sizes, n_seq_max=sizes_for(model, config).n_seq_max)
+        check_sequences(model, sizes)
+        context = (Context if model.generates else EmbeddingContext)(model, config, sizes)
         undo.callback(context.close)
         monitor.report("warmup", 0, 1)
         try:
             context.warm_up()
+            pace = measure_pace(context, monitor.check) if model.generates else None
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"{path} does not run: {error}. Lower n_ctx.", "warmup") from error
         model.release_file_pages()
         monitor.report("warmup", 1, 1)
         undo.pop_all()
+    if config.n_seq_max is None and _pays_for_idle_cells(model, context):
+        fewer = max(config.parallel or 0, _DENSE_SEQUENCES)
+        context.sizes = sizes = replace(sizes, n_seq_max=min(sizes.n_seq_max, fewer))
     limit = min(sizes.n_ctx, _model_limit(model, config))
-    return Loaded(model, context, fingerprint, parallel, limit)
+    parallel = parallel_for(model, config, sizes)
+    return Loaded(model, context, fingerprint, parallel, limit, shape, plan, pace)
+
+
+def _pays_for_idle_cells(model: Model, context: Context) -> bool:
+    """Then idle branches are better off in the RAM tier. Our attention skips masked cells."""
+    ours = model.kernels is not None and not context.on_gpu
+    return bool(context.cell_bytes) and not context.skips_other_cells and not ours
 
 
 def _model_limit(model: Model, config: EngineConfig) -> int:
     """RoPE settings of the user's own are a way to go past the trained context."""
     stretched = config.rope_freq_base or config.rope_freq_scale or config.yarn_orig_ctx
     return 1 << 24 if stretched and model.has_rope else model.n_ctx_train
-
-
-def _sizes(model: Model, config: EngineConfig) -> tuple[Sizes, int]:
-    n_ctx = min(model.n_ctx_train, _DEFAULT_N_CTX) if config.n_ctx is None else config.n_ctx
-    n_ctx = n_ctx or model.n_ctx_train
-    # Recurrent state is allocated for every sequence id, at tens of megabytes each.
-    sequences, parallel = (12, 4) if model.recurrent else (32 if model.window else 64, 16)
-    sequences = config.n_seq_max or max(sequences, config.parallel or 0)
-    if ids_for(sequences, model.window) > MOST_IDS:
-        raise ModelError(
-            f"A sliding-window model can have {MOST_IDS // 2 - 1} sequences, not {sequences}. "
-            "Lower n_seq_max and parallel."
-        )
-    parallel = config.parallel or min(parallel, sequences, config.n_batch)
-    outputs = max(parallel, _OUTPUTS)
-    threads = config.n_threads or usable_cores()
-    return Sizes(n_ctx, min(config.n_batch, n_ctx), outputs, sequences, threads), parallel

@@ -19,6 +19,7 @@ from llamakv.worker.commands import Call, Chat, ChatStream, Command, Reset
 from llamakv.worker.request import Request
 
 if TYPE_CHECKING:
+    from llamakv.worker.embedder import Embedder
     from llamakv.worker.intake import Intake
     from llamakv.worker.session import Session
 
@@ -35,6 +36,7 @@ class Worker:
 
     session: "Session"
     intake: "Intake"
+    embedder: "Embedder"
 
     def __init__(
         self, model: str | os.PathLike[str], config: EngineConfig, monitor: LoadMonitor
@@ -99,6 +101,7 @@ class Worker:
         try:
             with contextlib.ExitStack() as cleanup:
                 self._load(cleanup)
+                cleanup.callback(lambda: self.embedder.close(self.refusal()))
                 cleanup.callback(self.intake.close, self.refusal)
                 try:
                     self._serve()
@@ -120,6 +123,7 @@ class Worker:
     def _load(self, cleanup: contextlib.ExitStack) -> None:
         # Importing llama.cpp takes half a second, which the event loop must not spend.
         try:
+            from llamakv.worker.embedder import Embedder, EncoderIntake
             from llamakv.worker.intake import Intake
             from llamakv.worker.session import Session
         except (ImportError, OSError, RuntimeError) as error:
@@ -127,7 +131,9 @@ class Worker:
 
         wake = functools.partial(self._commands.put, None)
         self.session = Session(self._model, self._config, self._monitor, cleanup, wake)
-        self.intake = Intake(self.session, self._config.max_queue, self._commands.put)
+        intake = Intake if self.session.loaded.model.generates else EncoderIntake
+        self.intake = intake(self.session, self._config.max_queue, self._commands.put)
+        self.embedder = Embedder(self.session.loaded, self._config)
         self._monitor.check()
         self.health = Health("ready")
         self.ready.set_result(None)
@@ -141,6 +147,10 @@ class Worker:
             while not self._commands.empty():
                 self._take(self._commands.get())
             busy = not self._stopping.is_set() and stepper.step()
+            if self.embedder and not self._stopping.is_set():
+                stepper.announce()
+                self.embedder.step(shared=busy)
+                busy = True
             busy = self.session.tiers.save() or busy
             stepper.work.busy_seconds += time.perf_counter() - started
         self.health = Health("closed")

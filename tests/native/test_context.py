@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from llamakv import EngineConfig, ModelError
+from llamakv import EngineConfig
 from llamakv.native.library import _on_log
 from llamakv.progress import LoadMonitor
 from llamakv.worker import loading
@@ -64,16 +64,3 @@ def test_the_log_has_whole_lines_at_llama_cpps_levels(caplog):
     thread.join()
     lines = [(record.levelname, record.getMessage()) for record in caplog.records]
     assert lines == [("DEBUG", "a"), ("INFO", "b"), ("WARNING", "é"), ("ERROR", "%s")]
-
-
-def test_by_default_fewer_gpu_layers_are_tried_until_the_model_fits(tiny_model, monkeypatch):
-    def load(path, config, layers, monitor):
-        if not 0 <= layers <= 24:
-            raise ModelError("unable to allocate CUDA0 buffer")
-        return layers
-
-    monkeypatch.setattr(loading, "has_gpu", lambda: True)
-    monkeypatch.setattr(loading, "_load", load)
-    assert loading.load(tiny_model(), EngineConfig(), LoadMonitor("tiny")) == 24
-    with pytest.raises(ModelError):
-        loading.load(tiny_model(), EngineConfig(n_gpu_layers=-1), LoadMonitor("tiny"))

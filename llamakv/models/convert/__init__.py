@@ -1,4 +1,4 @@
-"""Convert a safetensors model of the Llama or GPT-2 architecture to GGUF, without torch."""
+"""Convert a safetensors model of the Llama, GPT-2 or BERT architecture to GGUF, without torch."""
 
 from llamakv.models.convert.conversion import Conversion, check_architecture
 

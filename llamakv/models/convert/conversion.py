@@ -14,6 +14,7 @@ from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from llamakv.errors import ModelError
 from llamakv.models import store
 from llamakv.models.check import check_gguf
+from llamakv.models.convert.bert import bert_layout, bert_metadata
 from llamakv.models.convert.checkpoint import (
     Damaged,
     StoredTensor,
@@ -32,8 +33,12 @@ from llamakv.models.cores import usable_cores
 from llamakv.models.sources import source_files
 from llamakv.progress import LoadMonitor
 
-_LAYOUTS = {"LlamaForCausalLM": llama_layout, "GPT2LMHeadModel": gpt2_layout}
-_CLASSES = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel"}
+_LAYOUTS = {
+    "LlamaForCausalLM": llama_layout,
+    "GPT2LMHeadModel": gpt2_layout,
+    "BertModel": bert_layout,
+}
+_CLASSES = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel", "bert": "BertModel"}
 
 _WRITTEN_DIRECTLY = ("Q8_0", "F16", "BF16", "F32")
 # These are made by llama.cpp from an F16 file. The number, roughly the bits per weight, only
@@ -54,7 +59,7 @@ def check_architecture(name: str, folder: Path) -> Layout:
         architecture = (config.get("architectures") or [_CLASSES.get(kind, kind)])[0]
         if architecture not in _LAYOUTS:
             raise Unsupported(
-                f"its architecture is {architecture}, and only {' and '.join(_LAYOUTS)} convert"
+                f"its architecture is {architecture}, and only {', '.join(_LAYOUTS)} convert"
             )
         if quantization := config.get("quantization_config"):
             raise Unsupported(f"it is already quantized ({quantization.get('quant_method')})")
@@ -77,9 +82,12 @@ class Conversion:
             if not (folder / "tokenizer.json").is_file():
                 raise Unsupported("it has no tokenizer.json")
             tokenizer = read_json(folder / "tokenizer.json")
-            tokens, self._metadata = vocabulary(tokenizer, self._layout.vocab_size)
             config = read_json(folder / "config.json")
-            self._metadata |= generation_metadata(folder, config, tokenizer, tokens)
+            if self._layout.architecture == "bert":
+                self._metadata = bert_metadata(folder, config, tokenizer)
+            else:
+                tokens, self._metadata = vocabulary(tokenizer, self._layout.vocab_size)
+                self._metadata |= generation_metadata(folder, config, tokenizer, tokens)
             self.weight_files = weight_files(folder)
 
     def run(self, origin: str, title: str, monitor: LoadMonitor) -> Path:

@@ -48,7 +48,7 @@ def generation_metadata(folder: Path, config: Json, tokenizer: Json, tokens: lis
     if len(others) > 2:
         raise Unsupported(f"GGUF cannot hold all of its end tokens, {[tokens[n] for n in ends]}")
 
-    before, after = _framing(tokenizer.get("post_processor")) or (
+    before, after = framing(tokenizer.get("post_processor")) or (
         declared("bos")[:1] if settings.get("add_bos_token") else [],
         ends[:1] if settings.get("add_eos_token") else [],
     )
@@ -72,11 +72,11 @@ def generation_metadata(folder: Path, config: Json, tokenizer: Json, tokens: lis
     return keys | _chat_templates(folder, settings)
 
 
-def _framing(processor: Json | None) -> tuple[list[int], list[int]] | None:
+def framing(processor: Json | None) -> tuple[list[int], list[int]] | None:
     """The ids that the tokenizer puts before and after a text, if it has a rule for that."""
     match processor:
         case {"processors": parts}:
-            return next(filter(None, map(_framing, parts)), None)
+            return next(filter(None, map(framing, parts)), None)
         case {"single": pieces, "special_tokens": special}:
             before: list[int] = []
             after: list[int] = []

@@ -44,7 +44,7 @@ def vocabulary(tokenizer: Json, size: int) -> tuple[list[str], Metadata]:
     steps = (*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer")))
     whole_words = bool(model.get("ignore_merges"))
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    tokens, types = _tokens(tokenizer, size)
+    tokens, types = token_table(tokenizer, size)
 
     keys: Metadata
     if pre := _BYTE_LEVEL.get((steps, whole_words)):
@@ -104,7 +104,7 @@ def _steps(step: Json | None) -> list[str]:
     return [json.dumps(step, ensure_ascii=False)]
 
 
-def _tokens(tokenizer: Json, size: int) -> tuple[list[str], list[int]]:
+def token_table(tokenizer: Json, size: int) -> tuple[list[str], list[int]]:
     model = tokenizer["model"]
     entries = {index: (text, TokenType.NORMAL) for text, index in model["vocab"].items()}
     for added in tokenizer.get("added_tokens") or ():

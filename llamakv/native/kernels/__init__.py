@@ -8,9 +8,17 @@ from pathlib import Path
 from llamakv.native.kernels import binding, packing
 from llamakv.native.library import lib
 
-__all__ = ["Kernels"]
+__all__ = ["Kernels", "would_pack"]
 
 _logger = logging.getLogger("llamakv")
+
+
+def would_pack() -> bool:
+    """Whether the kernels copy the weights that they can multiply, given the memory."""
+    try:
+        return packing.obstacle(binding.choose_isa(binding.load())) is None
+    except binding.Unavailable:
+        return False
 
 
 class Kernels:

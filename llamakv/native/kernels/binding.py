@@ -7,7 +7,7 @@ from ctypes import c_bool, c_char_p, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any
 
-from llamakv.native.library import lib
+from llamakv.native.library import ggml_address
 
 KERNELS = ("attention", "matmul")
 """In the order of the bits of `llamakv_running`."""
@@ -67,17 +67,6 @@ def choose_isa(library: ctypes.CDLL) -> str:
             return isa
     hint = f" Set LLAMAKV_ISA={supported[0]} to try that one." if supported else ""
     raise Unavailable(f"no variant is measured to be faster on this CPU.{hint}")
-
-
-def ggml_address(name: bytes) -> int | None:
-    """The address of a function in the ggml that llama_cpp loaded, or None if it has none."""
-    function = getattr(lib._lib, name.decode(), None)
-    return None if function is None else ctypes.cast(function, c_void_p).value
-
-
-def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
-    """Declare a ggml function without touching llama_cpp's own declarations."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, lib._lib))
 
 
 def create_hook(library: ctypes.CDLL, isa: str) -> int:

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamakv.native.host import free_memory
-from llamakv.native.kernels.binding import ggml_address, ggml_function
-from llamakv.native.library import lib
+from llamakv.native.library import ggml_address, ggml_function, lib
 
 _logger = logging.getLogger("llamakv")
 
@@ -33,16 +32,12 @@ class Choice:
 
 def choose(path: Path, isa: str, *, evictable: bool = True) -> Choice:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
-    if _has_accelerator():
-        # BLAS and its like compute in the CPU's buffers, so the hook cannot tell their nodes from
-        # the CPU's, and they abort on an op that they do not know.
-        return _leave("this build has an accelerator backend")
-    if isa == "avx2" and _has("avx_vnni") and not _has("avx512_vnni"):
-        return _leave("it can use AVX-VNNI, which ours cannot")
+    if reason := obstacle(isa):
+        return _leave(reason)
     ours = theirs = total = 0
     for name, kind, size in tensors(path):
         total += size
-        if kind in _OUR_TYPES and b"_exps" not in name:  # Experts go through MUL_MAT_ID.
+        if is_packable(name, kind):
             ours += size
         elif kind not in _FLOAT_TYPES:
             theirs += size
@@ -52,6 +47,21 @@ def choose(path: Path, isa: str, *, evictable: bool = True) -> Choice:
     # llama.cpp's repacking is all or nothing, and ours is not measured against its AMX path.
     instead = ours > 4 * theirs and not _has("amx_int8")
     return Choice(budget, instead, nearly_all=instead and ours > 0.99 * total)
+
+
+def is_packable(name: bytes, kind: int) -> bool:
+    return kind in _OUR_TYPES and b"_exps" not in name  # Experts go through MUL_MAT_ID.
+
+
+def obstacle(isa: str) -> str | None:
+    """Why llama.cpp multiplies the weights of every model, if it does."""
+    if _has_accelerator():
+        # BLAS and its like compute in the CPU's buffers, so the hook cannot tell their nodes from
+        # the CPU's, and they abort on an op that they do not know.
+        return "this build has an accelerator backend"
+    if isa == "avx2" and _has("avx_vnni") and not _has("avx512_vnni"):
+        return "it can use AVX-VNNI, which ours cannot"
+    return None
 
 
 def _has_accelerator() -> bool:

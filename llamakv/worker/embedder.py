@@ -1,0 +1,184 @@
+"""Compute embeddings on the worker, one bounded slice between two steps."""
+
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from time import perf_counter as _clock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamakv.config import EngineConfig
+from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError, ModelError, WorkerError
+from llamakv.models.fit import size_text
+from llamakv.native import devices
+from llamakv.native.context import Probe, Sizes
+from llamakv.native.embedding import EmbeddingContext
+from llamakv.native.host import free_memory
+from llamakv.worker.intake import Intake
+from llamakv.worker.loading import Loaded
+from llamakv.worker.step import PromptBudget
+
+Vectors = NDArray[np.float32]
+
+# llama.cpp computes a generating model's logits for every token too, and needs room for them.
+_GENERATING_SLICE = 128
+# Texts in one slice share one square of attention, so more of them are slower for each.
+_ENCODER_SLICE = 512
+_FEWEST_CELLS = 512
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Job:
+    """Cancelling `done` stops it after the slice that is running."""
+
+    texts: list[list[int]]
+    done: Future[Vectors] = field(default_factory=Future)
+
+
+class EncoderIntake(Intake):
+    """The way into a model that only embeds."""
+
+    def submit(self, *_: object, **__: object) -> None:
+        raise InvalidRequestError(
+            "This is an embedding model, which generates no text. Call embed(), or open a chat "
+            "model."
+        )
+
+
+class Embedder:
+    """For the worker thread only. Jobs take turns, whenever no text is half read."""
+
+    def __init__(self, loaded: Loaded, config: EngineConfig) -> None:
+        self.budget = PromptBudget()
+        self.budget.seed(loaded.pace)
+        self._loaded, self._config = loaded, config
+        self._jobs: deque[tuple[Job, Generator[bool, None, Vectors]]] = deque()
+        self._context = loaded.context if isinstance(loaded.context, EmbeddingContext) else None
+        self._tokens = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, job: Job) -> None:
+        if sum(not other.done.done() for other, _ in self._jobs) > self._config.max_queue:
+            raise BusyError(
+                f"The queue of embed() calls is full, with max_queue={self._config.max_queue}. "
+                "Try again later, pass more texts to each call, or raise max_queue."
+            )
+        self._jobs.append((job, self._slices(job.texts)))
+
+    def step(self, *, shared: bool) -> None:
+        """Compute one slice. `shared` says that someone's next token waits for it."""
+        self._tokens = self.budget.shared() if shared else self.budget.lone()
+        job, slices = self._jobs[0]
+        try:
+            if not job.done.cancelled():
+                if next(slices):
+                    self._jobs.rotate(-1)
+                return
+        except StopIteration as stop:
+            if job.done.set_running_or_notify_cancel():
+                job.done.set_result(stop.value)
+        except LlamaKVError as error:
+            _fail(job, error)
+        except Exception as cause:
+            failure = WorkerError(f"Embedding failed: {cause}. Send the texts again.")
+            failure.__cause__ = cause
+            _fail(job, failure)
+        self._jobs.popleft()
+
+    def close(self, error: LlamaKVError) -> None:
+        while self._jobs:
+            _fail(self._jobs.popleft()[0], error)
+        if self._context is not None:
+            self._context.close()
+
+    def _slices(self, texts: list[list[int]]) -> Generator[bool, None, Vectors]:
+        """Yields whether the context holds nothing that this job still needs."""
+        model = self._loaded.model
+        vectors = np.zeros((len(texts), model.width), np.float32)
+        at = 0
+        while at < len(texts):
+            if at:
+                yield True
+            context = self._context_for(len(texts[at]))
+            context.clear()
+            if model.generates and len(texts[at]) > self._room(context):
+                start = 0
+                while part := texts[at][start : start + self._room(context)]:
+                    if start:
+                        yield False
+                    rows = self._compute(context, [Probe(part, start, 0, len(part))])
+                    self._pool(vectors[at], rows, start, len(texts[at]))
+                    start += len(part)
+                at += 1
+                continue
+            runs: list[Probe] = []
+            room = self._room(context)
+            for tokens in texts[at : at + context.sizes.n_seq_max]:
+                if runs and len(tokens) > room:
+                    break
+                runs.append(Probe(tokens, 0, len(runs), len(tokens)))
+                room -= len(tokens)
+            rows = self._compute(context, runs)
+            for run in runs:
+                self._pool(vectors[at], rows[: run.outputs], 0, run.outputs)
+                rows, at = rows[run.outputs :], at + 1
+        return vectors
+
+    def _room(self, context: EmbeddingContext) -> int:
+        return min(self._tokens, context.sizes.n_batch, _ENCODER_SLICE)
+
+    def _compute(self, context: EmbeddingContext, runs: list[Probe]) -> Vectors:
+        started = _clock()
+        rows = context.hidden_states(runs)
+        self.budget.learn(len(rows), _clock() - started)
+        return rows
+
+    def _pool(self, vector: Vectors, rows: Vectors, start: int, length: int) -> None:
+        """Take in the rows of a text's tokens from `start` on."""
+        match self._loaded.model.pooling:
+            case "cls" if start == 0:
+                vector[:] = rows[0]
+            case "last":
+                vector[:] = rows[-1]
+            case "mean":
+                vector += rows.sum(0) / length
+
+    def _context_for(self, length: int) -> EmbeddingContext:
+        """A generating model gets a second context, as large as its longest text so far needs."""
+        if self._context is not None and length <= self._context.sizes.n_ctx:
+            return self._context
+        if self._context is not None:
+            self._context.close()
+            self._context = None
+        model, main = self._loaded.model, self._loaded.context.sizes
+        cells = min(max(1 << (length - 1).bit_length(), _FEWEST_CELLS), main.n_ctx)
+        if model.uses_long_rope(main.n_ctx):
+            cells = max(cells, model.n_ctx_original + 1)
+        tokens = min(_GENERATING_SLICE, main.n_batch)
+        sequences = 2 if model.recurrent else 16
+        sizes = replace(main, n_ctx=cells, n_batch=tokens, n_outputs=tokens, n_seq_max=sequences)
+        self._check_room(sizes)
+        self._context = EmbeddingContext(model, self._config, sizes)
+        return self._context
+
+    def _check_room(self, sizes: Sizes) -> None:
+        """A GPU refuses what it has no room for. RAM is promised, and the process killed later."""
+        if self._loaded.model.n_gpu_layers and not any(gpu.shares_ram for gpu in devices.gpus()):
+            return
+        shape = self._loaded.shape
+        need = sum(shape.kv_bytes(layer, sizes, self._config.kv_type) for layer in shape.layers)
+        need += shape.graph_bytes(sizes) + shape.logits_bytes(sizes)
+        if need > (free := free_memory()):
+            raise ModelError(
+                f"Embedding up to {sizes.n_ctx:,} tokens needs {size_text(need)} more RAM, and "
+                f"{size_text(free)} is free. Shorten the texts, or lower n_ctx."
+            )
+
+
+def _fail(job: Job, error: LlamaKVError) -> None:
+    if job.done.set_running_or_notify_cancel():
+        job.done.set_exception(error)

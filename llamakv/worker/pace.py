@@ -1,0 +1,46 @@
+"""Time a few steps at load, so that budgets and drafts start from this device's costs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llamakv.native.context import Context, Probe
+
+_WIDTHS = (16, 64, 256)
+# A wide step must take this many plain ones before the difference says more than noise does.
+_TELLING = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """A step takes `step_seconds`, and `token_seconds` more for each token after its first."""
+
+    step_seconds: float
+    token_seconds: float
+
+
+def measure_pace(
+    context: Context, check: Callable[[], None], clock: Callable[[], float] = time.perf_counter
+) -> Pace | None:
+    """On a warm, empty context. None if its steps are too small to tell."""
+
+    def timed(width: int) -> float:
+        check()
+        started = clock()
+        context.decode([Probe([0] * width)])
+        seconds = clock() - started
+        context.memory.truncate(0, 0)
+        return seconds
+
+    if not (widths := [width for width in _WIDTHS if width <= context.sizes.n_batch]):
+        return None
+    plain = min(timed(1), timed(1))
+    for width in widths:
+        seconds = timed(width)
+        # A GPU compiles and loads kernels for a width when it first meets it.
+        if context.on_gpu:
+            seconds = min(seconds, timed(width))
+        if seconds > _TELLING * plain:
+            break
+    plain = min(plain, seconds)
+    return Pace(plain, max(seconds - plain, seconds / 10) / (width - 1))

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from llamakv.models.convert.bert import bert_layout, bert_metadata
+from llamakv.models.convert.checkpoint import Unsupported
+
+CONFIG = {"vocab_size": 5}
+TOKENIZER = {
+    "model": {
+        "type": "WordPiece",
+        "continuing_subword_prefix": "##",
+        "unk_token": "[UNK]",
+        "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "Tide": 3, "##s": 4},
+    },
+    "added_tokens": [
+        {"id": n, "content": text, "special": True}
+        for n, text in enumerate(["[UNK]", "[CLS]", "[SEP]"])
+    ],
+    "normalizer": {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": True,
+        "lowercase": False,
+    },
+    "pre_tokenizer": {"type": "BertPreTokenizer"},
+    "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+}
+
+
+def metadata(folder, pooling, *modules):
+    listed = [{"type": f"models.{kind}", "path": f"1_{kind}"} for kind in ("Pooling", *modules)]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    return bert_metadata(folder, CONFIG, TOKENIZER)
+
+
+def test_a_cased_checkpoint_keeps_its_case_and_gets_the_mean(tmp_path):
+    keys = bert_metadata(tmp_path, CONFIG, TOKENIZER)
+    assert keys["tokenizer.ggml.tokens"] == ["[UNK]", "[CLS]", "[SEP]", "▁Tide", "s"]
+    assert (keys["tokenizer.ggml.normalizer.lowercase"], keys["bert.pooling_type"]) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "number"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, 2),
+        ({"pooling_mode": "lasttoken"}, 3),
+    ],
+)
+def test_the_pooling_comes_from_the_repository(tmp_path, pooling, number):
+    assert metadata(tmp_path, pooling)["bert.pooling_type"] == number
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (({"pooling_mode_max_tokens": True},), "pooling is max_tokens"),
+        (({"pooling_mode": ["cls", "mean"]},), "pooling is cls and mean"),
+        (({"pooling_mode": "mean"}, "Dense"), "Dense module"),
+    ],
+)
+def test_what_would_give_other_vectors_is_refused(tmp_path, arguments, words):
+    with pytest.raises(Unsupported, match=words):
+        metadata(tmp_path, *arguments)
+
+
+def test_relative_positions_are_refused():
+    with pytest.raises(Unsupported, match="position_embedding_type"):
+        bert_layout({"position_embedding_type": "relative_key"})
