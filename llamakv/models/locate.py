@@ -9,7 +9,7 @@ from llamakv.models.check import check_gguf
 from llamakv.models.child import run_in_child
 from llamakv.models.choice import choose_gguf
 from llamakv.models.names import FolderName, HubName, parse_name
-from llamakv.models.sources import list_folder, source_files
+from llamakv.models.sources import default_quant, list_folder, source_files
 from llamakv.progress import LoadMonitor
 
 
@@ -46,7 +46,8 @@ def _in_folder(name: FolderName) -> Path | None:
     if shards := choose_gguf(str(folder), list_folder(folder), name.quant):
         return check_gguf(folder / shards[0])
     folder = folder.resolve()
-    return _whole(store.conversion_path(str(folder), folder.name, source_files(folder), name.quant))
+    quant = name.quant or default_quant(folder)
+    return _whole(store.conversion_path(str(folder), folder.name, source_files(folder), quant))
 
 
 def _fetched(name: HubName, refresh: bool) -> Path | None:

@@ -1,5 +1,7 @@
 """Which files of a safetensors model a conversion reads."""
 
+import contextlib
+import json
 from collections.abc import Collection
 from pathlib import Path
 
@@ -18,6 +20,14 @@ DESCRIPTIONS = (
     POOLING,
     INDEX,
 )
+
+
+def default_quant(folder: Path) -> str:
+    """BERT is small, and as Q8_0 its vectors can miss a cosine of 0.999 with the true ones."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # For the converter to report.
+        if json.loads((folder / "config.json").read_bytes()).get("model_type") == "bert":
+            return "F16"
+    return "Q8_0"
 
 
 def description_files(files: Collection[str]) -> list[str]:

@@ -15,8 +15,6 @@ from llamakv.models.names import HubName
 CONVERTER_VERSION = 1
 """Raise this whenever the same sources would convert to a different file."""
 
-DEFAULT_CONVERSION = "Q8_0"
-
 
 def home() -> Path:
     """`LLAMAKV_HOME`, or the user's cache folder."""
@@ -29,12 +27,12 @@ def home() -> Path:
     return Path(os.environ.get(variable) or Path.home() / default).absolute() / "llamakv"
 
 
-def conversion_path(origin: str, title: str, sources: list[Path], quant: str | None) -> Path:
+def conversion_path(origin: str, title: str, sources: list[Path], quant: str) -> Path:
     """Where the conversion of `sources`, as they are now, belongs.
 
     Its folder holds nothing but conversions of the same `origin` to the same type.
     """
-    name = f"{title}-{(quant or DEFAULT_CONVERSION).upper()}"
+    name = f"{title}-{quant.upper()}"
     # In the hub's cache a file links to a blob that is named by its content, so a commit that
     # changes only the model card converts nothing.
     state = [

@@ -30,7 +30,7 @@ from llamakv.models.convert.llama import llama_layout
 from llamakv.models.convert.tokenizer import vocabulary
 from llamakv.models.convert.writer import match_tensors, write_gguf
 from llamakv.models.cores import usable_cores
-from llamakv.models.sources import source_files
+from llamakv.models.sources import default_quant, source_files
 from llamakv.progress import LoadMonitor
 
 _LAYOUTS = {
@@ -72,7 +72,7 @@ class Conversion:
     def __init__(self, name: str, folder: Path, quant: str | None) -> None:
         self._name, self._folder = name, folder
         self._layout = check_architecture(name, folder)
-        self._quant = (quant or store.DEFAULT_CONVERSION).upper()
+        self._quant = (quant or default_quant(folder)).upper()
         if self._quant not in (choices := (*_WRITTEN_DIRECTLY, *_QUANTIZED)):
             raise ModelError(
                 f"Cannot convert {name} to {quant}. The choices are {', '.join(choices)}.",
