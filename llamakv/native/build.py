@@ -15,6 +15,7 @@ from llamakv.errors import ModelError
 _logger = logging.getLogger("llamakv")
 
 _LLAMA, _MTMD = "LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"
+_NAMES_END = 8 << 20  # An ELF file names the libraries that it needs near its start.
 
 
 def preset_folder() -> Path | None:
@@ -51,13 +52,12 @@ def import_bindings() -> None:
 
 def _check_sanitizer(folder: Path) -> None:
     """AddressSanitizer ends a process that did not start with it."""
-    library = folder / "libggml.so"
-    if (
-        sys.platform == "linux"
-        and library.is_file()
-        and b"libasan.so" in library.read_bytes()
-        and not hasattr(ctypes.CDLL(None), "__asan_init")
-    ):
+    library = folder / "libllama.so"
+    if sys.platform != "linux" or not library.is_file():
+        return
+    with library.open("rb") as file:
+        needed = b"libasan.so" in file.read(_NAMES_END)
+    if needed and not hasattr(ctypes.CDLL(None), "__asan_init"):
         raise OSError("it needs AddressSanitizer from the start of the process")
 
 

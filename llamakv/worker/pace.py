@@ -9,6 +9,8 @@ from llamakv.native.context import Context, Probe
 _WIDTHS = (16, 64, 256)
 # A wide step must take this many plain ones before the difference says more than noise does.
 _TELLING = 2
+# A shorter step is mostly noise, and the first real ones correct the defaults in no time.
+_SHORTEST_SECONDS = 0.0005
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +24,7 @@ class Pace:
 def measure_pace(
     context: Context, check: Callable[[], None], clock: Callable[[], float] = time.perf_counter
 ) -> Pace | None:
-    """On a warm, empty context. None if its steps are too small to tell."""
+    """On a warm, empty context. None if its steps are too small or too short to tell."""
 
     def timed(width: int) -> float:
         check()
@@ -34,7 +36,8 @@ def measure_pace(
 
     if not (widths := [width for width in _WIDTHS if width <= context.sizes.n_batch]):
         return None
-    plain = min(timed(1), timed(1))
+    if (plain := min(timed(1), timed(1))) < _SHORTEST_SECONDS:
+        return None
     for width in widths:
         seconds = timed(width)
         # A GPU compiles and loads kernels for a width when it first meets it.

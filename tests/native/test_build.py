@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,7 +35,7 @@ def preset(tmp_path):
 
 def test_a_presets_build_is_loaded_and_the_environment_is_left_alone(tmp_path, preset):
     llama, mtmd, unchanged = loads(tmp_path)
-    assert (os.path.dirname(llama), os.path.dirname(mtmd)) == (str(preset),) * 2  # noqa: PTH120
+    assert Path(llama).parent == Path(mtmd).parent == preset
     assert unchanged == "True"
 
 
@@ -50,3 +51,10 @@ def test_a_build_that_does_not_load_says_why_and_how_to_go_back(tmp_path, preset
     error = loads(tmp_path)
     assert error.startswith(f"ModelError: The llama.cpp build in {preset} does not load")
     assert "delete that folder" in error
+
+
+def test_a_sanitizer_build_is_refused_before_it_can_end_the_process(tmp_path):
+    (tmp_path / "libllama.so").write_bytes(b"\x7fELF libasan.so.8")
+    error = loads(tmp_path, LLAMA_CPP_LIB_PATH=str(tmp_path), LD_PRELOAD="")
+    assert "Set LD_PRELOAD" in error
+    assert "unset LLAMA_CPP_LIB_PATH" in error
