@@ -12,14 +12,16 @@ from llamakv.errors import (
     InvalidRequestError,
     LlamaKVError,
     ModelError,
+    OutputError,
     Stage,
     StorageError,
     WorkerError,
 )
-from llamakv.events import Done, Event, Sentence, Text
+from llamakv.events import Done, Event, Partial, Reasoning, Sentence, Text, ToolCall, ToolResult
 from llamakv.options import LogitsProcessor, RequestOptions
 from llamakv.progress import Progress
 from llamakv.prompt.messages import Message
+from llamakv.reply_format import ReplyFormat
 from llamakv.results import CacheReport, FinishReason, Logprob, Result, Timings, Usage
 from llamakv.stats import Health, RequestStats, Stats, TierStats
 from llamakv.store import Chunk, Store
@@ -31,22 +33,26 @@ if TYPE_CHECKING:
         BlockingDocuments,
         BlockingEngine,
         BlockingReply,
+        BlockingRows,
     )
     from llamakv.api.conversation import Conversation
     from llamakv.api.documents import Documents
     from llamakv.api.engine import Engine
     from llamakv.api.reply import Reply
+    from llamakv.api.rows import Row, Rows
     from llamakv.cache.policies import RKV, DropMiddle, DropOldTurns, KeyDiff, SlidingWindow, SnapKV
 else:
     # These bring in numpy and Jinja, which `llamakv --help` should not wait for.
     _LATE = {
         name: module
         for module, names in {
-            "api.blocking": "BlockingConversation BlockingDocuments BlockingEngine BlockingReply",
+            "api.blocking": "BlockingConversation BlockingDocuments BlockingEngine BlockingReply "
+            "BlockingRows",
             "api.conversation": "Conversation",
             "api.documents": "Documents",
             "api.engine": "Engine",
             "api.reply": "Reply",
+            "api.rows": "Row Rows",
             "cache.policies": "DropMiddle DropOldTurns KeyDiff RKV SlidingWindow SnapKV",
         }.items()
         for name in names.split()
@@ -67,6 +73,7 @@ __all__ = [
     "BlockingDocuments",
     "BlockingEngine",
     "BlockingReply",
+    "BlockingRows",
     "BusyError",
     "CacheReport",
     "Chunk",
@@ -90,12 +97,18 @@ __all__ = [
     "Logprob",
     "Message",
     "ModelError",
+    "OutputError",
+    "Partial",
     "Policy",
     "Progress",
+    "Reasoning",
     "Reply",
+    "ReplyFormat",
     "RequestOptions",
     "RequestStats",
     "Result",
+    "Row",
+    "Rows",
     "Sentence",
     "SlidingWindow",
     "SnapKV",
@@ -107,6 +120,8 @@ __all__ = [
     "Text",
     "TierStats",
     "Timings",
+    "ToolCall",
+    "ToolResult",
     "Usage",
     "View",
     "WorkerError",

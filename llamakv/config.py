@@ -17,6 +17,7 @@ from pydantic import (
 
 from llamakv.errors import InvalidRequestError
 from llamakv.options import RequestOptions, check_options, explain
+from llamakv.reply_format import ReplyFormat
 from llamakv.store import Store
 
 RopeScaling = Literal["none", "linear", "yarn", "longrope"]
@@ -75,6 +76,8 @@ class EngineConfig(BaseModel):
     """The context that the model had before YaRN."""
     chat_template: str | None = None
     """Jinja source to use in place of the model's chat template."""
+    reply_format: ReplyFormat | None = None
+    """How replies lay out reasoning and tool calls. Default: derived from the chat template."""
     kernels: Literal["auto", "llama.cpp"] = "auto"
     """'llama.cpp' turns llamakv's own CPU kernels off."""
     speculation: bool = True
@@ -173,6 +176,7 @@ class EngineOptions(TypedDict, total=False):
     yarn_beta_slow: float | None
     yarn_orig_ctx: int | None
     chat_template: str | None
+    reply_format: ReplyFormat | Mapping[str, Any] | None
     kernels: Literal["auto", "llama.cpp"]
     speculation: bool
     draft_model: str | PathLike[str] | None

@@ -1,6 +1,8 @@
 """The errors that llamakv raises. Each message names the cause and the fix."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from llamakv.results import Result
 
 Stage = Literal["resolve", "download", "convert", "load", "warmup"]
 """The steps from a model's name to a ready engine, in order."""
@@ -24,6 +26,17 @@ class InvalidRequestError(LlamaKVError, ValueError):
 
 class ContextOverflowError(InvalidRequestError):
     """A prompt does not fit in the context."""
+
+
+class OutputError(LlamaKVError):
+    """Typed output was cut off, or is not valid. `result` holds what was generated."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.result)
 
 
 class BusyError(LlamaKVError):

@@ -6,13 +6,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from inspect import iscoroutinefunction
-from types import EllipsisType
-from typing import Annotated, Any
+from types import EllipsisType, UnionType
+from typing import Annotated, Any, Generic, _SpecialForm
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import ConfigDict, Field, SkipValidation, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from llamakv.errors import InvalidRequestError
+from llamakv.results import Parsed
+from llamakv.schema import MOST_CHARACTERS, Schema
+from llamakv.tools import Tool, checked_tools
 from llamakv.view import Policy
 
 LogitsProcessor = Callable[[Any, Any], Any]
@@ -25,15 +28,27 @@ _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 _Probability = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Bias = Annotated[float, Field(le=1e6, allow_inf_nan=True)]
+_Source = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
 
 
 @with_config(ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False))
-class RequestOptions(TypedDict, total=False):
+class RequestOptions(TypedDict, Generic[Parsed], total=False):
     """The keywords of `chat`, `complete` and `prefill`. None means the same as leaving one out."""
 
     system: str | None
     thinking: bool | None
+    thinking_budget: Annotated[int, Field(ge=0)] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    tools: Sequence[SkipValidation[Callable[..., Any] | Mapping[str, Any]]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    max_steps: Annotated[int, Field(ge=1)] | None
+    tool_timeout: Annotated[float, Field(gt=0)] | None
+    schema: SkipValidation[type[Parsed] | Mapping[str, Any] | UnionType | _SpecialForm | None]
+    regex: _Source | None
+    choices: Annotated[Sequence[_Source], Field(min_length=1, max_length=10_000)] | None
+    grammar: _Source | None
     max_tokens: Annotated[int, Field(ge=1)] | None
     temperature: Annotated[float, Field(ge=0, le=100)] | None
     top_k: Annotated[int, Field(ge=0)] | None
@@ -61,7 +76,9 @@ class RequestOptions(TypedDict, total=False):
     cancel_event: threading.Event | None
 
 
-CHAT_ONLY = ("system", "thinking", "chat_template_kwargs")
+_NAMES = list(RequestOptions.__annotations__)
+CHAT_ONLY = tuple(_NAMES[: _NAMES.index("schema")])
+CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +87,18 @@ class Settings:
 
     system: str | None = None
     thinking: bool | None = None
+    thinking_budget: int | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    tools: tuple[Tool, ...] = ()
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
+    max_steps: int = 8
+    tool_timeout: float = 60.0
+    schema: Schema | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
     max_tokens: int | None = None
     temperature: float = 0.7
     top_k: int = 0
@@ -99,9 +127,19 @@ class Settings:
     now: datetime | None = None
     """The time that the template sees. A conversation keeps its own, or midnight would miss."""
 
+    @property
+    def constrained(self) -> bool:
+        return bool(self.schema or self.regex or self.choices or self.grammar)
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        if self.tool_choice in ("auto", "required"):
+            return self.tools
+        return tuple(tool for tool in self.tools if tool.name == self.tool_choice != "none")
+
 
 _NO_POLICY = "overflow takes a policy, as in DropOldTurns(), or a plain `def`."
-_adapter = TypeAdapter(RequestOptions)
+_adapter: TypeAdapter[RequestOptions] = TypeAdapter(RequestOptions)
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +153,48 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         checked["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
     if isinstance(policy := checked.get("overflow"), type) or iscoroutinefunction(policy):
         raise InvalidRequestError(_NO_POLICY)
+    if len(given := [name for name in CONSTRAINTS if name in checked]) > 1:
+        raise InvalidRequestError(f"{' and '.join(given)} each constrain the text. Pass one.")
+    if sum(map(len, checked.get("choices", ()))) > MOST_CHARACTERS:
+        raise InvalidRequestError(f"choices has over {MOST_CHARACTERS:,} characters. Use fewer.")
+    for name, convert in _CONVERSIONS.items():
+        if name in checked:
+            checked[name] = convert(checked[name])
     return checked
+
+
+def combine(*layers: Mapping[str, Any]) -> Settings:
+    """Checked options, of which each layer overrides those before it."""
+    merged: dict[str, Any] = {}
+    kwargs: dict[str, Any] = {}
+    for layer in layers:
+        if not layer.keys().isdisjoint(CONSTRAINTS):
+            merged |= dict.fromkeys(CONSTRAINTS)
+        merged |= layer
+        kwargs |= layer.get("chat_template_kwargs", {})
+    settings = Settings(**{**merged, "chat_template_kwargs": kwargs})
+    if settings.tool_choice not in ("auto", "none") and not settings.callable_tools:
+        names = ", ".join(tool.name for tool in settings.tools) or "none"
+        raise InvalidRequestError(
+            f"tool_choice is {settings.tool_choice!r:.80}, but the tools are: {names:.400}. "
+            "Pass 'auto', 'none', 'required', or one of the tools' names."
+        )
+    return settings
+
+
+def _choice(given: str | Mapping[str, Any]) -> str:
+    named = given if isinstance(given, str) else given.get("function", given)
+    if not isinstance(name := named.get("name") if isinstance(named, Mapping) else named, str):
+        raise InvalidRequestError("tool_choice names no function. Pass a tool's name.")
+    return name
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "tools": checked_tools,
+    "tool_choice": _choice,
+    "schema": Schema.of,
+    "choices": tuple,
+}
 
 
 def explain(error: ValidationError, known: Collection[str]) -> str:

@@ -1,9 +1,13 @@
 """What a finished request returns."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import json
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, cast
 
-FinishReason = Literal["stop", "length", "cancelled"]
+from typing_extensions import TypeVar
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+Parsed = TypeVar("Parsed", default=Any)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,6 +19,8 @@ class Usage:
     completion_tokens: int
     dropped_tokens: int = 0
     """Tokens that the overflow policy removed during this request."""
+    reasoning_tokens: int = 0
+    """The part of `completion_tokens` that was spent on reasoning."""
 
     @property
     def total_tokens(self) -> int:
@@ -40,6 +46,24 @@ class Logprob:
     token: str
     logprob: float
     top_logprobs: tuple["Logprob", ...] = ()
+    bytes: bytes = b""
+    """The token's own bytes, which may be part of a character."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A whole call. `index` counts the calls of one assistant message."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    index: int = 0
+    token_ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    logprobs: tuple[Logprob, ...] | None = field(default=None, repr=False, compare=False)
+
+    def to_openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,7 +81,7 @@ class CacheReport:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
+class Result(Generic[Parsed]):
     """A whole reply."""
 
     text: str
@@ -70,6 +94,13 @@ class Result:
     usage: Usage
     timings: Timings
     cache: CacheReport
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """The calls that are left for the caller. Those that were run are in `messages`."""
+    parsed: Parsed = cast(Any, None)  # noqa: RUF009
+    """The validated value for `schema`. None if the reply was cancelled or ends in calls."""
+    stop_string: str | None = None
+    """The one of `stop` that ended the reply."""
 
     def __str__(self) -> str:
         return self.text

@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 from llamakv.worker.commands import Call
+from tests.tiny_models import PLAIN, TOKENS
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDLESS = {"ignore_eos": True, "temperature": 0}
@@ -70,3 +71,27 @@ def assert_like_cold(engine, prompt, result, tolerance=0.02):
     assert cold.usage.cached_tokens == 0
     warm, expected = ([entry.logprob for entry in r.logprobs] for r in (result, cold))
     np.testing.assert_allclose(warm, expected, atol=tolerance)
+
+
+def saying(*texts):
+    """A logits processor that makes a tiny model prefer these replies, byte by byte, and then end.
+
+    A prompt with one finished reply in it gets the second text, and so on. The last one repeats.
+    """
+    pieces = [bytes([n]) for n in range(256)] + [t.replace("Ġ", " ").encode() for t in TOKENS[256:]]
+
+    def say(ids, logits):
+        _, *turns = b"".join(pieces[t] for t in ids if t < len(pieces)).split(
+            b"<|im_start|>assistant\n"
+        )
+        text = texts[min(len(turns), len(texts)) - 1].encode() + b"<|im_end|>"
+        said = turns[-1] if turns else b""
+        # It goes on after the longest end of the reply so far that the text holds.
+        tail = next(said[n:] for n in range(len(said) + 1) if said[n:] in text)
+        rest = text[text.index(tail) + len(tail) :]
+        for token, piece in enumerate(pieces):
+            if rest.startswith(piece) and (token < 256 or token >= len(PLAIN)):
+                logits[token] += 100 * len(piece)
+        return logits
+
+    return say

@@ -8,11 +8,14 @@ from llamakv.api.conversation import Conversation
 from llamakv.api.documents import Documents
 from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
-from llamakv.api.waiting import block
+from llamakv.api.rows import Row
+from llamakv.api.waiting import block, blocking
 from llamakv.config import EngineConfig, EngineOptions
 from llamakv.events import Event, Sentence
 from llamakv.progress import Progress
+from llamakv.prompt.dialect import ToolSupport
 from llamakv.prompt.messages import Message
+from llamakv.reply_format import ReplyFormat
 from llamakv.results import Result
 from llamakv.stats import Health, Stats
 
@@ -49,6 +52,9 @@ class BlockingReply:
     def sentences(self, *, first_clause: bool = False, language: str = "en") -> Iterator[Sentence]:
         return _Iterator(self._reply.sentences(first_clause=first_clause, language=language))
 
+    def partials(self) -> Iterator[Any]:
+        return _Iterator(self._reply.partials())
+
     def result(self) -> Result:
         return block(self._reply.result())
 
@@ -84,6 +90,19 @@ class _Iterator(Generic[T]):
         return item
 
 
+class BlockingRows(_Iterator[Row]):
+    """`Rows` to iterate with `for`."""
+
+    def cancel(self) -> None:
+        self._view.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+
 class _Blocking:
     """Wraps an object of the async API."""
 
@@ -105,7 +124,11 @@ def _calling(
     original: Callable[Concatenate[Any, P], T], wrap: Callable[[T], U]
 ) -> Callable[Concatenate[Any, P], U]:
     def method(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> U:
-        return wrap(original(self._inner, *args, **kwargs))
+        token = blocking.set(True)
+        try:
+            return wrap(original(self._inner, *args, **kwargs))
+        finally:
+            blocking.reset(token)
 
     return _like(original, method)
 
@@ -202,12 +225,21 @@ class BlockingEngine(_Blocking):
         Engine.load_conversation, lambda work: BlockingConversation(block(work))
     )
     documents = _calling(Engine.documents, lambda work: BlockingDocuments(block(work)))
+    map = _calling(Engine.map, BlockingRows)
     tokenize = _waiting(Engine.tokenize)
     detokenize = _waiting(Engine.detokenize)
     reset = _waiting(Engine.reset)
 
     def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         return block(self._inner.run(function, *arguments))
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return self._inner.reply_format
+
+    @property
+    def tool_support(self) -> ToolSupport:
+        return self._inner.tool_support
 
     def stats(self) -> Stats:
         return self._inner.stats()

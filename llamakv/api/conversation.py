@@ -2,35 +2,33 @@
 
 import contextlib
 import functools
-import itertools
 import operator
-import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from llamakv.api import saved, transcript
 from llamakv.api.handle import Handle
-from llamakv.api.reply import Reply
-from llamakv.api.turn import Entry, Turn, shared
+from llamakv.api.history import History
+from llamakv.api.run import Entry, Step
+from llamakv.api.turn import Turn, shared
 from llamakv.api.waiting import block
 from llamakv.cache.tree import common_length
-from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError
-from llamakv.options import RequestOptions, Settings
+from llamakv.errors import InvalidRequestError, LlamaKVError
+from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.chat import Ending, Memo
-from llamakv.prompt.messages import Message, has_system, normalize, snapshot
 from llamakv.prompt.thread import Thread, next_prompt
 from llamakv.view import Policy
+from llamakv.worker.feed import Feed
 from llamakv.worker.request import Request
 
 Frame = Callable[[list[dict[str, Any]]], list[dict[str, Any]]]
 
 
-class Conversation:
+class Conversation(History):
     """Made by `Engine.conversation`. Any thread may use it, for one reply at a time."""
 
     def __init__(
@@ -43,36 +41,13 @@ class Conversation:
         now: datetime | None = None,
         frame: Frame | None = None,
     ) -> None:
+        super().__init__(entries, thread)
         self._handle, self._options, self._frame = handle, dict(options), frame
         self._now = now or datetime.now()
-        self._entries, self._thread = list(entries), thread
-        self._turn: Turn | None = None
         self._warming: Request | None = None
         self._partial_text = ""
         self._memo: Memo = {}
-        self._lock = threading.RLock()
         handle.session.prompts.context(self._settings({}))
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        """A copy of the history, OpenAI-shaped. Assign a list to edit it."""
-        with self._lock:
-            turn = self._turn
-            entries = self._state()[0]
-            if turn is not None and turn.running:
-                entries = [*turn.asked, turn.begun] if turn.begun else turn.asked
-        return [snapshot(entry.message) for entry in entries]
-
-    @messages.setter
-    def messages(self, messages: Sequence[Message]) -> None:
-        given = checked_entries(messages)
-        with self._lock:
-            old = self._settle()
-            for n, (before, after) in enumerate(zip(old, given, strict=False)):
-                given[n] = (
-                    before if before.message == after.message else replace(after, ids=before.ids)
-                )
-            self._edit(given)
 
     @property
     def token_count(self) -> int:
@@ -82,28 +57,6 @@ class Conversation:
             return 0
         build = functools.partial(self._opening, entries, thread, "", self._settings({}))
         return len(block(self._handle.aside(build)).tokens)
-
-    def send(
-        self, message: str | Message | Sequence[Message], **options: Unpack[RequestOptions]
-    ) -> Reply:
-        """Add a user's text, or messages such as tool results, and answer."""
-        given = [{"role": "user", "content": message}] if isinstance(message, str) else message
-        new = checked_entries([given] if isinstance(given, Mapping) else given)
-        if not new or message == "":
-            raise InvalidRequestError("The message is empty. Pass some text.")
-        with self._lock:
-            return self._start([*self._settle(), *new], None, self._settings(options))
-
-    def resume(self, **options: Unpack[RequestOptions]) -> Reply:
-        """Go on with the last reply. The new text is appended to the same message."""
-        with self._lock:
-            *asked, last = self._settle() or [Entry({})]
-            if last.message.get("role") != "assistant" or not asked:
-                raise InvalidRequestError("The history does not end in a reply. Use send().")
-            text = normalize([last.message], None)[0]["content"]
-            if text != last.message.get("content"):
-                last = replace(last, message={**last.message, "content": text})
-            return self._start(asked, last, self._settings(options))
 
     def warm(self, partial_text: str = "") -> None:
         """Prefill a message that is still being spoken, when the engine has nothing else to do.
@@ -130,7 +83,7 @@ class Conversation:
         with self._lock:
             if self._turn is None or not self._turn.running:
                 self._settle()
-            elif self._thread is not None:
+            elif self._thread is not None and self._turn.request is not None:
                 self._turn.request.spared = self._thread.window.private
             self._thread = shared(self._thread)
             copy = type(self)(
@@ -143,26 +96,6 @@ class Conversation:
             )
             copy._memo = self._memo.copy()
             return copy
-
-    def rewind(self, turns: int = 1) -> None:
-        """Take back the last user messages, with all that followed them."""
-        with self._lock:
-            entries = self._settle()
-            starts = [n for n, entry in enumerate(entries) if entry.message["role"] == "user"]
-            if not isinstance(turns, int) or not 0 <= turns <= len(starts):
-                raise InvalidRequestError(
-                    f"Cannot rewind by {turns!r}: the history has {len(starts)} turns. Pass fewer."
-                )
-            self._edit(entries[: starts[-turns]] if turns else entries)
-
-    def reset(self) -> None:
-        """Cancel any reply, and keep only the system message."""
-        with self._lock:
-            if self._turn is not None:
-                self._handle.worker.cancel(self._turn.request)
-            entries = self._settle()
-            self._entries = entries[: has_system([entry.message for entry in entries[:1]])]
-            self._thread = None
 
     async def compact(self, policy: Policy | None = None) -> int:
         """Apply a policy now, or the conversation's own. Returns how many tokens it dropped."""
@@ -204,81 +137,50 @@ class Conversation:
                     await saved.restore(handle, settings, await handle.aside(build), file)
         return chat
 
-    def __repr__(self) -> str:
-        return f"<Conversation of {len(self._state()[0])} messages>"
+    def _layered(self, options: Mapping[str, Any]) -> Settings:
+        return replace(self._handle.settings(options, self._options), now=self._now)
 
-    def _settings(self, options: Mapping[str, Any]) -> Settings:
-        if options.get("system") is not None:
-            raise InvalidRequestError("A conversation keeps its system text. Edit chat.messages.")
-        return replace(self._handle.settings(options, self._options), system=None, now=self._now)
+    def _check(self) -> None:
+        self._handle.check()
 
-    def _state(self) -> tuple[list[Entry], Thread | None]:
-        """The history, with the last turn if that has ended well."""
-        with self._lock:
-            if (turn := self._turn) is None or turn.running or turn.failed:
-                return self._entries, self._thread
-            if turn.request.cancelled:  # So that it stays so, when a cancel_event is cleared.
-                self._handle.worker.cancel(turn.request)
-            return turn.entries(), turn.thread(self._thread)
-
-    def _settle(self) -> list[Entry]:
-        if (turn := self._turn) is not None:
-            if turn.running:
-                raise BusyError(
-                    "This conversation is still replying. Await or cancel that reply, or fork()."
-                )
-            (self._entries, self._thread), self._turn = self._state(), None
-        return self._entries
-
-    def _edit(self, entries: list[Entry]) -> None:
-        pairs = zip(self._entries, entries, strict=False)
-        same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], pairs))
-        if self._thread is not None and same < len(self._entries):
+    def _cut(self, messages: int) -> None:
+        if self._thread is not None and messages < len(self._entries):
             added = len(self._framed(self._entries)[0]) - len(self._entries)
-            self._thread = self._thread.before(same + added)
-        self._entries, self._partial_text = entries, ""
+            self._thread = self._thread.before(messages + added)
+        self._partial_text = ""
 
-    def _start(self, asked: list[Entry], begun: Entry | None, settings: Settings) -> Reply:
-        turn, thread = Turn(Request(settings, chat=True), asked, begun), self._thread
-        request, prompts = turn.request, self._handle.session.prompts
+    def _changed(self) -> None:
+        """Use idle time to close the turn and open the next."""
+        with contextlib.suppress(LlamaKVError), self._lock:
+            self.warm(self._partial_text)
+
+    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Step:
+        request, prompts = Request(settings, chat=True, feed=feed), self._handle.session.prompts
         request.keeps_window, request.compacts = True, not request.samples
+        thread, entries = turn.thread(), [*turn.asked, *turn.joined(added)]
 
         def build() -> Prompt:
-            turn.rendered, known = self._framed([*asked, begun] if begun else asked)
+            turn.rendered, known = self._framed(entries)
             if request.compacts:
-                opening = self._opening(asked, thread, "", settings)
+                opening = self._opening(entries, thread, "", settings)
                 closed = next_prompt(
                     prompts, turn.rendered, known, thread, settings, "closed", self._memo
                 )
                 header = len(opening.tokens) - common_length(opening.tokens, closed.tokens)
                 return replace(opening.cut(header), marks=opening.marks[:-1])
-            ending: Ending = "reply" if begun is None else "unfinished"
+            ending: Ending = "unfinished" if turn.begun and not added else "reply"
             prompt = next_prompt(
                 prompts, turn.rendered, known, thread, settings, ending, self._memo
             )
             return prompts.checked(prompt, settings)
 
-        self._stop_warming()
-        reply = self._handle.submit(request, build, functools.partial(self._truncate, turn))
-        self._turn, self._partial_text = turn, ""
-        request.feed.outcome.add_done_callback(functools.partial(_warm_up, weakref.ref(self)))
-        return reply
-
-    def _truncate(self, turn: Turn, characters: int) -> None:
         with self._lock:
-            turn.heard = min(characters, len(turn.request.feed.text()))
-            own, later = turn.request.id, self._turn
-            if later is not None and later.begun is not None and own in later.begun.replies:
-                self._handle.worker.cancel(later.request)  # What continues it was not heard either.
-                self._settle()
-
-            def cut(entries: list[Entry]) -> list[Entry]:
-                return [turn.reply() if own in entry.replies else entry for entry in entries]
-
-            self._entries = cut(self._entries)
-            if later is not None:
-                later.asked = cut(later.asked)
-            _warm_up(weakref.ref(self))
+            if turn.request is not None:
+                request.spared = turn.request.spared
+            self._stop_warming()
+            step = self._handle.submit(request, build)
+            turn.before, turn.request, self._partial_text = thread, request, ""
+        return step
 
     def _stop_warming(self) -> None:
         if self._warming is not None:
@@ -307,19 +209,3 @@ class Conversation:
         prompt = self._opening(entries, thread, text, settings)
         fitted = replace(prompt, tokens=prompt.tokens[: prompts.context(settings)])
         return prompts.checked(fitted, replace(settings, max_tokens=0))
-
-
-def checked_entries(messages: Sequence[Message]) -> list[Entry]:
-    if not isinstance(copy := snapshot(messages), list):
-        raise InvalidRequestError(f"Got a {type(messages).__name__}. Pass a list of messages.")
-    if copy:
-        normalize(copy, None)
-    return [Entry(message) for message in copy]
-
-
-def _warm_up(conversation: weakref.ref[Conversation], *_: object) -> None:
-    """Use idle time to close the turn and open the next."""
-    with contextlib.suppress(LlamaKVError):
-        if (chat := conversation()) is not None:
-            with chat._lock:
-                chat.warm(chat._partial_text)

@@ -14,6 +14,7 @@ from llamakv.api import saved
 from llamakv.api.conversation import Conversation
 from llamakv.api.handle import Handle, in_thread
 from llamakv.api.reply import Reply
+from llamakv.api.run import Entry
 from llamakv.api.waiting import result_of
 from llamakv.cache.pool import Pin
 from llamakv.cache.tiers.container import Container
@@ -22,10 +23,9 @@ from llamakv.options import RequestOptions, Settings, check_options
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.chat import Memo
 from llamakv.prompt.documents import INSTRUCTION, Layout, lay_out, room_for_documents
-from llamakv.prompt.messages import Message, snapshot
+from llamakv.prompt.messages import Message, normalize, snapshot
 from llamakv.prompt.thread import Thread
 from llamakv.prompt.window import Window
-from llamakv.worker.request import Request
 
 _KIND = "documents"
 _LONGEST_NAME = 1024
@@ -124,12 +124,14 @@ class Documents:
         if not messages:
             raise InvalidRequestError("The question is empty. Pass some text.")
 
-        def build() -> Prompt:
-            framed = contents.layout.frame(messages, settings.system or "")
-            prompt = prompts.unchecked(framed, settings, "reply", {}, contents.memo)
-            return prompts.checked(_through(contents.window, prompt), settings)
+        def build(added: list[Entry], own: Settings) -> Prompt:
+            framed = contents.layout.frame(messages, own.system or "")
+            known = {n: entry.ids for n, entry in enumerate(added, len(framed)) if entry.ids}
+            whole = normalize([*framed, *(entry.message for entry in added)], None)
+            prompt = prompts.unchecked(whole, own, "reply", known, contents.memo)
+            return prompts.checked(_through(contents.window, prompt), own)
 
-        return self._handle.submit(Request(settings, chat=True), build)
+        return self._handle.reply(settings, build, chat=True)
 
     def conversation(self, **options: Unpack[RequestOptions]) -> Conversation:
         """A chat on top of the set, as it is at each turn. `system` is the instruction."""

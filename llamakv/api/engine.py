@@ -3,23 +3,29 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
-from llamakv.api.conversation import Conversation, checked_entries
+from llamakv.api.conversation import Conversation
 from llamakv.api.documents import Documents
 from llamakv.api.handle import Handle
+from llamakv.api.history import check_no_system, check_one_system, opening
 from llamakv.api.reply import Reply
+from llamakv.api.rows import Rows
+from llamakv.api.run import Entry
 from llamakv.api.waiting import result_of
 from llamakv.config import EngineConfig, EngineOptions, make_config
 from llamakv.errors import InvalidRequestError
 from llamakv.options import CHAT_ONLY, RequestOptions, Scope, Settings, check_options
 from llamakv.progress import LoadMonitor, Progress
-from llamakv.prompt.messages import Message, has_system, snapshot
+from llamakv.prompt.builder import Prompt
+from llamakv.prompt.dialect import ToolSupport
+from llamakv.prompt.messages import Message, normalize, snapshot
+from llamakv.reply_format import ReplyFormat
+from llamakv.results import Parsed
 from llamakv.stats import Health, Stats
 from llamakv.worker.commands import Reset
-from llamakv.worker.request import Request
 from llamakv.worker.worker import Worker
 
 T = TypeVar("T")
@@ -82,7 +88,9 @@ class Engine:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def chat(self, messages: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
+    def chat(
+        self, messages: str | Sequence[Message], **options: Unpack[RequestOptions[Parsed]]
+    ) -> Reply[Parsed]:
         """Answer a user's text, or OpenAI-shaped messages, through the model's chat template."""
         return self._chat(messages, options, self._handle.settings(options))
 
@@ -92,8 +100,8 @@ class Engine:
         *,
         add_bos: bool = True,
         parse_special: bool = True,
-        **options: Unpack[RequestOptions],
-    ) -> Reply:
+        **options: Unpack[RequestOptions[Parsed]],
+    ) -> Reply[Parsed]:
         """Continue text or token ids, with no template. Ids are used exactly as given."""
         if _is_messages(prompt):
             raise InvalidRequestError(
@@ -124,26 +132,34 @@ class Engine:
             return self._chat(given, options, settings)
         return self._complete(given, options, settings, add_bos, parse_special)
 
+    def map(
+        self,
+        inputs: Iterable[str | Sequence[Message]] | AsyncIterable[str | Sequence[Message]],
+        *,
+        ordered: bool = True,
+        **options: Unpack[RequestOptions[Parsed]],
+    ) -> Rows[Parsed]:
+        """`chat` for each input, at priority -1. Unless `ordered`, rows come as they finish."""
+        settings = self._handle.settings({"priority": -1, **check_options(options)})
+        # A second batch waits in the queue, and leaves room there for others.
+        parallel = self._handle.session.loaded.parallel
+        width = parallel + min(parallel, self.config.max_queue // 2)
+        return Rows(
+            inputs, lambda given: self._chat(given, options, settings), width, ordered=ordered
+        )
+
     def conversation(
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
     ) -> Conversation:
         """A chat that keeps its own history. The options apply to each of its turns."""
-        if isinstance(messages, str):
-            raise InvalidRequestError("conversation() takes messages. Pass text as system=.")
-        system, entries = self._handle.settings(options).system, checked_entries(messages)
-        if has_system([entry.message for entry in entries[:1]]):
-            _check_one_system(options)
-        elif system is not None:
-            entries[:0] = checked_entries([{"role": "system", "content": system}])
-        own = {name: value for name, value in check_options(options).items() if name != "system"}
+        entries, own = opening(messages, options, self._handle.settings(options).system)
         return Conversation(self._handle, own, entries=entries)
 
     async def load_conversation(
         self, path: str | os.PathLike[str], **options: Unpack[RequestOptions]
     ) -> Conversation:
         """A saved conversation, with any model. The options override those that were saved."""
-        if options.get("system") is not None:
-            raise InvalidRequestError("A conversation keeps its system text. Edit chat.messages.")
+        check_no_system(options)
         return await Conversation._load(self._handle, path, check_options(options))
 
     async def documents(
@@ -157,11 +173,21 @@ class Engine:
         return await Documents._open(self._handle, path, create, check_options(options))
 
     async def tokenize(
-        self, text: str, *, add_bos: bool = True, parse_special: bool = True
+        self,
+        text: str | Sequence[Message],
+        *,
+        add_bos: bool = True,
+        parse_special: bool = True,
+        **options: Unpack[RequestOptions],
     ) -> list[int]:
-        """The ids that `complete` would use for this text."""
-        if not isinstance(text, str):
-            raise InvalidRequestError(f"tokenize takes a string, not {type(text).__name__}.")
+        """The ids that `complete` would use for this text, or `chat` for these messages."""
+        if _is_messages(text):
+            # With a policy, a prompt that is too long is still tokenized.
+            settings = replace(self._handle.settings(options), overflow=lambda view: ())
+            build = functools.partial(self._handle.session.prompts.chat, snapshot(text), settings)
+            return (await self._handle.aside(build)).tokens
+        if not isinstance(text, str) or options:
+            raise InvalidRequestError("tokenize takes a string alone, or messages and options.")
         encode = self._handle.session.prompts.tokenizer.encode
         job = functools.partial(encode, text, add_bos=add_bos, parse_special=parse_special)
         return await self._handle.aside(job)
@@ -187,6 +213,16 @@ class Engine:
         _check_plain_function("The function given to run()", function)
         return await self._handle.on_worker(lambda: function(*arguments))
 
+    @property
+    def reply_format(self) -> ReplyFormat:
+        """How the model lays out reasoning and calls, as derived from its template or as given."""
+        return self._handle.session.prompts.reply_format
+
+    @property
+    def tool_support(self) -> ToolSupport:
+        """`generic` if the template knows no tools, and llamakv describes them to the model."""
+        return self._handle.session.prompts.tool_support
+
     def stats(self) -> Stats:
         """Totals, and the requests that are queued or running. Also works after closing."""
         if not self._worker.ready.done() or self._worker.ready.exception() is not None:
@@ -200,10 +236,15 @@ class Engine:
         self, prompt: str | Sequence[Message], options: RequestOptions, settings: Settings
     ) -> Reply:
         messages = snapshot(prompt)
-        if has_system(messages):
-            _check_one_system(options)
-        build = functools.partial(self._worker.session.prompts.chat, messages, settings)
-        return self._handle.submit(Request(settings, chat=True), build)
+        check_one_system(messages, options)
+        prompts = self._worker.session.prompts
+
+        def build(added: list[Entry], own: Settings) -> Prompt:
+            if not added:
+                return prompts.chat(messages, own)
+            return prompts.chat([*normalize(messages, None), *(e.message for e in added)], own)
+
+        return self._handle.reply(settings, build, chat=True)
 
     def _complete(
         self,
@@ -219,20 +260,14 @@ class Engine:
                     f"{name} needs the chat template, which text and token ids do not go through. "
                     "Use chat(), or give prefill() a list of messages."
                 )
-        build = functools.partial(
-            self._worker.session.prompts.text,
+        given, text = (
             prompt if isinstance(prompt, str) else _ids(prompt),
-            settings,
-            add_bos=add_bos,
-            parse_special=parse_special,
+            self._worker.session.prompts.text,
         )
-        return self._handle.submit(Request(settings, chat=False), build)
-
-
-def _check_one_system(options: RequestOptions) -> None:
-    if options.get("system") is not None:
-        raise InvalidRequestError(
-            "The messages start with a system message, and system= gives another. Pass one."
+        return self._handle.reply(
+            replace(settings, tools=(), tool_choice="auto"),
+            lambda _, own: text(given, own, add_bos=add_bos, parse_special=parse_special),
+            chat=False,
         )
 
 

@@ -3,15 +3,18 @@
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from llamakv.api.reply import Reply
+from llamakv.api.run import Entry, Run
 from llamakv.api.waiting import result_of
 from llamakv.errors import InvalidRequestError
-from llamakv.options import Settings, check_options
+from llamakv.options import Settings, check_options, combine
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.messages import snapshot
 from llamakv.worker.commands import Call
+from llamakv.worker.feed import Feed
 from llamakv.worker.request import Request
 from llamakv.worker.worker import Worker
 
@@ -33,15 +36,13 @@ class Handle:
     @property
     def session(self) -> "Session":
         """Raises unless the engine is open."""
-        if not self.worker.health.ok:
-            raise self.worker.refusal()
+        self.check()
         return self.worker.session
 
     @property
     def intake(self) -> "Intake":
         """Raises unless the engine is open."""
-        if not self.worker.health.ok:
-            raise self.worker.refusal()
+        self.check()
         return self.worker.intake
 
     def settings(
@@ -49,27 +50,25 @@ class Handle:
     ) -> Settings:
         """A request's options, over those of its conversation or documents, over the engine's."""
         layers = [self.session.defaults, owner or {}, check_options(options)]
-        merged: dict[str, Any] = {}
-        kwargs: dict[str, Any] = {}
-        for layer in layers:
-            merged |= layer
-            kwargs |= layer.get("chat_template_kwargs", {})
-        if owner is not None and merged.get("cache_salt") != {**layers[0], **owner}.get(
-            "cache_salt"
-        ):
-            raise InvalidRequestError(
-                "A conversation or a document set keeps its cache_salt. Pass it when making one."
-            )
-        return Settings(**{**merged, "chat_template_kwargs": snapshot(kwargs)})
+        return layered(*layers, owned=owner is not None)
 
-    def submit(
-        self,
-        request: Request,
-        build: Callable[[], Prompt],
-        on_truncate: Callable[[int], None] | None = None,
-    ) -> Reply:
+    def check(self) -> None:
+        if not self.worker.health.ok:
+            raise self.worker.refusal()
+
+    def submit(self, request: Request, build: Callable[[], Prompt]) -> "LocalStep":
         self.intake.submit(request, build)
-        return Reply(request, self.worker, self, on_truncate)
+        return LocalStep(request, self.worker)
+
+    def reply(
+        self, settings: Settings, build: Callable[[list[Entry], Settings], Prompt], *, chat: bool
+    ) -> Reply[Any]:
+        """`build` gets the messages that earlier steps have added."""
+
+        def begin(added: list[Entry], own: Settings, feed: Feed) -> LocalStep:
+            return self.submit(Request(own, chat=chat, feed=feed), lambda: build(added, own))
+
+        return Reply(Run(settings, begin, self.check))
 
     async def aside(self, function: Callable[[], T]) -> T:
         """Run a function that needs the vocabulary."""
@@ -77,6 +76,42 @@ class Handle:
 
     async def on_worker(self, function: Callable[[], T]) -> T:
         return await _call(self.intake.control, function)
+
+
+@dataclass(frozen=True, slots=True)
+class LocalStep:
+    """Implements `llamakv.api.run.Step`."""
+
+    request: Request
+    worker: Worker
+
+    @property
+    def feed(self) -> Feed:
+        return self.request.feed
+
+    @property
+    def sampled(self) -> list[int]:
+        return self.request.sampled
+
+    @property
+    def continued(self) -> list[int]:
+        return [] if self.request.prompt is None else self.request.prompt.continued
+
+    def cancel(self) -> None:
+        self.worker.cancel(self.request)
+
+    def resume(self) -> None:
+        self.worker.resume(self.request)
+
+
+def layered(*layers: Mapping[str, Any], owned: bool) -> Settings:
+    """The engine's options, any owner's, and a request's."""
+    settings = combine(*layers)
+    if owned and settings.cache_salt != {**layers[0], **layers[1]}.get("cache_salt"):
+        raise InvalidRequestError(
+            "A conversation or a document set keeps its cache_salt. Pass it when making one."
+        )
+    return replace(settings, chat_template_kwargs=snapshot(settings.chat_template_kwargs))
 
 
 async def in_thread(function: Callable[[], T], undo: Callable[[T], None] = lambda _: None) -> T:

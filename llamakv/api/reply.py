@@ -2,58 +2,47 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from numbers import Integral
 from typing import Any, Generic, Self, TypeVar
 
+from llamakv.api.run import Run
 from llamakv.api.waiting import raise_if_cancelled, result_of, wait
 from llamakv.errors import InvalidRequestError
-from llamakv.events import Event, Sentence, Text
+from llamakv.events import Done, Event, Partial, Sentence, Text, ToolCall, ToolResult
+from llamakv.output.partial import Partials
 from llamakv.output.sentences import Sentences
-from llamakv.output.spoken import SpokenSentences
-from llamakv.results import Result
-from llamakv.worker.request import Request
-from llamakv.worker.worker import Worker
+from llamakv.results import Parsed, Result
 
 T = TypeVar("T")
 
 
-class Reply:
+class Reply(Generic[Parsed]):
     """A request that is queued, running or done.
 
     Await it for the whole `Result`, or iterate it for text. It is cancelled by `cancel()`, by
     leaving `async with reply`, by cancelling a task that waits on it, and by dropping it.
     """
 
-    def __init__(
-        self,
-        request: Request,
-        worker: Worker,
-        owner: object,
-        on_truncate: Callable[[int], None] | None = None,
-    ) -> None:
-        self._on_truncate = on_truncate
-        self._request, self._feed, self._worker = request, request.feed, worker
-        # An engine that is dropped closes, so an unfinished request holds on to it.
-        held = [owner]
-        self._feed.outcome.add_done_callback(lambda _: held.clear())
+    def __init__(self, run: Run, on_truncate: Callable[[int], None] | None = None) -> None:
+        self._run, self._feed, self._on_truncate = run, run.feed, on_truncate
 
     @property
     def id(self) -> str:
-        return self._request.id
+        return self._feed.id
 
     @property
     def token_ids(self) -> list[int]:
         """The tokens sampled so far."""
-        return self._request.sampled
+        return [token for step in self._run.steps[:] for token in step.sampled]
 
     @property
     def token_count(self) -> int:
-        return self._request.stats().completion_tokens
+        return len(self.token_ids)
 
     def cancel(self) -> None:
-        """Stop, from any thread. The result then holds what was generated."""
-        self._worker.cancel(self._request)
+        """Stop, with any tools that run, from any thread. The result holds what was generated."""
+        self._run.cancel()
 
     def truncate(self, characters: int) -> None:
         """Cancel, and leave only the first characters of the text in the conversation's history.
@@ -66,7 +55,7 @@ class Reply:
         if self._on_truncate is not None:
             self._on_truncate(int(characters))
 
-    async def result(self) -> Result:
+    async def result(self) -> Result[Parsed]:
         """The whole result, however much has been iterated."""
         reader = object()
         self._move(reader, math.inf)
@@ -75,7 +64,7 @@ class Reply:
         except BaseException:
             self.cancel()
             raise
-        if not self._request.cancel_requested:
+        if not self._run.cancel_requested:
             self._feed.deliver(len(result.text))
         return result
 
@@ -84,20 +73,30 @@ class Reply:
     ) -> AsyncIterator[Sentence]:
         """Each sentence as soon as it is complete, and nothing more after a cancel.
 
-        Reasoning and tool calls are left out.
         `first_clause` lets the first one end at a comma, so that speech can start sooner.
         """
         return _Sentences(self, Sentences(str(language), first_clause=first_clause))
 
     def events(self) -> AsyncIterator[Event]:
-        """Every event from the beginning: `Text` with its token ids, and `Done` last."""
-        return _View(self, lambda event: event)
+        """Every event from the beginning, and `Done` last."""
+        if self._run.settings.schema is None:
+            return _View(self, lambda event: (event,))
+        return _View(self, _WithPartials())
+
+    def partials(self) -> AsyncIterator[Any]:
+        """For `schema`, the plain JSON value each time that it has grown."""
+        if self._run.settings.schema is None:
+            raise InvalidRequestError("partials() needs typed output. Pass schema=.")
+        select = _WithPartials()
+        return _View(self, lambda event: [e.value for e in select(event) if isinstance(e, Partial)])
 
     def __aiter__(self) -> AsyncIterator[str]:
         """The text from the beginning, in pieces of whole characters."""
-        return _View(self, lambda event: event.text or None if isinstance(event, Text) else None)
+        return _View(
+            self, lambda event: (event.text,) if isinstance(event, Text) and event.text else ()
+        )
 
-    def __await__(self) -> Generator[Any, None, Result]:
+    def __await__(self) -> Generator[Any, None, Result[Parsed]]:
         return self.result().__await__()
 
     async def __aenter__(self) -> Self:
@@ -113,7 +112,7 @@ class Reply:
         self.cancel()
 
     def __del__(self) -> None:
-        if self._request.samples:  # A prefill is of use even if nobody waits for it.
+        if self._run.settings.max_tokens != 0:  # A prefill is of use even if nobody waits for it.
             self.cancel()
 
     def __repr__(self) -> str:
@@ -125,16 +124,17 @@ class Reply:
             self._feed.cursors.pop(reader, None)
         else:
             self._feed.cursors[reader] = position
-        if self._feed.may_resume():
-            self._worker.resume(self._request)
+        if (step := self._run.steps[-1]).feed.may_resume():
+            step.resume()
 
 
 class _View(Generic[T]):
     """A reader of a reply's events. Not a generator, so that it needs no closing."""
 
-    def __init__(self, reply: Reply, select: Callable[[Event], T | None]) -> None:
+    def __init__(self, reply: Reply[Any], select: Callable[[Event], Sequence[T]]) -> None:
         self._reply, self._select = reply, select
         self._position = self._characters = 0
+        self._ready: deque[T] = deque()
         self._reader = object()
         reply._move(self._reader, 0)
         reply._feed.deliver(0)
@@ -144,72 +144,74 @@ class _View(Generic[T]):
 
     async def __anext__(self) -> T:
         try:
-            item = await self._next()
+            await raise_if_cancelled()
+            while not (self._ready or self._is_over()) and await self._read():
+                pass
         except BaseException:
             self._reply.cancel()
             raise
-        if item is None:
+        if not self._ready or self._is_over():
             raise StopAsyncIteration
-        self._reply._feed.deliver(self._characters)
-        return item
+        self._reply._feed.deliver(self._heard(self._ready[0]))
+        return self._ready.popleft()
 
-    async def _next(self) -> T | None:
+    def _is_over(self) -> bool:
+        return False
+
+    def _heard(self, item: T) -> int:
+        """How much of the text the reader has, with this item."""
+        return self._characters
+
+    async def _read(self) -> bool:
+        """Take the next event. False at the end."""
         feed = self._reply._feed
-        await raise_if_cancelled()
         while True:
             ended = feed.outcome.done()
             if self._position < len(feed.events):
-                item = self._select(event := feed.events[self._position])
+                self._ready += self._select(event := feed.events[self._position])
                 self._characters += len(event.text) if isinstance(event, Text) else 0
                 self._position += 1
                 self._reply._move(self._reader, self._position)
-                if item is not None:
-                    return item
-            elif ended:
+                return True
+            if ended:
                 feed.outcome.result()
-                return None
-            else:
-                await wait(lambda wake: feed.call_when_past(self._position, wake))
+                return False
+            await wait(lambda wake: feed.call_when_past(self._position, wake))
 
     def __del__(self) -> None:
         self._reply._move(self._reader, None)
 
 
-class _Sentences:
-    def __init__(self, reply: Reply, splitter: Sentences) -> None:
-        self._reply, self._splitter = reply, splitter
-        self._events: _View[Event] = _View(reply, lambda event: event)
-        self._ready: deque[Sentence] = deque()
-        self._spoken: SpokenSentences | None = None
+class _Sentences(_View[Sentence]):
+    def __init__(self, reply: Reply[Any], splitter: Sentences) -> None:
+        def split(event: Event) -> list[Sentence]:
+            if isinstance(event, Text):
+                return splitter.push(event.text)
+            # "Let me look that up." is spoken while the tool runs.
+            return splitter.flush() if isinstance(event, ToolCall | Done) else []
 
-    def __aiter__(self) -> Self:
-        return self
+        super().__init__(reply, split)
 
-    async def __anext__(self) -> Sentence:
-        try:
-            await raise_if_cancelled()
-            while not (self._ready or self._cancelled()) and (event := await self._events._next()):
-                self._ready += self._split(event)
-        except BaseException:
-            self._reply.cancel()
-            raise
-        if not self._ready or self._cancelled():
-            if not self._cancelled():  # Markup after the last sentence stays in the history.
-                self._reply._feed.deliver(self._events._characters)
-            raise StopAsyncIteration
-        self._reply._feed.deliver(self._ready[0].end)
-        return self._ready.popleft()
-
-    def _split(self, event: Event) -> list[Sentence]:
-        if self._spoken is None:
-            if not isinstance(event, Text):
-                return []
-            generation = self._reply._request.generation
-            hidden = generation.hidden_markers()
-            self._spoken = SpokenSentences(self._splitter, generation.opener, hidden)
-        return self._spoken.push(event)
-
-    def _cancelled(self) -> bool:
-        if cancelled := self._reply._request.cancelled:
+    def _is_over(self) -> bool:
+        if cancelled := self._reply._run.cancelled:
             self._reply.cancel()  # So that it stays so, when a cancel_event is cleared.
         return cancelled
+
+    def _heard(self, item: Sentence) -> int:
+        return item.end
+
+
+class _WithPartials:
+    """Adds `Partial` events. The reader parses them, so that the worker need not."""
+
+    def __init__(self) -> None:
+        self._partials = Partials()
+
+    def __call__(self, event: Event) -> list[Event]:
+        if isinstance(event, ToolResult):
+            self._partials = Partials()
+        elif isinstance(event, Text) and (partial := self._partials.push(event.text)):
+            return [event, partial]
+        elif isinstance(event, Done) and (partial := self._partials.push("", last=True)):
+            return [partial, event]
+        return [event]

@@ -27,7 +27,7 @@ _logger = logging.getLogger("llamakv")
 
 PathName = str | os.PathLike[str]
 
-_NOT_SAVED = ("logits_processor", "cancel_event", "overflow")
+_NOT_SAVED = ("logits_processor", "cancel_event", "overflow", "tools", "schema")
 
 
 def checked_path(path: PathName) -> Path:
@@ -63,9 +63,14 @@ async def prefill(
     if source is not None and (tier := await _tier(handle, source, settings)) is not None:
         request.source = link = tiers.link(tier)
         request.feed.outcome.add_done_callback(lambda _: link.close(0))
-    await handle.submit(
+    step = handle.submit(
         request, functools.partial(handle.session.prompts.checked, prompt, settings)
     )
+    try:
+        await result_of(request.feed.outcome)
+    except BaseException:
+        step.cancel()
+        raise
     return request
 
 
@@ -120,8 +125,17 @@ def common_fields(
     policy: Any = options.get("overflow")
     name = type(policy).__name__
     built_in = BUILT_IN.get(name) is type(policy)
+    kept = {key: value for key, value in options.items() if key not in _NOT_SAVED}
+    if (tools := options.get("tools")) and not any(tool.call for tool in tools):
+        kept["tools"] = [tool.description for tool in tools]
+    if (schema := options.get("schema")) is not None and schema.adapter is None:
+        kept["schema"] = schema.json
+    left_out = [key for key in ("tools", "schema") if options.get(key) and key not in kept]
+    if "tools" in left_out:
+        kept.pop("tool_choice", None)
     return {
-        "options": {key: value for key, value in options.items() if key not in _NOT_SAVED},
+        "options": kept,
+        "left_out": left_out,
         "overflow": [name, dataclasses.asdict(policy)] if built_in else None,
         "own_policy": policy is not None and not built_in,
         "date": now.isoformat(),
@@ -150,6 +164,9 @@ def merged_options(
     """A file's options, brought within what this engine holds, under those given now."""
     if file.manifest.get("own_policy") and "overflow" not in given:
         _logger.warning("%s was saved with a policy of your own. Pass overflow= again.", file.path)
+    for name in ("tools", "schema"):
+        if name in (file.manifest.get("left_out") or ()) and name not in given:
+            _logger.warning("%s was saved without its code. Pass %s= again.", file.path, name)
     limit = handle.session.prompts.limit
     return {
         **kept,

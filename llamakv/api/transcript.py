@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from llamakv.api import saved
-from llamakv.api.turn import Entry
+from llamakv.api.run import Entry
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.messages import normalize
 from llamakv.prompt.thread import Thread

@@ -3,58 +3,59 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from llamakv.api.run import Entry, Run
 from llamakv.prompt.thread import Thread
 from llamakv.worker.request import Request
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A message of the history. It is never changed in place, so forks and threads can share it."""
-
-    message: dict[str, Any]
-    ids: list[int] | None = None
-    """The tokens that a reply was sampled in."""
-    replies: tuple[str, ...] = ()
-    """The ids of the replies that wrote it: more than one after a `resume`."""
-
-
 @dataclass(eq=False)
 class Turn:
-    request: Request
     asked: list[Entry]
     """The history up to the reply."""
-    begun: Entry | None = None
+    begun: Entry | None
     """The unfinished reply that this one continues."""
+    before: Thread | None
+    """The drops before its latest step."""
+    run: Run = field(init=False)
+    request: Request | None = None
+    """Its latest step, on a local engine."""
     rendered: list[dict[str, Any]] = field(default_factory=list)
     """The messages as the template got them."""
     heard: int | None = None
 
     @property
     def running(self) -> bool:
-        return not (self.request.feed.outcome.done() or self.request.cancelled)
+        return not (self.run.feed.outcome.done() or self.run.cancelled)
 
     @property
     def failed(self) -> bool:
-        outcome = self.request.feed.outcome
+        outcome = self.run.feed.outcome
         return outcome.done() and outcome.exception() is not None
 
     def entries(self) -> list[Entry]:
-        return [*self.asked, self.reply()] if self.request.samples else self.asked
+        return self.asked if self.run.settings.max_tokens == 0 else [*self.asked, *self.added()]
 
-    def reply(self) -> Entry:
-        request, feed = self.request, self.request.feed
-        cut = feed.delivered if self.heard is None and request.cancel_requested else self.heard
-        begun = self.begun or Entry({"role": "assistant", "content": ""})
-        content = (begun.message.get("content") or "") + feed.text()[:cut]
-        ids = [*([] if request.prompt is None else request.prompt.continued), *request.sampled]
-        return Entry(
-            {**begun.message, "content": content}, ids or begun.ids, (*begun.replies, request.id)
-        )
+    def added(self) -> list[Entry]:
+        run = self.run
+        cut = run.feed.delivered if self.heard is None and run.cancel_requested else self.heard
+        return self.joined(run.entries(cut))
 
-    def thread(self, before: Thread | None) -> Thread | None:
+    def joined(self, new: list[Entry]) -> list[Entry]:
+        """The new messages, of which the first goes on from the one that was begun."""
+        if (begun := self.begun) is None or not new:
+            return new if begun is None else [begun]
+        first, *rest = new
+        texts = {
+            key: (begun.message.get(key) or "") + first.message[key]
+            for key in first.message.keys() & {"content", "reasoning_content"}
+        }
+        message = {**begun.message, **first.message, **texts}
+        return [Entry(message, first.ids or begun.ids, begun.replies + first.replies), *rest]
+
+    def thread(self) -> Thread | None:
         request = self.request
-        if request.prompt is None:
-            return before
+        if request is None or request.prompt is None:
+            return self.before
         if request.window is None:
             return None
         return Thread(self.rendered, request.marks(), request.window, request.prompt.head)

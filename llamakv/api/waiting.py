@@ -17,14 +17,15 @@ import anyio.lowlevel
 T = TypeVar("T")
 Subscribe = Callable[[Callable[[], None]], None]
 
-_blocking = contextvars.ContextVar("llamakv_blocking", default=False)
+blocking = contextvars.ContextVar("llamakv_blocking", default=False)
+"""True inside a call of the blocking API."""
 
 
 async def wait(subscribe: Subscribe, *, shield: bool = False) -> None:
     """Hand `subscribe` a function that any thread may call, and return once one has."""
     if threading.current_thread().name == "llamakv-worker":
         raise RuntimeError("Code that runs on an engine's worker cannot wait for an engine.")
-    if _blocking.get():
+    if blocking.get():
         called = threading.Event()
         subscribe(called.set)
         while not called.wait(0.2):  # On Windows, Ctrl-C does not end an endless wait.
@@ -44,7 +45,7 @@ async def wait(subscribe: Subscribe, *, shield: bool = False) -> None:
 
 
 async def raise_if_cancelled() -> None:
-    if not _blocking.get():
+    if not blocking.get():
         await anyio.lowlevel.checkpoint_if_cancelled()
 
 
@@ -56,13 +57,13 @@ async def result_of(future: Future[T], *, shield: bool = False) -> T:
 
 def block(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run one of this package's coroutines to its end on the calling thread."""
-    token = _blocking.set(True)
+    token = blocking.set(True)
     try:
         coroutine.send(None)
     except StopIteration as stop:
         result: T = stop.value
         return result
     finally:
-        _blocking.reset(token)
+        blocking.reset(token)
     coroutine.close()
     raise RuntimeError("A coroutine awaited something other than llamakv.api.waiting.wait.")

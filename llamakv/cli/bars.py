@@ -4,10 +4,14 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from llamakv.cli import streams
 from llamakv.progress import Progress
 from llamakv.stats import Stats
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
 
 _LABELS = {"download": "Downloading", "convert": "Converting", "load": "Loading"}
 
@@ -45,25 +49,29 @@ def progress_bars() -> Iterator[Callable[[Progress], None] | None]:
         yield draw
 
 
+def counting_bar(label: str, unit: str) -> "Bar":
+    from rich import progress as rich
+    from rich.console import Console
+
+    return rich.Progress(
+        rich.TextColumn(label),
+        rich.BarColumn(),
+        rich.MofNCompleteColumn(),
+        rich.TextColumn(unit),
+        rich.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+
+
 @contextlib.contextmanager
 def reading_bar(stats: Callable[[], Stats]) -> Iterator[None]:
     """Show, on a terminal, how far the engine has read its one prompt."""
     if not streams.can_draw(sys.stderr):
         yield
         return
-    from rich import progress as rich
-    from rich.console import Console
-
-    bar = rich.Progress(
-        rich.TextColumn("Reading"),
-        rich.BarColumn(),
-        rich.MofNCompleteColumn(),
-        rich.TextColumn("tokens"),
-        rich.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    )
+    bar = counting_bar("Reading", "tokens")
     task, done = bar.add_task("", total=None), threading.Event()
 
     def follow() -> None:

@@ -14,6 +14,7 @@ from llamakv.cli.bars import progress_bars, reading_bar
 from llamakv.cli.chat import converse
 from llamakv.cli.decoding import decode
 from llamakv.cli.documents import read_documents
+from llamakv.cli.each import Journal, answer_each, read_rows
 from llamakv.cli.flags import make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
 from llamakv.cli.summary import why_cut_off
@@ -45,6 +46,13 @@ Docs = Annotated[
         consume_multiple=True,
         negative=(),
         json_list=False,
+    ),
+]
+Each = Annotated[
+    Path | None,
+    Parameter(
+        help="Answer each line of this file, or each value of a .jsonl file, after PROMPT. Prints "
+        "a line of JSON for each. After an interruption, the same command resumes."
     ),
 ]
 Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]
@@ -80,15 +88,23 @@ def ask(
     /,
     *,
     docs: Docs = None,
+    each: Each = None,
     verbose: Verbose = False,
     **flags: Any,
 ) -> int:
     """Answer one prompt, with any text that is piped in. Only the answer goes to stdout."""
     show_log(verbose)
     config = make_engine_config(flags)
-    piped = "" if sys.stdin.isatty() else stdin.read_all().rstrip().lstrip("\n")
     if not prompt.isprintable():  # It may be a file's bytes: "$(cat question.txt)".
         prompt = decode(os.fsencode(prompt), "PROMPT")
+    if each is not None:
+        if docs:
+            raise UsageError("--each and --docs do not go together. Pass one.")
+        rows = read_rows(each, prompt)
+        with _open(model, config) as engine:
+            command = [model, each.resolve(), flags, repr(config.defaults)]
+            return answer_each(engine, rows, Journal(command))
+    piped = "" if sys.stdin.isatty() else stdin.read_all().rstrip().lstrip("\n")
     message = "\n\n".join(part for part in (piped, prompt) if part.strip())
     if not message and docs:
         raise UsageError("The prompt is empty. Put it before --docs, which takes all that follows.")

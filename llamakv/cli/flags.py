@@ -27,6 +27,13 @@ _NO_FLAG = {
     "cancel_event",
     "overflow",
     "cache_store",
+    # No command runs a tool, or takes an assistant's message.
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "max_steps",
+    "tool_timeout",
+    "continue_final_message",
     # Other users could read it in the list of processes. There is LLAMAKV_CACHE_SECRET.
     "cache_secret",
     # The request flags are the defaults.
@@ -45,7 +52,7 @@ _TYPES = {
         | {name: field.annotation for name, field in EngineConfig.model_fields.items()}
     ).items()
     if name not in _NO_FLAG
-}
+} | dict.fromkeys(("schema", "reply_format"), Mapping[str, Any])
 
 
 def with_option_flags(command: Command) -> Command:
@@ -131,13 +138,16 @@ def _value(name: str, given: Any) -> Any:
         return _template(given)
     if tuple in kinds:
         return given.split(",")
+    if name == "grammar" and os.path.isfile(given):  # noqa: PTH113
+        return decode(Path(given).read_bytes(), given)
     if Mapping in kinds:
         try:
-            return json.loads(given)
+            inline = given.lstrip().startswith("{") or not os.path.exists(given)  # noqa: PTH110
+            return json.loads(given if inline else decode(Path(given).read_bytes(), given))
         except (ValueError, RecursionError) as error:
             raise UsageError(
                 f"--{name.replace('_', '-')} is not JSON: {error}. "
-                """Write an object, such as '{"key": 1}'."""
+                """Write an object, such as '{"key": 1}', or name a file that holds one."""
             ) from None
     return given
 

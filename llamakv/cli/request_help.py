@@ -3,6 +3,11 @@
 REQUEST_HELP = {
     "system": "The system message.",
     "thinking": "Whether a reasoning model thinks first. Default: as its template decides.",
+    "thinking_budget": "The most tokens of reasoning.",
+    "schema": "A JSON Schema that the answer must fit, or a file that holds one.",
+    "regex": "A regular expression that the whole answer must match.",
+    "choices": "An answer that is allowed. Repeat the flag for each.",
+    "grammar": "A Lark or GBNF grammar that the answer must follow, or a file that holds one.",
     "chat_template_kwargs": "Variables for the chat template.",
     "max_tokens": "The most tokens in a reply. Default: the room left in the context.",
     "temperature": "Randomness. 0 always takes the likeliest token. Default: the model's, or 0.7.",

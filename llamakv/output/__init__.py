@@ -1,1 +1,1 @@
-"""Tokens to text: whole characters, stop strings and outer whitespace."""
+"""Tokens to events: whole characters, reasoning, calls, stops; and the grammars that bind them."""

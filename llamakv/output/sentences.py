@@ -35,12 +35,6 @@ class Sentences:
         """What is left at the end, finished or not."""
         return self._release(len(self._tail))
 
-    def skip(self, characters: int) -> list[Sentence]:
-        """Pass over text that is not to be spoken. It ends the sentence before it."""
-        found = self.flush()
-        self._offset += characters
-        return found
-
     def _release(self, end: int) -> list[Sentence]:
         text, rest = self._tail[:end].rstrip(), self._tail[end:].lstrip()
         start, self._offset = self._offset, self._offset + len(self._tail) - len(rest)

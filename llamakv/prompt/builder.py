@@ -8,13 +8,16 @@ from typing import Any, Self
 
 from llamakv.errors import ContextOverflowError, InvalidRequestError
 from llamakv.options import Settings
+from llamakv.output.parser import Section
 from llamakv.prompt.chat import ChatEncoder, Ending, Mark, Memo
+from llamakv.prompt.dialect import ToolSupport
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.messages import Message, normalize
 from llamakv.prompt.replies import RecentReplies, Remember
 from llamakv.prompt.template import ChatTemplate
 from llamakv.prompt.tokenizer import Tokenizer
 from llamakv.prompt.window import Window
+from llamakv.reply_format import ReplyFormat
 from llamakv.vocabulary import Vocabulary
 
 _logger = logging.getLogger("llamakv")
@@ -36,6 +39,8 @@ class Prompt:
     """Its last tokens, if they are the start of the reply."""
     head: str = ""
     """A digest of what comes before the first user's text, which options can change."""
+    section: Section = "start"
+    """Where the reply begins: a template may have opened its reasoning."""
 
     @property
     def private(self) -> bytes:
@@ -64,6 +69,7 @@ class PromptBuilder:
         advice: str,
         *,
         checkpoints: bool = False,
+        reply_format: ReplyFormat | None = None,
     ) -> None:
         self.tokenizer = Tokenizer(vocabulary)
         self.replies = RecentReplies()
@@ -75,17 +81,28 @@ class PromptBuilder:
         )
         if template:
             try:
-                self._chat = ChatEncoder(self.tokenizer, ChatTemplate(template), self.replies)
+                self._chat = ChatEncoder(
+                    self.tokenizer, ChatTemplate(template), self.replies, reply_format
+                )
             except InvalidRequestError as error:  # The model is still good for complete().
                 self._no_chat = str(error)
                 _logger.warning("%s", error)
+        dialect = self._chat and self._chat.dialect
+        self.reply_format = dialect.format if dialect else ReplyFormat()
+        self.tool_support: ToolSupport = dialect.tool_support if dialect else "unsupported"
 
     def chat(self, prompt: str | Sequence[Message], settings: Settings) -> Prompt:
         messages = normalize(prompt, settings.system)
         # A prefill of a system text, or of finished turns, goes on with a user's message.
         replies = settings.max_tokens != 0 or messages[-1]["role"] in ("user", "tool")
-        unchecked = self.unchecked(messages, settings, "reply" if replies else "closed")
-        return self.checked(unchecked, settings)
+        ending: Ending = "reply" if replies else "closed"
+        if settings.continue_final_message:
+            if messages[-1]["role"] != "assistant" or len(messages) < 2:
+                raise InvalidRequestError(
+                    "continue_final_message needs an assistant's message last, after another one."
+                )
+            ending = "unfinished"
+        return self.checked(self.unchecked(messages, settings, ending), settings)
 
     def unchecked(
         self,
@@ -114,7 +131,16 @@ class PromptBuilder:
             stops = self._chat.partings(messages, settings, ending, known, tokens, memo)
         first = next((start for role, start in marks if role == "user"), -1)
         head = hashlib.sha256(repr(tokens[:first]).encode()).hexdigest() if first >= 0 else ""
-        return Prompt(tokens, rendered.remember, stops, marks, None, rendered.continued, head)
+        return Prompt(
+            tokens,
+            rendered.remember,
+            stops,
+            marks,
+            None,
+            rendered.continued,
+            head,
+            rendered.section,
+        )
 
     def text(
         self, prompt: str | Iterable[int], settings: Settings, *, add_bos: bool, parse_special: bool

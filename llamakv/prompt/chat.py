@@ -9,11 +9,14 @@ from typing import Any, Literal
 from llamakv.cache.tree import common_length
 from llamakv.errors import InvalidRequestError
 from llamakv.options import Settings
+from llamakv.output.parser import Section
+from llamakv.prompt.dialect import Dialect
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.replies import RecentReplies, Remember, chain
-from llamakv.prompt.sampled import Sampled, align
+from llamakv.prompt.sampled import Sampled, align, respell
 from llamakv.prompt.template import ChatTemplate
 from llamakv.prompt.tokenizer import Tokenizer
+from llamakv.reply_format import ReplyFormat
 
 Ending = Literal["reply", "closed", "unfinished"]
 """Whether a prompt opens a reply, ends after its last message, or ends inside it."""
@@ -34,19 +37,33 @@ class Rendered:
     text: str
     roles: list[str]
     sampled: dict[int, Sampled]
+    rewritten: dict[int, list[int]]
+    """The ids of replies of which the template writes more than the content."""
     remember: Remember | None
     continued: list[int]
     """The start of the reply, if it goes on from an unfinished one."""
+    section: Section
+    """Where that leaves the reply."""
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, replies: RecentReplies):
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        replies: RecentReplies,
+        form: ReplyFormat | None,
+    ) -> None:
         self._tokenizer, self._template, self._replies = tokenizer, template, replies
         vocabulary = tokenizer.vocabulary
-        self._constants = {
+        constants = {
             name: "" if token is None else vocabulary.piece(token).decode(errors="replace")
             for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
         }
+        ends = [vocabulary.piece(t).decode(errors="replace") for t in vocabulary.end_of_generation]
+        self.dialect = Dialect(
+            template, constants, vocabulary.specials, [*filter(None, ends)], form
+        )
 
     def render(
         self,
@@ -55,18 +72,22 @@ class ChatEncoder:
         ending: Ending,
         known: Mapping[int, list[int]] | None = None,
     ) -> Rendered:
-        continued: list[int] = []
+        begun = None
         if ending == "unfinished" and messages[-1]["role"] == "assistant":
-            *messages, last = messages
-            ending, continued = "reply", self._start_of(last, (known or {}).get(len(messages), []))
+            *messages, begun = messages
+            ending = "reply"
+        if settings.tools:
+            self.dialect.check_tools()
+        tools = self._tokenizer.markers.escape([tool.description for tool in settings.tools])
         escaped = [self._escape(message) for message in messages]
         if ending == "unfinished":
             escaped[-1]["content"] = escaped[-1]["content"].rstrip() + _END
         variables = {"add_generation_prompt": ending == "reply", **self._variables(settings)}
-        text = self._template.render({**variables, "messages": escaped})
-        sampled, remember = self._recall(messages, settings, known)
+        text = self.dialect.render(escaped, tools, variables)
+        sampled, rewritten, remember = self._recall(messages, settings, known)
         roles = [message["role"] for message in messages]
-        choices: list[Collection[int]] = [sampled]
+        around = {m for n in rewritten for m in (n - 1, n + 1)}
+        choices: list[Collection[int]] = [around | sampled.keys()]
         if known is not None or settings.overflow is not None:
             users = {n for n, role in enumerate(roles) if role == "user"}
             choices[:0] = [range(len(messages)), users | sampled.keys()]
@@ -75,13 +96,22 @@ class ChatEncoder:
                 _mark(message, n) if n in marked else message for n, message in enumerate(escaped)
             ]
             with contextlib.suppress(InvalidRequestError):
-                attempt = self._template.render({**variables, "messages": shown})
+                attempt = self.dialect.render(shown, tools, variables)
                 if _STARTS.sub("", attempt) == text:  # The marks must not sway the template.
                     text = attempt
                     break
         if ending == "unfinished":
             text = text.partition(_END)[0].rstrip(" ")
-        return Rendered(text, roles, sampled, remember, continued)
+        pair = self.dialect.format.reasoning
+        section: Section = (
+            "reasoning" if pair and text.rstrip().endswith(pair[0].strip()) else "start"
+        )
+        continued: list[int] = []
+        if begun is not None:
+            continued, section = self._start_of(
+                begun, (known or {}).get(len(messages), []), section
+            )
+        return Rendered(text, roles, sampled, rewritten, remember, continued, section)
 
     def encode(self, rendered: Rendered, memo: Memo) -> tuple[list[int], list[Mark]]:
         """`memo` is left with this prompt's pieces, so that the next need not tokenize them."""
@@ -111,7 +141,10 @@ class ChatEncoder:
                 tokens += tokenize(text[:cut], first=not tokens)
                 starts.setdefault(n, len(tokens))
                 text = text[cut:] + following
-        tokens += tokenize(text, first=not tokens) + rendered.continued
+        tokens += tokenize(text, first=not tokens)
+        for n, ids in rendered.rewritten.items():
+            self._respell(tokens, starts, n, ids)
+        tokens += rendered.continued
         whole = self._tokenizer.with_one_bos(tokens)
         shift = len(whole) - len(tokens)
         places = {n: max(0, start + shift) for n, start in starts.items()}
@@ -148,21 +181,50 @@ class ChatEncoder:
         messages: list[dict[str, Any]],
         settings: Settings,
         known: Mapping[int, list[int]] | None,
-    ) -> tuple[dict[int, Sampled], Remember | None]:
+    ) -> tuple[dict[int, Sampled], dict[int, list[int]], Remember | None]:
         """The ids that earlier replies were sampled in, and where to leave those of the next."""
-        history, sampled, salt = b"", {}, settings.cache_salt
+        history, sampled, rewritten, salt = b"", {}, {}, settings.cache_salt
         for n, message in enumerate(messages):
-            history = chain(history, message["role"], message["content"])
+            history = chain(history, message)
             ids = (known or {}).get(n) or (settings.cache and self._replies.recall(salt, history))
-            if ids and message["content"] and message["role"] == "assistant":
+            if not ids or message["role"] != "assistant":
+                continue
+            if self.dialect.format.text_openers or message.keys() & {
+                "tool_calls",
+                "reasoning_content",
+            }:
+                rewritten[n] = ids
+            elif message["content"]:
                 sampled[n] = align(self._tokenizer, ids, message["content"])
         remembers = settings.cache and not known
-        return sampled, self._replies.expect(salt, history) if remembers else None
+        return sampled, rewritten, self._replies.expect(salt, history) if remembers else None
 
-    def _start_of(self, message: dict[str, Any], ids: list[int]) -> list[int]:
-        sampled = align(self._tokenizer, ids, message["content"], exact=True)
-        rest = self._escape(message)["content"][len(sampled.escaped) :]
-        return sampled.ids + self._tokenizer.encode_marked(rest, escaped=True, first=False)
+    def _respell(self, tokens: list[int], starts: dict[int, int], n: int, ids: list[int]) -> None:
+        """Put message `n` into the ids that it was sampled in. It lies between its neighbours."""
+        start = next((starts[m] for m in range(n - 1, -1, -1) if m in starts), 0)
+        later = [m for m, at in starts.items() if m > n and at > start]
+        end = min((starts[m] for m in later), default=len(tokens))
+        before = len(tokens)
+        tokens[start:end] = respell(self._tokenizer, tokens[start:end], ids)
+        starts |= {m: starts[m] + len(tokens) - before for m in later}
+
+    def _start_of(
+        self, message: dict[str, Any], ids: list[int], section: Section
+    ) -> tuple[list[int], Section]:
+        """An unfinished reply's tokens, and the section that they end in."""
+        if message.get("tool_calls"):
+            raise InvalidRequestError("A reply with tool calls is over. Send the calls' results.")
+        form, escape = self.dialect.format, self._tokenizer.markers.escape
+        content, thought, lead = message["content"], message.get("reasoning_content", ""), ""
+        if form.reasoning and (thought or (content and section == "reasoning")):
+            lead = form.reasoning[0] * (section != "reasoning") + escape(thought)
+            lead, section = lead + form.reasoning[1] * bool(content), "reasoning"
+        if content:
+            lead, section = lead + "".join(form.text_openers[:1]), "text"
+        sampled = align(self._tokenizer, [] if lead else ids, content, exact=True)
+        rest = lead + escape(content, control_only=True)[len(sampled.escaped) :]
+        tokens = sampled.ids + self._tokenizer.encode_marked(rest, escaped=True, first=False)
+        return (respell(self._tokenizer, tokens, ids) if lead and ids else tokens), section
 
     def _safe_cut(self, text: str) -> int:
         """A place near the end at which the text can be cut without changing its tokens."""
@@ -187,7 +249,7 @@ class ChatEncoder:
             raise InvalidRequestError(
                 f"chat_template_kwargs cannot set {reserved[0]!r}. Remove it."
             )
-        variables: dict[str, Any] = dict(self._constants)
+        variables: dict[str, Any] = {}
         if settings.now is not None:
             variables["strftime_now"] = settings.now.strftime
         if settings.thinking is not None:  # Qwen's name for the switch, and DeepSeek's.

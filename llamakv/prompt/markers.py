@@ -31,6 +31,7 @@ class Markers:
             if text.strip()
             and (token.control or (_BRACKETED.fullmatch(text) and not _HTML.fullmatch(text)))
         }
+        self.ids = frozenset(token.id for token in self.tokens.values())
         self.pattern = re.compile(f"({_any_of(self.tokens)})")
         # Escaping every opening bracket also covers a marker that the template itself would put
         # together, by joining two texts or by deleting something from the middle of one.

@@ -9,6 +9,7 @@ from llamakv.errors import InvalidRequestError
 Message = Mapping[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _DEEPEST = 64
 
 
@@ -54,10 +55,17 @@ def _message(message: object, where: str) -> dict[str, Any]:
         raise InvalidRequestError(
             f"{where} must be a dict whose 'role' is one of: {', '.join(_ROLES)}."
         )
-    if "content" not in message and not message.get("tool_calls"):
+    thought = next((message[key] for key in _REASONING if message.get(key)), "")
+    if not isinstance(thought, str):
+        raise InvalidRequestError(f"{where}['reasoning_content'] must be a string.")
+    if "content" not in message and not (message.get("tool_calls") or thought):
         raise InvalidRequestError(f"{where} has no 'content'. Put the message's text there.")
     result = {key: value for key, value in message.items() if value is not None}
     result["content"] = _content(message.get("content"), where)
+    if thought:
+        result["reasoning_content"] = thought
+    if not isinstance(result.get("tool_call_id", ""), str):
+        raise InvalidRequestError(f"{where}['tool_call_id'] must be a string.")
     calls = result.pop("tool_calls", [])
     if not isinstance(calls, list):
         raise InvalidRequestError(f"{where}['tool_calls'] must be a list.")
@@ -84,8 +92,10 @@ def _content(content: object, where: str) -> str:
 def _tool_call(call: object, where: str) -> dict[str, Any]:
     """Templates want arguments as a dict. Text that is not one, such as a cut call, stays text."""
     function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(function, Mapping) or "name" not in function:
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping):
         raise InvalidRequestError(f"Each tool call of {where} needs a 'function' with a 'name'.")
+    if not (isinstance(function.get("name"), str) and isinstance(call.get("id", ""), str)):
+        raise InvalidRequestError(f"Each tool call of {where} needs a 'name' and an 'id' of text.")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:

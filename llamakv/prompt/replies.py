@@ -8,19 +8,22 @@ import hashlib
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from llamakv.options import Scope
 
-Remember = Callable[[str, list[int]], None]
+Remember = Callable[[Mapping[str, Any], list[int]], None]
 
 _ENTRY_COST = 64
 
 
-def chain(history: bytes, role: str, content: str) -> bytes:
-    """The digest of a history with one more message."""
-    return hashlib.sha256(history + f"{role}\n{content}".encode(errors="replace")).digest()
+def chain(history: bytes, message: Mapping[str, Any]) -> bytes:
+    """The digest of a history with one more message. Clients drop reasoning, so it is left out."""
+    calls = [call.get("id") for call in message.get("tool_calls", ())]
+    text = f"{message['role']}{calls}\n{message['content']}"
+    return hashlib.sha256(history + text.encode(errors="replace")).digest()
 
 
 class _Ticket:
@@ -46,8 +49,8 @@ class RecentReplies:
     def expect(self, salt: str | None, history: bytes) -> Remember:
         """What to call with the reply to this history. It does nothing once the salt is reset."""
 
-        def remember(text: str, ids: list[int]) -> None:
-            key = (salt, chain(history, "assistant", text))
+        def remember(message: Mapping[str, Any], ids: list[int]) -> None:
+            key = (salt, chain(history, message))
             with self._lock:
                 if self._expected.pop(ticket, ...) is not ...:
                     self._remove(key)

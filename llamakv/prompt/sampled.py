@@ -1,9 +1,13 @@
 """Match the ids that a reply was sampled in against the text that has come back as history."""
 
 import codecs
+from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate
 
 from llamakv.prompt.tokenizer import Tokenizer
+
+_SURELY_THE_REPLY = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,3 +43,27 @@ def align(tokenizer: Tokenizer, ids: list[int], content: str, *, exact: bool = F
             count, covered = n, at
     escaped = tokenizer.markers.escape(content[:covered], control_only=True)
     return Sampled(ids[:count], leading, escaped)
+
+
+def respell(tokenizer: Tokenizer, tokens: list[int], ids: list[int]) -> list[int]:
+    """`tokens`, with `ids` in place of those that spell the same reply, as far as they do.
+
+    This is for replies that the template writes anew: those with reasoning or calls.
+    """
+    markers, piece = tokenizer.markers.ids, tokenizer.vocabulary.piece
+    (text, ends), (said, said_ends) = (
+        (b"".join(pieces), [0, *accumulate(map(len, pieces))])
+        # A marker must not match the text that spells it.
+        for pieces in (
+            [b"\xff%d\xff" % t if t in markers else piece(t) for t in run] for run in (tokens, ids)
+        )
+    )
+    count = (
+        bisect_left(range(len(ids) + 1), True, key=lambda n: said[: said_ends[n]] not in text) - 1
+    )
+    at, places = text.rfind(said[: said_ends[count]]), {end: n for n, end in enumerate(ends)}
+    while count and at + said_ends[count] not in places:
+        count -= 1
+    if at not in places or count < min(_SURELY_THE_REPLY, len(ids) // 2):
+        return tokens
+    return [*tokens[: places[at]], *ids[:count], *tokens[places[at + said_ends[count]] :]]

@@ -1,7 +1,7 @@
 """Render a Jinja chat template in a sandbox, with what transformers offers to templates."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -30,21 +30,38 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, default=_listed, **options)
     return restore_ascii_escapes(text) if ensure_ascii else text
+
+
+def _listed(value: Any) -> Any:
+    if not isinstance(value, Iterator | jinja2.Undefined):
+        raise TypeError(f"a {type(value).__name__} is not JSON")
+    return list(value) if isinstance(value, Iterator) else None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Kimi's templates keep a list of their own. Messages reach a template as copies."""
+        edits_list = type(obj) is list and attr in ("append", "pop")
+        return edits_list or super().is_safe_attribute(obj, attr, value)
 
 
 class ChatTemplate:
     """A compiled template. A syntax error is raised here, and any other by `render`."""
 
-    def __init__(self, source: str, clock: Callable[[], datetime] = datetime.now) -> None:
+    def __init__(self, source: str) -> None:
         self.source = source
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        environment = _Sandbox(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[loopcontrols, _GenerationTag],
+            undefined=jinja2.ChainableUndefined,
         )
         environment.filters.update(tojson=_tojson, from_json=json.loads)
         environment.globals.update(
-            raise_exception=_raise_exception, strftime_now=lambda form: clock().strftime(form)
+            raise_exception=_raise_exception,
+            strftime_now=lambda form: datetime.now().strftime(form),
         )
         if "{{" not in source and "{%" not in source:
             raise InvalidRequestError(

@@ -63,14 +63,13 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool) -> str:
         vocabulary = self.vocabulary
-        specials = {token.id for token in self.markers.tokens.values()}
         pieces = []
         added_space = vocabulary.space_at_start
         for token in self.check(tokens):
             piece = vocabulary.piece(token)
             if not (skip_special_tokens and token in vocabulary.control):
                 pieces.append(piece.removeprefix(b" ") if added_space else piece)
-            added_space = token in specials and vocabulary.space_after_special
+            added_space = token in self.markers.ids and vocabulary.space_after_special
         return b"".join(pieces).decode(errors="replace")
 
     def check(self, tokens: Iterable[int]) -> list[int]:

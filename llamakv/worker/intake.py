@@ -5,9 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from llamakv.errors import BusyError, LlamaKVError
-from llamakv.output.markup import left_open
+from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError
+from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.prompt.builder import Prompt
+from llamakv.reply_format import ReplyFormat
 from llamakv.stats import RequestStats
 from llamakv.worker.commands import Call, Chat, Command, Reset
 from llamakv.worker.generation import Generation
@@ -30,6 +31,8 @@ class Intake:
         self._requests: dict[Request, None] = {}
         self._control: set[Future[Any]] = set()
         self._in_order = Lane("llamakv-prompts")
+        self._compiling = Lane("llamakv-grammars")
+        self._resets_compiling = 0
         self._aside = Lane("llamakv-tokenizer")
         self._refusal: Callable[[], LlamaKVError] | None = None
 
@@ -41,14 +44,22 @@ class Intake:
             if request.background:
                 if self._unfinished(background=True) >= _MAX_BACKGROUND:
                     return
-            elif len(self._requests) >= bound and self._unfinished(background=False) >= bound:
+            elif (
+                len(self._requests) >= bound
+                and not request.feed.start  # A tool loop keeps the place that it was given.
+                and self._unfinished(background=False) >= bound
+            ):
                 raise BusyError(
                     f"The queue is full, with parallel={parallel} and max_queue={self._max_queue}. "
                     "Try again later, read or cancel paused replies, or raise max_queue."
                 )
             self._requests[request] = None
             request.feed.outcome.add_done_callback(lambda _: self._requests.pop(request))
-            self._in_order.put(lambda: self._prepare(request, build))
+            slow = request.settings.constrained or request.settings.tools
+            if self._resets_compiling or (slow and request.samples):
+                self._compiling.put(lambda: self._compile(request, build))
+            else:
+                self._in_order.put(lambda: self._prepare(request, build, None))
 
     def control(self, command: Reset | Call) -> None:
         """Queue a command behind the requests that were submitted before it."""
@@ -58,13 +69,23 @@ class Intake:
                 self._session.prompts.replies.forget(command.scope)
             self._send(command)
 
+        def after_compiling() -> None:
+            with self._lock:
+                self._in_order.put(pass_on)
+                self._resets_compiling -= 1
+
         with self._lock:
             self._check_open()
             if len(self._control) >= _MAX_CONTROL:
                 raise BusyError(f"{_MAX_CONTROL} resets and calls are waiting. Await those first.")
             self._control.add(command.done)
             command.done.add_done_callback(self._control.discard)
-            self._in_order.put(pass_on)
+            if isinstance(command, Call):
+                self._in_order.put(pass_on)
+                return
+            # It must follow the requests that are being compiled, and later ones must follow it.
+            self._resets_compiling += 1
+            self._compiling.put(after_compiling)
 
     def aside(self, call: Call) -> None:
         """Run a call that needs the vocabulary, without holding up any request."""
@@ -81,6 +102,7 @@ class Intake:
         """Fail everything unfinished and refuse the rest. Returns when the model is unused."""
         with self._lock:
             self._refusal = refusal
+        self._compiling.close()
         self._in_order.close()
         for request in list(self._requests):
             request.feed.fail(refusal())
@@ -96,7 +118,31 @@ class Intake:
         alike = (request for request in list(self._requests) if request.background == background)
         return sum(not (r.unwanted or r.feed.outcome.done()) for r in alike)
 
-    def _prepare(self, request: Request, build: Callable[[], Prompt]) -> None:
+    def _form(self, request: Request) -> ReplyFormat:
+        return self._session.prompts.reply_format if request.chat else PLAIN
+
+    def _compile(self, request: Request, build: Callable[[], Prompt]) -> None:
+        try:
+            self._check_open()
+            grammars = None if request.unwanted else self._grammars(request)
+        except Exception as error:
+            request.feed.fail(error)
+            return
+        with self._lock:
+            self._in_order.put(lambda: self._prepare(request, build, grammars))
+
+    def _grammars(self, request: Request) -> Grammars | None:
+        settings, form = request.settings, self._form(request)
+        limited = form.reasoning and (
+            settings.thinking is False or settings.thinking_budget is not None
+        )
+        if request.samples and (settings.constrained or settings.tools or limited):
+            return self._session.compiler.grammars(form, settings)
+        return None
+
+    def _prepare(
+        self, request: Request, build: Callable[[], Prompt], grammars: Grammars | None
+    ) -> None:
         loaded = self._session.loaded
         try:
             self._check_open()
@@ -109,12 +155,20 @@ class Intake:
             room = context - len(prompt.tokens)
             if settings.overflow is not None:
                 room = settings.max_tokens or loaded.limit
-            started = bool(prompt.continued)
+            if prompt.section == "text" and settings.constrained and request.samples:
+                raise InvalidRequestError("A constraint cannot begin in mid-reply. Ask anew.")
             generation = Generation(
-                settings, vocabulary, request.feed, room=room, strip=request.chat, started=started
+                settings,
+                vocabulary,
+                request.feed,
+                room=room,
+                strip=request.chat,
+                started=bool(prompt.continued),
+                form=self._form(request),
+                markers=self._session.compiler.markers,
+                section=prompt.section,
+                grammars=grammars or self._grammars(request),
             )
-            ending = b"".join(map(vocabulary.piece, prompt.tokens[-len(prompt.continued) - 8 :]))
-            generation.opener = left_open(ending.decode(errors="replace"), anywhere=started)
             request.prepare(prompt, generation, context)
         except Exception as error:
             request.feed.fail(error)

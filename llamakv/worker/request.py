@@ -1,6 +1,5 @@
 """One request, from the call to its result."""
 
-import os
 import sys
 import time
 from bisect import bisect_left
@@ -9,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from llamakv.cache.tree import PrefixTree, Sequence
+from llamakv.events import Reasoning
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.chat import Mark
@@ -22,6 +22,8 @@ if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event
     from llamakv.worker.generation import Generation
     from llamakv.worker.tiering.link import Link
 
+MOST_UNREAD = 64
+"""The most tokens that one step adds to a request. Only a grammar makes it more than one."""
 _EXCERPT = 24
 # A checkpoint costs a step and a copy of the state, so it must save more tokens than this.
 _CHECKPOINT_GAP = 16
@@ -32,10 +34,10 @@ class Request:
 
     generation: "Generation"
 
-    def __init__(self, settings: Settings, *, chat: bool) -> None:
-        self.id = f"req-{os.urandom(12).hex()}"
+    def __init__(self, settings: Settings, *, chat: bool, feed: Feed | None = None) -> None:
         self.settings = settings
-        self.feed = Feed()
+        self.feed = feed or Feed()
+        self.id = self.feed.id
         self.samples = settings.max_tokens != 0
         """False for a prefill."""
         self.cancel_requested = False
@@ -107,6 +109,13 @@ class Request:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def generates(self) -> bool:
+        """Whether all that it lacks is its last token, or a few that a grammar has forced."""
+        pending = self.pending
+        own = pending <= min(MOST_UNREAD, len(self.tokens) - self.prompt_length)
+        return self.samples and (pending == 1 or own)
 
     @property
     def reusable(self) -> list[int]:
@@ -209,22 +218,26 @@ class Request:
             cached_tokens=self.account.cached,
             dropped_tokens=self.account.dropped,
             completion_tokens=len(self.sampled),
+            reasoning_tokens=0 if self.prompt is None else self.generation.stream.reasoning_tokens,
         )
 
     def finish(self, reason: FinishReason) -> None:
         prepared = self.prompt is not None
         if prepared:
-            self.generation.flush()
-        text, ids = self.feed.text(), self.sampled
+            self.generation.flush(reason)
+        feed, ids, message = self.feed, self.sampled, self.feed.message()
         self.cancel_requested |= reason == "cancelled"  # A cancel_event may be cleared again.
         if ids and self.prompt is not None and self.prompt.remember is not None:
-            self.prompt.remember(text, ids)
+            self.prompt.remember(message, ids)
         usage = self.usage()
         result = Result(
-            text=text,
-            finish_reason=reason,
+            text=feed.text(),
+            reasoning=feed.text(Reasoning),
+            tool_calls=feed.calls(),
+            stop_string=self.generation.stream.stop_string if prepared else None,
+            finish_reason="tool_calls" if reason == "stop" and "tool_calls" in message else reason,
             token_ids=ids,
-            messages=[{"role": "assistant", "content": text}] if self.chat and ids else [],
+            messages=[message] if self.chat and ids else [],
             logprobs=self.generation.logprobs if prepared else None,
             usage=usage,
             timings=self._timings(len(ids)),

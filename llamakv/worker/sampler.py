@@ -10,6 +10,7 @@ import numpy as np
 from llamakv.errors import InvalidRequestError, WorkerError
 from llamakv.native.sampling import NO_WINNER, Chain, Logits, fastest_draw
 from llamakv.options import Settings
+from llamakv.output.guide import Guide
 
 _FEW = 16
 
@@ -31,7 +32,7 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         self._counted, self._tokens = range(0), list[int]()
 
-    def sample(self, logits: Logits, tokens: list[int]) -> int:
+    def sample(self, logits: Logits, tokens: list[int], guide: Guide | None = None) -> int:
         """The token after `tokens`, a list that only ever grows. `logits` is overwritten."""
         if len(self._biased) > _FEW:
             logits[self._biased] += self._bias
@@ -43,11 +44,16 @@ class Sampler:
             self._penalize(logits, tokens)
         if self._settings.logits_processor is not None:
             logits = self._process(logits, tokens)
+        if guide is not None:
+            guide.restrict(logits)
         token = self._draw(logits, self._chain, self._random.random())
+        while guide is not None and token != NO_WINNER and not guide.accept(token):
+            logits[token] = -math.inf
+            token = self._draw(logits, self._chain, self._random.random())
         if token == NO_WINNER:
             raise WorkerError(
                 f"No token can be sampled, because the best logit is {logits.max()}. Check "
-                "logit_bias, logits_processor, the RoPE options and the model file."
+                "logit_bias, logits_processor, any constraint, the RoPE options and the model file."
             )
         return token
 

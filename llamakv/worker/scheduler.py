@@ -18,6 +18,8 @@ from llamakv.worker.tiering.tiers import Tiers
 
 # A prompt counts as this much shorter for every step that passes it over.
 _AGEING = 0.9
+# Beside ordinary requests, those of negative priority get one step in this many.
+_YIELDING_TURN = 32
 
 
 class Scheduler:
@@ -126,6 +128,7 @@ class Scheduler:
                     or len(tokens) > request.context
                     or not request.samples
                     or request.batch_key is not None
+                    or (request.settings.priority < 0) != (self.running[0].settings.priority < 0)
                     or request.cancelled
                     or request.feed.should_pause()
                 ):
@@ -152,17 +155,20 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Start waiting requests by priority, then by arrival."""
-        while (ahead := self._apply_resets()) and len(self.running) < self.parallel:
+        while ahead := self._apply_resets():
             request = max(ahead, key=lambda r: r.settings.priority)
             settings = request.settings
+            if len(self.running) >= self.parallel and not self._give_way_to(request):
+                return
             salt, private = settings.cache_salt, request.window.private if request.window else b""
             tree = request.tree or (
                 self.pool.tree(salt, private)
                 if settings.cache
                 else PrefixTree(keeps=False, private=private)
             )
-            if self.running and not self._fits(request, tree):
-                return
+            while self.running and not self._fits(request, tree):
+                if not self._give_way_to(request):
+                    return
             self.waiting.remove(request)
             self.running.append(request)
             request.tree, request.last_step = tree, self._steps - 1
@@ -173,6 +179,15 @@ class Scheduler:
                 self._errands[request] = self._tiers.restorer.restore(request)
             if not self.pool.memory.can_roll_back:
                 self._plan_checkpoints(request)
+
+    def _give_way_to(self, newcomer: Request) -> bool:
+        """Park a request of negative priority, if the newcomer's is higher."""
+        lowest = min(reversed(self.running), key=lambda r: r.settings.priority)
+        if lowest.settings.priority >= min(0, newcomer.settings.priority):
+            return False
+        self._park(lowest)
+        self.waiting.insert(0, lowest)
+        return True
 
     def _plan_checkpoints(self, newcomer: Request) -> None:
         """Let a checkpoint be taken where the newcomer parts from each running request."""
@@ -219,7 +234,7 @@ class Scheduler:
     def _catch_up(self) -> None:
         """Let prompts take over what other requests have computed, and what the tiers have sent."""
         for request in self.running:
-            if request.sequence is not None and request.pending > request.samples:
+            if request.sequence is not None and request.pending and not request.generates:
                 request.note_lookup()
                 self.pool.catch_up(request.sequence, request.reusable)
                 request.note_computed(request.computed, 0)
@@ -238,14 +253,19 @@ class Scheduler:
         """Generating requests first, then prompts: the highest priority, then the shortest."""
         if not (ready := [r for r in self.running if r not in self._errands]):
             return []
+        if self._steps % _YIELDING_TURN:
+            ready = [r for r in ready if r.settings.priority >= 0] or ready
         key = min(ready, key=lambda r: r.last_step).batch_key
         group = [request for request in ready if request.batch_key == key]
-        pieces = [_piece(r, 1) for r in group if r.samples and r.pending == 1]
-        if len(pieces) == len(group):
-            return pieces
-        prompts = [r for r in group if not r.samples or r.pending > 1]
+        pieces, prompts, room = [], [], self._n_batch - sum(r.generates for r in group)
+        for request in group:
+            if request.generates:
+                pieces.append(_piece(request, min(request.until_stop, room + 1)))
+                room -= len(pieces[-1].tokens) - 1
+            else:
+                prompts.append(request)
         prompts.sort(key=self._rank)
-        room, budget = self._n_batch - len(pieces), self.budget.shared()
+        budget = self.budget.shared()
         for request in prompts:
             count = min(request.until_stop, room, budget if pieces else self.budget.lone())
             if self._is_being_computed(request, pieces):

@@ -1,6 +1,7 @@
 """Everything that exists while a model is loaded, put together."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from dataclasses import asdict, replace
 from llamakv.cache.pool import Pool
 from llamakv.config import EngineConfig
 from llamakv.native.side import Side
+from llamakv.output.compiler import Compiler
 from llamakv.progress import LoadMonitor
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.prompt.template import ChatTemplate
@@ -54,7 +56,10 @@ class Session:
             loaded.limit,
             loaded.overflow_advice(),
             checkpoints=not context.memory.can_roll_back,
+            reply_format=config.reply_format,
         )
+        encode = functools.partial(self.prompts.tokenizer.encode_plain, leading_space=False)
+        self.compiler = Compiler(model.vocabulary, self.prompts.reply_format, encode)
         pool = Pool(context.memory, sizes.n_ctx, sizes.n_seq_max)
         self.tiers = Tiers(pool, context.states, *self.stores.tiers(loaded, monitor.check), wake)
         cleanup.callback(self.tiers.close)

@@ -88,7 +88,10 @@ class Stepper:
             not request.cancelled
             and not self._interrupted
             and _clock() < self._interruptible_until
-            and len(self._scheduler.running) < self._scheduler.parallel
+            and (
+                len(self._scheduler.running) < self._scheduler.parallel
+                or first.request.settings.priority < 0 <= request.settings.priority
+            )
             and request.settings.priority >= first.request.settings.priority
             and common_length(request.tokens, first.request.tokens) < first.start + 32
             and len(request.tokens) < len(first.request.tokens) * 2
@@ -100,12 +103,13 @@ class Stepper:
         for piece in pieces:
             count += len(piece.tokens)
         self._context.interrupt(False)
-        if prompts == len(pieces) and self._context.interruptible:
+        reading = prompts and sum(not piece.request.generates for piece in pieces)
+        if reading == len(pieces) and self._context.interruptible:
             half = count * budget.seconds_per_token / 2
             worth = half > _WORTH_INTERRUPTING_SECONDS
             self._interruptible_until = _clock() + half if worth else 0.0
             self._long_step = pieces
-        if prompts or _clock() + self._last_seconds > self._announce_at:
+        if reading or _clock() + self._last_seconds > self._announce_at:
             self.announce()
         started = _clock()
         try:
@@ -132,24 +136,30 @@ class Stepper:
 
     def _sample(self, piece: Piece, logits: Logits, row: int) -> None:
         """Sample a token from each of its rows, for as long as the draft had guessed the last."""
-        request, sampled = piece.request, 0
+        request, tokens, at = piece.request, piece.request.tokens, 0
         outcome: FinishReason | BaseException | None = None
         self._unannounced.add(request.feed)
-        if not request.feed.events:
+        if len(request.feed.events) == request.feed.start:
             self._announce_at = 0.0  # A reply's first text never waits.
         try:
-            while sampled < piece.outputs and not outcome:
-                sampled += 1
-                outcome = request.generation.step(logits[row + sampled - 1], request.tokens)
-                if sampled <= piece.drafted and request.tokens[-1] != piece.tokens[sampled]:
+            while piece.outputs:
+                known = len(tokens)
+                outcome = request.generation.step(logits[row + at], tokens)
+                end = at + len(tokens) - known
+                if (
+                    outcome
+                    or end > piece.drafted
+                    or tokens[known:] != piece.tokens[at + 1 : end + 1]
+                ):
                     break
+                at = end
         except BaseException as error:  # From the request's own options or code: it fails alone.
             outcome = error
         if piece.drafted:
             assert request.sequence is not None
-            self._scheduler.pool.truncate(request.sequence, piece.start + sampled)
+            self._scheduler.pool.truncate(request.sequence, piece.start + at + 1)
             self.work.drafted_tokens += piece.drafted
-            self.work.accepted_tokens += sampled - 1
+            self.work.accepted_tokens += at
         if outcome is not None:
             if self._speculation is not None:
                 self._speculation.remember(request)

@@ -1,13 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamakv.output.text import TextStream
+from llamakv.output.stream import ReplyStream
 
 
 def stream(pieces, stops=(), strip=False):
-    text = TextStream(stops, strip=strip)
-    return [*(text.push(piece) for piece in pieces), text.push(b"", last=True)]
+    text = ReplyStream(SimpleNamespace(piece=pieces.__getitem__), (), stops, strip=strip)
+    parts = [*map(text.push, range(len(pieces))), text.finish(cut=False)]
+    return ["".join(shown for _, shown in some) for some in parts]
 
 
 def bytewise(data):
@@ -46,5 +49,4 @@ def test_the_text_does_not_depend_on_how_it_is_cut(pieces, stops, strip):
 
 
 def test_what_is_held_back_stays_shorter_than_the_stop():
-    text = TextStream(["aaab"], strip=False)
-    assert [text.push(b"a") for _ in range(1000)] == [""] * 3 + ["a"] * 997
+    assert stream([b"a"] * 1000, ["aaab"]) == [""] * 3 + ["a"] * 997 + ["aaa"]

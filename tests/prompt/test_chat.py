@@ -146,7 +146,7 @@ def test_thinking_and_template_kwargs_reach_the_template(qwen):
         (None, "no chat template.*chat_template="),
         ("{% if %}", "line 1"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ ''.__class__.mro() }}", "unsafe"),
     ],
 )
 def test_a_missing_or_failing_template_says_what_to_do(vocabulary, template, cause):
@@ -159,7 +159,7 @@ def test_templates_get_what_transformers_gives_them():
         "  {% for n in [1, 2] %}\n{% generation %}{{ n }}{% endgeneration %}{% break %}{% endfor %}"
         '{{ \'{"b": "<é>", "a": 1}\' | from_json | tojson }}{{ strftime_now(\'%Y\') }}'
     )
-    rendered = ChatTemplate(source, lambda: datetime(2031, 1, 1)).render({})
+    rendered = ChatTemplate(source).render({"strftime_now": datetime(2031, 1, 1).strftime})
     assert rendered == '1{"b": "<é>", "a": 1}2031'
 
 
@@ -173,7 +173,7 @@ def test_a_reply_comes_back_in_the_ids_it_was_sampled_in(vocabulary, name, templ
     ids = [t for c in said for t in chat.tokenizer.encode_plain(c, leading_space=False)]
     history = [user(kept), assistant(kept), user("More")]
     usual_tokens, usual_text = chat.tokens(history), chat.text(history)
-    chat.builder.chat(history[:1], Settings(cache_salt="a")).remember(kept, ids)
+    chat.builder.chat(history[:1], Settings(cache_salt="a")).remember(assistant(kept), ids)
 
     tokens = chat.tokens(history, cache_salt="a")
     spelled = "".join(map(chr, ids[: len(ids) - len(said) + len(kept)]))
@@ -187,11 +187,11 @@ def test_a_reply_comes_back_in_the_ids_it_was_sampled_in(vocabulary, name, templ
 def test_remembered_replies_are_bounded_and_none_outlives_a_reset():
     replies = RecentReplies(capacity=400)
     for text in "abc":
-        replies.expect(None, b"")(text, [1] * 100)
-    recalled = [replies.recall(None, chain(b"", "assistant", text)) for text in "abc"]
+        replies.expect(None, b"")(assistant(text), [1] * 100)
+    recalled = [replies.recall(None, chain(b"", assistant(text))) for text in "abc"]
     assert recalled == [None, [1] * 100, [1] * 100]
     running = {salt: replies.expect(salt, b"") for salt in "ab"}
     replies.forget("a")
     for remember in running.values():
-        remember("late", [1])
-    assert [replies.recall(salt, chain(b"", "assistant", "late")) for salt in "ab"] == [None, [1]]
+        remember(assistant("late"), [1])
+    assert [replies.recall(salt, chain(b"", assistant("late"))) for salt in "ab"] == [None, [1]]

@@ -1,0 +1,189 @@
+"""Many prompts with the same options, of which only a few are in flight at once."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, Self
+
+from llamakv.api.caller import Caller
+from llamakv.api.reply import Reply
+from llamakv.api.waiting import raise_if_cancelled, wait
+from llamakv.errors import BusyError, EngineClosedError, InvalidRequestError
+from llamakv.results import Parsed, Result
+
+# Behind one slow row, this many may finish before the batch runs empty.
+_MOST_AHEAD = 1024
+_RETRY_SECONDS = 0.05
+_NOTHING: Any = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Row(Generic[Parsed]):
+    """One input's outcome: a `result`, or else an `error`."""
+
+    index: int
+    input: Any
+    result: Result[Parsed] | None = None
+    error: Exception | None = None
+
+
+class _Bell:
+    """Wakes those who wait for anything to change."""
+
+    def __init__(self) -> None:
+        self.rings = 0
+        self._waiters: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def ring(self, *_: object) -> None:
+        self.rings += 1
+        try:
+            while True:
+                self._waiters.get_nowait()()
+        except queue.Empty:
+            pass
+
+    async def after(self, rings: int) -> None:
+        def subscribe(wake: Callable[[], None]) -> None:
+            self._waiters.put(wake)
+            if self.rings != rings:
+                wake()
+
+        await wait(subscribe)
+
+
+class Rows(Generic[Parsed]):
+    """Made by `Engine.map`. Leaving `async with rows`, or dropping it, cancels the rest."""
+
+    def __init__(
+        self,
+        inputs: Iterable[Any] | AsyncIterable[Any],
+        ask: Callable[[Any], Reply],
+        width: int,
+        *,
+        ordered: bool,
+    ) -> None:
+        self._rows: dict[int, tuple[Any, Reply | Exception]] = {}
+        self._taken: deque[Any] = deque()
+        self._ask, self._width, self._ordered, self._bell = ask, width, ordered, _Bell()
+        self._reading: Future[None] | None = None
+        if isinstance(inputs, str | bytes | Mapping) or not isinstance(
+            inputs, Iterable | AsyncIterable
+        ):
+            raise InvalidRequestError(
+                f"map() got a {type(inputs).__name__}. Pass a list of prompts."
+            )
+        self._inputs: Iterator[Any] | AsyncIterable[Any] | None
+        self._inputs = inputs if isinstance(inputs, AsyncIterable) else iter(inputs)
+        self._count = 0
+        self._failure: BaseException | None = None
+
+    def cancel(self) -> None:
+        self._inputs, rows, self._rows = None, self._rows, {}
+        if self._reading is not None:
+            self._reading.cancel()
+        for _, reply in list(rows.values()):
+            if isinstance(reply, Reply):
+                reply.cancel()
+        self._taken.clear()
+        self._bell.ring()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Row[Parsed]:
+        try:
+            await raise_if_cancelled()
+            while True:
+                rings = self._bell.rings
+                self._fill()
+                if (row := await self._finished()) is not None:
+                    return row
+                if not (self._rows or self._taken or self._inputs):
+                    break
+                await self._bell.after(rings)
+        except BaseException:
+            self.cancel()
+            raise
+        # The rows before an input that failed are delivered first.
+        failure, self._failure = self._failure, None
+        raise failure or StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    async def _finished(self) -> Row[Parsed] | None:
+        for index, (given, reply) in list(self._rows.items()):
+            if _is_over(reply):
+                self._rows.pop(index, None)
+                try:
+                    if isinstance(reply, Exception):
+                        raise reply
+                    return Row(index, given, await reply)
+                except EngineClosedError:
+                    raise
+                except Exception as error:  # Its traceback would keep this object alive.
+                    return Row(index, given, None, error.with_traceback(None))
+            if self._ordered:
+                break
+        return None
+
+    def _fill(self) -> None:
+        running = sum(not _is_over(reply) for _, reply in self._rows.values())
+        while running < self._width and len(self._rows) < _MOST_AHEAD + self._width:
+            if (given := self._next()) is _NOTHING:
+                return
+            reply: Reply | Exception
+            try:
+                reply = self._ask(given)
+                reply._run.feed.outcome.add_done_callback(self._bell.ring)
+            except BusyError:
+                self._taken.appendleft(given)
+                if not running:
+                    threading.Timer(_RETRY_SECONDS, self._bell.ring).start()
+                return
+            except InvalidRequestError as error:
+                reply = error
+            self._rows[self._count] = given, reply
+            self._count, running = self._count + 1, running + 1
+
+    def _next(self) -> Any:
+        inputs, reading = self._inputs, self._reading
+        ended = reading is not None and reading.done()
+        if self._taken:
+            given = self._taken.popleft()
+            self._bell.ring()
+            return given
+        try:
+            if not isinstance(inputs, AsyncIterable):
+                return _NOTHING if inputs is None else next(inputs)
+            if reading is None:  # In a task, so that a slow source holds no finished row back.
+                work = _read(inputs, self._taken, self._bell)
+                self._reading = Caller().start(lambda: work)
+                self._reading.add_done_callback(self._bell.ring)
+            elif ended:
+                self._inputs = None
+                reading.result()
+        except Exception as error:
+            self._inputs, self._failure = None, None if isinstance(error, StopIteration) else error
+        return _NOTHING
+
+
+def _is_over(reply: Reply | Exception) -> bool:
+    return isinstance(reply, Exception) or reply._run.feed.outcome.done()
+
+
+async def _read(inputs: AsyncIterable[Any], taken: deque[Any], bell: _Bell) -> None:
+    async for given in inputs:
+        taken.append(given)
+        bell.ring()
+        while (rings := bell.rings) and taken:
+            await bell.after(rings)

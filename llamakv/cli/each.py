@@ -1,0 +1,138 @@
+"""Answer each row of a file, and remember finished rows until all are done."""
+
+import contextlib
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import llamakv
+from llamakv.cli import streams
+from llamakv.cli.bars import counting_bar
+from llamakv.cli.cache import default_folder
+from llamakv.cli.decoding import decode
+from llamakv.cli.usage import UsageError
+from llamakv.errors import OutputError
+
+_MOST_BYTES = 1 << 30
+Prompt = str | list[Any]
+
+
+def read_rows(path: Path, instruction: str) -> dict[int, Prompt]:
+    """By line number. The instruction leads, so that all rows share its tokens."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"--each {path} cannot be read: {error.strerror}. Name a file.") from None
+    if len(data) > _MOST_BYTES:
+        raise UsageError(f"{path} is over {_MOST_BYTES >> 30} GiB. Split it.")
+    is_json, rows = path.suffix.lower() in (".jsonl", ".ndjson"), {}
+    for number, line in enumerate(decode(data, str(path)).split("\n"), 1):
+        if line.strip():
+            row = _from_json(line, f"Line {number} of {path}") if is_json else line.strip()
+            rows[number] = _instructed(row, instruction)
+    if not rows:
+        raise UsageError(f"{path} has no rows. Put one on each line.")
+    return rows
+
+
+def _from_json(line: str, where: str) -> Prompt:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where} is not JSON: {error}. Put one value on each line.") from None
+    messages = value.get("messages") if isinstance(value, dict) else value
+    if (
+        isinstance(messages, list)
+        and messages
+        and all(isinstance(m, dict) and "role" in m for m in messages)
+    ):
+        return messages
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _instructed(row: Prompt, instruction: str) -> Prompt:
+    if not instruction.strip():
+        return row
+    if isinstance(row, str):
+        return f"{instruction}\n\n{row}"
+    return [*row, {"role": "user", "content": instruction}]
+
+
+class Journal:
+    """The finished rows of one command, by their content: the file may be edited between runs."""
+
+    def __init__(self, command: object) -> None:
+        self.path = default_folder().with_name("batches") / f"{_digest(command)}.jsonl"
+        self._done: dict[str, Any] = {}
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError, TypeError):  # A run ended in mid-line.
+                    key, self._done[key] = json.loads(line)
+
+    def get(self, number: int, row: Prompt) -> dict[str, Any] | None:
+        return self._done.get(_digest([number, row]))
+
+    @contextlib.contextmanager
+    def writer(self) -> Iterator[Callable[[int, Prompt, dict[str, Any]], None]]:
+        """The journal is deleted if the block ends without an exception."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self.path.open("a", encoding="ascii", buffering=1) as file:
+            yield lambda number, row, record: print(
+                "\n" + json.dumps([_digest([number, row]), record]), file=file
+            )
+        self.path.unlink(missing_ok=True)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def answer_each(engine: "llamakv.BlockingEngine", rows: dict[int, Prompt], journal: Journal) -> int:
+    """Print a line of JSON for each row, in order. Returns the exit status."""
+    ready = {n: record for n, row in rows.items() if (record := journal.get(n, row)) is not None}
+    todo, unprinted, failed = [n for n in rows if n not in ready], list(reversed(rows)), 0
+    if ready:
+        streams.report(f"Resuming: {len(ready):,} of {len(rows):,} rows are done.")
+
+    def show() -> None:
+        while unprinted and unprinted[-1] in ready:
+            streams.write(json.dumps(ready.pop(unprinted.pop()), ensure_ascii=False) + "\n")
+
+    typed = "schema" in engine.config.defaults
+    answers = engine.map((rows[n] for n in todo), ordered=False)
+    with journal.writer() as keep, _bar(len(rows), len(ready)) as advance, answers:
+        show()
+        for row in answers:
+            number = todo[row.index]
+            ready[number] = {"line": number, **_record(row, typed)}
+            if row.error is None:
+                keep(number, rows[number], ready[number])
+            failed += row.error is not None
+            advance()
+            show()
+    if failed:
+        streams.report(f"{failed:,} of {len(rows):,} rows failed. Their lines hold an 'error'.")
+    return int(failed > 0)
+
+
+def _record(row: "llamakv.Row", typed: bool) -> dict[str, Any]:
+    if row.result is None:
+        partial = {"text": row.error.result.text} if isinstance(row.error, OutputError) else {}
+        return {"error": str(row.error), **partial}
+    cut = {"cut_off": True} if row.result.finish_reason == "length" else {}
+    return {"result": row.result.parsed if typed else row.result.text, **cut}
+
+
+@contextlib.contextmanager
+def _bar(total: int, done: int) -> Iterator[Callable[[], None]]:
+    """Rows on the same terminal show the progress themselves, and would tear a bar."""
+    if not streams.can_draw(sys.stderr) or sys.stdout.isatty():
+        yield lambda: None
+        return
+    with counting_bar("Answering", "rows") as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda: bar.advance(task)

@@ -1,0 +1,115 @@
+"""Compile grammars with llguidance, for one vocabulary."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from llamakv.errors import InvalidRequestError
+from llamakv.options import CONSTRAINTS, Settings
+from llamakv.output.grammar import answer_grammar, call_grammar
+from llamakv.reply_format import ReplyFormat
+from llamakv.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+PLAIN = ReplyFormat(call_openers=(), call_separators=(), call_closer="")
+"""For text that goes through no template."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grammars:
+    """Matchers in their first state, to be copied. None where the model is free."""
+
+    start: "LLMatcher | None" = None
+    """For the whole reply, or until it opens its reasoning."""
+    answer: "LLMatcher | None" = None
+    """For what follows reasoning."""
+    calls: "LLMatcher | None" = None
+    """For a call that the model chooses to begin."""
+    closer: tuple[int, ...] = ()
+    """The tokens that end reasoning."""
+    spell: Callable[[str], list[int]] = lambda text: []
+
+
+class Compiler:
+    """`encode` tokenizes plain text that goes on from other text."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, form: ReplyFormat, encode: Callable[[str], list[int]]
+    ) -> None:
+        self._vocabulary, self._encode, markup = vocabulary, encode, form.markup()
+        self.markers = {
+            text: token.id
+            for text, token in vocabulary.specials.items()
+            if len(text.strip()) > 1
+            and text in markup
+            and token.id not in vocabulary.end_of_generation
+        }
+        """The format's special tokens. Grammars and the parser take them as plain text."""
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
+        self._matcher = functools.lru_cache(maxsize=32)(self._compile)
+
+    def tokens(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for n, part in enumerate(self._split(text)):
+            tokens += [self.markers[part]] if n % 2 else self._encode(part)
+        return tokens
+
+    def grammars(self, form: ReplyFormat, settings: Settings) -> Grammars:
+        """Slow for a new constraint or new tools, and instant without any."""
+        closer = form.reasoning[1] if form.reasoning else ""
+        gap, may_reason = closer[len(closer.rstrip()) :], settings.thinking is not False
+        tokens = tuple(self.tokens(closer))
+        if not (settings.constrained or settings.callable_tools):
+            return Grammars(closer=tokens)
+        try:
+            start = answer_grammar(form, settings, may_reason=may_reason)
+            answer = answer_grammar(form, settings, gap=gap) if closer else None
+            calls = call_grammar(form, settings) if settings.callable_tools and not start else None
+            matchers = [(text and self._matcher(text)) or None for text in (start, answer, calls)]
+        except Exception as error:  # The converter of GBNF raises bare exceptions.
+            named = [name for name in (*CONSTRAINTS, "tools") if getattr(settings, name)]
+            cause = " ".join(re.split(r"\n\n|\n\s*\d+ \|", str(error))[0].split())
+            raise InvalidRequestError(
+                f"The {' or the '.join(named)} cannot be compiled: {cause:.400}. "
+                "Correct it, or make it smaller."
+            ) from None
+        return Grammars(
+            matchers[0], matchers[1], matchers[2], tokens, self._tokenizer.greedy_tokenize
+        )
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()
+        if trial.is_error():
+            raise ValueError(trial.get_error())
+        return matcher
+
+    @functools.cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        vocabulary, tokens = self._vocabulary, self.tokens
+        ends = sorted(vocabulary.end_of_generation)
+        if not ends:
+            raise ValueError("this model has no token that ends a reply")
+        special = vocabulary.control.union(ends) - set(self.markers.values())
+
+        class Source:
+            eos_token_id, bos_token_id, special_token_ids = ends[0], None, sorted(special)
+
+            def __init__(self) -> None:
+                self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+
+            def __call__(self, text: bytes) -> list[int]:
+                return tokens(text.decode())
+
+        return LLTokenizer(TokenizerWrapper(Source()), eos_token=ends)

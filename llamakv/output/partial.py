@@ -1,0 +1,29 @@
+"""The value of JSON that is still being written."""
+
+import contextlib
+
+from pydantic_core import from_json
+
+from llamakv.events import Partial
+
+
+class Partials:
+    """Long text is parsed only when it has grown by a share, which keeps the total cost linear."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._length = self._parsed = 0
+        self._last: Partial | None = None
+
+    def push(self, text: str, *, last: bool = False) -> Partial | None:
+        """The value, if it has changed."""
+        self._pieces.append(text)
+        self._length += len(text)
+        if last or self._length - self._parsed > self._parsed // 256:
+            self._pieces, self._parsed = ["".join(self._pieces)], self._length
+            with contextlib.suppress(ValueError):
+                value = from_json(self._pieces[0].lstrip(), allow_partial="trailing-strings")
+                if Partial(value) != self._last:
+                    self._last = Partial(value)
+                    return self._last
+        return None

@@ -1,0 +1,131 @@
+"""What `schema=` takes: a type or a JSON Schema, as a JSON Schema and a way to validate."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import SchemaValidator, core_schema, from_json
+
+from llamakv.errors import InvalidRequestError
+
+MOST_CHARACTERS = 256 * 1024
+_DEEPEST = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    json: dict[str, Any]
+    adapter: TypeAdapter[Any] | None = None
+
+    @classmethod
+    def of(cls, given: Any) -> "Schema":
+        if isinstance(given, Schema):
+            return given
+        if isinstance(given, Mapping):
+            return cls(checked_json(given, "schema"))
+        if isinstance(given, str | bytes | bool):
+            raise InvalidRequestError(f"schema is {given!r:.40}. Pass a type, or a dict.")
+        try:
+            hash(given)
+        except TypeError:
+            return _adapt.__wrapped__(given, "")
+        return _adapt(given, repr(given))  # Equal unions may list their members in another order.
+
+    def parse(self, text: str) -> Any:
+        """Raises ValueError, unless the text is valid."""
+        if self.adapter is not None:
+            return self.adapter.validate_json(text)
+        from referencing import Registry
+
+        value = from_json(text, allow_inf_nan=False)
+        # With a registry of its own it never fetches a reference.
+        for error in _validator()(self.json, registry=Registry()).iter_errors(value):
+            raise ValueError(f"{error.json_path}: {error.message:.200}")
+        return value
+
+
+def checked_json(schema: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """A copy, which the caller cannot change."""
+    try:
+        text = json.dumps(dict(schema), allow_nan=False, ensure_ascii=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{what} is not JSON: {error}. Use plain values.") from None
+    if len(text) > MOST_CHARACTERS:
+        raise InvalidRequestError(
+            f"{what} has {len(text):,} characters. Shorten it to {MOST_CHARACTERS:,}."
+        )
+    copy: dict[str, Any] = json.loads(text)
+    level: list[Any] = [copy]
+    for _ in range(_DEEPEST):
+        inner = (item for v in level for item in (v.values() if isinstance(v, dict) else v))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return copy
+    raise InvalidRequestError(f"{what} is nested over {_DEEPEST} levels deep. Flatten it.")
+
+
+def rewritten(schema: Any, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """The schema with `edit` applied to it and to each one inside it that stands alone."""
+    if not isinstance(schema, dict):
+        return [rewritten(s, edit) for s in schema] if isinstance(schema, list) else schema
+    result = dict(schema)
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(key), dict):
+            result[key] = {name: rewritten(s, edit) for name, s in schema[key].items()}
+    alternatives = () if "properties" in schema else ("anyOf", "oneOf")
+    for key in ("items", "prefixItems", "additionalProperties", *alternatives):
+        if key in schema:
+            result[key] = rewritten(schema[key], edit)
+    return edit(result)
+
+
+def alternatives(schema: Any, root: Mapping[str, Any], seen: tuple[str, ...] = ()) -> list[Any]:
+    """The schema as a list of those that it allows, with references followed and one type each."""
+    if not isinstance(schema, dict):
+        return [{}]
+    if isinstance(reference := schema.get("$ref"), str):
+        target: Any = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, Mapping) else None
+        if target is None or reference in seen or not reference.startswith("#"):
+            raise InvalidRequestError(f"The reference {reference!r:.80} leads nowhere. Correct it.")
+        return alternatives(target, root, (*seen, reference))
+    if isinstance(types := schema.get("type"), list):
+        return [{**schema, "type": kind} for kind in types]
+    for key in ("anyOf", "oneOf", "allOf") if "type" not in schema else ():
+        if isinstance(inner := schema.get(key), list) and (key != "allOf" or len(inner) == 1):
+            found: list[Any] = []
+            for one in inner:
+                found += alternatives(one, root, seen)
+                if len(found) > 1024:
+                    raise InvalidRequestError("A value has over 1,024 alternatives. Use fewer.")
+            return found
+    return [schema]
+
+
+@functools.lru_cache(maxsize=64)
+def _adapt(kind: Any, _: str) -> Schema:
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(kind)
+        return Schema(checked_json(adapter.json_schema(), "schema"), adapter)
+    except (PydanticUserError, TypeError) as error:
+        raise InvalidRequestError(
+            f"schema is {kind!r:.60}, which pydantic cannot describe as JSON: "
+            f"{str(error).splitlines()[0]} Pass a model, another type, or a JSON Schema."
+        ) from None
+
+
+@functools.cache
+def _validator() -> Any:
+    from jsonschema import Draft202012Validator, ValidationError, validators
+
+    def pattern(_: object, wanted: str, value: object, __: object) -> Iterator[ValidationError]:
+        """Python's `re` can take years on a bad pattern, and holds the GIL meanwhile."""
+        matches = SchemaValidator(core_schema.str_schema(pattern=wanted)).isinstance_python
+        if isinstance(value, str) and not matches(value):
+            yield ValidationError(f"{value!r} does not match {wanted!r}")
+
+    return validators.extend(Draft202012Validator, {"pattern": pattern})  # type: ignore[no-untyped-call]

@@ -1,0 +1,132 @@
+"""What `tools=` takes: Python functions and OpenAI-shaped descriptions."""
+
+import functools
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, PydanticUserError, create_model
+
+from llamakv.errors import InvalidRequestError
+from llamakv.schema import MOST_CHARACTERS, checked_json, rewritten
+
+NAME = r"[A-Za-z0-9_.\-]{1,128}"
+_MOST = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    description: dict[str, Any]
+    """OpenAI-shaped, in the caller's key order."""
+    call: Callable[[Mapping[str, Any]], Any] | None = None
+    """Validates the arguments and calls the function. None if the caller runs the tool."""
+
+    @property
+    def name(self) -> str:
+        return str(self.description["function"]["name"])
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.description["function"]["parameters"])
+
+
+def checked_tools(given: Sequence[Any]) -> tuple[Tool, ...]:
+    if len(given) > _MOST:
+        raise InvalidRequestError(f"There are {len(given):,} tools. Pass at most {_MOST}.")
+    tools: dict[str, Tool] = {}
+    for n, item in enumerate(given):
+        tool = _tool(item, f"tools[{n}]")
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InvalidRequestError(f"Two tools are named {tool.name!r}. Rename one.")
+    if sum(len(json.dumps(tool.description)) for tool in tools.values()) > 4 * MOST_CHARACTERS:
+        raise InvalidRequestError(
+            f"The tools take over {4 * MOST_CHARACTERS:,} characters. Use fewer."
+        )
+    return tuple(tools.values())
+
+
+def _tool(given: Any, where: str) -> Tool:
+    if isinstance(given, Tool):
+        return given
+    call = None
+    if callable(given):
+        given, call = _from_function(given, where)
+    if not isinstance(given, Mapping) or given.get("type", "function") != "function":
+        raise InvalidRequestError(
+            f"{where} must be a function, or a dict such as "
+            "{'type': 'function', 'function': {'name': ..., 'parameters': ...}}."
+        )
+    copy = checked_json(given, where)
+    function = copy.get("function", {key: v for key, v in copy.items() if key != "type"})
+    name = function.get("name") if isinstance(function, dict) else None
+    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+        raise InvalidRequestError(
+            f"{where} is named {name!r:.60}. Use up to 128 letters, digits, '_', '-' and '.'."
+        )
+    # Templates take these for granted.
+    function["description"] = function.get("description") or ""
+    parameters = function["parameters"] = function.get("parameters") or {}
+    if (
+        not isinstance(parameters, dict)
+        or parameters.setdefault("type", "object") != "object"
+        or not isinstance(parameters.setdefault("properties", {}), dict)
+        or not isinstance(parameters.get("required", []), list)
+    ):
+        raise InvalidRequestError(f"The parameters of {name!r} must be an object's JSON Schema.")
+    return Tool({"type": "function", "function": function}, call)
+
+
+def _from_function(
+    function: Callable[..., Any], where: str
+) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], Any]]:
+    import docstring_parser
+
+    inner, bound = function, set[str]()
+    while isinstance(inner, functools.partial):  # What the program has bound is not the model's.
+        bound |= inner.keywords.keys()
+        inner = inner.func
+    name = getattr(inner, "__name__", type(inner).__name__)
+    doc = docstring_parser.parse(inspect.getdoc(inner) or "")
+    told = {parameter.arg_name: parameter.description for parameter in doc.params}
+    try:
+        annotated = inner if inspect.isroutine(inner) or inspect.isclass(inner) else inner.__call__  # type: ignore[operator]
+        hints = typing.get_type_hints(annotated, include_extras=True)
+        taken = {
+            f"p{n}": p  # A parameter's own name may be one that pydantic reserves.
+            for n, p in enumerate(inspect.signature(function).parameters.values())
+            if p.name not in bound and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        }
+        fields: dict[str, Any] = {}
+        for key, p in taken.items():
+            about: dict[str, Any] = {"description": told[p.name]} if told.get(p.name) else {}
+            hint = Annotated[hints.get(p.name, Any), Field(alias=p.name, **about)]  # type: ignore[valid-type]
+            fields[key] = (hint, ... if p.default is p.empty else p.default)
+        model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+        parameters = rewritten(model.model_json_schema(), _untitled)
+    except (PydanticUserError, NameError, TypeError, ValueError) as error:
+        raise InvalidRequestError(
+            f"{where}, {name}, cannot be described to a model: {str(error).splitlines()[0]} Give "
+            "its parameters JSON-like types, and bind any others with functools.partial."
+        ) from None
+
+    def call(arguments: Mapping[str, Any]) -> Any:
+        valid = model.model_validate_json(json.dumps(arguments))
+        values = [(p, getattr(valid, key)) for key, p in taken.items()]
+        return function(
+            *(value for p, value in values if p.kind is p.POSITIONAL_ONLY),
+            **{p.name: value for p, value in values if p.kind is not p.POSITIONAL_ONLY},
+        )
+
+    parameters.pop("additionalProperties")
+    description = (doc.description or "").strip()
+    return {"name": name, "description": description, "parameters": parameters}, call
+
+
+def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
+    """Titles only repeat the names, and cost tokens. `type` leads, as models are used to."""
+    first = {"type": schema["type"]} if "type" in schema else {}
+    return first | {key: value for key, value in schema.items() if key != "title"}

@@ -1,0 +1,116 @@
+"""llama.cpp's chat templates, each with a vocabulary of bytes and of the tags that it writes."""
+
+import functools
+import re
+
+import numpy as np
+
+from benchmarks.sdist import llama_cpp_source
+from llamakv.cache.tree import common_length
+from llamakv.options import check_options, combine
+from llamakv.output.compiler import Compiler
+from llamakv.prompt.builder import PromptBuilder
+from llamakv.prompt.messages import normalize
+from llamakv.reply_format import TAG
+from llamakv.vocabulary import SpecialToken
+from llamakv.worker.feed import Feed
+from llamakv.worker.generation import Generation
+
+FOLDER = llama_cpp_source() / "models" / "templates"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+ENDS = re.findall(
+    r"\S+",
+    """</s> <|im_end|> <|eot_id|> <|eom_id|> <|return|> <|call|> <|calls|> <end_of_turn> <turn|>
+    <|tool_response> <|END_OF_TURN_TOKEN|> <seed:eos> <|ifm|im_end|> <|end_of_msg|> [e~[ <sep>
+    <end_of_sentence> <SPECIAL_12> <|end_of_text|> <|role_end|> <|eot|> </assistant> <|message_sep|>
+    <|content_model_end_sampling|> <|assistant_end|>
+    """
+    "<\uff5cend\u2581of\u2581sentence\uff5c> <\uff5chy_eos:opensource\uff5c>",
+)
+
+
+class TagVocabulary:
+    bos, adds_bos, suppressed, longest_piece = None, False, frozenset(), 64
+    space_at_start = space_after_special = False
+
+    def __init__(self, tags):
+        names = list(dict.fromkeys([*ENDS, *tags]))
+        self.pieces = [bytes([n]) for n in range(256)] + [name.encode() for name in names]
+        self.specials = {name: SpecialToken(n, control=True) for n, name in enumerate(names, 256)}
+        self.size, self.eos, self.piece = len(self.pieces), 256, self.pieces.__getitem__
+        self.control = frozenset(range(256, self.size))
+        self.end_of_generation = frozenset(range(256, 256 + len(ENDS)))
+
+    def encode(self, text, *, leading_space):
+        return list(text.encode())
+
+
+class Model:
+    """With `tags`, a tag is one control token. Without, it is so many bytes."""
+
+    def __init__(self, name, tags, reply_format=None):
+        source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+        found = [tag for tag in TAG.findall(source) if not re.search(r"""=|['+~\\]""", tag)]
+        self.vocabulary = TagVocabulary(found if tags else ())
+        self.builder = PromptBuilder(
+            self.vocabulary, source, 1 << 20, "", reply_format=reply_format
+        )
+        self.form = self.builder.reply_format
+        self.compiler = Compiler(self.vocabulary, self.form, lambda text: list(text.encode()))
+
+    def render(self, messages, ending="reply", **options):
+        settings = combine(check_options(options))
+        tokens = self.builder.unchecked(normalize(messages, None), settings, ending).tokens
+        return self.builder.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def reply_of(self, message, **options):
+        """What the template writes for an assistant's message, from where the prompt ends."""
+        asked = [{"role": "user", "content": "Go."}]
+        prompt, whole = (
+            self.render(*arguments, **options).rpartition("Go.")[2]
+            for arguments in ((asked,), ([*asked, message], "closed"))
+        )
+        same = common_length(list(prompt), list(whole))
+        if same < len(prompt.rstrip()) and "<" in prompt[:same].rpartition(">")[2]:
+            same = prompt.rindex("<", 0, same)
+        reply, opened = whole[same:], self.form.reasoning and self.form.reasoning[0].strip()
+        if (
+            opened
+            and prompt.rstrip().endswith(opened)
+            and self.form.reasoning[1].strip() not in reply
+        ):
+            reply = self.form.reasoning[1] + reply  # History has dropped the block.
+        reply = reply.removeprefix("<|CHATBOT_TOKEN|>")  # Command R+ asks with an extra turn.
+        return re.split("|".join(map(re.escape, ENDS)), reply)[0]
+
+    def generate(self, prefer, *, constrained=True, **options):
+        """The feed of a reply whose logits `prefer` makes from the bytes so far, and its end."""
+        settings = combine({"temperature": 0}, check_options(options))
+        prompt = self.builder.chat("Go.", settings)
+        feed, tokens, outcome = Feed(), [], None
+        generation = Generation(
+            settings,
+            self.vocabulary,
+            feed,
+            room=3000,
+            strip=True,
+            form=self.form,
+            markers=self.compiler.markers,
+            section=prompt.section,
+            grammars=self.compiler.grammars(self.form, settings) if constrained else None,
+        )
+        while outcome is None:
+            outcome = generation.step(prefer(b"".join(map(self.vocabulary.piece, tokens))), tokens)
+        generation.flush(outcome)
+        return feed, outcome
+
+    def say(self, text, **options):
+        def prefer(said):
+            rest = (text.encode() + b"</s>")[len(said) :]
+            lengths = [len(piece) * rest.startswith(piece) for piece in self.vocabulary.pieces]
+            return np.array(lengths, np.float32)
+
+        return self.generate(prefer, **options)[0]
+
+
+model = functools.cache(Model)

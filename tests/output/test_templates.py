@@ -1,0 +1,157 @@
+"""Every chat template that llama.cpp ships: what it writes is what we read, and what we allow."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+
+from llamakv import InvalidRequestError, Reasoning, ReplyFormat
+from tests.output.templates import FOLDER, NAMES, model
+
+# These are no chat templates: they turn text into a speech model's phonemes or a translator's task.
+NOT_CHAT = [name for name in NAMES if name.endswith("-tts") or "translategemma" in name]
+UNSUPPORTED = [
+    "CohereForAI-c4ai-command-r-plus-tool_use",
+    "GigaChat3-10B-A1.8B",
+    "MiniMax-M3",
+]
+CHAT = [name for name in NAMES if name not in NOT_CHAT]
+USABLE = [name for name in CHAT if name not in UNSUPPORTED]
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": "Where.", "maxLength": 40},
+        "code": {"type": "string", "description": "Its code.", "pattern": "^[0-9]{3}$"},
+        "days": {"type": "integer", "description": "How long.", "minimum": 0, "maximum": 9},
+        "extras": {
+            "type": "array",
+            "description": "More.",
+            "maxItems": 2,
+            "items": {
+                "type": "object",
+                "properties": {"on": {"type": "boolean"}},
+                "required": ["on"],
+            },
+        },
+        "unit": {"type": "string", "description": "Of what.", "enum": ["C", "F"]},
+    },
+    "required": ["city"],
+}
+TOOLS = [
+    {"name": "get", "description": "Gets nothing."},
+    {"name": "get_weather", "description": "Tells the weather.", "parameters": PARAMETERS},
+]
+ARGUMENTS = {
+    "city": "a < b && Zürich",
+    "code": "007",
+    "days": 3,
+    "extras": [{"on": True}],
+    "unit": "C",
+}
+
+
+def calling(*calls, **fields):
+    listed = [
+        {"id": f"abcdefgh{n}", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        for n, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": None, "tool_calls": listed, **fields}
+
+
+def test_nine_in_ten_templates_with_tools_are_supported_and_the_manual_lists_the_rest():
+    support = {name: model(name, True).builder.tool_support for name in CHAT}
+    assert [name for name in CHAT if support[name] == "unsupported"] == UNSUPPORTED
+    assert list(support.values()).count("native") >= 9 * len(UNSUPPORTED) + 30
+    manual = (Path(__file__).parents[2] / "docs/tools.md").read_text(encoding="utf-8")
+    assert [name for name in UNSUPPORTED + NOT_CHAT if name not in manual] == []
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_an_unsupported_format_says_so_and_the_generic_one_stands_in(name):
+    with pytest.raises(InvalidRequestError, match="unsupported format"):
+        model(name, True).render("Hi", tools=TOOLS)
+    generic = model(name, True, ReplyFormat())
+    assert "get_weather" in generic.render("Hi", tools=TOOLS)
+    said = generic.say('<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>', tools=TOOLS)
+    assert [call.name for call in said.calls()] == ["get"]
+
+
+@pytest.mark.parametrize("name", NOT_CHAT)
+def test_a_template_that_takes_no_chat_refuses_one_clearly(name):
+    with pytest.raises(InvalidRequestError, match="template refused these messages"):
+        model(name, True).render("Hi 12")
+
+
+@pytest.mark.parametrize("name", CHAT)
+def test_a_chat_renders_and_its_text_reads_back(name):
+    text = model(name, True).reply_of({"role": "assistant", "content": "It is {all} <b>fine</b>."})
+    for tags in (True, False):
+        assert model(name, tags).say(text).text() == "It is {all} <b>fine</b>."
+
+
+@pytest.mark.parametrize("name", USABLE)
+def test_calls_read_back_as_tokens_and_byte_by_byte(name):
+    calls = [("get_weather", ARGUMENTS), ("get", {})][
+        : 1 + bool(model(name, True).form.call_separators)
+    ]
+    text = model(name, True).reply_of(calling(*calls), tools=TOOLS)
+    for tags in (True, False):
+        said = model(name, tags).say(text, tools=TOOLS, constrained=False)
+        assert [(call.name, call.arguments) for call in said.calls()] == calls
+        assert [call.index for call in said.calls()] == list(range(len(calls)))
+        assert said.text() == said.text(Reasoning) == ""
+        guided = model(name, tags).say(text, tools=TOOLS).calls()[0]
+        assert (guided.name, guided.arguments["city"]) == ("get_weather", ARGUMENTS["city"])
+
+
+@pytest.mark.parametrize("name", USABLE)
+def test_a_history_of_calls_loses_nothing(name):
+    history = [
+        {"role": "user", "content": "Go."},
+        calling(
+            ("get_weather", {"city": "Oslo"}), ("get_weather", {"city": "Rome"}), content="Wait."
+        ),
+        {"role": "tool", "tool_call_id": "abcdefgh0", "content": "snow"},
+        {"role": "tool", "tool_call_id": "abcdefgh1", "content": "heat"},
+    ]
+    text = model(name, True).render(history, tools=TOOLS)
+    assert [
+        w for w in ("Tells the weather", "Wait.", "Oslo", "Rome", "snow", "heat") if w not in text
+    ] == []
+    history[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Osl'
+    assert "Osl" in model(name, True).render(history, tools=TOOLS)
+
+
+@pytest.mark.parametrize("name", USABLE)
+def test_a_model_that_babbles_still_makes_valid_calls(name):
+    subject, random = model(name, True), np.random.default_rng(0)
+
+    def babble(_):
+        logits = random.normal(size=subject.vocabulary.size).astype(np.float32)
+        logits[list(b'"abc<>/\n')] += 1
+        return logits
+
+    for choice in ("get_weather", "required"):
+        options = {"tool_choice": choice, "thinking_budget": 5, "parallel_tool_calls": False}
+        feed, reason = subject.generate(babble, tools=TOOLS, **options)
+        [call] = feed.calls()
+        assert (reason, feed.text()) == ("stop", "")
+        jsonschema.validate(
+            call.arguments, PARAMETERS if call.name != "get" else {"maxProperties": 0}
+        )
+
+
+@pytest.mark.parametrize("name", [name for name in CHAT if model(name, True).form.reasoning])
+def test_reasoning_is_split_off_and_a_schema_begins_after_it(name):
+    subject = model(name, True)
+    (opener, closer), wrapper = subject.form.reasoning, "".join(subject.form.text_openers[:1])
+    assert re.split(r"\W+", closer.strip())[1] in (FOLDER / f"{name}.jinja").read_text("utf-8")
+    opened = subject.render("Go.", thinking=True).rstrip().endswith(opener.strip())
+    text = f'{"" if opened else opener}Hm {{"n": x{closer}{wrapper}{{"n": 1}}'
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    for tags in (True, False):
+        said = model(name, tags).say(text, thinking=True, schema=schema)
+        assert (said.text(Reasoning), said.text()) == ('Hm {"n": x', '{"n": 1}')
