@@ -35,7 +35,6 @@ class Dialect:
     ) -> None:
         self._template, self._constants = template, constants
         self._quirks: set[str] = set()
-        self.format = ReplyFormat()
         self.tool_support: ToolSupport = "native"
         self.tool_support = self._find_quirks()
         probe = Probe(self._after_question, ends)
@@ -128,7 +127,7 @@ class Dialect:
         given = call["function"]["arguments"]
         if "text arguments" in self._quirks:
             given = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-        elif not isinstance(given, dict) and self.format.argument:  # It was cut off.
+        elif not isinstance(given, dict) and "parsed arguments" in self._quirks:  # It was cut off.
             given = {"arguments": given}
         function = {**call["function"], "arguments": given}
         return {
@@ -193,6 +192,8 @@ class Dialect:
         foreign = calling(one)
         foreign["tool_calls"][0]["id"] = "call_0"
         needs("short ids", foreign)
+        foreign["tool_calls"][0]["function"]["arguments"] = TEXT
+        needs("parsed arguments", foreign, shows=TEXT)
         needs("one call", calling(one, {"qza": "Qzvb"}), result, result, shows="Qzvb")
         needs("text or reasoning", calling(one, content=TEXT, reasoning_content=THOUGHT))
         needs("text apart", calling(one, content=TEXT), result, shows=f"{TEXT} Qzva")
