@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     )
     from llamakv.api.conversation import Conversation
     from llamakv.api.documents import Documents
+    from llamakv.api.embedding import Embeddings
     from llamakv.api.engine import Engine
     from llamakv.api.reply import Reply
     from llamakv.api.rows import Row, Rows
@@ -50,6 +51,7 @@ else:
             "BlockingRows",
             "api.conversation": "Conversation",
             "api.documents": "Documents",
+            "api.embedding": "Embeddings",
             "api.engine": "Engine",
             "api.reply": "Reply",
             "api.rows": "Row Rows",
@@ -83,6 +85,7 @@ __all__ = [
     "Done",
     "DropMiddle",
     "DropOldTurns",
+    "Embeddings",
     "Engine",
     "EngineClosedError",
     "EngineConfig",

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from llamakv.api.conversation import Conversation
 from llamakv.api.documents import Documents
+from llamakv.api.embedding import Embeddings, Texts, embed
 from llamakv.api.handle import Handle
 from llamakv.api.history import check_no_system, check_one_system, opening
 from llamakv.api.reply import Reply
@@ -171,6 +172,10 @@ class Engine:
     ) -> Documents:
         """The set of texts saved at `path`, or a new one. The options apply to each question."""
         return await Documents._open(self._handle, path, create, check_options(options))
+
+    async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:
+        """A vector for each text or list of token ids, of length 1 unless told otherwise."""
+        return await embed(self._handle, texts, normalize)
 
     async def tokenize(
         self,

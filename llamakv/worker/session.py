@@ -70,6 +70,7 @@ class Session:
         self.scheduler = Scheduler(
             pool, self.tiers, errands, dropper.drop, loaded.parallel, sizes.n_batch
         )
+        self.scheduler.budget.seed(loaded.pace)
         self.draft_model = self.speculation = None
         self._tidy_at = _TIDY_EVERY_TOKENS
         if config.speculation and context.memory.can_roll_back:
@@ -79,6 +80,7 @@ class Session:
                 self.draft_model = DraftModel(small, model.vocabulary)
             n_tokens = min(sizes.n_batch, sizes.n_outputs)
             self.speculation = Speculation(pool, n_tokens, self.draft_model)
+            self.speculation.costs.seed(loaded.pace)
         elif config.draft_model:
             _logger.warning("draft_model is not used: this model cannot take a wrong draft back.")
         self.stepper = Stepper(context, self.scheduler, self.speculation)

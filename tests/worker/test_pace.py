@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from llamakv.worker.costs import StepCosts
-from llamakv.worker.pace import measure_pace
+from llamakv.worker.pace import Pace, measure_pace
 from llamakv.worker.step import PromptBudget
 from tests.engines import worker_of
 
@@ -73,6 +73,13 @@ def test_an_untried_draft_is_priced_by_the_device(device, least, most):
     costs = StepCosts()
     costs.seed(device.pace())
     assert least < costs.estimate({0: 1.0}, 31) < most
+
+
+def test_an_engine_starts_from_what_its_warm_up_measured(open_engine, monkeypatch):
+    monkeypatch.setattr("llamakv.worker.loading.measure_pace", lambda *_: Pace(0.06, 0.0005))
+    session = worker_of(open_engine()).session
+    assert session.scheduler.budget.shared() == 112
+    assert session.speculation.costs.estimate({0: 1.0}, 31) < 1.4
 
 
 def test_few_sequences_stay_where_every_cell_costs_attention(open_engine, monkeypatch):
