@@ -17,6 +17,7 @@ from llamakv.cli.documents import read_documents
 from llamakv.cli.each import Journal, answer_each, read_rows
 from llamakv.cli.flags import make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
+from llamakv.cli.serve import serve
 from llamakv.cli.summary import why_cut_off
 from llamakv.cli.usage import UsageError
 from llamakv.config import EngineConfig
@@ -31,6 +32,7 @@ _app = App(
     group_parameters=Group("Options", sort_key=0),
 )
 _app.command(cache.app)
+_app.command(serve)
 
 Model = Annotated[
     str,

@@ -1,0 +1,127 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import Sequence
+
+from llamakv.events import Done, Event, Reasoning, Text, ToolCall
+from llamakv.protocol.choices import ChoiceWriter, Extras, finish_reason, read_extras, read_n
+from llamakv.protocol.fields import Fields
+from llamakv.protocol.job import (
+    Job,
+    Json,
+    Writer,
+    data,
+    dumps,
+    logprob_shapes,
+    without_billing_line,
+)
+from llamakv.protocol.sampling import (
+    ignore_openai_bookkeeping,
+    put,
+    read_effort,
+    read_format,
+    read_options,
+)
+from llamakv.results import Logprob, Result
+
+
+def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:
+    options, extras = read_options(body), read_extras(body)
+    put(options, max_tokens=body.take("max_tokens", int))
+    put(
+        options,
+        max_tokens=body.take("max_completion_tokens", int),
+        logprobs=body.take("logprobs", bool),
+        top_logprobs=body.take("top_logprobs", int),
+        thinking=body.take("thinking", bool),
+        tools=body.take("tools", list) or None,
+        tool_choice=body.take("tool_choice", (str, dict)),
+        parallel_tool_calls=body.take("parallel_tool_calls", bool),
+        continue_final_message=body.take("continue_final_message", bool) or None,
+    )
+    read_effort(body, "reasoning_effort", options)
+    read_format(body.child("response_format"), options, nested=True)
+
+    ignore_openai_bookkeeping(body)
+    body.ignore("store", "prediction")
+    opens_a_turn = "continue_final_message" not in options
+    body.refuse("add_generation_prompt", "Use continue_final_message alone.", unless=[opens_a_turn])
+    body.refuse("functions", "Use tools.")
+    body.refuse("function_call", "Use tool_choice.")
+    body.refuse("modalities", "Only text is generated.", unless=[["text"]])
+    body.refuse("audio", "Only text is generated.")
+    body.refuse("verbosity", "Ask for it in the system message.", unless=["medium"])
+    body.refuse("web_search_options", "Offer a search as a function tool.")
+
+    messages = [_message(each) for each in body.each("messages", body.need("messages", list))]
+    job = Job(
+        prompts=[without_billing_line(messages)],
+        options=options,
+        n=read_n(body),
+        stream=body.take("stream", bool, False),
+        wants_prompt_ids=extras.token_ids,
+    )
+    return job, _ChatWriter(job, extras, model)
+
+
+def _message(message: Fields) -> Json:
+    """The engine takes this shape, and the template sees any other keys."""
+    message.refuse("function_call", "Use tool_calls.")
+    message.refuse("audio", "Send its transcript as content.")
+    if reasoning := message.take("reasoning", str):
+        message.left.setdefault("reasoning_content", reasoning)
+    refusal = message.take("refusal", str)
+    if message.left.get("role") in ("assistant", "tool"):
+        message.left.setdefault("content", refusal)
+    return message.left
+
+
+class _ChatWriter(ChoiceWriter):
+    def __init__(self, job: Job, extras: Extras, model: str) -> None:
+        kind = "chat.completion.chunk" if job.stream else "chat.completion"
+        super().__init__(job, extras, model, "chatcmpl-", kind)
+
+    def whole(self, results: list[Result]) -> Json:
+        choices = []
+        for index, result in enumerate(results):
+            content = result.text or (None if result.tool_calls else "")
+            message = {"role": "assistant", "content": content, "refusal": None}
+            calls = [call.to_openai() for call in result.tool_calls]
+            put(message, reasoning_content=result.reasoning or None, tool_calls=calls or None)
+            choice = {"index": index, "message": message, "finish_reason": finish_reason(result)}
+            choices.append(choice | self._tokens(result.token_ids, result.logprobs))
+        return {**self._head, "choices": choices, "usage": self._usage(results), **self._prompt()}
+
+    def start(self) -> str:
+        delta = {"role": "assistant", "content": ""}
+        choices = ({"index": n, "delta": delta, "finish_reason": None} for n in range(self._job.n))
+        return "".join(data({**self._head, "choices": [c], **self._prompt()}) for c in choices)
+
+    def event(self, index: int, event: Event) -> str:
+        delta: Json
+        if isinstance(event, Text | Reasoning):
+            name = "content" if isinstance(event, Text) else "reasoning_content"
+            if event.logprobs is None and not self._extras.token_ids:
+                return event.text and (
+                    f'{self._opening}{{"index":{index},"delta":{{"{name}":{dumps(event.text)}}},'
+                    '"finish_reason":null}]}\n\n'
+                )
+            delta = {name: event.text}
+        elif isinstance(event, ToolCall):
+            delta = {"tool_calls": [{"index": event.index, **event.to_openai()}]}
+        elif isinstance(event, Done):
+            reason = finish_reason(event.result)
+            return self._chunk({"index": index, "delta": {}, "finish_reason": reason})
+        else:
+            return ""
+        choice = {"index": index, "delta": delta, "finish_reason": None}
+        return self._chunk(choice | self._tokens(event.token_ids, event.logprobs))
+
+    def _tokens(self, ids: Sequence[int], logprobs: Sequence[Logprob] | None) -> Json:
+        fields: Json = {"logprobs": None}
+        if logprobs is not None:
+            content = logprob_shapes(logprobs, self._extras.tokens_as_ids)
+            fields["logprobs"] = {"content": content, "refusal": None}
+        return fields | {"token_ids": ids} if self._extras.token_ids else fields
+
+    def _prompt(self) -> Json:
+        return {"prompt_token_ids": self.prompt_ids[0]} if self.prompt_ids else {}

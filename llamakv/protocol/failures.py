@@ -1,0 +1,59 @@
+"""Errors as HTTP sees them: a status, and a body in each protocol's shape."""
+
+from typing import Any
+
+from llamakv.errors import (
+    BusyError,
+    ContextOverflowError,
+    EngineClosedError,
+    InvalidRequestError,
+    LlamaKVError,
+)
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+class WireError(LlamaKVError):
+    """`param` is the field at fault, and `code` is OpenAI's name for the fault."""
+
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @staticmethod
+    def of(error: Exception) -> "WireError":
+        match error:
+            case WireError():
+                return error
+            case ContextOverflowError():
+                return WireError(400, str(error), code="context_length_exceeded")
+            case InvalidRequestError():
+                return WireError(400, str(error))
+            case BusyError():
+                return WireError(429, str(error), code="rate_limit_exceeded")
+            case EngineClosedError():
+                return WireError(503, str(error))
+            case LlamaKVError():
+                return WireError(500, str(error))
+        # Another's exception may quote anything, including another caller's text.
+        return WireError(500, f"The server met a {type(error).__name__}. Its log has the cause.")
+
+    def openai(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+    def anthropic(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": str(self)}
+        return {"type": "error", "error": error}

@@ -1,0 +1,111 @@
+"""Read a JSON body field by field, so that whatever nobody has read can be refused by name."""
+
+from collections.abc import Collection
+from typing import Any
+
+from pydantic_core import from_json
+
+from llamakv.protocol.failures import WireError
+
+MAX_NESTING = 64
+
+Kind = type | tuple[type, ...]
+_KINDS = {
+    str: "a string",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def parse_json(text: bytes | bytearray | str, what: str = "The body") -> Any:
+    too_deep = f"{what} is nested over {MAX_NESTING} levels deep. Flatten it."
+    try:
+        value = from_json(text, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        deep = "recursion limit" in str(error)
+        raise WireError(400, too_deep if deep else f"{what} is not valid JSON: {error}.") from None
+    level = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in members for item in items if type(item) in (dict, list)]
+        if not level:
+            return value
+    raise WireError(400, too_deep)
+
+
+class Fields:
+    """One JSON object. Reading a field takes it out, and null is the same as leaving it out."""
+
+    def __init__(self, value: object, where: str = "") -> None:
+        if not isinstance(value, dict):
+            raise WireError(400, f"{where or 'The body'} must be an object.", param=where or None)
+        self.left: dict[str, Any] = {k: item for k, item in value.items() if item is not None}
+        self._where = where
+        self._children: list[Fields] = []
+
+    def path(self, name: str) -> str:
+        return f"{self._where}.{name}" if self._where else name
+
+    def error(self, name: str, problem: str) -> WireError:
+        return WireError(400, f"{self.path(name)} {problem}", param=self.path(name))
+
+    def take(self, name: str, kind: Kind, default: Any = None) -> Any:
+        if (value := self.left.pop(name, None)) is None:
+            return default
+        kinds = kind if isinstance(kind, tuple) else (kind,)
+        if type(value) in kinds or (float in kinds and type(value) is int):
+            return value
+        wanted = " or ".join(_KINDS[each] for each in kinds)
+        raise self.error(name, f"must be {wanted}, not {_KINDS[type(value)]}.")
+
+    def need(self, name: str, kind: Kind) -> Any:
+        if name not in self.left:
+            raise self.error(name, "is missing. It is required.")
+        return self.take(name, kind)
+
+    def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
+        value: str = self.need(name, str) if default is None else self.take(name, str, default)
+        if value not in choices and value != default:
+            raise self.error(name, f"{value!r:.60} is not supported. Use {', '.join(choices)}.")
+        return value
+
+    def child(self, name: str) -> "Fields":
+        """An object whose unread fields count as unknown too. A missing one is empty."""
+        return self.adopt(self.left.pop(name, {}), name)
+
+    def adopt(self, value: object, name: str) -> "Fields":
+        self._children.append(Fields(value, self.path(name)))
+        return self._children[-1]
+
+    def each(self, name: str, values: list[Any]) -> list["Fields"]:
+        """Parts of a history. Clients echo replies with notes of their own, so these may stay."""
+        return [Fields(value, f"{self.path(name)}[{n}]") for n, value in enumerate(values)]
+
+    def ignore(self, *names: str) -> None:
+        """For fields that cannot change the answer."""
+        for name in names:
+            self.left.pop(name, None)
+
+    def refuse(
+        self, name: str, fix: str = "Leave it out.", *, unless: Collection[Any] = ()
+    ) -> None:
+        """For a field that would change the answer, except with the values in `unless`."""
+        if (value := self.left.pop(name, None)) is not None and value not in unless:
+            raise self.error(name, f"{value!r:.60} is not supported. {fix}")
+
+    def refuse_unknown(self) -> None:
+        if unknown := self._unknown():
+            names = ", ".join(f"{name!r:.80}" for name in unknown[:8])
+            raise WireError(
+                422,
+                f"Unknown field {names}. Remove it, or start the server with --lenient.",
+                param=unknown[0][:80],
+                code="unknown_parameter",
+            )
+
+    def _unknown(self) -> list[str]:
+        nested = (name for child in self._children for name in child._unknown())
+        return [*map(self.path, self.left), *nested]

@@ -1,0 +1,131 @@
+"""The fields that every protocol shares, as request options. The engine checks their ranges."""
+
+from typing import Any
+
+from llamakv.protocol.fields import Fields, Kind, parse_json
+from llamakv.protocol.job import Json
+
+_OPTIONS: dict[str, Kind] = {
+    "temperature": float,
+    "top_p": float,
+    "top_k": int,
+    "min_p": float,
+    "min_keep": int,
+    "repeat_penalty": float,
+    "frequency_penalty": float,
+    "presence_penalty": float,
+    "penalty_last_n": int,
+    "seed": int,
+    "stop": (str, list),
+    "logit_bias": dict,
+    "ignore_eos": bool,
+    "skip_special_tokens": bool,
+    "regex": str,
+    "choices": list,
+    "grammar": str,
+    "cache": bool,
+    "cache_salt": str,
+    "max_context": int,
+    "priority": int,
+}
+_CHAT_OPTIONS: dict[str, Kind] = {"chat_template_kwargs": dict, "thinking_budget": int}
+# What vLLM, llama-server and transformers call them.
+_SYNONYMS = {"repetition_penalty": "repeat_penalty", "cache_prompt": "cache"}
+_GENERATION_CONFIG: dict[str, tuple[str, Kind]] = {
+    "max_new_tokens": ("max_tokens", int),
+    "temperature": ("temperature", float),
+    "top_p": ("top_p", float),
+    "top_k": ("top_k", int),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("repeat_penalty", float),
+    "stop_strings": ("stop", (str, list)),
+}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def read_options(body: Fields, *, chat: bool = True) -> Json:
+    options = _generation_config(body)
+    for synonym, name in _SYNONYMS.items():
+        put(options, **{name: body.take(synonym, _OPTIONS[name])})
+    for name, kind in (_OPTIONS | _CHAT_OPTIONS if chat else _OPTIONS).items():
+        if name in body.left:
+            options[name] = body.take(name, kind)
+    if options.get("top_k") == -1:  # vLLM's way to turn it off.
+        options["top_k"] = 0
+    if options.get("stop") == "":
+        options["stop"] = []
+    return options
+
+
+def put(options: Json, **values: Any) -> None:
+    """Set the options that were given."""
+    options.update((name, value) for name, value in values.items() if value is not None)
+
+
+def read_effort(fields: Fields, name: str, options: Json) -> None:
+    """An effort turns thinking on or off, and reaches the templates that know its levels."""
+    if not (effort := fields.choice(name, _EFFORTS, "")):
+        return
+    options.setdefault("thinking", effort != "none")
+    if effort != "none":
+        given = options.get("chat_template_kwargs", {})
+        options["chat_template_kwargs"] = {"reasoning_effort": effort, **given}
+
+
+def read_format(form: Fields, options: Json, *, nested: bool) -> None:
+    """Chat completions put the schema one level further down than the other protocols."""
+    kind = form.choice(
+        "type", ("text", "json_object", "json_schema"), "" if not form.left else None
+    )
+    if kind == "json_object":
+        options["schema"] = form.take("schema", dict, {"type": "object"})
+    elif kind == "json_schema":
+        holder = form.child("json_schema") if nested else form
+        holder.ignore("name", "description", "strict")
+        options["schema"] = holder.need("schema", dict)
+
+
+def read_tool(tool: Fields, schema_name: str) -> Json:
+    """A tool that is given flat, in the shape of chat completions."""
+    function = {"name": tool.need("name", str)}
+    put(
+        function, description=tool.take("description", str), parameters=tool.take(schema_name, dict)
+    )
+    put(function, strict=tool.take("strict", bool) or None)
+    tool.refuse("defer_loading", unless=[False])
+    tool.refuse("allowed_callers", unless=[["direct"]])
+    return {"type": "function", "function": function}
+
+
+def ignore_openai_bookkeeping(body: Fields) -> None:
+    body.ignore("user", "safety_identifier", "service_tier", "metadata")
+    body.ignore("prompt_cache_key", "prompt_cache_retention")
+    cache = body.child("prompt_cache_options")
+    cache.ignore("mode", "ttl", "comparison_response_id")
+    cache.refuse("prewarm", "Ask for one token instead.", unless=[False])
+    body.refuse("moderation")
+
+
+def _generation_config(body: Fields) -> Json:
+    """transformers' settings, as an object or as its JSON text. The request's own fields win."""
+    if (given := body.take("generation_config", (str, dict))) is None:
+        return {}
+    given = parse_json(given, "generation_config") if isinstance(given, str) else given
+    config = body.adopt(given, "generation_config")
+    options: Json = {}
+    for theirs, (ours, kind) in _GENERATION_CONFIG.items():
+        put(options, **{ours: config.take(theirs, kind)})
+    if config.take("do_sample", bool) is False:
+        options["temperature"] = 0
+    config.ignore("transformers_version", "_from_model_config", "use_cache")
+    config.ignore("bos_token_id", "pad_token_id")
+    config.refuse("eos_token_id", "The model's own apply. For more, use stop_strings.")
+    config.refuse("max_length", "Use max_new_tokens.")
+    config.refuse("num_return_sequences", "Use n.", unless=[1])
+    for name in ("num_beams", "typical_p", "length_penalty"):
+        config.refuse(name, unless=[1])
+    for name in ("min_length", "min_new_tokens", "no_repeat_ngram_size"):
+        config.refuse(name, unless=[0])
+    for name in ("bad_words_ids", "suppress_tokens", "sequence_bias"):
+        config.refuse(name, "Use logit_bias.", unless=[[]])
+    return options

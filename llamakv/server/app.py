@@ -1,0 +1,118 @@
+"""The ASGI app: its routes, and what happens around every request."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from llamakv.api.engine import Engine
+from llamakv.errors import InvalidRequestError
+from llamakv.protocol.failures import WireError
+from llamakv.server.access import Access
+from llamakv.server.exchange import Exchange
+from llamakv.server.inference import Inference
+from llamakv.server.metrics import Metrics
+from llamakv.server.operations import Operations
+from llamakv.server.pool import ModelPool
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+_logger = logging.getLogger("llamakv")
+_PUBLIC = ("/", "/health", "/version")
+_CLIENT_LEFT = 499
+
+
+def create_app(
+    engine_or_pool: Engine | ModelPool,
+    *,
+    api_keys: Iterable[str] = (),
+    lenient: bool = False,
+    cors_origins: Iterable[str] = (),
+    allowed_hosts: Iterable[str] = (),
+    max_body_size: int = 32 << 20,
+    max_stored_size: int = 64 << 20,
+) -> Starlette:
+    """An app for asyncio, to run or to mount. The caller opens and closes the engine or the pool.
+
+    `lenient` ignores unknown fields. `max_stored_size` bounds the stored responses of all keys.
+    """
+    if not isinstance(engine_or_pool, Engine | ModelPool):
+        raise InvalidRequestError(
+            f"create_app takes an Engine or a ModelPool, not a {type(engine_or_pool).__name__}."
+        )
+    pool = ModelPool.of(engine_or_pool) if isinstance(engine_or_pool, Engine) else engine_or_pool
+    access, metrics = Access(api_keys, allowed_hosts, cors_origins, max_stored_size), Metrics(pool)
+    inference, operations = Inference(pool, metrics), Operations(pool, metrics)
+    table: dict[str, tuple[str, Handler]] = {
+        "/v1/chat/completions": ("POST", inference.chat),
+        "/v1/completions": ("POST", inference.completion),
+        "/v1/responses": ("POST", inference.response),
+        "/v1/responses/{id}": ("GET, DELETE", inference.stored_response),
+        "/v1/messages": ("POST", inference.message),
+        "/v1/messages/count_tokens": ("POST", inference.count_tokens),
+        "/tokenize": ("POST", inference.tokenize),
+        "/detokenize": ("POST", inference.detokenize),
+        "/v1/models": ("GET", operations.models),
+        "/v1/models/{name:path}": ("GET", operations.model),
+        "/load_model": ("POST", operations.load_model),
+        "/unload_model": ("POST", operations.unload_model),
+        "/reset": ("POST", operations.reset),
+        "/cache": ("GET", operations.cache),
+        "/metrics": ("GET", operations.prometheus),
+        "/health": ("GET, HEAD", operations.health),
+        "/version": ("GET", operations.version),
+        "/": ("GET, HEAD", operations.page),
+    }
+
+    async def not_found(exchange: Exchange) -> None:
+        path = exchange.scope["path"]
+        raise WireError(404, f"There is no route {path!r:.100}. There are: {', '.join(table)}")
+
+    routes = [
+        Route(path, _Endpoint(path, methods, handler, access, metrics, lenient, max_body_size))
+        for path, (methods, handler) in (table | {"/{other:path}": ("", not_found)}).items()
+    ]
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=access.origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "request-id", "retry-after"],
+    )
+    return Starlette(routes=routes, middleware=[cors] if access.origins else [])
+
+
+@dataclass(frozen=True, slots=True)
+class _Endpoint:
+    route: str
+    methods: str
+    handler: Handler
+    access: Access
+    metrics: Metrics
+    lenient: bool
+    max_body_size: int
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, status = Exchange(scope, receive, send, self.lenient), _CLIENT_LEFT
+        try:
+            if self.methods and scope["method"] not in self.methods.split(", "):
+                raise WireError(405, f"{self.route} takes {self.methods}.")
+            if self.route not in _PUBLIC:
+                exchange.caller = self.access.caller(exchange.headers)
+            if await exchange.read(self.max_body_size):
+                with exchange.until_disconnect():
+                    await self.handler(exchange)
+                    status = exchange.status or status
+        except Exception as error:
+            failure = WireError.of(error)
+            if (status := failure.status) == 500:
+                _logger.warning("%s failed: %r", self.route, error, exc_info=error)
+            await exchange.fail(failure, **({"allow": self.methods} if status == 405 else {}))
+        finally:
+            self.metrics.requests.labels(self.route, status).inc()
+            _logger.info("%s %s %d", exchange.id, self.route, status)

@@ -1,0 +1,85 @@
+"""The routes that give a prompt to a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llamakv.protocol.chat import read_chat
+from llamakv.protocol.completions import read_completion, read_tokenizing
+from llamakv.protocol.fields import Fields
+from llamakv.protocol.job import Job, Writer
+from llamakv.protocol.messages import read_messages
+from llamakv.protocol.responses import read_response
+from llamakv.server.answering import answer, prompt_ids
+from llamakv.server.exchange import Exchange
+from llamakv.server.metrics import Metrics
+from llamakv.server.pool import ModelPool, Served
+
+Read = Callable[[Fields, str], tuple[Job, Writer]]
+
+
+@dataclass(frozen=True, slots=True)
+class Inference:
+    pool: ModelPool
+    metrics: Metrics
+
+    async def chat(self, exchange: Exchange) -> None:
+        await self._generate(exchange, read_chat)
+
+    async def completion(self, exchange: Exchange) -> None:
+        await self._generate(exchange, read_completion)
+
+    async def message(self, exchange: Exchange) -> None:
+        await self._generate(exchange, read_messages)
+
+    async def response(self, exchange: Exchange) -> None:
+        stored = exchange.caller.stored
+        await self._generate(exchange, lambda body, model: read_response(body, model, stored))
+
+    async def stored_response(self, exchange: Exchange) -> None:
+        stored, response_id = exchange.caller.stored, exchange.scope["path_params"]["id"]
+        if exchange.scope["method"] == "DELETE":
+            stored.delete(response_id)
+            await exchange.json({"id": response_id, "object": "response", "deleted": True})
+        else:
+            await exchange.json(stored.get(response_id)[0])
+
+    async def count_tokens(self, exchange: Exchange) -> None:
+        await exchange.json({"input_tokens": len(await self._tokens(exchange, read_messages))})
+
+    async def tokenize(self, exchange: Exchange) -> None:
+        read = read_chat if "messages" in exchange.body.left else _read_text
+        tokens = await self._tokens(exchange, read)
+        await exchange.json({"tokens": tokens, "count": len(tokens)})
+
+    async def detokenize(self, exchange: Exchange) -> None:
+        body = exchange.body
+        served, tokens = self.pool.find(body.take("model", str)), body.need("tokens", list)
+        skip = body.take("skip_special_tokens", bool, False)
+        exchange.refuse_unknown()
+        async with self.pool.use(served) as engine:
+            text = await engine.detokenize(tokens, skip_special_tokens=skip)
+        await exchange.json({"text": text})
+
+    def _read(self, exchange: Exchange, read: Read) -> tuple[Served, Job, Writer]:
+        served = self.pool.find(exchange.body.take("model", str))
+        job, writer = read(exchange.body, served.name)
+        exchange.refuse_unknown()
+        job.options["cache_salt"] = exchange.caller.salt(job.options.get("cache_salt"))
+        return served, job, writer
+
+    async def _generate(self, exchange: Exchange, read: Read) -> None:
+        served, job, writer = self._read(exchange, read)
+        async with self.pool.use(served) as engine:
+            for result in await answer(exchange, engine, job, writer):
+                self.metrics.observe(served.name, result)
+
+    async def _tokens(self, exchange: Exchange, read: Read) -> list[int]:
+        served, job, _ = self._read(exchange, read)
+        async with self.pool.use(served) as engine:
+            return await prompt_ids(engine, job, job.prompts[0])
+
+
+def _read_text(body: Fields, _: str) -> tuple[Job, Writer]:
+    """vLLM calls the text `prompt`, and llama-server `content`."""
+    name = next((name for name in ("prompt", "content") if name in body.left), "text")
+    return Job(prompts=[body.need(name, str)], options=read_tokenizing(body), chat=False), Writer()

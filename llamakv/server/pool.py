@@ -1,0 +1,220 @@
+"""The models that a server may run, and which of them are in memory."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from llamakv.api.engine import Engine
+from llamakv.api.handle import in_thread
+from llamakv.config import EngineConfig
+from llamakv.errors import BusyError, EngineClosedError, InvalidRequestError
+from llamakv.models import resolve
+from llamakv.models.names import FolderName, HubName, parse_name
+from llamakv.models.shards import model_stem, shard_names
+from llamakv.native.host import free_memory
+from llamakv.progress import LoadMonitor, Progress
+from llamakv.protocol.failures import WireError
+
+Source = str | os.PathLike[str]
+
+_logger = logging.getLogger("llamakv")
+# A guess at the KV pool and the compute buffers, as a share of the weights.
+_HEADROOM = 1.25
+
+
+@dataclass(slots=True, eq=False)
+class Served:
+    """One model. `engine` is None while it is not in memory."""
+
+    name: str
+    source: Source
+    aliases: set[str] = field(default_factory=set)
+    engine: Engine | None = None
+    size: int = 0
+    users: int = 0
+    last_used: float = 0.0
+    listeners: list[Callable[[Progress], object]] = field(default_factory=list)
+    """Called on the loading thread."""
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    expiry: asyncio.Task[None] | None = None
+
+    def report(self, progress: Progress) -> None:
+        for listener in self.listeners[:]:
+            listener(progress)
+
+
+class ModelPool:
+    """The only models that clients can name. Give a list, or a mapping from names to models.
+
+    A lone model is pinned: `async with` loads it, and it stays. Each of several loads on first
+    use, and leaves after `idle_seconds` (0 is never) or when another needs its memory.
+    """
+
+    def __init__(
+        self,
+        models: Source | Sequence[Source] | Mapping[str, Source],
+        *,
+        config: EngineConfig | None = None,
+        idle_seconds: float = 300,
+    ) -> None:
+        models = [models] if isinstance(models, str | os.PathLike) else models
+        pairs = models.items() if isinstance(models, Mapping) else [(name_of(m), m) for m in models]
+        self.served = {name: Served(name, source, {os.fspath(source)}) for name, source in pairs}
+        if not models or len(self.served) < len(models):
+            raise InvalidRequestError("Serve at least one model, and give each a name of its own.")
+        if not idle_seconds >= 0:
+            raise InvalidRequestError(f"idle_seconds is {idle_seconds}. Pass 0 or more.")
+        self.pinned = next(iter(self.served.values())) if len(self.served) == 1 else None
+        self._config, self._idle_seconds = config, idle_seconds
+        self._loading = asyncio.Lock()
+        self._any_name = self._closed = False
+
+    @classmethod
+    def of(cls, engine: Engine, name: str | None = None, *, any_name: bool = False) -> Self:
+        """Pins an engine that its owner opens and closes. It may answer to every name."""
+        source = engine._worker._model
+        pool = cls({name or name_of(source): source})
+        assert pool.pinned is not None
+        pool.pinned.engine, pool._any_name = engine, any_name
+        return pool
+
+    async def __aenter__(self) -> Self:
+        if self.pinned is not None:
+            async with self.use(self.pinned):
+                pass
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Fail unfinished replies, write the caches out, and free every model."""
+        self._closed = True
+        await asyncio.gather(*(engine.aclose() for engine in self.engines().values()))
+        for served in self.served.values():
+            if served.expiry is not None:
+                served.expiry.cancel()
+
+    def engines(self) -> dict[str, Engine]:
+        return {name: each.engine for name, each in self.served.items() if each.engine is not None}
+
+    def find(self, name: str | None) -> Served:
+        if self.pinned is not None and (not name or self._any_name):
+            return self.pinned
+        if name in self.served:
+            return self.served[name]
+        for served in self.served.values():
+            if name in served.aliases or name in _file_names(served.engine):
+                return served
+        problem = f"The model {name!r:.100} is not served" if name else "Name a model"
+        message = f"{problem}. This server has: {', '.join(self.served)}."
+        raise WireError(404 if name else 400, message, param="model", code="model_not_found")
+
+    @contextlib.asynccontextmanager
+    async def use(self, served: Served) -> AsyncIterator[Engine]:
+        """The model's engine, loaded if need be. It is not unloaded before the block ends."""
+        served.users += 1
+        try:
+            engine = served.engine
+            if engine is None or not (engine.health() or served is self.pinned):
+                engine = await self._load(served)
+            if (cause := engine.health().error) is not None:
+                raise WireError(503, f"The worker has died: {cause!r}. Restart the server.")
+            yield engine
+        finally:
+            served.users -= 1
+            served.last_used = time.monotonic()
+            expires = self._idle_seconds and self.pinned is None and not self._closed
+            if expires and served.expiry is None and served.engine is not None:
+                served.expiry = asyncio.create_task(self._expire(served))
+
+    async def unload(self, served: Served) -> bool:
+        """False if the model is pinned or in use."""
+        if served is self.pinned or served.users:
+            return False
+        async with served.changing:
+            if served.users:
+                return False
+            await self._close(served)
+        return True
+
+    async def _close(self, served: Served) -> None:
+        engine, served.engine = served.engine, None
+        if engine is not None:
+            await engine.aclose()
+            _logger.info("Unloaded %s.", served.name)
+
+    async def _expire(self, served: Served) -> None:
+        """Ends if the model is in use, because its last user starts another."""
+        while (left := served.last_used + self._idle_seconds - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+        served.expiry = None
+        await self.unload(served)
+
+    async def _load(self, served: Served) -> Engine:
+        async with served.changing:
+            if served.engine is not None and served.engine.health():
+                return served.engine
+            self._check_open()
+            await self._close(served)
+            monitor = LoadMonitor(served.name, served.report)
+            try:
+                served.size = await in_thread(lambda: _size(resolve(served.source, monitor)))
+            finally:
+                monitor.cancelled.set()
+            async with self._loading:  # Two loads at once would count on the same free memory.
+                await self._make_room(served)
+                served.engine = engine = await Engine.open(
+                    served.source, config=self._config, on_progress=served.report
+                )
+            served.aliases |= _file_names(engine)
+            if self._closed:
+                await self._close(served)
+            self._check_open()
+            return engine
+
+    async def _make_room(self, served: Served) -> None:
+        """A model that is alone is always tried, since its need is only an estimate."""
+        while others := [each for each in self.served.values() if each.engine is not None]:
+            # The system counts mapped weights as free, because it could read them again.
+            mapped = sum(o.size for o in others if o.engine and o.engine.config.use_mmap)
+            if free_memory() - mapped >= served.size * _HEADROOM:
+                return
+            idle = min(others, key=lambda other: (other.users > 0, other.last_used))
+            if not await self.unload(idle):
+                raise BusyError(
+                    f"There is no memory for {served.name} while {idle.name} is answering. "
+                    "Try again later."
+                )
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineClosedError("The server is shutting down.")
+
+
+def name_of(source: Source) -> str:
+    """A repository keeps its name. A path shows only its last part."""
+    match parse_name(source):
+        case HubName():
+            return os.fspath(source)
+        case FolderName(path, quant):
+            return f"{path.name}:{quant}" if quant else path.name
+        case path:
+            return model_stem(path.name)
+
+
+def _file_names(engine: Engine | None) -> set[str]:
+    if engine is None or not engine.health():
+        return set()
+    name = engine._worker.session.loaded.model.files[0].name
+    return {name, model_stem(name)}
+
+
+def _size(path: Path) -> int:
+    return sum(path.with_name(name).stat().st_size for name in shard_names(path.name))

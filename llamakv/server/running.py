@@ -1,0 +1,73 @@
+"""Run an app on uvicorn until a signal, and then drain it."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from llamakv.server.pool import ModelPool
+
+# Longer than clients keep an idle connection, so that none reuses one just as it is closed.
+_IDLE_CONNECTION_SECONDS = 75
+_LAST_WORDS_SECONDS = 5
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A socket that does not listen yet, so that a port in use shows before a long load."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+    # asyncio turns Nagle's delay off only if the socket names its protocol.
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    bound = socket.socket(family, kind, protocol)
+    try:
+        if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # On Windows this would share the port.
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except OSError:
+        bound.close()
+        raise
+    return bound
+
+
+class Server(uvicorn.Server):
+    """After a signal, requests have `drain_seconds` to finish. The rest get an error."""
+
+    def __init__(
+        self, app: ASGIApp, pool: ModelPool, drain_seconds: float, on_ready: Callable[[], None]
+    ) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+                timeout_graceful_shutdown=int(drain_seconds) + _LAST_WORDS_SECONDS,
+            )
+        )
+        self._pool, self._drain_seconds, self._on_ready = pool, drain_seconds, on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=self._drain_seconds)
+        await self._pool.aclose()
+        await draining
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn raises the signal again at the end, which would make a clean stop a failure."""
+        before = {n: signal.signal(n, self.handle_exit) for n in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,72 @@
+"""Messages, through Anthropic's own client."""
+
+import anthropic
+import pytest
+
+from tests.server.serving import CITY, HELLO, call
+
+TOOLS = [{"name": "weather", "description": "Today's weather.", "input_schema": CITY}]
+THINKING = {"type": "enabled", "budget_tokens": 100}
+
+
+@pytest.fixture
+def create(claude):
+    usual = {"model": "tiny", "messages": HELLO, "max_tokens": 200}
+    return lambda **fields: claude.messages.create(**usual | fields)
+
+
+def test_blocks_are_the_same_streamed_and_whole_and_go_round(claude, create, script):
+    script.say(f"<think>Hmm.</think>Wait.\n{call('Oslo')}\n{call('Rome')}")
+    fields = {"tools": TOOLS, "thinking": THINKING}
+    with claude.messages.stream(model="tiny", messages=HELLO, max_tokens=200, **fields) as stream:
+        streamed = stream.get_final_message()
+    whole = create(**fields)
+    for message in streamed, whole:
+        thought, text, *calls = message.content
+        assert (thought.thinking, text.text, message.stop_reason) == ("Hmm.", "Wait.", "tool_use")
+        assert [each.input for each in calls] == [{"city": "Oslo"}, {"city": "Rome"}]
+    prompt = streamed.usage.input_tokens + streamed.usage.cache_read_input_tokens
+    assert (
+        claude.messages.count_tokens(model="tiny", messages=HELLO, **fields).input_tokens == prompt
+    )
+
+    results = [{"type": "tool_result", "tool_use_id": c.id, "content": "Sun"} for c in calls]
+    turns = [{"role": "assistant", "content": whole.content}, {"role": "user", "content": results}]
+    script.say("Sunny.")
+    answer = create(messages=[*HELLO, *turns], **fields)
+    assert (answer.content[0].text, answer.stop_reason) == ("Sunny.", "end_turn")
+    assert answer.usage.cache_read_input_tokens >= prompt
+
+
+def test_the_stop_reason_says_which_limit_was_met(create, script):
+    script.say("one two three")
+    stopped = create(stop_sequences=["four", " two"])
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", " two")
+    assert create(max_tokens=1).stop_reason == "max_tokens"
+
+
+def test_a_last_assistant_message_is_continued(claude):
+    def count(messages):
+        return claude.messages.count_tokens(model="tiny", messages=messages).input_tokens
+
+    assert count([*HELLO, {"role": "assistant", "content": "{"}]) == count(HELLO) + 1
+
+
+def test_a_changing_billing_block_does_not_defeat_the_cache(create):
+    for stamp in ("1f", "e2"):
+        billing = {"type": "text", "text": f"x-anthropic-billing-header: v=2; cch={stamp};"}
+        rules = {"type": "text", "text": "Be kind.", "cache_control": {"type": "ephemeral"}}
+        usage = create(system=[billing, rules], max_tokens=1, metadata={"user_id": "u"}).usage
+    assert usage.input_tokens == 1
+
+
+def test_errors_have_anthropics_shape_also_in_mid_stream(claude, create, script):
+    assert [model.id for model in claude.models.list()] == ["tiny"]
+    with pytest.raises(anthropic.NotFoundError) as missing:
+        create(model="other")
+    assert missing.value.body["error"]["type"] == "not_found_error"
+    assert missing.value.request_id == missing.value.body["request_id"]
+    script.fail_after(2)
+    stream = create(stream=True, extra_body={"ignore_eos": True})
+    with pytest.raises(anthropic.APIStatusError, match="api_error"):
+        list(stream)

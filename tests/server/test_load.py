@@ -1,0 +1,76 @@
+"""Clients that leave, queues that fill, and streams that are silent."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+
+from llamakv.server import answering
+from tests.engines import held, until
+from tests.server.serving import HELLO, requests_of
+
+LONG = {"messages": HELLO, "ignore_eos": True, "max_tokens": 1500}
+
+
+def send(url, body):
+    content = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", urlsplit(url).port))
+    head = (
+        f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
+    )
+    connection.sendall(head.encode() + b"\r\n\r\n" + content)
+    return connection
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_token_is_decoded_for_queued_clients_that_left(url, served, stream):
+    before = served.stats().decoded_tokens
+    with held(served):
+        with send(url, LONG | {"stream": stream, "n": 2}):
+            until(lambda: len(requests_of(served)) == 2)
+            requests = requests_of(served)
+        until(lambda: all(request.cancelled for request in requests))
+    until(lambda: not requests_of(served))
+    assert served.stats().decoded_tokens == before
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("after", [0, 3], ids=["before the first token", "generating"])
+def test_a_running_request_stops_when_its_client_leaves(url, served, script, stream, after):
+    with script.stalled(after) as reached:
+        with send(url, LONG | {"stream": stream}):
+            reached.wait()
+            (request,) = requests_of(served)
+        until(lambda: request.cancelled)
+    assert request.feed.outcome.result().usage.completion_tokens <= after + 1
+
+
+def test_a_full_queue_gives_429_and_the_rest_are_answered(http, served):
+    def post():
+        return http.post("/v1/messages", json={"messages": HELLO, "max_tokens": 2})
+
+    with ThreadPoolExecutor(20) as threads:
+        with held(served):
+            posts = [threads.submit(post) for _ in range(20)]
+            until(lambda: sum(each.done() for each in posts) == 12)
+        responses = sorted((each.result() for each in posts), key=lambda r: r.status_code)
+    assert [response.status_code for response in responses] == [200] * 8 + [429] * 12
+    assert responses[-1].headers["retry-after"] == "1"
+    assert responses[-1].json()["error"]["type"] == "rate_limit_error"
+
+
+def test_choices_that_overfill_the_queue_are_all_withdrawn(http, served):
+    with held(served):
+        assert http.post("/v1/chat/completions", json=LONG | {"n": 9}).status_code == 429
+        assert all(request.cancelled for request in requests_of(served))
+    until(lambda: not requests_of(served))
+
+
+def test_a_silent_stream_is_kept_alive(http, served, monkeypatch):
+    monkeypatch.setattr(answering, "KEEP_ALIVE_SECONDS", 0.001)
+    body = LONG | {"stream": True}
+    with held(served), http.stream("POST", "/v1/chat/completions", json=body) as response:
+        assert ": keep-alive" in response.iter_lines()
+    until(lambda: not requests_of(served))
