@@ -13,6 +13,7 @@ from llamakv.errors import (
     LlamaKVError,
     ModelError,
     OutputError,
+    RemoteError,
     Stage,
     StorageError,
     WorkerError,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from llamakv.api.documents import Documents
     from llamakv.api.embedding import Embeddings
     from llamakv.api.engine import Engine
+    from llamakv.api.remote.engine import RemoteConversation, RemoteEngine
     from llamakv.api.reply import Reply
     from llamakv.api.rows import Row, Rows
     from llamakv.cache.policies import RKV, DropMiddle, DropOldTurns, KeyDiff, SlidingWindow, SnapKV
@@ -53,6 +55,7 @@ else:
             "api.documents": "Documents",
             "api.embedding": "Embeddings",
             "api.engine": "Engine",
+            "api.remote.engine": "RemoteConversation RemoteEngine",
             "api.reply": "Reply",
             "api.rows": "Row Rows",
             "cache.policies": "DropMiddle DropOldTurns KeyDiff RKV SlidingWindow SnapKV",
@@ -105,6 +108,9 @@ __all__ = [
     "Policy",
     "Progress",
     "Reasoning",
+    "RemoteConversation",
+    "RemoteEngine",
+    "RemoteError",
     "Reply",
     "ReplyFormat",
     "RequestOptions",

@@ -51,5 +51,13 @@ class WorkerError(LlamaKVError):
     """Generation failed. `__cause__` holds the original exception."""
 
 
+class RemoteError(WorkerError):
+    """A server could not be reached, refused us, or broke off. `status` is any HTTP status."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class EngineClosedError(LlamaKVError):
     """The engine is not open."""

@@ -104,10 +104,6 @@ class Engine:
         **options: Unpack[RequestOptions[Parsed]],
     ) -> Reply[Parsed]:
         """Continue text or token ids, with no template. Ids are used exactly as given."""
-        if _is_messages(prompt):
-            raise InvalidRequestError(
-                "complete() takes text or token ids. Give messages to chat()."
-            )
         return self._complete(
             prompt, options, self._handle.settings(options), add_bos, parse_special
         )
@@ -259,21 +255,24 @@ class Engine:
         add_bos: bool,
         parse_special: bool,
     ) -> Reply:
-        for name in CHAT_ONLY:
-            if options.get(name) is not None:
-                raise InvalidRequestError(
-                    f"{name} needs the chat template, which text and token ids do not go through. "
-                    "Use chat(), or give prefill() a list of messages."
-                )
-        given, text = (
-            prompt if isinstance(prompt, str) else _ids(prompt),
-            self._worker.session.prompts.text,
-        )
+        given, text = check_completion(prompt, options), self._worker.session.prompts.text
         return self._handle.reply(
             replace(settings, tools=(), tool_choice="auto"),
             lambda _, own: text(given, own, add_bos=add_bos, parse_special=parse_special),
             chat=False,
         )
+
+
+def check_completion(prompt: str | Iterable[int], options: Mapping[str, Any]) -> str | list[int]:
+    if _is_messages(prompt):
+        raise InvalidRequestError("complete() takes text or token ids. Give messages to chat().")
+    for name in CHAT_ONLY:
+        if options.get(name) is not None:
+            raise InvalidRequestError(
+                f"{name} needs the chat template, which text and token ids do not go through. "
+                "Use chat(), or give prefill() a list of messages."
+            )
+    return prompt if isinstance(prompt, str) else _ids(prompt)
 
 
 def _is_messages(prompt: object) -> bool:

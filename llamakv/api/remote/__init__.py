@@ -1,0 +1,1 @@
+"""The same replies and conversations, on any OpenAI-compatible server."""

@@ -1,0 +1,174 @@
+"""A server's chunks, as events and a result. There is no I/O here."""
+
+import json
+import time
+
+from pydantic import ValidationError
+from pydantic_core import SchemaValidator, core_schema
+
+from llamakv.api.remote.chunks import (
+    Call,
+    Choice,
+    Chunk,
+    Counts,
+    Delta,
+    Details,
+    Function,
+    error_of,
+    logprob_of,
+)
+from llamakv.errors import (
+    OutputError,
+    RemoteError,
+)
+from llamakv.events import Reasoning, Text
+from llamakv.options import Settings
+from llamakv.output.calls import new_call_id
+from llamakv.output.text import OuterWhitespace
+from llamakv.output.values import read_literal
+from llamakv.results import CacheReport, FinishReason, Logprob, Result, Timings, ToolCall, Usage
+from llamakv.worker.feed import Feed
+
+_REASONS: dict[str, FinishReason] = {"length": "length", "abort": "cancelled"}
+
+
+class Answer:
+    """One response, added to a feed as it comes."""
+
+    def __init__(self, feed: Feed, settings: Settings, *, chat: bool) -> None:
+        self.token_ids: list[int] = []
+        self.first_output_at: float | None = None
+        self.reason: str | None = None
+        self._feed, self._settings, self._chat = feed, settings, chat
+        self._called_at, self._usage = time.perf_counter(), Counts()
+        exact = not chat or (settings.constrained and settings.schema is None)
+        self._shown = str if exact else OuterWhitespace(settings.continue_final_message).push
+        self._thought = OuterWhitespace(started=False).push
+        self._logprobs: list[Logprob] | None = (
+            [] if settings.logprobs or settings.top_logprobs else None
+        )
+        self._emitted = (0, 0)
+        self._calls: list[tuple[Call, list[str]]] = []
+
+    def read(self, event: bytes) -> None:
+        if event == b"[DONE]":
+            self.reason = self.reason or "stop"
+            return
+        try:
+            chunk = Chunk.model_validate_json(event)
+        except ValidationError:
+            raise RemoteError(
+                f"The server sent {event[:80]!r}, which is no whole chunk. Check base_url, and its log."
+            ) from None
+        if chunk.error:
+            raise error_of(None, event)
+        self._usage = chunk.usage or self._usage
+        for choice in (chunk.choices or [])[:1]:
+            self._take(choice)
+
+    def result(self, *, cancelled: bool = False) -> Result:
+        if self.reason is None and not cancelled:
+            raise RemoteError("The server's stream ended before the reply did. Send it again.")
+        if self.reason in ("content_filter", "error"):
+            raise RemoteError(
+                f"The server ended the reply with {self.reason!r}. Change the prompt."
+            )
+        reason = "cancelled" if cancelled else _REASONS.get(self.reason or "", "stop")
+        self._finish_calls(cut=reason != "stop")
+        self._emit(Text, "", last=True)
+        feed, usage, now, first = self._feed, self._usage, time.perf_counter(), self.first_output_at
+        count = usage.completion_tokens or len(self.token_ids)
+        cached = (usage.prompt_tokens_details or Details()).cached_tokens or 0
+        result: Result = Result(
+            text=feed.text(),
+            reasoning=feed.text(Reasoning),
+            tool_calls=feed.calls(),
+            finish_reason="tool_calls" if reason == "stop" and feed.calls() else reason,
+            token_ids=self.token_ids,
+            messages=[feed.message()] if self._chat and (first or not cancelled) else [],
+            logprobs=self._logprobs,
+            usage=Usage(
+                prompt_tokens=usage.prompt_tokens or 0,
+                cached_tokens=cached,
+                completion_tokens=count,
+                reasoning_tokens=(usage.completion_tokens_details or Details()).reasoning_tokens
+                or 0,
+            ),
+            timings=Timings(
+                queued=0.0,
+                first_token=first and first - self._called_at,
+                total=now - self._called_at,
+                tokens_per_second=(count - 1) / (now - first) if first and count > 1 else None,
+            ),
+            cache=CacheReport(tier=None, matched_tokens=cached),
+        )
+        if result.finish_reason == "stop" and not self._obeys(feed.message()["content"]):
+            raise OutputError("The server ignored the constraint. Use schema= with it.", result)
+        return result
+
+    def _obeys(self, text: str) -> bool:
+        if (regex := self._settings.regex) is not None:
+            return SchemaValidator(
+                core_schema.str_schema(pattern=f"^(?:{regex})$")
+            ).isinstance_python(text)
+        return self._settings.choices is None or text in self._settings.choices
+
+    def _take(self, choice: Choice) -> None:
+        delta, entries = (
+            choice.delta or choice.message or Delta(),
+            choice.logprobs.entries() if choice.logprobs else [],
+        )
+        given = choice.token_ids or []
+        logprobs = [
+            logprob_of(e, given[n] if len(given) == len(entries) else -1)
+            for n, e in enumerate(entries)
+        ]
+        self.token_ids += given or [entry.token_id for entry in logprobs if entry.token_id >= 0]
+        if self._logprobs is not None:
+            self._logprobs += logprobs
+        text, thought = (
+            choice.text or delta.content or delta.refusal,
+            delta.reasoning_content or delta.reasoning,
+        )
+        if text or thought or delta.tool_calls or given:
+            self.first_output_at = self.first_output_at or time.perf_counter()
+        self._emit(Reasoning, self._thought(thought or ""))
+        self._emit(Text, self._shown(text or ""))
+        for piece in delta.tool_calls or ():
+            self._add_to_call(piece)
+        self.reason = choice.finish_reason or self.reason
+
+    def _emit(self, kind: type[Text | Reasoning], text: str, *, last: bool = False) -> None:
+        ids, logprobs = self._emitted
+        if text or (last and ids < len(self.token_ids)):
+            self._emitted = len(self.token_ids), len(self._logprobs or ())
+            own = None if self._logprobs is None else tuple(self._logprobs[logprobs:])
+            self._feed.add(kind(text, tuple(self.token_ids[ids:]), own))
+
+    def _add_to_call(self, piece: Call) -> None:
+        """Some servers give no index, or 0 to every call, so a new id also begins a call."""
+        function = piece.function or Function()
+        alike = (c for c in reversed(self._calls) if piece.index in (None, c[0].index))
+        call, parts = next(alike, (None, []))
+        if call is None or (piece.id and piece.id != call.id and function.name):
+            call, parts = piece, []
+            self._calls.append((call, parts))
+        if call.function is None or not call.function.name:
+            call.function = function
+        given = function.arguments
+        parts.append(json.dumps(given) if isinstance(given, dict) else given or "")
+
+    def _finish_calls(self, *, cut: bool) -> None:
+        ids: set[str] = set()
+        for call, parts in self._calls:
+            name, text = call.function and call.function.name, "".join(parts)
+            try:
+                arguments = read_literal(text or "{}" * (not cut))
+            except ValueError:
+                arguments = None
+            if name and isinstance(arguments, dict):
+                own = call.id if call.id and call.id not in ids else new_call_id()
+                self._feed.add(ToolCall(own, name, arguments, len(ids)))
+                ids.add(own)
+            elif not cut:  # As on a local engine, a malformed call is text.
+                self._emit(Text, self._shown(f"\n{name or ''}({text})"))

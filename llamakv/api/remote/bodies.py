@@ -1,0 +1,118 @@
+"""A request as a server is sent it. Options that the caller has not set are left to the server."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from llamakv.errors import InvalidRequestError
+from llamakv.options import Settings
+
+_AS_THEY_ARE = [
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repeat_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "seed",
+    "stop",
+    "ignore_eos",
+    "skip_special_tokens",
+    "cache_salt",
+    "regex",
+    "grammar",
+]
+_TRANSLATED = [
+    "system",
+    "thinking",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "tools",
+    "tool_choice",
+    "schema",
+    "choices",
+    "parallel_tool_calls",
+    "max_steps",
+    "tool_timeout",
+    "logit_bias",
+    "logprobs",
+    "top_logprobs",
+    "cancel_event",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteSettings(Settings):
+    given: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, settings: Settings, *layers: Mapping[str, Any]) -> "RemoteSettings":
+        given = frozenset(name for layer in layers for name in layer)
+        # Most servers ignore a field that they do not know, and would answer without it.
+        for name in sorted(given.difference(_AS_THEY_ARE, _TRANSLATED)):
+            raise InvalidRequestError(
+                f"{name} is not part of the protocol. Remove it, or if this server has a field "
+                "for it, pass RemoteEngine(..., extra_body={...})."
+            )
+        return cls(**{f.name: getattr(settings, f.name) for f in fields(Settings)}, given=given)
+
+
+def chat_body(messages: list[dict[str, Any]], settings: Settings) -> dict[str, Any]:
+    body = {"messages": [_message(message) for message in messages], **_common(settings)}
+    switch = {} if settings.thinking is None else {"enable_thinking": settings.thinking}
+    if kwargs := {**switch, **settings.chat_template_kwargs}:
+        body["chat_template_kwargs"] = kwargs
+    if settings.continue_final_message:
+        body |= {"continue_final_message": True, "add_generation_prompt": False}
+    if settings.logprobs or settings.top_logprobs:
+        body |= {"logprobs": True, "top_logprobs": settings.top_logprobs}
+    if settings.tools:
+        # llama-server ignores a choice by name, but every server can require its only tool.
+        named = settings.tool_choice not in ("auto", "none", "required")
+        body["tools"] = [
+            t.description for t in (settings.callable_tools if named else settings.tools)
+        ]
+        body["tool_choice"] = "required" if named else settings.tool_choice
+        body["parallel_tool_calls"] = settings.parallel_tool_calls and not named
+    return body
+
+
+def completion_body(prompt: str | list[int], settings: Settings) -> dict[str, Any]:
+    wanted = settings.logprobs or settings.top_logprobs
+    logprobs = {"logprobs": max(1, settings.top_logprobs)} if wanted else {}
+    return {"prompt": prompt, "return_token_ids": True, **_common(settings), **logprobs}
+
+
+def _common(settings: Settings) -> dict[str, Any]:
+    assert isinstance(settings, RemoteSettings)
+    values = {name: getattr(settings, name) for name in _AS_THEY_ARE if name in settings.given}
+    body = {name: value for name, value in values.items() if value is not None}
+    if settings.logit_bias:
+        body["logit_bias"] = {
+            str(token): -100 if bias == -math.inf else bias
+            for token, bias in settings.logit_bias.items()
+        }
+    if settings.schema is not None:
+        described = {"name": "answer", "schema": settings.schema.json}
+        body["response_format"] = {"type": "json_schema", "json_schema": described}
+    if settings.choices is not None:
+        body["grammar"] = "root ::= " + " | ".join(
+            json.dumps(c, ensure_ascii=False) for c in settings.choices
+        )
+    return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    """With arguments as text, as they are on the wire."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        given = call["function"].get("arguments") or {}
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        calls.append(
+            {"type": "function", **call, "function": {**call["function"], "arguments": text}}
+        )
+    return {**message, "tool_calls": calls} if calls else message

@@ -1,0 +1,207 @@
+"""Send requests from a thread of our own, so that callers need no particular event loop."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+
+from llamakv.api.remote.answer import Answer
+from llamakv.api.remote.chunks import EventSplitter, error_of
+from llamakv.errors import EngineClosedError, InvalidRequestError, LlamaKVError, RemoteError
+from llamakv.options import Settings
+from llamakv.worker.feed import Feed
+
+_RETRIED = (408, 429, 500, 502, 503, 504)
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
+_POLL_SECONDS = 0.02
+_OPTIONAL = ("return_token_ids", "stream_options")
+"""Fields that only add to a result. A server that refuses one is asked without it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    url: httpx2.URL
+    headers: Mapping[str, str]
+    connect_timeout: float
+    stall_timeout: float
+    retries: int
+
+
+class _Again(Exception):
+    """An attempt has failed in a way that another may not."""
+
+    def __init__(self, error: LlamaKVError, pause: float | None = None) -> None:
+        self.error, self.pause = error, pause
+
+
+class RemoteStep:
+    """Implements `llamakv.api.run.Step`."""
+
+    def __init__(self, feed: Feed, answer: Answer, loop: asyncio.AbstractEventLoop) -> None:
+        self.feed, self.answer, self._loop = feed, answer, loop
+        self.continued: list[int] = []
+        self.stop = asyncio.Event()
+
+    @property
+    def sampled(self) -> list[int]:
+        return self.answer.token_ids[:]
+
+    def cancel(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended.
+            if not self.feed.outcome.done():
+                self._loop.call_soon_threadsafe(self.stop.set)
+
+    def resume(self) -> None:
+        """It never pauses: a server would give up on a reader that does."""
+
+
+class Client:
+    def __init__(self, server: Server) -> None:
+        self.ended: Future[None] = Future()
+        self._server, self._loop = server, asyncio.new_event_loop()
+        self._steps: set[RemoteStep] = set()
+        self._refused: set[str] = set()
+        self._closed, self._closing, self._lock = False, asyncio.Event(), threading.RLock()
+        threading.Thread(target=self._run, name="llamakv-remote", daemon=True).start()
+
+    def check(self) -> None:
+        if self._closed:
+            raise EngineClosedError("The engine is closed. Open a new one.")
+
+    def begin(self, path: str, body: dict[str, Any], settings: Settings, feed: Feed) -> RemoteStep:
+        try:
+            json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
+        except (TypeError, ValueError) as error:
+            raise InvalidRequestError(f"The request cannot be sent as JSON: {error}.") from None
+        step = RemoteStep(feed, Answer(feed, settings, chat="messages" in body), self._loop)
+        with self._lock:
+            self.check()
+            self._steps.add(step)
+            asyncio.run_coroutine_threadsafe(self._serve(step, path, body, settings), self._loop)
+        return step
+
+    def close(self) -> None:
+        """Begin to close, without waiting."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                for step in list(self._steps):
+                    step.cancel()
+                self._loop.call_soon_threadsafe(self._closing.set)
+
+    def _run(self) -> None:
+        server = self._server
+        self._http: httpx2.AsyncClient | Exception
+        try:
+            self._http = httpx2.AsyncClient(
+                headers=server.headers,
+                timeout=httpx2.Timeout(server.stall_timeout, connect=server.connect_timeout),
+                limits=httpx2.Limits(max_connections=None),
+            )
+        except Exception as error:  # From the environment's proxy or certificates.
+            self._http = error
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._until_closed())
+        self.ended.set_result(None)
+
+    async def _until_closed(self) -> None:
+        await self._closing.wait()
+        while self._steps:
+            await asyncio.sleep(0.001)
+        if not isinstance(self._http, Exception):
+            await self._http.aclose()
+
+    async def _serve(
+        self, step: RemoteStep, path: str, body: dict[str, Any], settings: Settings
+    ) -> None:
+        event = settings.cancel_event
+        work, stop = (
+            asyncio.create_task(self._ask(step, path, body)),
+            asyncio.create_task(step.stop.wait()),
+        )
+        try:
+            while not (work.done() or step.stop.is_set() or (event and event.is_set())):
+                await asyncio.wait(
+                    (work, stop), timeout=event and _POLL_SECONDS, return_when="FIRST_COMPLETED"
+                )
+            stop.cancel()
+            if cancelled := work.cancel():
+                await asyncio.wait((work,))
+                self.check()
+            if not work.cancelled():
+                work.result()
+            step.feed.finish(step.answer.result(cancelled=cancelled))
+        except Exception as error:
+            step.feed.fail(error)
+        finally:
+            self._steps.discard(step)
+
+    async def _ask(self, step: RemoteStep, path: str, body: dict[str, Any]) -> None:
+        failures = 0
+        while True:
+            sent = {key: value for key, value in body.items() if key not in self._refused}
+            try:
+                return await self._attempt(step, path, sent)
+            except InvalidRequestError as error:
+                named = {key for key in _OPTIONAL if key in sent and key in str(error)}
+                if not named or step.answer.first_output_at is not None:
+                    raise
+                self._refused |= named
+            except _Again as again:
+                if failures == self._server.retries or step.answer.first_output_at is not None:
+                    raise again.error from again.__cause__
+                pause = _FIRST_PAUSE_SECONDS * 2**failures if again.pause is None else again.pause
+                await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+                failures += 1
+
+    async def _attempt(self, step: RemoteStep, path: str, body: dict[str, Any]) -> None:
+        url, answer, splitter = self._server.url, step.answer, EventSplitter()
+        if isinstance(self._http, Exception):
+            raise RemoteError(
+                f"No HTTP client can be made: {self._http}. Check the proxy settings."
+            )
+        try:
+            async with self._http.stream(
+                "POST", url.copy_with(path=url.path + path), json=body
+            ) as response:
+                if response.status_code != 200:
+                    raise await _refusal(response)
+                step.feed.accept()
+                async for data in response.aiter_bytes():
+                    for event in splitter.push(data):
+                        answer.read(event)
+                    step.feed.notify()
+            for event in splitter.push(b"", last=True):
+                answer.read(event)
+        except (httpx2.ReadTimeout, httpx2.WriteTimeout) as error:
+            if answer.reason is None:  # Asking again would double the wait.
+                raise RemoteError(
+                    f"The server sent nothing for {self._server.stall_timeout:g} seconds. If it "
+                    "reads long prompts slowly, raise stall_timeout."
+                ) from error
+        except httpx2.HTTPError as error:
+            if answer.reason is None:
+                cause = str(error) or type(error).__name__
+                message = f"The connection to {url.netloc.decode()} failed: {cause}. Check that the server runs."
+                raise _Again(RemoteError(message)) from error
+        if answer.reason is None:
+            raise _Again(
+                RemoteError("The server's stream ended before the reply did. Send it again.")
+            )
+
+
+async def _refusal(response: httpx2.Response) -> Exception:
+    body = b""
+    async for data in response.aiter_bytes():
+        if len(body := body + data) > 1 << 16:
+            break
+    error, after = error_of(response.status_code, body), response.headers.get("retry-after", "")
+    if response.status_code not in _RETRIED:
+        return error
+    return _Again(error, float(after) if after.isascii() and after.isdigit() else None)
