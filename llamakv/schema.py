@@ -13,6 +13,7 @@ from llamakv.errors import InvalidRequestError
 
 MOST_CHARACTERS = 256 * 1024
 _DEEPEST = 64
+_KEYWORDS = ("type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,13 @@ class Schema:
         if isinstance(given, Schema):
             return given
         if isinstance(given, Mapping):
-            return cls(checked_json(given, "schema"))
+            copy = checked_json(given, "schema")
+            if copy and copy.keys().isdisjoint(_KEYWORDS):
+                raise InvalidRequestError(
+                    f"schema has the keys {', '.join(copy):.80}, which constrain nothing. Pass a "
+                    "JSON Schema itself, such as {'type': 'object', 'properties': {...}}."
+                )
+            return cls(copy)
         if isinstance(given, str | bytes | bool):
             raise InvalidRequestError(f"schema is {given!r:.40}. Pass a type, or a dict.")
         try:
@@ -42,7 +49,12 @@ class Schema:
 
         value = from_json(text, allow_inf_nan=False)
         # With a registry of its own it never fetches a reference.
-        for error in _validator()(self.json, registry=Registry()).iter_errors(value):
+        validator = _validator()(rewritten(self.json, modernized), registry=Registry())
+        try:
+            error = next(validator.iter_errors(value), None)
+        except Exception as fault:
+            raise ValueError(f"the schema itself is faulty ({fault!r})") from fault
+        if error is not None:
             raise ValueError(f"{error.json_path}: {error.message:.200}")
         return value
 
@@ -80,6 +92,19 @@ def rewritten(schema: Any, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> 
         if key in schema:
             result[key] = rewritten(schema[key], edit)
     return edit(result)
+
+
+def modernized(schema: dict[str, Any]) -> dict[str, Any]:
+    """What older drafts and OpenAPI 3.0 spell otherwise, as in draft 2020-12."""
+    schema = {key: value for key, value in schema.items() if key != "$schema"}
+    if isinstance(schema.get("items"), list):
+        schema |= {"prefixItems": schema["items"], "items": schema.pop("additionalItems", True)}
+    for bound in ("minimum", "maximum"):
+        if isinstance(schema.get(key := f"exclusive{bound.title()}"), bool) and schema.pop(key):
+            schema |= {key: schema.pop(bound)} if bound in schema else {}
+    if schema.pop("nullable", False) is True and isinstance(schema.get("type"), str):
+        schema["type"] = [schema["type"], "null"]
+    return schema
 
 
 def alternatives(schema: Any, root: Mapping[str, Any], seen: tuple[str, ...] = ()) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 
 from llamakv.errors import InvalidRequestError
-from llamakv.schema import MOST_CHARACTERS, checked_json, rewritten
+from llamakv.schema import MOST_CHARACTERS, alternatives, checked_json, rewritten
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
 _MOST = 512
@@ -31,7 +31,10 @@ class Tool:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return dict(self.description["function"]["parameters"])
+        schema = dict(self.description["function"]["parameters"])
+        if (reference := schema.pop("$ref", None)) is not None:
+            schema |= alternatives({"$ref": reference}, schema)[0]
+        return schema
 
 
 def checked_tools(given: Sequence[Any]) -> tuple[Tool, ...]:
@@ -67,6 +70,8 @@ def _tool(given: Any, where: str) -> Tool:
         raise InvalidRequestError(
             f"{where} is named {name!r:.60}. Use up to 128 letters, digits, '_', '-' and '.'."
         )
+    for other in function.keys() & {"input_schema", "inputSchema"}:  # Anthropic's name, and MCP's.
+        function["parameters"] = function.pop(other)
     # Templates take these for granted.
     function["description"] = function.get("description") or ""
     parameters = function["parameters"] = function.get("parameters") or {}
@@ -90,6 +95,8 @@ def _from_function(
         bound |= inner.keywords.keys()
         inner = inner.func
     name = getattr(inner, "__name__", type(inner).__name__)
+    if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
+        raise InvalidRequestError(f"{where}, {name}, is a generator. Make it return its result.")
     doc = docstring_parser.parse(inspect.getdoc(inner) or "")
     told = {parameter.arg_name: parameter.description for parameter in doc.params}
     try:

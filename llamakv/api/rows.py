@@ -101,7 +101,7 @@ class Rows(Generic[Parsed]):
                 self._fill()
                 if (row := await self._finished()) is not None:
                     return row
-                if not (self._rows or self._taken or self._inputs):
+                if not (self._rows or self._taken) and self._inputs is None:
                     break
                 await self._bell.after(rings)
         except BaseException:

@@ -9,11 +9,13 @@ from typing import Any, Protocol
 
 from llamakv.api import calling
 from llamakv.api.caller import Caller
-from llamakv.errors import OutputError
+from llamakv.errors import ContextOverflowError, OutputError
 from llamakv.events import ToolResult
 from llamakv.options import Settings
 from llamakv.results import Result, Usage
 from llamakv.worker.feed import Feed
+
+_TOO_LONG = "The tool has run, but there was no room in the context for its result."
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +75,16 @@ class Run:
 
     def entries(self, characters: int | None = None) -> list[Entry]:
         """The new messages so far, with only the first `characters` of the text."""
-        entries, own = [], (self.feed.id,)
+        entries, own = list[Entry](), (self.feed.id,)
         for step, results in zip(self.steps[:], self._results, strict=False):
             feed = step.feed
+            if feed.outcome.done() and (error := feed.outcome.exception()):
+                # What the tools did stays on record, in a form that leaves room to go on.
+                return (
+                    list(map(_shortened, entries))
+                    if isinstance(error, ContextOverflowError)
+                    else entries
+                )
             message, ids = feed.message(characters), [*step.continued, *step.sampled]
             characters = characters and max(0, characters - len(feed.text()))
             calls = feed.calls()
@@ -91,6 +100,11 @@ class Run:
                 result = {"role": "tool", "tool_call_id": call.id, "content": told[call.id]}
                 entries.append(Entry(result, None, own))
         return entries
+
+    @property
+    def has_acted(self) -> bool:
+        """Whether a tool has run."""
+        return any(self._results)
 
     def _ended_well(self) -> bool:
         outcome = self.feed.outcome
@@ -203,3 +217,9 @@ class Run:
             self.feed.fail(outcome)
         else:
             self.feed.finish(outcome)
+
+
+def _shortened(entry: Entry) -> Entry:
+    if entry.message["role"] != "tool" or len(entry.message["content"]) < 2 * len(_TOO_LONG):
+        return entry
+    return replace(entry, message={**entry.message, "content": _TOO_LONG})

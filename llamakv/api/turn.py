@@ -29,8 +29,9 @@ class Turn:
 
     @property
     def failed(self) -> bool:
+        """Whether it leaves no trace. Once a tool has run, a retry must not run it unawares."""
         outcome = self.run.feed.outcome
-        return outcome.done() and outcome.exception() is not None
+        return outcome.done() and outcome.exception() is not None and not self.run.has_acted
 
     def entries(self) -> list[Entry]:
         return self.asked if self.run.settings.max_tokens == 0 else [*self.asked, *self.added()]

@@ -69,7 +69,7 @@ class Compiler:
         try:
             start = answer_grammar(form, settings, may_reason=may_reason)
             answer = answer_grammar(form, settings, gap=gap) if closer else None
-            calls = call_grammar(form, settings) if settings.callable_tools and not start else None
+            calls = call_grammar(form, settings) if settings.callable_tools else None
             matchers = [(text and self._matcher(text)) or None for text in (start, answer, calls)]
         except Exception as error:  # The converter of GBNF raises bare exceptions.
             named = [name for name in (*CONSTRAINTS, "tools") if getattr(settings, name)]

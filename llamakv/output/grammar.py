@@ -1,5 +1,6 @@
 """A request's constraints and tools, as llguidance's Lark grammars."""
 
+import functools
 import itertools
 import json
 import re
@@ -9,10 +10,31 @@ from typing import Any
 from llamakv.options import Settings
 from llamakv.output.values import types_of
 from llamakv.reply_format import SLOT, ReplyFormat, fill
-from llamakv.schema import alternatives, rewritten
+from llamakv.schema import alternatives, modernized, rewritten
 from llamakv.tools import Tool
 
-_SLOTS = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,3}/", "key": "/[A-Za-z_][A-Za-z0-9_]{0,63}/"}
+_SLOTS = {
+    "id": "/[A-Za-z0-9]{9}/",
+    "index": "/[0-9]{1,3}/",
+    "key": r"""/[^\s<>"'=:,(){}\[\]\/]{1,64}/""",
+}
+_DATE, _TIME = (
+    r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])",
+    r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}",
+)
+_ZONE = r"(\.[0-9]{1,9})?(Z|[+-][0-9]{2}:[0-9]{2})"
+_FORMATS = {
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}{_ZONE}$",
+    "date-time": f"^{_DATE}T{_TIME}{_ZONE}$",
+    "uuid": "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$",
+    "email": "^[A-Za-z0-9._%+-]{1,64}@[A-Za-z0-9.-]{1,253}$",
+}
+_PYTHON_WORDS = {"boolean": ('"True"', '"False"'), "null": ('"None"',)}
+_BARE_KEY = "{key}:{value}"
+_ANY_ORDER = 6
+"""Up to this many arguments may come in any order, which takes a rule for each subset of them."""
+_PLAIN_OBJECT = {"type", "properties", "required", "description", "title", "$defs", "definitions"}
 _EVERY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 
 
@@ -76,8 +98,31 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
+def _named_keys(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance ignores `propertyNames`, which is how pydantic writes a dict with set keys."""
+    names = schema.get("propertyNames")
+    if (
+        not isinstance(names, dict)
+        or not isinstance(names.get("enum"), list)
+        or "properties" in schema
+    ):
+        return schema
+    properties = dict.fromkeys(map(str, names["enum"]), schema.get("additionalProperties", {}))
+    return {**schema, "properties": properties, "additionalProperties": False}
+
+
+def _anchored(pattern: str) -> str:
+    """A JSON Schema's pattern, which may match anywhere, as one that matches the whole."""
+    parts = re.findall(r"\\.|\[(?:\\.|[^]])*\]|.", pattern, re.DOTALL)
+    inner = "".join(part for part in parts if part not in ("^", "$")).replace("\n", "\\n")
+    inner = re.sub(r"\\.|/", lambda found: "\\/" if found[0] == "/" else found[0], inner)
+    return "(?s:.*)" * ("^" not in parts) + f"(?:{inner})" + "(?s:.*)" * ("$" not in parts)
+
+
 def _in_python(schema: Mapping[str, Any]) -> list[str]:
-    """A string in single quotes, which is how some formats with Python's calls write one."""
+    """Python's spellings, which some templates teach their models."""
+    if schema.keys().isdisjoint(("enum", "const")) and schema.get("type") in _PYTHON_WORDS:
+        return list(_PYTHON_WORDS[schema["type"]])
     if schema.get("type") != "string" or not schema.keys().isdisjoint(
         ("pattern", "format", "const")
     ):
@@ -108,16 +153,20 @@ class _Rules:
     def json(
         self, schema: Any, root: Mapping[str, Any] | None = None, compact: bool = False
     ) -> str:
-        shared = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
         # With fixed separators, whole keys are forced. What `lenient` skips is validated later.
         options = {"whitespace_flexible": False, "lenient": True, "coerce_one_of": True}
         options["json_allow_general_unicode_escapes"] = True
         separators = {"item_separator": ", ", "key_separator": ": "}
-        whole = {**shared, **schema} if "$ref" in json.dumps(schema) else schema
+        if root is not None and '"$ref": "#' in json.dumps(schema):
+            text = json.dumps({**schema, "$defs": {"root": root}})
+            schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        whole = rewritten(rewritten(schema, modernized), _named_keys)
+        if not re.search(
+            r'"allOf": \[[^]]*}, {', json.dumps(whole)
+        ):  # Closed parts cannot be merged.
+            whole = rewritten(whole, _closed)
         extension = options | {k: v.strip() if compact else v for k, v in separators.items()}
-        return self.add(
-            [f"%json {json.dumps(rewritten(whole, _closed) | {'x-guidance': extension})}"]
-        )
+        return self.add([f"%json {json.dumps(whole | {'x-guidance': extension})}"])
 
     def calls(self, settings: Settings) -> str:
         form, tools = self._form, settings.callable_tools
@@ -141,35 +190,59 @@ class _Rules:
             ("anyOf", "oneOf", "allOf", "$ref")
         ):
             schema.setdefault("additionalProperties", False)
-        if self._form.argument is None:
-            return self.json(schema, compact='","' in self._form.call_openers[0])
         self._known.clear()
-        return self._members(schema, schema, self._form.argument_separator)
+        if (form := self._form).argument is not None:
+            return self._members(schema, schema, form.argument, form.argument_separator)
+        space = "" if (compact := '","' in form.call_openers[0]) else " "
+        plain = {key for key, value in schema.items() if value is not False} <= _PLAIN_OBJECT
+        if not (plain and self._in_any_order(schema)):
+            return self.json(schema, compact=compact)
+        members = self._members(schema, schema, f'"{{key}}":{space}{{value}}', f",{space}")
+        return self.add([f'"{{" {members} "}}"'])
 
-    def _members(self, schema: Mapping[str, Any], root: Mapping[str, Any], separator: str) -> str:
-        """The properties in their order, of which those that are not required may be left out."""
+    def _in_any_order(self, schema: Mapping[str, Any]) -> bool:
+        """A model that passes an optional argument over may want it later."""
+        keys = schema.get("properties") or {}
+        optional = any(key not in schema.get("required", ()) for key in keys)
+        simple = all(json.dumps(key, ensure_ascii=False) == f'"{key}"' for key in keys)
+        return optional and simple and 1 < len(keys) <= _ANY_ORDER and not self._form.quote
+
+    def _members(
+        self, schema: Mapping[str, Any], root: Mapping[str, Any], pattern: str, separator: str
+    ) -> str:
         properties, between = schema.get("properties") or {}, _text(separator)
         if not properties:
             if (rest := schema.get("additionalProperties", True)) is False:
                 return self.add([""])
-            member = self._member(None, rest, root)
+            member = self._member(None, rest, root, pattern)
             return self.add(["", f"{member} ({between} {member})*"])
+        keys = sorted(properties) if self._form.quote else list(properties)
+        members = {key: self._member(key, properties[key], root, pattern) for key in keys}
+        required = members.keys() & schema.get("required", ())
+
+        @functools.cache
+        def after(written: frozenset[str]) -> str:
+            lead, left = between * bool(written), (key for key in keys if key not in written)
+            more = [f"{lead} {members[key]} {after(written | {key})}" for key in left]
+            return self.add(more + [""] * (required <= written))
+
+        if self._in_any_order(schema):
+            return after(frozenset())
         first = later = self.add([""])
-        for key in reversed(sorted(properties) if self._form.quote else list(properties)):
-            member = self._member(key, properties[key], root)
-            optional = key not in schema.get("required", ())
-            first = self.add([f"{member} {later}", *[first] * optional])
-            later = self.add([f"{between} {member} {later}", *[later] * optional])
+        for key in reversed(keys):
+            first = self.add([f"{members[key]} {later}", *[first] * (key not in required)])
+            later = self.add(
+                [f"{between} {members[key]} {later}", *[later] * (key not in required)]
+            )
         return first
 
-    def _member(self, key: str | None, schema: Any, root: Mapping[str, Any]) -> str:
+    def _member(self, key: str | None, schema: Any, root: Mapping[str, Any], pattern: str) -> str:
         form, choices = self._form, []
-        for one in alternatives(schema, root):
+        for one in alternatives(rewritten(schema, modernized), root):
             types = types_of(one) or {"string"}
-            bare = form.string_argument is not None and "string" in types
-            pattern = (form.string_argument if bare else form.argument) or ""
+            bare = form.string_argument if "string" in types else None
             kind = min(types).replace("integer", "number")
-            head, _, tail = fill(pattern, type=kind).partition("{value}")
+            head, _, tail = fill(bare or pattern, type=kind).partition("{value}")
             if key is not None:
                 head, tail = (fill(text, key="\0").replace("\0", key) for text in (head, tail))
             if bare:
@@ -177,7 +250,8 @@ class _Rules:
             elif form.quote:
                 value = f"{self._quoted(one, root)} {_text(tail)}"
             else:
-                value = f"{self.add([self.json(one, root), *_in_python(one)])} {_text(tail)}"
+                pythonic = _in_python(one) if form.argument else []
+                value = f"{self.add([self.json(one, root), *pythonic])} {_text(tail)}"
             choices.append(f"{_pattern(head) if key is None else _text(head)} {value}")
         return self.add(choices)
 
@@ -188,10 +262,10 @@ class _Rules:
                 _text((v if isinstance(v, str) else json.dumps(v)) + tail) for v in values
             )
         body = f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})"
-        if isinstance(pattern := schema.get("pattern"), str) and "|" not in pattern:
-            inner = re.sub(r"\\.|/", lambda m: "\\/" if m[0] == "/" else m[0], pattern)
-            body = f"(?:{inner.removeprefix('^').removesuffix('$')})".replace("\n", "\\n")
-            body = "(?s:.*)" * (pattern[:1] != "^") + body + "(?s:.*)" * (pattern[-1:] != "$")
+        if isinstance(
+            pattern := schema.get("pattern", _FORMATS.get(schema.get("format", ""))), str
+        ):
+            body = _anchored(pattern)
         closer = tail.rstrip()
         if body == "(?s:.{0,})":  # Whitespace that the model leaves out must not trap it inside.
             closer = closer.lstrip()
@@ -208,7 +282,7 @@ class _Rules:
             if kind == "string":
                 choices.append(f"{_text(quote)} {self._bare(schema, quote)}")
             elif kind == "object":
-                choices.append(f'"{{" {self._members(schema, root, ",")} "}}"')
+                choices.append(f'"{{" {self._members(schema, root, _BARE_KEY, ",")} "}}"')
             elif kind == "array":
                 item = self.add(
                     self._quoted(s, root) for s in alternatives(schema.get("items"), root)

@@ -29,10 +29,15 @@ class _Watch:
         opener, closer = form.reasoning or (None, None)
         blocks = [("reasoning", opener), ("stray", closer)] if opener and closer else []
         self.start = Delimiters([*blocks, *wrappers, *triggers, *noise], names)
-        self.text = Delimiters([*tagged, *noise], names)
+        # Text may mention <think>, but it has no reason to hold a control token.
+        reopened = [block for block in blocks if block[1].strip().startswith(stray)]
+        self.text = Delimiters([*reopened, *tagged, *noise], names)
         self.noise = Delimiters(noise)
         self.opener = Delimiters(blocks[:1])
-        self.reasoning = Delimiters([*([("answer", closer)] if closer else []), *noise])
+        ends = [("answer", closer)] if closer else []
+        if names and form.string_argument is not None:  # Qwen3.5 may call without closing first.
+            ends.append(("call", form.call_openers[0]))
+        self.reasoning = Delimiters([*ends, *noise], names)
 
 
 _watch = functools.lru_cache(maxsize=64)(_Watch)
@@ -67,6 +72,7 @@ class Parser:
         self._watch = _watch(form, tuple(tool.name for tool in tools), stray)
         self._verbatim, self._cursor = verbatim, Cursor()
         self._parts: list[Part] = []
+        self._has_text = False
         self._calls = CallReader(form, tools, self._cursor, self._parts.append)
         self._reading = self._read()
 
@@ -79,7 +85,10 @@ class Parser:
 
     def finish(self, *, cut: bool) -> list[Part]:
         """A call that was `cut` off is left out. One that is merely malformed becomes text."""
-        self._cursor.ended, self._calls.cut = True, cut
+        cursor = self._cursor
+        if cut and self.section != "call" and len(cursor.text) - cursor.at > 2:
+            cursor.at = len(cursor.text)  # It was held back as the start of a delimiter.
+        cursor.ended, self._calls.cut = True, cut
         return self.push("")
 
     def turn(self, text: str) -> tuple[str, str] | None:
@@ -93,7 +102,7 @@ class Parser:
         elif self.section != "call" and not (found and found.kind in ("reasoning", "call")):
             at = found.end if found else 0
             while (found := self._watch.text.find(whole, at, ended=False)[1]) and (
-                found.kind != "call"
+                found.kind not in ("call", "reasoning")
             ):
                 at = found.end
         if found is None or found.kind not in ("reasoning", "call", "answer"):
@@ -127,6 +136,9 @@ class Parser:
             self.section = "call"
             return
         self._cursor.take(found.end)
+        if found.kind in ("open", "reasoning") and self._has_text and not self._verbatim:
+            self._say("\n\n")
+            self._has_text = False
         following: dict[str, Section] = {"reasoning": "reasoning", "open": "text", "close": "start"}
         self.section = following.get(found.kind, self.section)
 
@@ -137,6 +149,9 @@ class Parser:
         # A model may open the block again, where its template has done so.
         yield from self._cursor.expect(self._watch.opener)
         while found := (yield from self._cursor.until(self._watch.reasoning, think)):
+            if found.kind == "call":
+                self.section = "call"
+                return
             self._cursor.take(found.end)
             if found.kind == "answer":
                 self.section = "start"
@@ -158,4 +173,5 @@ class Parser:
 
     def _say(self, text: str) -> None:
         if text:
+            self._has_text = self._has_text or not text.isspace()
             self._parts.append(("text", text))

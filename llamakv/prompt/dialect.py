@@ -9,12 +9,14 @@ from typing import Any, Literal
 
 from llamakv.errors import InvalidRequestError
 from llamakv.prompt.generic import Messages, with_calls_as_text, with_tools_listed
+from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.probing import NAME, QUESTION, TEXT, THOUGHT, TOOLS, Probe, calling
 from llamakv.prompt.template import ChatTemplate
 from llamakv.reply_format import ReplyFormat
 
 ToolSupport = Literal["native", "generic", "unsupported"]
 
+_SPLICE = f"{ESCAPE}@;"
 _ASKED = {"role": "user", "content": QUESTION}
 
 
@@ -35,6 +37,7 @@ class Dialect:
     ) -> None:
         self._template, self._constants = template, constants
         self._quirks: set[str] = set()
+        self.format = ReplyFormat()
         self.tool_support: ToolSupport = "native"
         self.tool_support = self._find_quirks()
         probe = Probe(self._after_question, ends)
@@ -76,9 +79,18 @@ class Dialect:
         elif "always tools" in self._quirks:
             given["tools"] = tools
         messages = self._adapted(messages)
-        return self._template.render(
+        text = self._template.render(
             {**self._constants, **given, **variables, "messages": messages}
         )
+        return self._spliced(text, messages) if "text spliced" in self._quirks else text
+
+    def _spliced(self, text: str, messages: Messages) -> str:
+        """Mistral's templates have no place for text beside calls. It goes where it was said."""
+        opener = "".join(self.format.call_openers[:1]).partition("{name}")[0]
+        said = (m["content"] for m in messages if m.get("tool_calls") and m["content"])
+        *parts, last = text.split(_SPLICE)
+        cuts = (part.rpartition(opener or "\0") for part in parts)
+        return "".join(a + next(said, "") + b + c for a, b, c in cuts) + last
 
     def _adapted(self, messages: Messages) -> Messages:
         adapted: Messages = []
@@ -97,8 +109,11 @@ class Dialect:
                     {"name": names.get(own, ""), **message, "tool_call_id": self._id(own)}
                 )
             else:
-                adapted += [*waiting, message]
+                adapted += waiting
                 waiting = []
+                if "answer first" in self._quirks and adapted and _is_about_tools(adapted[-1]):
+                    adapted.append({"role": "assistant", "content": "..."})
+                adapted.append(message)
         return adapted + waiting
 
     def _assistant(
@@ -118,6 +133,8 @@ class Dialect:
         lead = []
         if message["content"] and "text apart" in quirks:
             lead, message["content"] = [{"role": "assistant", "content": message["content"]}], ""
+        elif message["content"] and "text spliced" in quirks:
+            calls[0]["function"]["name"] = _SPLICE + calls[0]["function"]["name"]
         if "one call" not in quirks:
             return [*lead, message], []
         later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
@@ -196,7 +213,11 @@ class Dialect:
         needs("parsed arguments", foreign, shows=TEXT)
         needs("one call", calling(one, {"qza": "Qzvb"}), result, result, shows="Qzvb")
         needs("text or reasoning", calling(one, content=TEXT, reasoning_content=THOUGHT))
-        needs("text apart", calling(one, content=TEXT), result, shows=f"{TEXT} Qzva")
+        answered = (calling(one, content=TEXT), result, calling(content="x"))
+        needs("text apart", *answered, shows=f"{TEXT} Qzva")
+        if TEXT not in (self._try(_ASKED, *answered) or TEXT):
+            self._quirks.add("text spliced")
+        needs("answer first", calling(one), result, _ASKED)
         return "native"
 
 

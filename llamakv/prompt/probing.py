@@ -203,7 +203,11 @@ def _with_habits(form: ReplyFormat) -> ReplyFormat:
         ]
         form = replace(
             form,
-            text_openers=(*form.text_openers, "<|channel|>commentary<|message|>"),
+            text_openers=(
+                *form.text_openers,
+                "<|channel|>final <|constrain|>json<|message|>",
+                "<|channel|>commentary<|message|>",
+            ),
             text_closers=(*form.text_closers, "<|end|><|start|>assistant"),
         )
     elif first.startswith('{"name"'):  # Llama 3

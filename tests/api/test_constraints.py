@@ -60,6 +60,24 @@ def test_forced_tokens_leave_the_same_kv_as_sampled_ones(engine):
         (tuple[bool, bool], tuple),
         (Literal["a", "b"] | None, str | None),
         ({"enum": [1]}, int),
+        (dict[Literal["a", "b"], bool], dict),
+        ({"type": "array", "items": [{"const": 1}], "additionalItems": False}, list),
+        ({"type": "integer", "minimum": 0, "exclusiveMinimum": True, "maximum": 1}, int),
+        (
+            {
+                "allOf": [
+                    {"$ref": "#/$defs/A"},
+                    {
+                        "properties": {"b": {"const": 1}},
+                        "required": ["b"],
+                        "additionalProperties": {"const": 1},
+                        "maxProperties": 2,
+                    },
+                ],
+                "$defs": {"A": {"type": "object", "properties": {"a": {"const": 1}}}},
+            },
+            dict,
+        ),
     ],
 )
 def test_any_type_or_json_schema_will_do(engine, schema, kind):
@@ -94,6 +112,7 @@ def test_the_constraint_wins_over_a_bias(open_engine, option, pattern):
         ({"schema": {"enum": ["x" * 300_000]}}, "Shorten it"),
         ({"schema": json.loads('{"items":' * 70 + "{}" + "}" * 70)}, "nested over"),
         ({"schema": threading.Event}, "cannot describe"),
+        ({"schema": {"name": "string"}}, "constrain nothing"),
         ({"schema": "{}"}, "Pass a type"),
         ({"schema": int, "regex": "a"}, "Pass one"),
         ({"choices": "ab"}, "Bad choices"),

@@ -9,7 +9,14 @@ from typing import Literal
 import anyio
 import pytest
 
-from llamakv import Engine, EngineClosedError, InvalidRequestError, ToolCall, ToolResult
+from llamakv import (
+    ContextOverflowError,
+    Engine,
+    EngineClosedError,
+    InvalidRequestError,
+    ToolCall,
+    ToolResult,
+)
 from llamakv.tools import checked_tools
 from tests.engines import saying, until
 from tests.output.templates import FOLDER
@@ -299,3 +306,14 @@ def test_documents_answer_with_tools(engine):
     assert told(documents.ask("a", tools=[add], **script(call("add", a=2), "Ok.")).result()) == [
         "3"
     ]
+
+
+def test_a_turn_that_fails_after_a_tool_ran_keeps_the_call(open_engine):
+    def pay():
+        return "paid " * 3000
+
+    chat = open_engine().conversation(tools=[pay], **script(call("pay"), "Ok."))
+    with pytest.raises(ContextOverflowError):
+        chat.send("a").result()
+    assert [m["role"] for m in chat.messages] == ["user", "assistant", "tool"]
+    assert chat.send("b").result().text == "Ok."

@@ -104,7 +104,7 @@ def test_a_block_that_the_template_opened_is_reasoning_even_if_the_model_opens_i
 def test_a_call_that_is_cut_anywhere_is_whole_or_absent(form):
     arguments = {"a": "x y", "n": 12}
     text = write_calls(form, [{"function": {"name": "f", "arguments": arguments}}])
-    for end in range(text.index("x y"), len(text)):
+    for end in range(4, len(text)):
         assert read(form, text[:end], cut=True) in (("", "", []), ("", "", [arguments]))
 
 

@@ -121,6 +121,10 @@ def test_a_history_of_calls_loses_nothing(name):
     assert [
         w for w in ("Tells the weather", "Wait.", "Oslo", "Rome", "snow", "heat") if w not in text
     ] == []
+    for unanswered in (history, history[:2]):
+        assert "Never mind" in model(name, True).render(
+            [*unanswered, {"role": "user", "content": "Never mind"}], tools=TOOLS
+        )
     history[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Osl'
     assert "Osl" in model(name, True).render(history, tools=TOOLS)
 
@@ -155,3 +159,45 @@ def test_reasoning_is_split_off_and_a_schema_begins_after_it(name):
     for tags in (True, False):
         said = model(name, tags).say(text, thinking=True, schema=schema)
         assert (said.text(Reasoning), said.text()) == ('Hm {"n": x', '{"n": 1}')
+
+
+def xml(**values):
+    listed = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=f>\n{listed}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer", "nullable": True}, "None", None),
+        ({"type": "array", "items": {"$ref": "#/properties/n"}}, "[1]", [1]),
+        ({"type": "string", "pattern": "^(a|b/)$"}, "b/", "b/"),
+        ({"type": "string", "pattern": "^(a|b)$"}, "zzz", "a"),
+        ({"type": "string", "format": "date"}, "tomorrow", "0000-01-01"),
+    ],
+)
+def test_bare_values_follow_their_schema_in_any_order_even_inside_reasoning(schema, written, value):
+    tools = [{"name": "f", "parameters": {"properties": {"n": {"type": "integer"}, "v": schema}}}]
+    said = model("Qwen3.5-4B", True).say("Hm.\n" + xml(v=written, n=1), tools=tools)
+    assert (said.text(Reasoning), said.calls()[0].arguments["v"]) == ("Hm.", value)
+
+
+def test_optional_arguments_may_come_in_any_order_in_json():
+    text = (
+        '<tool_call>\n{"name": "get_weather", "arguments": {"unit": "C", "city": "a", "days": 1}}'
+    )
+    text += "\n</tool_call>"
+    [call] = model("Qwen-Qwen3-0.6B", True).say(text, tools=TOOLS).calls()
+    assert list(call.arguments) == ["unit", "city", "days"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "shown"),
+    [
+        ("openai-gpt-oss-120b", '<|channel|>final <|constrain|>json<|message|>{"a":1}', '{"a":1}'),
+        ("google-gemma-4-31B-it", "Hi<|channel>thought\nhm<channel|>Yo", "Hi\n\nYo"),
+    ],
+)
+def test_headers_in_unusual_places_are_no_text(name, text, shown):
+    assert model(name, True).say(text).text() == shown

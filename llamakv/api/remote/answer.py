@@ -58,7 +58,7 @@ class Answer:
             chunk = Chunk.model_validate_json(event)
         except ValidationError:
             raise RemoteError(
-                f"The server sent {event[:80]!r}, which is no whole chunk. Check base_url, and its log."
+                f"The server sent {event[:80]!r}, which is no whole chunk. Check base_url."
             ) from None
         if chunk.error:
             raise error_of(None, event)

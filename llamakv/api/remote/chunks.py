@@ -74,7 +74,7 @@ class Token(BaseModel):
     token: str = ""
     id: int | None = None
     logprob: float | None = None
-    data: list[int] | None = Field(None, alias="bytes")
+    data: list[int] | None = Field(default=None, alias="bytes")
     top_logprobs: list["Token"] | None = None
 
 

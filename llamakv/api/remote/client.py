@@ -128,7 +128,9 @@ class Client:
         try:
             while not (work.done() or step.stop.is_set() or (event and event.is_set())):
                 await asyncio.wait(
-                    (work, stop), timeout=event and _POLL_SECONDS, return_when="FIRST_COMPLETED"
+                    (work, stop),
+                    timeout=_POLL_SECONDS if event else None,
+                    return_when="FIRST_COMPLETED",
                 )
             stop.cancel()
             if cancelled := work.cancel():
@@ -188,8 +190,8 @@ class Client:
         except httpx2.HTTPError as error:
             if answer.reason is None:
                 cause = str(error) or type(error).__name__
-                message = f"The connection to {url.netloc.decode()} failed: {cause}. Check that the server runs."
-                raise _Again(RemoteError(message)) from error
+                message = f"The connection to {url.netloc.decode()} failed: {cause}."
+                raise _Again(RemoteError(f"{message} Check that the server runs.")) from error
         if answer.reason is None:
             raise _Again(
                 RemoteError("The server's stream ended before the reply did. Send it again.")
