@@ -25,7 +25,7 @@ class MessageWriter(Writer):
     def start(self) -> str:
         # What is cached is known only later. Clients take the counts from the last event.
         usage = {"input_tokens": 0, "output_tokens": 0}
-        blank = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return named({"type": "message_start", "message": self._head | blank})
 
     def event(self, index: int, event: Event) -> str:

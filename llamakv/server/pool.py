@@ -13,7 +13,7 @@ from typing import Self
 from llamakv.api.engine import Engine
 from llamakv.api.handle import in_thread
 from llamakv.config import EngineConfig
-from llamakv.errors import BusyError, EngineClosedError, InvalidRequestError
+from llamakv.errors import BusyError, EngineClosedError, InvalidRequestError, ModelError
 from llamakv.models import resolve
 from llamakv.models.names import FolderName, HubName, parse_name
 from llamakv.models.shards import model_stem, shard_names
@@ -79,7 +79,11 @@ class ModelPool:
     def of(cls, engine: Engine, name: str | None = None, *, any_name: bool = False) -> Self:
         """Pins an engine that its owner opens and closes. It may answer to every name."""
         source = engine._worker._model
-        pool = cls({name or name_of(source): source})
+        try:
+            name = name or name_of(source)
+        except ModelError:  # The file may have gone since it was loaded.
+            name = model_stem(Path(source).name)
+        pool = cls({name: source})
         assert pool.pinned is not None
         pool.pinned.engine, pool._any_name = engine, any_name
         return pool

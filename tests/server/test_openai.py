@@ -96,7 +96,8 @@ def test_a_schema_is_kept_and_a_cut_one_is_an_ordinary_reply(chat):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     described = {"name": "x", "schema": schema | {"additionalProperties": False}}
     form = {"type": "json_schema", "json_schema": described}
-    assert json.loads(chat(response_format=form).choices[0].message.content).keys() == {"ok"}
+    whole = chat(response_format=form, reasoning_effort="none")
+    assert json.loads(whole.choices[0].message.content).keys() == {"ok"}
     assert chat(response_format=form, max_tokens=2).choices[0].finish_reason == "length"
     *_, last = chat(response_format={"type": "json_object"}, max_tokens=1, stream=True)
     assert last.choices[0].finish_reason == "length"

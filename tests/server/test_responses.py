@@ -53,7 +53,8 @@ def test_a_response_is_stored_unless_declined_or_deleted(client, create):
 
 def test_a_format_and_logprobs_are_honoured(create):
     form = {"type": "json_schema", "name": "x", "schema": {"enum": ["yes"]}}
-    reply = create(input="Hello", text={"format": form}, include=["message.output_text.logprobs"])
+    fields = {"include": ["message.output_text.logprobs"], "reasoning": {"effort": "none"}}
+    reply = create(input="Hello", text={"format": form}, **fields)
     assert reply.output_text == '"yes"'
     assert len(reply.output[0].content[0].logprobs) == reply.usage.output_tokens
 

@@ -44,6 +44,14 @@ def test_sigterm_drains_and_the_next_server_finds_the_cache(tiny_model):
         assert '"error"' in text.splitlines()[-2]
 
 
+def test_keys_come_from_the_environment(tiny_model, monkeypatch):
+    monkeypatch.setenv("LLAMAKV_API_KEY", "ann bob")
+    with serving(tiny_model(), f"other={tiny_model()}") as (process, http):
+        answers = [http.get("/v1/models", headers={"x-api-key": key}) for key in ("bob", "eve")]
+        assert [answer.status_code for answer in answers] == [200, 401]
+        process.send_signal(signal.SIGINT)
+
+
 def test_a_port_in_use_is_reported_before_loading(tiny_model, url):
     status, _, error = llamakv("serve", tiny_model(), "--port", url.rpartition(":")[2])
     assert (status, "Change --host or --port." in error) == (2, True)

@@ -14,7 +14,8 @@ from llamakv.server.transport import async_client, blocking_client
 from tests.engines import held, saying, until
 from tests.server.serving import CITY, HELLO, call, requests_of
 
-LONG = {"model": "any", "messages": HELLO, "max_tokens": 1500, "extra_body": {"ignore_eos": True}}
+ONLY_A = {"logit_bias": {ord("a"): 100}}
+LONG = {"model": "any", "messages": HELLO, "max_tokens": 1500, "extra_body": ONLY_A}
 # If a client ever ignored its transport, it would still reach nothing but this machine.
 NOWHERE = {"base_url": "http://localhost:1/v1", "api_key": "none"}
 
@@ -61,8 +62,7 @@ def test_the_blocking_client_streams_cancels_and_ends_its_thread(served, script)
 
 
 def test_a_reader_that_lags_pauses_its_reply_and_gets_events_in_batches(served):
-    body = {"prompt": "x", "ignore_eos": True, "stream": True, "max_tokens": 2000}
-    body["logit_bias"] = {ord("a"): 100}
+    body = {"prompt": "x", "stream": True, "max_tokens": 2000, **ONLY_A}
     with (
         blocking_client(served._inner) as http,
         http.stream("POST", "/v1/completions", json=body) as response,
@@ -71,6 +71,14 @@ def test_a_reader_that_lags_pauses_its_reply_and_gets_events_in_batches(served):
         sends = list(response.iter_raw())
     assert b"".join(sends).count(b'"text":"a"') == 2000
     assert len(sends) < 1800
+
+
+def test_an_engine_whose_file_has_gone_is_still_served(open_engine, tiny_model, tmp_path):
+    (path := tmp_path / "gone.gguf").write_bytes(tiny_model().read_bytes())
+    engine = open_engine(path)
+    path.unlink()
+    with blocking_client(engine._inner) as http:
+        assert http.get("/v1/models").json()["data"][0]["id"] == "gone"
 
 
 def test_a_dropped_client_ends_its_thread(served):
