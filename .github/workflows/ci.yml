@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -58,6 +59,7 @@ jobs:
           uv run --locked llamakv ask HuggingFaceTB/SmolLM2-135M-Instruct "Name a colour." --max-tokens 20
 
   package:
+    if: github.event_name == 'workflow_dispatch'  # It compiles the kernels three times.
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
