@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import dropping, lookup, races, report, restarts, texts, track
+from benchmarks import dropping, lookup, races, report, restarts, serving, structured, texts, track
 from benchmarks.build import build
 from benchmarks.shaped_model import shaped_model
 from llamakv.models import resolve, usable_cores
@@ -23,6 +23,8 @@ _SUITES = (
     "voice",
     "long_chat",
     "dropping",
+    "structured",
+    "serving",
 )
 
 
@@ -54,8 +56,10 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
     if suite in ("footprint", "long_chat"):  # They measure memory, so each gets a new process.
         command = [sys.executable, "-m", f"benchmarks.{suite}", str(setup.model), str(args.threads)]
         return subprocess.run(command, check=False).returncode == 0
-    if suite == "lookup":
-        return lookup.run(setup, args.rounds)
+    if own := {"lookup": lookup.run, "structured": structured.run, "serving": serving.run}.get(
+        suite
+    ):
+        return own(setup, args.rounds)
     if suite == "dropping":
         dropping.run(setup.model, args.threads, args.rounds)
         return True

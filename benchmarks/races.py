@@ -1,11 +1,12 @@
 """Who runs each workload, with which flags, and the targets."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks import workloads
 from benchmarks.workloads import Workload
 
 OURS, SERVER, LLAMA, FORK = "llamakv", "llama-server", "Llama", "ik_llama.cpp"
+SERVED = "llamakv serve"
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,21 @@ _SPECULATING = [
 _PEERS = (SERVER, LLAMA)
 
 
+def _over_http(races: list[Race]) -> list[Race]:
+    """Against a server, ours is one too. The engine in process stays as a column."""
+    return [
+        replace(race, ours=replace(race.ours, side=SERVED), others=[race.ours, *race.others])
+        if any(entry.side == SERVER for entry in race.others)
+        else race
+        for race in races
+    ]
+
+
 def engine_races() -> list[Race]:
     """Scheduling and prefix sharing, on the real model."""
     defaults = (_DEFAULTS.column,)
     single = [_NO_KERNELS, _DEFAULTS, *_SERIAL, *_LLAMAS, *_FORKS]
-    return [
+    races = [
         Race("One cold request", workloads.cold_request, _PLAIN, single, {defaults: 0.97}),
         Race("One long stream", workloads.long_stream, _PLAIN, single, {defaults: 0.97}),
         Race(
@@ -102,6 +113,7 @@ def engine_races() -> list[Race]:
             {(*defaults, f"{LLAMA} defaults"): 10, (_SMALL_BATCH.column,): 1},
         ),
     ]
+    return _over_http(races)
 
 
 def kernel_races(*, real: bool, avx2: bool) -> list[Race]:
@@ -128,7 +140,7 @@ def kernel_races(*, real: bool, avx2: bool) -> list[Race]:
             Race("Editing code", workloads.edit_code, _DRAFTING, editors, targets(1.5, 1.5)),
             Race("Free prose", workloads.free_prose, _DRAFTING, [_NO_DRAFTS], no_drafts, 3),
         ]
-    return races
+    return _over_http(races)
 
 
 def tier_races() -> list[Race]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks import runners
+from benchmarks import runners, servers
 from benchmarks.races import LLAMA, OURS, SERVER, Entry, Race
 from benchmarks.track import Results, Setup
 from benchmarks.valkey_server import Valkey
@@ -66,9 +66,9 @@ def _ask(entry: Entry, setup: Setup, folder: Path, url: str, turn: int) -> Sampl
         runner = runners.CachingLlama(setup.model, setup.threads, json.loads(entry.flags), folder)
     else:
         flags = [*shlex.split(entry.flags), "--slot-save-path", f"{folder}/"]
-        runner = runners.Server(setup.server, setup.model, setup.threads, flags)
+        runner = servers.Server(setup.server, setup.model, setup.threads, flags)
     with contextlib.closing(runner):
-        slots = runner if isinstance(runner, runners.Server) and entry in _RESTORING else None
+        slots = runner if isinstance(runner, servers.Server) and entry in _RESTORING else None
         started = time.perf_counter()
         if slots is not None and turn:
             slots.restore(0)

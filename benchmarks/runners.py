@@ -1,11 +1,6 @@
 """One interface to llamakv, llama-server and `llama_cpp.Llama`: token ids in, a reply out."""
 
 import contextlib
-import http.client
-import json
-import os
-import socket
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -40,7 +35,7 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-def _expect(generated: int, count: int) -> None:
+def expect(generated: int, count: int) -> None:
     if generated != count:
         raise RuntimeError(f"Asked for {count} tokens and got {generated}.")
 
@@ -62,7 +57,7 @@ class Llamakv:
             pass
         usage = reply.result().usage
         self.computed += usage.prompt_tokens - usage.cached_tokens
-        _expect(usage.completion_tokens, count)
+        expect(usage.completion_tokens, count)
         return reply.token_ids
 
     def forget(self) -> None:
@@ -157,112 +152,3 @@ class CachingLlama(Llama):
     def close(self) -> None:
         self._thread.submit(list, self._stream).result()
         super().close()
-
-
-class Server:
-    """llama-server, or a fork of it, on a loopback port."""
-
-    def __init__(
-        self, binary: Path, model: Path, threads: int, flags: list[str], *, erases: bool = True
-    ) -> None:
-        self._erases = erases
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self._port = probe.getsockname()[1]
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name) / "log"
-        command = [str(binary), "-m", str(model), "-t", str(threads), "-tb", str(threads)]
-        command += ["--host", "127.0.0.1", "--port", str(self._port)]
-        command += ["--slot-save-path", f"{self._folder.name}/", *flags]
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                command,
-                stdout=log,
-                stderr=log,
-                cwd=self._folder.name,
-                env={**os.environ, "LD_LIBRARY_PATH": str(binary.parent)},
-            )
-        self.computed = 0
-        self._slots = self._wait_until_up()
-        # With a slot for each caller, callers name theirs, which spares the server a search.
-        self._pins = self._slots >= CALLERS
-
-    def generate(
-        self, prompt: list[int], count: int, *, caller: int = 0, stream: bool = False
-    ) -> list[int]:
-        body = _completion(prompt, count, stream=stream, id_slot=caller if self._pins else -1)
-        with contextlib.closing(self._send("/completion", body)) as connection:
-            lines = [line for line in connection.getresponse() if line.strip()]
-        reply = json.loads(lines[-1].removeprefix(b"data:"))
-        if "invalid UTF-8" in str(reply.get("error")):
-            return []  # Random weights write such bytes. The work is done, but cannot be reported.
-        if "timings" not in reply:
-            raise RuntimeError(f"The server answered: {reply}")
-        self.computed += reply["timings"]["prompt_n"]
-        _expect(reply["timings"]["predicted_n"], count)
-        return list(reply.get("tokens", ()))
-
-    def forget(self) -> None:
-        for slot in range(self._slots):
-            if self._erases:
-                self._call(f"/slots/{slot}?action=erase", {})
-            else:  # The fork sometimes never answers that, so its slots are overwritten.
-                self.generate([5, 6, 7], 1, caller=slot)
-
-    def share(self, prefix: list[int]) -> None:
-        self.generate(prefix, 1)
-        self.save()
-        for slot in range(1, self._slots):
-            self.restore(slot)
-
-    def save(self) -> None:
-        self._call("/slots/0?action=save", {"filename": "prefix"})
-
-    def restore(self, slot: int) -> None:
-        self._call(f"/slots/{slot}?action=restore", {"filename": "prefix"})
-
-    @contextlib.contextmanager
-    def abandoned(self, prompt: list[int]) -> Iterator[None]:
-        connection = self._send("/completion", _completion(prompt, 1, stream=True))
-        time.sleep(CANCEL_AFTER_SECONDS)
-        connection.close()
-        yield
-        while any(slot["is_processing"] for slot in self._call("/slots")):
-            time.sleep(0.1)
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._folder.cleanup()
-
-    def _wait_until_up(self) -> int:
-        for _ in range(1200):
-            if self._process.poll() is not None:
-                break
-            with contextlib.suppress(OSError, RuntimeError):
-                self._call("/health")
-                return len(self._call("/slots"))
-            time.sleep(0.1)
-        log = self._log.read_text(errors="replace")[-2000:]
-        self.close()
-        raise RuntimeError(f"The server did not start:\n{log}")
-
-    def _send(self, path: str, body: dict[str, Any] | None) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=200)
-        connection.request(
-            "GET" if body is None else "POST", path, None if body is None else json.dumps(body)
-        )
-        return connection
-
-    def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        with contextlib.closing(self._send(path, body)) as connection:
-            response = connection.getresponse()
-            text = response.read()
-        if response.status != 200:
-            raise RuntimeError(f"{path} answered {response.status}: {text!r}")
-        return json.loads(text)
-
-
-def _completion(prompt: list[int], count: int, **fields: Any) -> dict[str, Any]:
-    greedy = {"temperature": 0, "top_k": 1, "ignore_eos": True, "cache_prompt": True}
-    return {"prompt": prompt, "n_predict": count, "return_tokens": True, **greedy, **fields}

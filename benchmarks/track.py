@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import runners
-from benchmarks.races import FORK, LLAMA, OURS, SERVER, Entry, Race
+from benchmarks import runners, servers
+from benchmarks.races import FORK, LLAMA, OURS, SERVED, SERVER, Entry, Race
 from benchmarks.texts import Texts
 from benchmarks.workloads import Sample, Workload, warm_up
 
@@ -39,11 +39,13 @@ def _start(entry: Entry, setup: Setup) -> None:
     if entry.side in (OURS, LLAMA):
         kind = runners.Llamakv if entry.side == OURS else runners.Llama
         _runner = kind(setup.model, setup.threads, json.loads(entry.flags))
+    elif entry.side == SERVED:
+        _runner = servers.Served(setup.model, setup.threads, json.loads(entry.flags))
     else:
         binary = setup.server if entry.side == SERVER else setup.fork
         assert binary is not None
         flags, erases = shlex.split(entry.flags), entry.side == SERVER
-        _runner = runners.Server(binary, setup.model, setup.threads, flags, erases=erases)
+        _runner = servers.Server(binary, setup.model, setup.threads, flags, erases=erases)
     _texts = setup.texts
 
 

@@ -1,20 +1,16 @@
 """A real Valkey server on a loopback port, for the tests and the benchmark."""
 
-import asyncio
 import contextlib
 import shutil
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any, Self
 
 import valkey
 
-from benchmarks.sdist import CACHE, ROOT
-
-_PREFIX = CACHE / "valkey"
+from benchmarks.programs import from_conda_forge
 
 
 class Valkey:
@@ -46,21 +42,4 @@ class Valkey:
 
 
 def _program() -> str:
-    """The machine's own, or else conda-forge's, which is installed on first use."""
-    own = _PREFIX / "bin" / "valkey-server"
-    if (found := shutil.which("valkey-server")) is None and not own.exists():
-        subprocess.run([sys.executable, "-m", __name__], check=True, cwd=ROOT)
-    return found or str(own)
-
-
-async def _install() -> None:
-    import rattler
-
-    records = await rattler.solve(
-        ["conda-forge"], ["valkey-server"], virtual_packages=rattler.VirtualPackage.detect()
-    )
-    await rattler.install(records, target_prefix=_PREFIX, show_progress=False)
-
-
-if __name__ == "__main__":
-    asyncio.run(_install())
+    return shutil.which("valkey-server") or str(from_conda_forge("valkey-server", "valkey-server"))

@@ -2,7 +2,17 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+)
 
 from llamakv.api.conversation import Conversation
 from llamakv.api.documents import Documents
@@ -18,6 +28,9 @@ from llamakv.prompt.messages import Message
 from llamakv.reply_format import ReplyFormat
 from llamakv.results import Result
 from llamakv.stats import Health, Stats
+
+if TYPE_CHECKING:
+    import httpx2
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -241,6 +254,12 @@ class BlockingEngine(_Blocking):
     @property
     def tool_support(self) -> ToolSupport:
         return self._inner.tool_support
+
+    def http_client(self) -> "httpx2.Client":
+        """For `openai.OpenAI(http_client=...)`: the server's protocols, with no socket."""
+        from llamakv.server.transport import blocking_client
+
+        return blocking_client(self._inner)
 
     def stats(self) -> Stats:
         return self._inner.stats()

@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from llamakv.api.conversation import Conversation
 from llamakv.api.documents import Documents
@@ -28,6 +28,9 @@ from llamakv.results import Parsed
 from llamakv.stats import Health, Stats
 from llamakv.worker.commands import Reset
 from llamakv.worker.worker import Worker
+
+if TYPE_CHECKING:
+    import httpx2
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -223,6 +226,12 @@ class Engine:
     def tool_support(self) -> ToolSupport:
         """`generic` if the template knows no tools, and llamakv describes them to the model."""
         return self._handle.session.prompts.tool_support
+
+    def http_client(self) -> "httpx2.AsyncClient":
+        """For `openai.AsyncOpenAI(http_client=...)`: the server's protocols, with no socket."""
+        from llamakv.server.transport import async_client
+
+        return async_client(self)
 
     def stats(self) -> Stats:
         """Totals, and the requests that are queued or running. Also works after closing."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import json
 import threading
 from collections.abc import Mapping
@@ -83,7 +84,9 @@ class Client:
         with self._lock:
             self.check()
             self._steps.add(step)
-            asyncio.run_coroutine_threadsafe(self._serve(step, path, body, settings), self._loop)
+            # The caller's context may say that this is trio, which the HTTP client would believe.
+            work = self._serve(step, path, body, settings)
+            contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
         return step
 
     def close(self) -> None:

@@ -1,0 +1,116 @@
+"""One suite for the local engine, for our server, and for the real llama-server."""
+
+import contextlib
+import threading
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from benchmarks.programs import from_conda_forge
+from benchmarks.servers import Served, Server
+from llamakv import ContextOverflowError, Engine, OutputError, RemoteEngine, Text
+from llamakv.api.waiting import block
+
+pytestmark = pytest.mark.anyio
+
+CAPITAL = "What is the capital of France?"
+LONG = {"ignore_eos": True, "max_tokens": 900}
+
+
+@pytest.fixture(scope="module", params=["local", "llamakv serve", "llama-server"])
+def engine(request, real_model):
+    with contextlib.ExitStack() as stack:
+        defaults = {"temperature": 0, "max_tokens": 24}
+        if request.param == "local":
+            opened = block(Engine.open(real_model, n_threads=1, n_ctx=1024, defaults=defaults))
+        else:
+            if request.param == "llamakv serve":
+                server = Served(real_model, 1, {"n_ctx": 1024})
+            else:
+                binary = from_conda_forge("llama-server", "llama.cpp >=9222 cpu*")
+                server = Server(binary, real_model, 1, ["-c", "1024", "-np", "1"])
+            stack.callback(server.close)
+            opened = RemoteEngine(f"http://127.0.0.1:{server.port}", defaults=defaults)
+        yield opened
+        block(opened.aclose())
+
+
+@pytest.fixture
+def anyio_backend():
+    return "trio"
+
+
+async def test_a_stream_joins_to_the_result_and_a_repeat_is_cached(engine):
+    reply = engine.chat(CAPITAL)
+    pieces, result = [piece async for piece in reply], await reply
+    assert ("".join(pieces), result.finish_reason) == (result.text, "stop")
+    assert "Paris" in result.text
+    assert len(pieces) > 3
+    again = await engine.chat(CAPITAL, stop="Paris")
+    assert again.text == result.text.partition("Paris")[0].strip()
+    assert again.usage.cached_tokens == result.usage.prompt_tokens - 1
+
+
+async def test_token_ids_go_in_and_come_out(engine):
+    reply = engine.complete([6403, 1980, 253], max_tokens=3, logprobs=True)  # "Once upon a"
+    result = await reply
+    assert (result.text.split()[0].strip(","), result.finish_reason) == ("time", "length")
+    assert (result.usage.prompt_tokens, result.token_ids[0], len(result.logprobs)) == (3, 655, 3)
+    assert [
+        t async for e in reply.events() if isinstance(e, Text) for t in e.token_ids
+    ] == result.token_ids
+
+
+async def test_a_conversation_keeps_what_was_heard_and_goes_on_from_it(engine):
+    chat = engine.conversation(system="Be brief.")
+    reply = chat.send(CAPITAL, **LONG)
+    first = await anext(reply.sentences())
+    reply.truncate(len("The capital"))
+    assert (first.text[:11], (await reply).finish_reason) == ("The capital", "cancelled")
+    assert [m["content"] for m in chat.messages] == ["Be brief.", CAPITAL, "The capital"]
+    fork = chat.fork()
+    await chat.resume()
+    assert chat.messages[-1]["content"] == first.text
+    assert (await fork.send("And of Italy?", max_tokens=2)).usage.cached_tokens > 10
+    assert (len(fork.messages), len(chat.messages)) == (5, 3)
+
+
+async def test_a_cancel_event_ends_a_reply_and_frees_the_engine(engine):
+    stop = threading.Event()
+    reply = engine.chat("Count.", cancel_event=stop, **LONG)
+    await anext(aiter(reply))
+    stop.set()
+    assert (await reply).finish_reason == "cancelled"
+    assert (await engine.chat("Hi", max_tokens=1)).usage.completion_tokens == 1
+
+
+async def test_typed_output_is_parsed_or_raises(engine):
+    class City(BaseModel):
+        name: str = Field(max_length=12)
+
+    assert isinstance((await engine.chat(CAPITAL, schema=City)).parsed, City)
+    assert (await engine.chat(CAPITAL, choices=["Paris", "Rome"])).text in ("Paris", "Rome")
+    with pytest.raises(OutputError):
+        await engine.chat(CAPITAL, schema=City, max_tokens=2)
+
+
+async def test_a_function_is_called_and_its_result_is_sent(engine):
+    seen = []
+
+    async def weather(city: Literal["Oslo"]):
+        """Tell the weather."""
+        seen.append(city)
+        return "snow"
+
+    result = await engine.chat(
+        "Weather in Oslo?", tools=[weather], tool_choice="weather", max_steps=2, max_tokens=48
+    )
+    assert [m["role"] for m in result.messages] == ["assistant", "tool", "assistant"]
+    assert (seen, result.messages[1]["content"]) == (["Oslo"], "snow")
+
+
+async def test_a_prompt_that_is_too_long_is_refused_on_entry(engine):
+    with pytest.raises(ContextOverflowError):
+        async with engine.chat("word " * 1500):
+            pass
