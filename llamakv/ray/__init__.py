@@ -1,0 +1,45 @@
+"""Replicas of the server on Ray Serve, behind a router that knows who holds which prefix."""
+
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Unpack
+
+from llamakv.config import EngineConfig, EngineOptions, make_config
+from llamakv.errors import InvalidRequestError, LlamaKVError
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+__all__ = ["application"]
+
+
+def application(
+    model: str | os.PathLike[str],
+    *,
+    replicas: int = 2,
+    gpus: float = 0,
+    api_keys: Sequence[str] = (),
+    lenient: bool = False,
+    cors_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] = (),
+    config: EngineConfig | None = None,
+    **options: Unpack[EngineOptions],
+) -> "Application":
+    """What to give to `ray.serve.run`. Each replica reserves `gpus` GPUs and `n_threads` CPUs.
+
+    With neither, each takes a machine of its own. The keys and what follows are `create_app`'s.
+    """
+    config = make_config(config, options)
+    if not isinstance(replicas, int) or replicas < 1:
+        raise InvalidRequestError(f"replicas is {replicas!r}. Pass a whole number, 1 or more.")
+    if not (0 <= gpus <= 1 or (gpus > 1 and float(gpus).is_integer())):
+        raise InvalidRequestError(f"gpus is {gpus!r}. Pass a share from 0 to 1, or a whole number.")
+    if not all(map(find_spec, ("ray", "starlette", "prometheus_client"))):
+        raise LlamaKVError("Replicas need Ray. In llamakv's folder, run: pip install '.[ray]'")
+    from llamakv.ray.deployment import bind
+    from llamakv.server.access import Access
+
+    access = {"api_keys": api_keys, "allowed_hosts": allowed_hosts, "cors_origins": cors_origins}
+    Access(**access, stored_bytes=0)  # Refuses here what each replica would refuse after loading.
+    return bind(os.fspath(model), config, replicas, gpus, {**access, "lenient": lenient})

@@ -1,0 +1,42 @@
+"""A response on its way from the gateway to the client, which can end in an error at any point."""
+
+import json
+import re
+
+from starlette.types import Message, Send
+
+from llamakv.protocol.failures import WireError
+
+_EVENT_NUMBER = re.compile(rb'"sequence_number": ?(\d+)')
+
+
+class Answer:
+    def __init__(self, route: str, send: Send) -> None:
+        self.route, self._send = route, send
+        self.started = False
+        self._last_body = b""
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.started = True
+            # Ray's proxy adds the same one.
+            headers = [pair for pair in message["headers"] if pair[0].lower() != b"x-request-id"]
+            message = {**message, "headers": headers}
+        self._last_body = message.get("body") or self._last_body
+        await self._send(message)
+
+    async def fail(self, error: WireError) -> None:
+        """End with an error in the route's protocol: as an event, if a stream has begun."""
+        body = error.anthropic() if self.route.startswith("/v1/messages") else error.openai()
+        if not self.started:
+            headers = [(b"content-type", b"application/json")]
+            await self.send(
+                {"type": "http.response.start", "status": error.status, "headers": headers}
+            )
+            text = json.dumps(body)
+        else:
+            if self.route == "/v1/responses":
+                number = max(map(int, _EVENT_NUMBER.findall(self._last_body)), default=-1) + 1
+                body |= {**body["error"], "type": "error", "sequence_number": number}
+            text = ("event: error\n" if "type" in body else "") + f"data: {json.dumps(body)}\n\n"
+        await self.send({"type": "http.response.body", "body": text.encode()})

@@ -1,0 +1,107 @@
+"""The ASGI app in front of the replicas. It reads each body, so that the router can see prompts."""
+
+import hashlib
+import json
+import re
+from collections import OrderedDict
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from llamakv.protocol.failures import WireError
+from llamakv.ray.answer import Answer
+from llamakv.ray.broadcast import BROADCAST, ask_all
+from llamakv.ray.call import REPLICA_HEADER, Call
+from llamakv.ray.prefixes import prefix_keys
+
+_MOST_BYTES = 32 << 20
+_MOST_REMEMBERED = 100_000
+_GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_SCOPE = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "root_path",
+          "query_string", "headers", "client", "server")  # fmt: skip
+_RESPONSE_ID = re.compile(rb'"id": ?"(resp_\w+)"')
+
+
+class Gateway:
+    def __init__(self, replicas: DeploymentHandle[Any]) -> None:
+        self._replicas = replicas
+        self._stream: Any = replicas.options(method_name="stream", stream=True)
+        self._homes = OrderedDict[str | bytes, str]()
+        """Which replica stores each response, and which last answered each API key."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        request = Request(scope, receive)
+        route = scope["path"].removeprefix(scope.get("root_path", ""))
+        keys = [request.headers.get(name) for name in ("authorization", "x-api-key")]
+        caller = hashlib.sha256(ascii(keys).encode()).digest()
+        answer = Answer(route, send)
+        try:
+            call = self._call(scope, route, caller, await _body(request))
+            if route in BROADCAST:
+                for message in await ask_all(self._replicas, call, route):
+                    await answer.send(message)
+            else:
+                await self._relay(call, caller, answer)
+        except WireError as error:
+            await answer.fail(error)
+        except ClientDisconnect:
+            return
+
+    def _call(self, scope: Scope, route: str, caller: bytes, body: bytes) -> Call:
+        keys: list[bytes] = []
+        home: str | bytes = route.removeprefix("/v1/responses/").partition("/")[0]
+        if route == "/cache":
+            home = caller
+        elif route in _GENERATING:
+            try:
+                fields = json.loads(body)
+                home = str(fields.get("previous_response_id") or "")
+                keys = [] if home else prefix_keys(fields, caller)
+            except (ValueError, AttributeError, RecursionError):
+                pass  # Any replica can say what is wrong with it.
+        plain = {name: scope[name] for name in _SCOPE if name in scope}
+        return Call(plain, body, keys, self._homes.get(home))
+
+    async def _relay(self, call: Call, caller: bytes, answer: Answer) -> None:
+        """Ray's proxy cancels this when the client leaves."""
+        # Only once more, in case it is this request that kills replicas.
+        for _ in range(2):
+            stream, replica = self._stream.remote(call), None
+            try:
+                async for messages in stream:
+                    for message in messages:
+                        if message.get("status") == 200 and answer.route in _GENERATING:
+                            replica = dict(message["headers"])[REPLICA_HEADER].decode()
+                            self._remember(caller, replica)
+                        elif replica and (found := _RESPONSE_ID.search(message.get("body", b""))):
+                            self._remember(found[1].decode(), replica)
+                            replica = None
+                        await answer.send(message)
+                return
+            except RayActorError:
+                if answer.started:
+                    break
+            except BaseException:
+                stream.cancel()
+                raise
+        raise WireError(503, "The replica died while it was answering. Send the request again.")
+
+    def _remember(self, name: str | bytes, replica: str) -> None:
+        self._homes[name] = replica
+        self._homes.move_to_end(name)
+        if len(self._homes) > _MOST_REMEMBERED:
+            self._homes.popitem(last=False)
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MOST_BYTES:
+            raise WireError(413, f"The body has over {_MOST_BYTES:,} bytes. Send a shorter one.")
+    return bytes(body)
