@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 def _serve(given: argparse.Namespace) -> None:
     options: dict[str, Any] = {n: value for n, value in vars(given).items() if n in _OPTIONS}
     if not given.address:
+        _check_port(given.host, given.port)
         os.environ.update(cluster.PRIVATE)
         options.setdefault("n_threads", max(1, usable_cores() // max(1, given.replicas)))
     config = make_config(None, options)
@@ -69,7 +70,6 @@ def _serve(given: argparse.Namespace) -> None:
         config=config,
     )
     if not given.address:
-        _check_port(given.host, given.port)
         resolve(model, LoadMonitor(model))
     import ray
     from ray import serve

@@ -6,6 +6,7 @@ import json
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import openai
@@ -24,9 +25,9 @@ def opening(topic):
     return [{"role": "user", "content": f"{topic} " * 40}]
 
 
-def turn(fleet, messages):
+def turn(fleet, messages, max_tokens=4):
     """Extends the messages by a reply and a question. Returns the replica and the usage."""
-    response = fleet.http.post(CHAT, json={**PLAIN, "messages": messages, "max_tokens": 4})
+    response = fleet.http.post(CHAT, json={**PLAIN, "messages": messages, "max_tokens": max_tokens})
     answer = response.raise_for_status().json()
     messages += [answer["choices"][0]["message"], {"role": "user", "content": "And?"}]
     usage = answer["usage"]
@@ -144,8 +145,9 @@ def test_only_the_page_and_health_answer_without_the_key(fleet):
     ],
 )
 def test_a_bad_flag_is_refused_before_ray_starts(fleet, tiny_model, flags, said):
-    flags = flags.format(port=fleet.http.base_url.port).split()
-    command = [sys.executable, "-m", "llamakv.ray", tiny_model(), *flags]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags = f"--port {probe.getsockname()[1]} {flags}".format(port=fleet.http.base_url.port)
+    command = [sys.executable, "-m", "llamakv.ray", tiny_model(), *flags.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert said in done.stderr
@@ -153,22 +155,32 @@ def test_a_bad_flag_is_refused_before_ray_starts(fleet, tiny_model, flags, said)
 
 
 def test_when_a_replica_is_killed_the_next_turn_finds_its_history_on_the_other(fleet):
-    chat = opening("a long story " * 4)
     fleet.http.post("/reset").raise_for_status()
-    turn(fleet, chat)
-    home, _, history = turn(fleet, chat)
-    # A token has two layers of 64 keys and values, of two bytes each.
-    until(lambda: fleet.metric("tier_bytes", tier="valkey")[home] > 512 * (history + 200))
-    with fleet.client.chat.completions.create(messages=chat, stream=True, **PLAIN) as stream:
-        assert stream.response.headers[REPLICA] == home
-        next(stream)
+    chat, store = opening("a long story"), fleet.valkey.client
+    home, _, history = turn(fleet, chat, max_tokens=100)
+    # A token has 512 bytes: two layers of 64 keys and 64 values.
+    until(lambda: sum(map(store.strlen, store.scan_iter(_type="string"))) > 512 * (history + 99))
+    first = fleet.http.post("/v1/responses", json={**PLAIN, "input": chat, "max_output_tokens": 1})
+    assert first.headers[REPLICA] == home
+    chained = {**PLAIN, "input": "More", "previous_response_id": first.json()["id"]}
+
+    create = fleet.client.chat.completions.create
+    with (
+        create(messages=chat, stream=True, n=2, **PLAIN) as stream,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        waiting = thread.submit(fleet.http.post, "/v1/responses", json=chained)
+        until(lambda: fleet.metric("running")[home] == 2 and fleet.metric("queued")[home])
         fleet.kill(home)
         with pytest.raises(openai.APIError, match="replica died"):
             list(stream)
+    # The request that waited was tried on the other replica, which never stored the first.
+    assert waiting.result().json()["error"]["code"] == "previous_response_not_found"
+
     other, cached, _ = turn(fleet, chat)
     assert other != home
     assert cached >= history
-    assert fleet.metric("tier_tokens_saved_total", tier="valkey")[other] >= history - 8
+    assert fleet.metric("tier_tokens_saved_total", tier="valkey")[other] >= history
 
 
 def test_sigterm_ends_the_command_and_its_cluster(fleet):
