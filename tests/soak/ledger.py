@@ -1,0 +1,106 @@
+"""Audit every request that reaches the engine, whoever made it, when the engine is at rest."""
+
+import asyncio
+import gc
+import weakref
+from collections import Counter
+
+from tests.engines import forcing, worker_of
+from tests.soak.scene import expect
+
+_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+
+
+class Ledger:
+    """`cold` is a second engine, which runs one request at a time and caches nothing."""
+
+    def __init__(self, scene, cold, tolerance):
+        self.worst = 0.0
+        """The greatest difference from a cold run's logprob."""
+        self._scene, self._cold, self._tolerance = scene, cold, tolerance
+        self._requests, self._alive, self._totals = [], weakref.WeakSet(), Counter()
+        self._worker = worker_of(scene.engine)
+        submit = self._worker.intake.submit
+
+        def noting(request, build):
+            submit(request, build)
+            self._alive.add(request)
+            if not request.background:
+                self._requests.append(request)
+
+        self._worker.intake.submit = noting
+
+    async def audit(self, dice, comparisons):
+        engine = self._scene.engine
+        # A request whose client has gone may still be on its way through the server.
+        while True:
+            count = len(self._requests)
+            if await engine.run(self._is_at_rest):
+                stats = engine.stats()
+                if count == len(self._requests) and not stats.requests:
+                    break
+            await asyncio.sleep(0.005)
+        requests, self._requests[:count] = self._requests[:count], []
+        for request in requests:
+            self._count(request)
+        totals = {name: getattr(stats, name) for name in _COUNTS}
+        expect(Counter(totals) == self._totals, "Usage adds up to the totals", totals, self._totals)
+        exact = [request for request in requests if _is_comparable(request)]
+        dice.shuffle(exact)
+        exact.sort(key=lambda request: not request.account.restored)  # The rarer path goes first.
+        half = comparisons // 2
+        rest = exact[half:]
+        for request in [*exact[:half], *dice.sample(rest, min(half, len(rest)))]:
+            await self._compare(request)
+
+    async def check_nothing_is_left(self):
+        """With no conversation or set alive, and after a reset."""
+        await self._scene.engine.reset()
+        stats = self._scene.engine.stats()
+        expect(stats.used_cells == stats.used_sequences == 0, "No sequence leaks", stats)
+        for _ in range(20):  # Another thread may be about to let go of one.
+            gc.collect()
+            if not self._alive:
+                return
+            await asyncio.sleep(0.02)
+        expect(False, "No request leaks", len(self._alive))
+
+    def _is_at_rest(self):
+        scheduler = self._worker.session.scheduler
+        scheduler.pool.check()
+        used = {n for n, sequence in scheduler.pool.sequences.items() if sequence.in_use}
+        expect(used == {r.sequence.id for r in scheduler.running}, "No sequence leaks", used)
+        return not scheduler.requests()
+
+    def _count(self, request):
+        expect(request.feed.outcome.done(), "Every request ends", request.stats())
+        usage, most = request.usage(), request.settings.max_tokens
+        self._totals.update({name: getattr(usage, name) for name in _COUNTS})
+        computed = bool(usage.completion_tokens and not usage.dropped_tokens)
+        reusable = usage.prompt_tokens - computed if request.settings.cache else 0
+        expect(0 <= usage.cached_tokens <= reusable, "Cached tokens are the prompt's", usage)
+        expect(most is None or usage.completion_tokens <= most, "max_tokens holds", most, usage)
+        self._scene.seen.update(requests=1, drops=bool(usage.dropped_tokens))
+
+    async def _compare(self, request):
+        result = request.feed.outcome.result()
+        cold = await self._cold.complete(
+            request.prompt.tokens,
+            cache=False,
+            logprobs=True,
+            max_tokens=len(result.token_ids),
+            logits_processor=forcing(result.token_ids),
+        )
+        pairs = zip(result.logprobs, cold.logprobs, strict=True)
+        gaps = [abs(ours.logprob - theirs.logprob) for ours, theirs in pairs]
+        alike = all(gap <= self._tolerance for gap in gaps)
+        expect(alike, "An answer is a cold run's", gaps, result.usage, result.cache)
+        self.worst = max(self.worst, *gaps)
+        self._scene.seen["compared"] += 1
+
+
+def _is_comparable(request):
+    """KV that has survived a drop is approximate."""
+    outcome = request.feed.outcome
+    scored = outcome.exception() is None and outcome.result().logprobs
+    return scored and not (request.prompt.private or request.account.dropped)

@@ -1,0 +1,35 @@
+"""What the process holds, and whether that grows."""
+
+import sys
+from dataclasses import dataclass
+
+import psutil
+
+from tests.soak.scene import expect
+
+
+@dataclass(frozen=True)
+class Held:
+    megabytes: int
+    python_blocks: int
+    threads: int
+    handles: int
+
+    @classmethod
+    def now(cls):
+        process = psutil.Process()
+        resident = process.memory_info().rss >> 20
+        return cls(resident, sys.getallocatedblocks(), process.num_threads(), process.num_fds())
+
+
+# Allocators keep some freed memory, and bounded pools of threads and connections fill late.
+_SLACK = Held(megabytes=16, python_blocks=10_000, threads=4, handles=6)
+
+
+def check_flat(samples):
+    """The last two samples may not both be above all of the first half, by more than the slack."""
+    early, late = samples[: len(samples) // 2], samples[-2:]
+    for name, slack in vars(_SLACK).items():
+        before, after = ([getattr(held, name) for held in part] for part in (early, late))
+        values = [getattr(held, name) for held in samples]
+        expect(min(after) <= max(before) + slack, f"The count of {name} is flat", values)

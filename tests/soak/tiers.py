@@ -1,0 +1,65 @@
+"""Tiers that fail, lose chunks and return wrong bytes."""
+
+import contextlib
+import time
+
+from tests.soak.scene import Dice
+
+_RATE = 0.02
+
+
+class Unreliable:
+    """A store that misbehaves now and then. RAM is not checksummed, so it only fails and loses."""
+
+    def __init__(self, name, store, seed):
+        self.name, self._store, self._dice = name, store, Dice(seed)
+        self._is_ram, self._last = name == "ram", b""
+        self.size, self.touch = store.size, store.touch
+
+    def around(self, key):
+        self._stumble()
+        return self._store.around(key)
+
+    def read(self, key):
+        self._stumble()
+        data = self._store.read(key)
+        if data and self._dice.chance(5 * _RATE):
+            wrong = [] if self._is_ram else [self._last, _damaged(self._dice, data)]
+            return self._dice.choice([None, *wrong])
+        self._last = data
+        return data
+
+    def write(self, chunk, data):
+        self._stumble()
+        return self._dice.chance(_RATE) or self._store.write(chunk, data)
+
+    def delete(self, prefix):
+        if not self._is_ram:
+            self._stumble()
+        self._store.delete(prefix)
+
+    def _stumble(self):
+        if self._dice.chance(_RATE):
+            if self._is_ram or self._dice.chance(0.5):
+                raise OSError("a planned failure")
+            time.sleep(self._dice.moment())
+
+
+def _damaged(dice, data):
+    at = dice.randrange(len(data))
+    return data[:at] + (bytes([data[at] ^ 0x40]) + data[at + 1 :] if dice.chance(0.7) else b"")
+
+
+async def damage_disk(scene, dice):
+    paths = sorted(scene.folder.glob("kv/*/chunks/*/*"))
+    for path in dice.sample(paths, min(3, len(paths))):
+        with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:  # Or it is evicted.
+            if dice.chance(0.3) or not (data := file.read()):
+                path.unlink()
+            else:
+                file.seek(0)
+                file.write(_damaged(dice, data))
+                file.truncate()
+
+
+WEIGHTS = {damage_disk: 0.5}
