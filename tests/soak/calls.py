@@ -105,7 +105,10 @@ async def typed(scene, dice):
 async def tools(scene, dice):
     options = dice.tools(scene)
     result = await read(scene, dice, scene.engine.chat(dice.words(2), **options))
-    if result.finish_reason != "cancelled":
+    cut_off = result.finish_reason == "length" and len(result.messages) == 1
+    if result.finish_reason != "cancelled" and not cut_off:
+        expect(len(result.messages) > 2, "A required call is made", result)
+        scene.seen["tool run"] += 1
         call, answer, *_ = result.messages
         expect(answer["tool_call_id"] == call["tool_calls"][0]["id"], "A call is run", result)
         expect(answer["content"].endswith(("Oslo", "Rome")), "Its result comes back", result)
