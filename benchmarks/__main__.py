@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import dropping, lookup, races, report, restarts, serving, structured, texts, track
+from benchmarks import dropping, headline, lookup, races, report, restarts, serving, structured, texts, track
 from benchmarks.build import build
 from benchmarks.shaped_model import shaped_model
 from llamakv.models import resolve, usable_cores
@@ -37,6 +37,7 @@ def main() -> bool:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avx2", action="store_true", help="no AVX-512, on either side")
     parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's server, as one more peer")
+    parser.add_argument("--plot", action="store_true", help="then draw the README's plot")
     args = parser.parse_args()
 
     binaries = build("avx2" if args.avx2 else "native")
@@ -49,6 +50,8 @@ def main() -> bool:
         print(f"## {suite}: {model.name}, {args.threads} threads\n", flush=True)
         setup = track.Setup(model, args.threads, prompts, binaries / "llama-server", args.ik_server)
         all_met &= _run(suite, setup, args)
+    if args.plot:
+        headline.draw()
     return all_met
 
 
@@ -83,6 +86,9 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         table, met = report.describe(race, results)
         print(table, flush=True)
         all_met &= met
+        peers = [track.median(s) for e, s in results.items() if e.side in (races.SERVER, races.LLAMA)]
+        if peers and suite != "1b":
+            headline.note(race.title, min(peers) / track.median(results[race.ours]))
     return all_met
 
 

@@ -77,3 +77,16 @@ def test_every_option_is_documented():
     page = (ROOT / "docs/options.md").read_text(encoding="utf-8")
     options = [*EngineConfig.model_fields, *RequestOptions.__annotations__]
     assert [name for name in options if f"`{name}`" not in page] == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "models/README.md"):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            text = target.read_text("utf-8") if anchor and target.exists() else ""
+            headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []

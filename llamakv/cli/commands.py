@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
 
 import llamakv
-from llamakv.cli import cache, stdin, streams
+from llamakv.cli import cache, doctor, stdin, streams
 from llamakv.cli.bars import progress_bars, reading_bar
 from llamakv.cli.chat import converse
 from llamakv.cli.decoding import decode
@@ -32,6 +32,7 @@ _app = App(
     group_parameters=Group("Options", sort_key=0),
 )
 _app.command(cache.app)
+doctor.register(_app)
 _app.command(serve)
 
 Model = Annotated[

@@ -55,6 +55,7 @@ def create_app(
         "/v1/responses/{id}": ("GET, DELETE", inference.stored_response),
         "/v1/messages": ("POST", inference.message),
         "/v1/messages/count_tokens": ("POST", inference.count_tokens),
+        "/v1/embeddings": ("POST", inference.embeddings),
         "/tokenize": ("POST", inference.tokenize),
         "/detokenize": ("POST", inference.detokenize),
         "/v1/models": ("GET", operations.models),

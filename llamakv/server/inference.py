@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from llamakv.protocol.chat import read_chat
 from llamakv.protocol.completions import read_completion, read_tokenizing
+from llamakv.protocol.embeddings import EmbeddingRequest
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import Job, Writer
 from llamakv.protocol.messages import read_messages
@@ -59,6 +60,14 @@ class Inference:
         async with self.pool.use(served) as engine:
             text = await engine.detokenize(tokens, skip_special_tokens=skip)
         await exchange.json({"text": text})
+
+    async def embeddings(self, exchange: Exchange) -> None:
+        served = self.pool.find(exchange.body.take("model", str))
+        request = EmbeddingRequest(exchange.body)
+        exchange.refuse_unknown()
+        async with self.pool.use(served) as engine:
+            done = await engine.embed(request.inputs)
+        await exchange.json(request.answer(done.vectors, done.usage.prompt_tokens, served.name))
 
     def _read(self, exchange: Exchange, read: Read) -> tuple[Served, Job, Writer]:
         served = self.pool.find(exchange.body.take("model", str))

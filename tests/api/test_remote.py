@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from benchmarks.programs import from_conda_forge
+from benchmarks.sdist import llama_cpp_source
 from benchmarks.servers import Served, Server
 from llamakv import ContextOverflowError, Engine, OutputError, RemoteEngine, Text
 from llamakv.api.waiting import block
@@ -29,7 +30,10 @@ def engine(request, real_model):
                 server = Served(real_model, 1, {"n_ctx": 1024})
             else:
                 binary = from_conda_forge("llama-server", "llama.cpp >=9222 cpu*")
-                server = Server(binary, real_model, 1, ["-c", "1024", "-np", "1"])
+                # It offers no tools through a template that knows none.
+                template = llama_cpp_source() / "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja"
+                flags = ["-c", "1024", "-np", "1", "--chat-template-file", str(template)]
+                server = Server(binary, real_model, 1, flags)
             stack.callback(server.close)
             opened = RemoteEngine(f"http://127.0.0.1:{server.port}", defaults=defaults)
         yield opened
@@ -42,12 +46,12 @@ def anyio_backend():
 
 
 async def test_a_stream_joins_to_the_result_and_a_repeat_is_cached(engine):
-    reply = engine.chat(CAPITAL)
+    reply = engine.chat(CAPITAL, system="Be brief.")
     pieces, result = [piece async for piece in reply], await reply
     assert ("".join(pieces), result.finish_reason) == (result.text, "stop")
     assert "Paris" in result.text
     assert len(pieces) > 3
-    again = await engine.chat(CAPITAL, stop="Paris")
+    again = await engine.chat(CAPITAL, system="Be brief.", stop="Paris")
     assert again.text == result.text.partition("Paris")[0].strip()
     assert again.usage.cached_tokens == result.usage.prompt_tokens - 1
 
@@ -103,10 +107,18 @@ async def test_a_function_is_called_and_its_result_is_sent(engine):
         seen.append(city)
         return "snow"
 
+    shown = {"id": "a", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    question = {"role": "user", "content": "Weather in Oslo?"}
+    example = [
+        question,
+        {"role": "assistant", "content": "", "tool_calls": [shown]},
+        {"role": "tool", "tool_call_id": "a", "content": "rain"},
+        {"role": "assistant", "content": "Rain."},
+    ]
     result = await engine.chat(
-        "Weather in Oslo?", tools=[weather], tool_choice="weather", max_steps=2, max_tokens=48
+        [*example * 3, question], tools=[weather], tool_choice="weather", max_steps=2, max_tokens=48
     )
-    assert [m["role"] for m in result.messages] == ["assistant", "tool", "assistant"]
+    assert [m["role"] for m in result.messages] == ["assistant", "tool", "assistant"], result
     assert (seen, result.messages[1]["content"]) == (["Oslo"], "snow")
 
 
