@@ -6,7 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import dropping, headline, lookup, races, report, restarts, serving, structured, texts, track
+from benchmarks import (
+    dropping,
+    headline,
+    lookup,
+    races,
+    report,
+    restarts,
+    serving,
+    structured,
+    texts,
+    track,
+)
 from benchmarks.build import build
 from benchmarks.shaped_model import shaped_model
 from llamakv.models import resolve, usable_cores
@@ -86,7 +97,9 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         table, met = report.describe(race, results)
         print(table, flush=True)
         all_met &= met
-        peers = [track.median(s) for e, s in results.items() if e.side in (races.SERVER, races.LLAMA)]
+        peers = [
+            track.median(s) for e, s in results.items() if e.side in (races.SERVER, races.LLAMA)
+        ]
         if peers and suite != "1b":
             headline.note(race.title, min(peers) / track.median(results[race.ours]))
     return all_met

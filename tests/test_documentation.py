@@ -82,7 +82,9 @@ def test_every_option_is_documented():
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = []
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "models/README.md"):
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        for path, anchor in re.findall(
+            r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
+        ):
             target = page.parent / path if path else page
             text = target.read_text("utf-8") if anchor and target.exists() else ""
             headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)

@@ -16,7 +16,9 @@ PROTOCOL = ("__aenter__", "__aiter__", "__await__", "__contains__", "__enter__",
 def signature(function):
     """Without annotations, whose spelling depends on Python's version."""
     parameters = inspect.signature(function).parameters.values()
-    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
+    bare = inspect.Signature(
+        [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    )
     return ("async " * inspect.iscoroutinefunction(function)) + re.sub(r" at 0x\w+", "", str(bare))
 
 
@@ -26,7 +28,9 @@ def members(kind):
     elif issubclass(kind, dict):
         yield from (f"[{name!r}]" for name in kind.__annotations__)
     else:
-        fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+        fields = (
+            [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+        )
         yield from (f".{name}" for name in fields)
         if issubclass(kind, Exception):
             yield f" is a {' and a '.join(base.__name__ for base in kind.__bases__)}"
@@ -44,14 +48,22 @@ def described():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             built = name.endswith("Engine") or name in ("ModelPool", "ReplyFormat")
             is_policy = inspect.isclass(value) and value.__module__.endswith("policies")
-            yield f"{path} {signature(value)}" if built or is_policy or inspect.isfunction(value) else path
+            yield (
+                f"{path} {signature(value)}"
+                if built or is_policy or inspect.isfunction(value)
+                else path
+            )
             if inspect.isclass(value):
                 yield from (path + member for member in members(value))
     options = {*llamakv.RequestOptions.__annotations__, *llamakv.EngineConfig.model_fields}
     flags = set()
     for name in ("chat", "ask", "serve", "pull", "doctor"):
         for parameter in inspect.signature(commands._app[name].default_command).parameters:
-            flags.add(f"option flag {parameter}" if parameter in options else f"command {name} {parameter}")
+            flags.add(
+                f"option flag {parameter}"
+                if parameter in options
+                else f"command {name} {parameter}"
+            )
     yield from sorted(flags)
     app = llamakv.server.create_app(llamakv.Engine("publisher/model"))
     yield from (f"route {route.endpoint.methods} {route.path}" for route in app.routes[:-1])

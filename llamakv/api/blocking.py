@@ -71,8 +71,8 @@ class BlockingReply:
     def result(self) -> Result:
         return block(self._reply.result())
 
-    def events(self) -> Iterator[Event]:
-        return _Iterator(self._reply.events())
+    def events(self, *, partials: bool = True) -> Iterator[Event]:
+        return _Iterator(self._reply.events(partials=partials))
 
     def __iter__(self) -> Iterator[str]:
         return _Iterator(aiter(self._reply))

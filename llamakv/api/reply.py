@@ -77,9 +77,9 @@ class Reply(Generic[Parsed]):
         """
         return _Sentences(self, Sentences(str(language), first_clause=first_clause))
 
-    def events(self) -> AsyncIterator[Event]:
+    def events(self, *, partials: bool = True) -> AsyncIterator[Event]:
         """Every event from the beginning, and `Done` last."""
-        if self._run.settings.schema is None:
+        if self._run.settings.schema is None or not partials:
             return _View(self, lambda event: (event,))
         return _View(self, _WithPartials())
 

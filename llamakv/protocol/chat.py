@@ -20,6 +20,7 @@ from llamakv.protocol.sampling import (
     read_effort,
     read_format,
     read_options,
+    read_tool,
 )
 from llamakv.results import Logprob, Result
 
@@ -33,7 +34,7 @@ def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:
         logprobs=body.take("logprobs", bool),
         top_logprobs=body.take("top_logprobs", int),
         thinking=body.take("thinking", bool),
-        tools=body.take("tools", list) or None,
+        tools=[_tool(body, n, tool) for n, tool in enumerate(body.take("tools", list, ()))] or None,
         tool_choice=body.take("tool_choice", (str, dict)),
         parallel_tool_calls=body.take("parallel_tool_calls", bool),
         continue_final_message=body.take("continue_final_message", bool) or None,
@@ -61,6 +62,15 @@ def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:
         wants_prompt_ids=extras.token_ids,
     )
     return job, _ChatWriter(job, extras, model)
+
+
+def _tool(body: Fields, n: int, given: object) -> object:
+    """Unchanged, in the caller's key order, once no key of it is unknown."""
+    tool = body.adopt(given, f"tools[{n}]")
+    tool.choice("type", ("function",), "function")
+    tool.ignore("cache_control")
+    read_tool(tool.child("function"), "parameters")
+    return given
 
 
 def _message(message: Fields) -> Json:

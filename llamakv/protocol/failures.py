@@ -55,5 +55,6 @@ class WireError(LlamaKVError):
 
     def anthropic(self) -> dict[str, Any]:
         usual = "api_error" if self.status >= 500 else "invalid_request_error"
-        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": str(self)}
+        lead = "prompt is too long: " * (self.code == "context_length_exceeded")  # Its own words.
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": lead + str(self)}
         return {"type": "error", "error": error}

@@ -8,6 +8,8 @@ from pydantic_core import from_json
 from llamakv.protocol.failures import WireError
 
 MAX_NESTING = 64
+MAX_CONTAINERS = 100_000
+"""Objects and lists. The event loop walks each of them, and no stream moves meanwhile."""
 
 Kind = type | tuple[type, ...]
 _KINDS = {
@@ -27,10 +29,14 @@ def parse_json(text: bytes | bytearray | str, what: str = "The body") -> Any:
     except ValueError as error:
         deep = "recursion limit" in str(error)
         raise WireError(400, too_deep if deep else f"{what} is not valid JSON: {error}.") from None
-    level = [[value]]
+    level, count = [[value]], 0
     for _ in range(MAX_NESTING + 1):
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in members for item in items if type(item) in (dict, list)]
+        if (count := count + len(level)) > MAX_CONTAINERS:
+            raise WireError(
+                400, f"{what} has over {MAX_CONTAINERS:,} objects and lists. Send less."
+            )
         if not level:
             return value
     raise WireError(400, too_deep)

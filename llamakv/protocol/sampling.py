@@ -119,7 +119,10 @@ def _generation_config(body: Fields) -> Json:
         options["temperature"] = 0
     config.ignore("transformers_version", "_from_model_config", "use_cache")
     config.ignore("bos_token_id", "pad_token_id")
-    config.refuse("eos_token_id", "The model's own apply. For more, use stop_strings.")
+    if (ends := config.take("eos_token_id", (int, list))) is not None:
+        options["eos_token_id"] = (
+            ends if isinstance(ends, list) else [ends]
+        )  # The server checks it.
     config.refuse("max_length", "Use max_new_tokens.")
     config.refuse("num_return_sequences", "Use n.", unless=[1])
     for name in ("num_beams", "typical_p", "length_penalty"):

@@ -3,7 +3,7 @@
 import hashlib
 import ipaddress
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llamakv.errors import InvalidRequestError
 from llamakv.options import check_options
@@ -12,6 +12,7 @@ from llamakv.protocol.stored import StoredResponses
 
 # Nobody can register these, so nobody outside can point one at this machine.
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal")
+_REMEMBERED_SALTS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,13 +21,19 @@ class Caller:
 
     key_salt: str | None
     stored: StoredResponses
+    salts: dict[str, None] = field(default_factory=dict)
+    """The latest of its own, which a reset of the whole key clears too."""
 
     def salt(self, requested: str | None = None) -> str | None:
         """A request's own salt divides its key's cache further, and can reach no other key's."""
         if requested is None or self.key_salt is None:
             return self.key_salt if requested is None else requested
         check_options({"cache_salt": requested})
-        return f"{self.key_salt}-{_digest(requested)}"
+        salt = f"{self.key_salt}-{_digest(requested)}"
+        self.salts[salt] = self.salts.pop(salt, None)
+        if len(self.salts) > _REMEMBERED_SALTS:
+            del self.salts[next(iter(self.salts))]
+        return salt
 
 
 class Access:

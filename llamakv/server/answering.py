@@ -33,8 +33,8 @@ async def answer(exchange: Exchange, engine: Engine, job: Job, writer: Writer) -
             for choice in range(job.n):  # With one seed, all choices would be the same.
                 own = {} if seed is None else {"seed": seed + choice}
                 replies.append(start(prompt, **job.options | own))
-        for reply in replies:
-            await reply.__aenter__()
+                # One at a time, so that a bad prompt is copied once, and other streams go on.
+                await replies[-1].__aenter__()
         if job.stream:
             return await _stream(exchange, replies, writer)
         results = [await _result(reply) for reply in replies]
@@ -98,7 +98,7 @@ async def _stream(exchange: Exchange, replies: list[Reply], writer: Writer) -> l
 
 async def _forward(index: int, reply: Reply, waiting: asyncio.Queue[_Item]) -> None:
     try:
-        async for event in reply.events():
+        async for event in reply.events(partials=False):
             await waiting.put((index, event))
     except OutputError as error:
         await waiting.put((index, Done(_unfinished(error))))

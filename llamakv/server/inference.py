@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from llamakv.api.engine import Engine
 from llamakv.protocol.chat import read_chat
 from llamakv.protocol.completions import read_completion, read_tokenizing
 from llamakv.protocol.embeddings import EmbeddingRequest
+from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import Job, Writer
 from llamakv.protocol.messages import read_messages
@@ -41,6 +43,8 @@ class Inference:
         if exchange.scope["method"] == "DELETE":
             stored.delete(response_id)
             await exchange.json({"id": response_id, "object": "response", "deleted": True})
+        elif b"stream=true" in exchange.scope["query_string"].lower():
+            raise WireError(400, "A stored response cannot be streamed. Leave stream out.")
         else:
             await exchange.json(stored.get(response_id)[0])
 
@@ -73,19 +77,35 @@ class Inference:
         served = self.pool.find(exchange.body.take("model", str))
         job, writer = read(exchange.body, served.name)
         exchange.refuse_unknown()
+        if exchange.caller.key_salt is not None and job.options.get("priority", 0) > 0:
+            raise exchange.body.error(
+                "priority", "would put this key ahead of others. Use 0 or less."
+            )
         job.options["cache_salt"] = exchange.caller.salt(job.options.get("cache_salt"))
         return served, job, writer
 
     async def _generate(self, exchange: Exchange, read: Read) -> None:
         served, job, writer = self._read(exchange, read)
         async with self.pool.use(served) as engine:
+            _check_ends(engine, job)
             for result in await answer(exchange, engine, job, writer):
                 self.metrics.observe(served.name, result)
 
     async def _tokens(self, exchange: Exchange, read: Read) -> list[int]:
         served, job, _ = self._read(exchange, read)
         async with self.pool.use(served) as engine:
+            _check_ends(engine, job)
             return await prompt_ids(engine, job, job.prompts[0])
+
+
+def _check_ends(engine: Engine, job: Job) -> None:
+    """A model's own generation_config.json names the tokens that it ends on anyway."""
+    own = engine._handle.session.prompts.tokenizer.vocabulary.end_of_generation
+    if not all(
+        type(token) is int and token in own for token in job.options.pop("eos_token_id", ())
+    ):
+        message = f"eos_token_id may hold only the model's own, {sorted(own)}. Use stop_strings."
+        raise WireError(400, message, param="generation_config.eos_token_id")
 
 
 def _read_text(body: Fields, _: str) -> tuple[Job, Writer]:

@@ -64,12 +64,14 @@ class Operations:
     async def reset(self, exchange: Exchange) -> None:
         """With a key, it can reach only that key's cache."""
         name = exchange.body.take("model", str)
-        salt = exchange.caller.salt(exchange.body.take("cache_salt", str))
+        requested = exchange.body.take("cache_salt", str)
+        salts = [exchange.caller.salt(requested), *(() if requested else exchange.caller.salts)]
         exchange.refuse_unknown()
         loaded = [served for served in self.pool.served.values() if served.engine is not None]
         for served in [self.pool.find(name)] if name or self.pool.pinned else loaded:
             async with self.pool.use(served) as engine:
-                await engine.reset(cache_salt=... if salt is None else salt)
+                for salt in salts:
+                    await engine.reset(cache_salt=... if salt is None else salt)
         await exchange.json({"status": "ok"})
 
     async def load_model(self, exchange: Exchange) -> None:

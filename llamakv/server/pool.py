@@ -42,6 +42,7 @@ class Served:
     listeners: list[Callable[[Progress], object]] = field(default_factory=list)
     """Called on the loading thread."""
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    loading: asyncio.Task[Engine] | None = None
     expiry: asyncio.Task[None] | None = None
 
     def report(self, progress: Progress) -> None:
@@ -73,6 +74,7 @@ class ModelPool:
         self.pinned = next(iter(self.served.values())) if len(self.served) == 1 else None
         self._config, self._idle_seconds = config, idle_seconds
         self._loading = asyncio.Lock()
+        self._leaving: set[Engine] = set()
         self._any_name = self._closed = False
 
     @classmethod
@@ -100,7 +102,11 @@ class ModelPool:
     async def aclose(self) -> None:
         """Fail unfinished replies, write the caches out, and free every model."""
         self._closed = True
-        await asyncio.gather(*(engine.aclose() for engine in self.engines().values()))
+        loads = [each.loading for each in self.served.values() if each.loading is not None]
+        for load in loads:
+            load.cancel()
+        await asyncio.gather(*loads, return_exceptions=True)
+        await asyncio.gather(*(e.aclose() for e in (*self.engines().values(), *self._leaving)))
         for served in self.served.values():
             if served.expiry is not None:
                 served.expiry.cancel()
@@ -127,16 +133,29 @@ class ModelPool:
         try:
             engine = served.engine
             if engine is None or not (engine.health() or served is self.pinned):
-                engine = await self._load(served)
+                # It goes on if this caller leaves, or an impatient client would never succeed.
+                if served.loading is None or served.loading.done():
+                    served.loading = asyncio.create_task(self._load(served))
+                    served.loading.add_done_callback(lambda task: self._loaded(served, task))
+                await asyncio.wait([load := served.loading])
+                self._check_open()
+                engine = load.result()
             if (cause := engine.health().error) is not None:
                 raise WireError(503, f"The worker has died: {cause!r}. Restart the server.")
             yield engine
         finally:
             served.users -= 1
-            served.last_used = time.monotonic()
-            expires = self._idle_seconds and self.pinned is None and not self._closed
-            if expires and served.expiry is None and served.engine is not None:
-                served.expiry = asyncio.create_task(self._expire(served))
+            self._used(served)
+
+    def _used(self, served: Served) -> None:
+        served.last_used = time.monotonic()
+        expires = self._idle_seconds and self.pinned is None and not self._closed
+        if expires and served.expiry is None and served.engine is not None:
+            served.expiry = asyncio.create_task(self._expire(served))
+
+    def _loaded(self, served: Served, task: asyncio.Task[Engine]) -> None:
+        if not task.cancelled() and task.exception() is None:
+            self._used(served)
 
     async def unload(self, served: Served) -> bool:
         """False if the model is pinned or in use."""
@@ -151,7 +170,9 @@ class ModelPool:
     async def _close(self, served: Served) -> None:
         engine, served.engine = served.engine, None
         if engine is not None:
+            self._leaving.add(engine)
             await engine.aclose()
+            self._leaving.discard(engine)
             _logger.info("Unloaded %s.", served.name)
 
     async def _expire(self, served: Served) -> None:
@@ -185,6 +206,7 @@ class ModelPool:
 
     async def _make_room(self, served: Served) -> None:
         """A model that is alone is always tried, since its need is only an estimate."""
+        await asyncio.gather(*(engine.aclose() for engine in self._leaving))
         while others := [each for each in self.served.values() if each.engine is not None]:
             # The system counts mapped weights as free, because it could read them again.
             mapped = sum(o.size for o in others if o.engine and o.engine.config.use_mmap)

@@ -48,6 +48,7 @@ class _Call:
             "headers": [(name.lower(), value) for name, value in request.headers.raw],
         }
         self.task = asyncio.create_task(self._run(app, scope))
+        self.task.add_done_callback(self._wake_reader)
 
     async def next(self) -> Message:
         try:
@@ -66,6 +67,12 @@ class _Call:
         """From any thread."""
         with contextlib.suppress(RuntimeError):  # The loop has ended.
             self.task.get_loop().call_soon_threadsafe(self.task.cancel)
+
+    def _wake_reader(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            if self._sent.full():
+                self._sent.get_nowait()
+            self._sent.put_nowait({"error": httpx2.ReadError("The response has been closed.")})
 
     async def _run(self, app: ASGIApp, scope: dict[str, Any]) -> None:
         try:

@@ -7,6 +7,7 @@ from llamakv import InvalidRequestError
 from llamakv.server import create_app
 from tests.engines import until, worker_of
 from tests.server.serving import HELLO, connected
+from tests.tiny_models import TOKENS
 
 SHORT = {"messages": HELLO, "max_tokens": 1}
 CHAT = "/v1/chat/completions"
@@ -154,3 +155,35 @@ def test_a_dead_worker_gives_503_with_the_cause(engine):
 def test_a_setting_that_could_not_work_is_refused(served, options):
     with pytest.raises(InvalidRequestError):
         create_app(served._inner, **options)
+
+
+def test_a_keys_reset_reaches_its_salts_and_no_key_jumps_the_queue(keyed):
+    def ask(**fields):
+        body = {"messages": HELLO, "max_tokens": 1, "cache_salt": "s", **fields}
+        return keyed.post("/v1/chat/completions", json=body, headers={"x-api-key": "bob"})
+
+    def cached():
+        return ask().json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached() > 0, cached() > 0] == [False, True]
+    assert keyed.post("/reset", headers={"x-api-key": "bob"}).is_success
+    assert (cached(), ask(priority=1).status_code, ask(priority=-1).status_code) == (0, 400, 200)
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f", "paramters": {}}}]}, 422),
+        ({"generation_config": {"eos_token_id": TOKENS.index("<|im_end|>")}}, 200),
+        ({"generation_config": {"eos_token_id": [65]}}, 400),
+    ],
+)
+def test_a_misspelt_tool_or_a_foreign_end_token_is_not_ignored(http, fields, status):
+    body = {"messages": HELLO, "max_tokens": 1, **fields}
+    assert http.post("/v1/chat/completions", json=body).status_code == status
+
+
+def test_a_body_of_too_many_parts_is_refused_before_it_is_walked(keyed):
+    body = {"messages": [{}] * 100_001}
+    response = keyed.post("/v1/chat/completions", json=body, headers={"x-api-key": "bob"})
+    assert "over 100,000 objects" in response.text

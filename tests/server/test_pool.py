@@ -103,3 +103,16 @@ async def test_a_dead_worker_is_replaced(make_pool):
         dead.prefill("x")
         await asyncio.wrap_future(worker_of(dead).ended)
         assert (await touch(pool, "a")).health()
+
+
+async def test_a_load_outlives_its_caller_and_closing_waits_for_an_unload(make_pool):
+    async with make_pool() as pool:
+        impatient = asyncio.create_task(touch(pool, "a"))
+        await asyncio.sleep(0)
+        impatient.cancel()
+        engine = await pool.find("a").loading
+        assert pool.engines() == {"a": engine}
+        unloading = asyncio.create_task(pool.unload(pool.find("a")))
+        await asyncio.sleep(0)
+    assert worker_of(engine).ended.done()
+    assert await unloading

@@ -121,3 +121,21 @@ def test_langchain_streams_and_calls_a_tool(served, script):
         script.say(call("Oslo"))
         message = model.bind_tools([{"name": "weather", "parameters": CITY}]).invoke("Weather?")
     assert [each["args"] for each in message.tool_calls] == [{"city": "Oslo"}]
+
+
+@pytest.mark.anyio
+async def test_closing_a_stream_wakes_the_task_that_is_reading_it(served, script):
+    async def read(response):
+        with pytest.raises(httpx2.ReadError):
+            await response.aread()
+
+    async with async_client(served._inner) as http:
+        request = http.build_request(
+            "POST", "/v1/completions", json={"prompt": "x", "stream": True}
+        )
+        with script.stalled():
+            response = await http.send(request, stream=True)
+            async with anyio.create_task_group() as group:
+                group.start_soon(read, response)
+                await anyio.wait_all_tasks_blocked()
+                await response.aclose()
