@@ -38,8 +38,6 @@ def application(
     if not all(map(find_spec, ("ray", "starlette", "prometheus_client"))):
         raise LlamaKVError("Replicas need Ray. In llamakv's folder, run: pip install '.[ray]'")
     from llamakv.ray.deployment import bind
-    from llamakv.server.access import Access
 
     access = {"api_keys": api_keys, "allowed_hosts": allowed_hosts, "cors_origins": cors_origins}
-    Access(**access, stored_bytes=0)  # Refuses here what each replica would refuse after loading.
-    return bind(os.fspath(model), config, replicas, gpus, {**access, "lenient": lenient})
+    return bind(os.fspath(model), config, replicas, gpus, access, lenient)

@@ -86,7 +86,9 @@ def _serve(given: argparse.Namespace) -> None:
             while True:
                 time.sleep(3600)
         except RuntimeError as error:
-            cause = str(error).strip().splitlines()[-1]
+            status = serve.status().applications.get("llamakv")
+            engines = status.deployments.get("Replica") if status else None
+            cause = ((engines and engines.message) or str(error)).strip().splitlines()[-1]
             raise LlamaKVError(f"The replicas did not start: {cause}") from None
         finally:
             serve.delete("llamakv")

@@ -14,23 +14,30 @@ from llamakv.ray.cluster import stay_on_loopback
 from llamakv.ray.gateway import Gateway
 from llamakv.ray.replica import Replica
 from llamakv.ray.router import PrefixRouter
+from llamakv.server.access import Access
 
 _PARALLEL = 16
 _SPARE_CALLS = 64
+_DRAIN_SECONDS = 20
 
 
 @serve.ingress()
 class Ingress:
-    def __init__(self, replicas: DeploymentHandle[Any]) -> None:
+    def __init__(self, replicas: DeploymentHandle[Any], access: Access) -> None:
         stay_on_loopback()
-        self._gateway = Gateway(replicas)
+        self._gateway = Gateway(replicas, access)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._gateway
 
 
 def bind(
-    model: str, config: EngineConfig, replicas: int, gpus: float, server: dict[str, Any]
+    model: str,
+    config: EngineConfig,
+    replicas: int,
+    gpus: float,
+    access: dict[str, Any],
+    lenient: bool,
 ) -> serve.Application:
     if config.cache_secret is None and (config.cache_url or config.cache_store):
         # Left alone, each machine would make up its own, and share nothing.
@@ -45,6 +52,7 @@ def bind(
         ray_actor_options={"num_cpus": config.n_threads or 1, "num_gpus": gpus},
         max_ongoing_requests=calls,
         max_constructor_retry_count=1,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         request_router_config={
             "request_router_class": PrefixRouter,
             "request_router_kwargs": {"parallel": parallel},
@@ -55,5 +63,8 @@ def bind(
         name="Gateway",
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=replicas * calls,
+        # It outlives the replicas, to end their last streams with an error event.
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS + 5,
     )(Ingress)
-    return gateway.bind(engines.bind(model, config, server))
+    engine = engines.bind(model, config, {**access, "lenient": lenient})
+    return gateway.bind(engine, Access(**access, stored_bytes=0))

@@ -1,6 +1,5 @@
 """The ASGI app in front of the replicas. It reads each body, so that the router can see prompts."""
 
-import hashlib
 import json
 import re
 from collections import OrderedDict
@@ -16,6 +15,7 @@ from llamakv.ray.answer import Answer
 from llamakv.ray.broadcast import BROADCAST, ask_all
 from llamakv.ray.call import REPLICA_HEADER, Call
 from llamakv.ray.prefixes import prefix_keys
+from llamakv.server.access import Access
 
 _MOST_BYTES = 32 << 20
 _MOST_REMEMBERED = 100_000
@@ -26,8 +26,8 @@ _RESPONSE_ID = re.compile(rb'"id": ?"(resp_\w+)"')
 
 
 class Gateway:
-    def __init__(self, replicas: DeploymentHandle[Any]) -> None:
-        self._replicas = replicas
+    def __init__(self, replicas: DeploymentHandle[Any], access: Access) -> None:
+        self._replicas, self._access = replicas, access
         self._stream: Any = replicas.options(method_name="stream", stream=True)
         self._homes = OrderedDict[str | bytes, str]()
         """Which replica stores each response, and which last answered each API key."""
@@ -37,11 +37,13 @@ class Gateway:
             return
         request = Request(scope, receive)
         route = scope["path"].removeprefix(scope.get("root_path", ""))
-        keys = [request.headers.get(name) for name in ("authorization", "x-api-key")]
-        caller = hashlib.sha256(ascii(keys).encode()).digest()
         answer = Answer(route, send)
         try:
-            call = self._call(scope, route, caller, await _body(request))
+            caller, known = str(self._access.caller(request.headers).key_salt).encode(), True
+        except WireError:  # A replica refuses it. Its prompt must not crowd the router's memory.
+            caller, known = b"", False
+        try:
+            call = self._call(scope, route, caller, await _body(request) if known else b"")
             if route in BROADCAST:
                 for message in await ask_all(self._replicas, call, route):
                     await answer.send(message)
