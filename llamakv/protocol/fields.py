@@ -7,6 +7,7 @@ from pydantic_core import from_json
 
 from llamakv.protocol.failures import WireError
 
+MAX_BYTES = 32 << 20
 MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
 """Objects and lists. The event loop walks each of them, and no stream moves meanwhile."""

@@ -1,13 +1,12 @@
 """The gateway, the router and the replicas, put together as one application of Ray Serve."""
 
-import os
 from typing import Any
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from llamakv.cache.tiers.secret import _kept
+from llamakv.cache.tiers.secret import default_secret
 from llamakv.config import EngineConfig
 from llamakv.models.store import home
 from llamakv.ray.cluster import stay_on_loopback
@@ -41,8 +40,7 @@ def bind(
 ) -> serve.Application:
     if config.cache_secret is None and (config.cache_url or config.cache_store):
         # Left alone, each machine would make up its own, and share nothing.
-        secret = os.environ.get("LLAMAKV_CACHE_SECRET") or _kept(home() / "cache-secret")
-        config = config.model_copy(update={"cache_secret": secret})
+        config = config.model_copy(update={"cache_secret": default_secret(home())})
     parallel = config.parallel or _PARALLEL
     # More than an engine takes, so that a full queue gives its 429 and does not wait inside Ray.
     calls = parallel + config.max_queue + _SPARE_CALLS

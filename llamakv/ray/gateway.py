@@ -11,13 +11,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from llamakv.protocol.failures import WireError
+from llamakv.protocol.fields import MAX_BYTES
 from llamakv.ray.answer import Answer
 from llamakv.ray.broadcast import BROADCAST, ask_all
 from llamakv.ray.call import REPLICA_HEADER, Call
 from llamakv.ray.prefixes import prefix_keys
 from llamakv.server.access import Access
 
-_MOST_BYTES = 32 << 20
 _MOST_REMEMBERED = 100_000
 _GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 _SCOPE = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "root_path",
@@ -104,6 +104,6 @@ async def _body(request: Request) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > _MOST_BYTES:
-            raise WireError(413, f"The body has over {_MOST_BYTES:,} bytes. Send a shorter one.")
+        if len(body) > MAX_BYTES:
+            raise WireError(413, f"The body has over {MAX_BYTES:,} bytes. Send a shorter one.")
     return bytes(body)

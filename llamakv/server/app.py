@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from llamakv.api.engine import Engine
 from llamakv.errors import InvalidRequestError
 from llamakv.protocol.failures import WireError
+from llamakv.protocol.fields import MAX_BYTES
 from llamakv.server.access import Access
 from llamakv.server.exchange import Exchange
 from llamakv.server.inference import Inference
@@ -34,7 +35,7 @@ def create_app(
     lenient: bool = False,
     cors_origins: Iterable[str] = (),
     allowed_hosts: Iterable[str] = (),
-    max_body_size: int = 32 << 20,
+    max_body_size: int = MAX_BYTES,
     max_stored_size: int = 64 << 20,
 ) -> Starlette:
     """An app for asyncio, to run or to mount. The caller opens and closes the engine or the pool.

@@ -10,9 +10,13 @@ from pathlib import Path
 _logger = logging.getLogger("llamakv")
 
 
+def default_secret(home: Path) -> str:
+    """`LLAMAKV_CACHE_SECRET`, or a file that this user's processes share."""
+    return os.environ.get("LLAMAKV_CACHE_SECRET") or _kept(home / "cache-secret")
+
+
 def signing_key(given: str | None, home: Path) -> bytes:
-    """From the option, `LLAMAKV_CACHE_SECRET`, or a file that this user's processes share."""
-    secret = given or os.environ.get("LLAMAKV_CACHE_SECRET") or _kept(home / "cache-secret")
+    secret = given or default_secret(home)
     return hashlib.sha256(b"llamakv chunk " + secret.encode(errors="surrogatepass")).digest()
 
 
