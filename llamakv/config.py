@@ -1,5 +1,6 @@
 """Engine options."""
 
+import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -16,13 +17,15 @@ from pydantic import (
 )
 
 from llamakv.errors import InvalidRequestError
-from llamakv.options import RequestOptions, check_options, explain
+from llamakv.options import RequestOptions, Scale, check_options, explain
 from llamakv.reply_format import ReplyFormat
 from llamakv.store import Store
 
 RopeScaling = Literal["none", "linear", "yarn", "longrope"]
 _ROPE_SCALING_NUMBERS = {-1: None, 0: "none", 1: "linear", 2: "yarn", 3: "longrope"}
 KvType = Literal["f16", "q8_0", "q4_0"]
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?")
+_PathName = str | PathLike[str]
 _MOST_BYTES = 1 << 60
 _Share = Annotated[float, Field(ge=0)]
 
@@ -84,6 +87,14 @@ class EngineConfig(BaseModel):
     """Draft tokens and verify them in one step, whenever that is measured to pay."""
     draft_model: str | None = None
     """A small model with the same vocabulary, to draft with."""
+    projector: Path | Literal[False] | None = None
+    """The mmproj file for images, audio and video, or False. Default: the one beside the model."""
+    media_dirs: tuple[Path, ...] = ()
+    """Folders whose files a part's URL may name."""
+    media_hosts: tuple[str, ...] = ()
+    """Hosts that a part's URL may be fetched from, each as host or host:port."""
+    adapters: Mapping[str, tuple[Path, Scale]] = {}
+    """LoRA adapters for requests to choose from: by name, a GGUF file, or a file and a scale."""
     kv_type: KvType = "f16"
     """How the KV pool and the tiers hold keys and values. q8_0 takes about half the bytes."""
     cache_ram_size: ByteSize | None = Field(default=None, le=_MOST_BYTES)
@@ -114,6 +125,38 @@ class EngineConfig(BaseModel):
         if isinstance(value, str) and (not value or "://" in value or "\0" in value):
             raise ValueError("cache_dir must be a folder's path. A server goes in cache_url.")
         return value
+
+    @field_validator("projector", mode="before")
+    @classmethod
+    def _check_projector(cls, value: Any) -> Any:
+        if not (value is None or value is False or _is_path(value)):
+            raise ValueError("projector takes an mmproj file's path, or False for none.")
+        return value
+
+    @field_validator("media_dirs", mode="before")
+    @classmethod
+    def _check_media_dirs(cls, value: Any) -> Any:
+        if not (isinstance(value, list | tuple | set) and all(map(_is_path, value))):
+            raise ValueError("media_dirs takes a list of folders, as in ['photos'].")
+        return value
+
+    @field_validator("media_hosts")
+    @classmethod
+    def _check_media_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        for host in hosts:
+            if not _HOST.fullmatch(host):
+                raise ValueError(
+                    f"media_hosts has {host!r:.60}. Write example.com or example.com:8080, "
+                    "with no scheme, path or wildcard."
+                )
+        return hosts
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _add_scales(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            raise ValueError("adapters takes names and files, as in {'sql': 'sql-lora.gguf'}.")
+        return {name: (given, 1) if _is_path(given) else given for name, given in value.items()}
 
     @field_validator("cache_secret", mode="before")
     @classmethod
@@ -180,6 +223,10 @@ class EngineOptions(TypedDict, total=False):
     kernels: Literal["auto", "llama.cpp"]
     speculation: bool
     draft_model: str | PathLike[str] | None
+    projector: _PathName | Literal[False] | None
+    media_dirs: Sequence[_PathName]
+    media_hosts: Sequence[str]
+    adapters: Mapping[str, _PathName | tuple[_PathName, float]]
     kv_type: KvType
     cache_ram_size: int | str | None
     cache_dir: str | PathLike[str] | None
@@ -189,6 +236,10 @@ class EngineOptions(TypedDict, total=False):
     cache_store: Store | None
     cache_secret: str | None
     defaults: RequestOptions | None
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, PathLike) or (isinstance(value, str) and "\0" not in value != "")
 
 
 def make_config(base: EngineConfig | None, options: Mapping[str, Any]) -> EngineConfig:

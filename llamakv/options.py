@@ -26,6 +26,7 @@ Scope = str | EllipsisType | None
 
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 _Probability = Annotated[float, Field(ge=0, le=1)]
+Scale = Annotated[float, Field(ge=-100, le=100)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Bias = Annotated[float, Field(le=1e6, allow_inf_nan=True)]
 _Source = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
@@ -67,6 +68,7 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     skip_special_tokens: bool | None
     logprobs: bool | None
     top_logprobs: Annotated[int, Field(ge=0, le=100)] | None
+    adapter: str | Mapping[str, Scale] | None
     cache: bool | None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None
     explain_cache: bool | None
@@ -117,6 +119,7 @@ class Settings:
     skip_special_tokens: bool = True
     logprobs: bool = False
     top_logprobs: int = 0
+    adapter: str | Mapping[str, float] | None = None
     cache: bool = True
     cache_salt: str | None = None
     explain_cache: bool = False
@@ -126,6 +129,8 @@ class Settings:
     cancel_event: threading.Event | None = None
     now: datetime | None = None
     """The time that the template sees. A conversation keeps its own, or midnight would miss."""
+    media: Mapping[str, list[int]] = field(default_factory=dict)
+    """While a prompt is being built, the tokens that each placeholder in its text stands for."""
 
     @property
     def constrained(self) -> bool:

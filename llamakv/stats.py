@@ -58,6 +58,8 @@ class Stats:
     """Tokens that went through the model: uncached prompt, generated and drafted ones."""
     drafted_tokens: int
     accepted_tokens: int
+    encoded_spans: int
+    """Runs of the projector, each on a picture, a tile, a frame or a stretch of sound."""
     steps: int
     decode_seconds: float
     """Time inside llama.cpp's decode call."""

@@ -11,6 +11,7 @@ from llamakv import BlockingEngine
 from llamakv.models import resolve
 from llamakv.progress import LoadMonitor
 from tests.engines import REAL_MODEL, check_cache
+from tests.media import ffmpeg, pair  # noqa: F401
 from tests.tiny_models import write_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -38,6 +38,7 @@ class FakeContext:
 
     interruptible = False
     native_seconds = 0.0
+    blend = ()
 
     def __init__(self, capacity, can_roll_back=True):
         self.capacity, self.can_roll_back = capacity, can_roll_back
@@ -82,6 +83,9 @@ class FakeContext:
         assert first <= start == len(cells)
         assert self.used_cells() + len(tokens) <= self.capacity, "there is no room to load"
         cells += [(next(self._numbers), token) for token in tokens[start - first : end - first]]
+
+    def adapt(self, blend):
+        self.blend = blend
 
     def interrupt(self, on=True):
         pass

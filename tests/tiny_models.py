@@ -241,5 +241,10 @@ def _gpt2(weights):
     return {"block_count": 1, "attention.layer_norm_epsilon": 1e-5}
 
 
-_POSITIONS = {"longrope": _longrope, "stablelm": _stablelm, "gpt2": _gpt2}
+def _qwen2vl(weights):
+    """A position has a time, a row and a column."""
+    return _llama(weights) | {"rope.dimension_sections": [8, 12, 12, 0]}
+
+
+_POSITIONS = {"longrope": _longrope, "stablelm": _stablelm, "gpt2": _gpt2, "qwen2vl": _qwen2vl}
 _BUILDERS = dict(zip(KINDS, (_llama, _gemma3, _mamba, _lfm2, _qwen35), strict=True))

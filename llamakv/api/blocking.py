@@ -264,6 +264,10 @@ class BlockingEngine(_Blocking):
     def stats(self) -> Stats:
         return self._inner.stats()
 
+    @property
+    def media(self) -> tuple[str, ...]:
+        return self._inner.media
+
     def health(self) -> Health:
         return self._inner.health()
 

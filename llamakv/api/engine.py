@@ -239,6 +239,11 @@ class Engine:
             raise self._worker.refusal()
         return self._worker.session.stats(self._worker.intake.requests())
 
+    @property
+    def media(self) -> tuple[str, ...]:
+        """Which of "image", "audio" and "video" the model takes."""
+        return self._handle.session.media.kinds
+
     def health(self) -> Health:
         return self._worker.health
 

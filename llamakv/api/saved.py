@@ -113,9 +113,11 @@ async def save(
 async def _export(handle: Handle, file: Container, settings: Settings, prompt: Prompt) -> bool:
     if (tier := await _tier(handle, file, settings)) is None:
         return True
-    await prefill(handle, settings, prompt)
+    adapter = (await prefill(handle, settings, prompt)).adapter
     tiers, salt = handle.session.tiers, settings.cache_salt
-    return await result_of(await handle.on_worker(lambda: tiers.export(tier, salt, prompt)))
+    return await result_of(
+        await handle.on_worker(lambda: tiers.export(tier, salt, adapter, prompt))
+    )
 
 
 def common_fields(

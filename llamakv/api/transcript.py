@@ -8,6 +8,7 @@ from typing import Any
 from llamakv.api import saved
 from llamakv.api.run import Entry
 from llamakv.prompt.builder import Prompt
+from llamakv.prompt.media.parts import to_json
 from llamakv.prompt.messages import normalize
 from llamakv.prompt.thread import Thread
 from llamakv.prompt.tokenizer import Tokenizer
@@ -32,7 +33,12 @@ def write(
 ) -> dict[str, Any]:
     return {
         "kind": KIND,
-        "messages": messages,
+        "messages": [
+            {**m, "content": [*map(to_json, parts)]}
+            if isinstance(parts := m.get("content"), list)
+            else m
+            for m in messages
+        ],
         "sampled": list(known.items()),
         "marks": prompt.marks[: len(messages)] if prompt and prompt.window else [],
         "head": prompt.head if prompt and prompt.window else "",

@@ -19,8 +19,16 @@ class Memory(Protocol):
     def truncate(self, sequence_id: int, length: int) -> None:
         """Keep only the first cells. Any length but 0 requires `can_roll_back`."""
 
+    def fold(
+        self, sequence_id: int, start: int, end: int, positions: int | None, held: int
+    ) -> None:
+        """Say that a span of media, whose cells may share `positions`, is about to be added.
+
+        Afterwards the sequence will be `held` long.
+        """
+
     def length(self, sequence_id: int) -> int:
-        """One more than the last position held."""
+        """How many cells it holds."""
 
 
 class States(Protocol):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from weakref import WeakSet, WeakValueDictionary
 
 from llamakv.cache.memory import Memory
+from llamakv.cache.spans import whole
 from llamakv.cache.tree import PrefixTree, Sequence, require
 from llamakv.options import Scope
 
@@ -32,14 +33,15 @@ class Pool:
         self.on_evict: Callable[[Sequence], None] = lambda _: None
         """Called before an idle sequence loses cells for want of room."""
         self._ids = range(sequences)
-        self._trees: WeakValueDictionary[tuple[str | None, bytes], PrefixTree]
+        self._trees: WeakValueDictionary[tuple[str | None, bytes, bytes], PrefixTree]
         self._trees = WeakValueDictionary()
         self._clock = 0
 
-    def tree(self, salt: str | None, private: bytes = b"") -> PrefixTree:
-        """The tree that all requests under this salt share, or a private one."""
+    def tree(self, salt: str | None, private: bytes = b"", adapter: bytes = b"") -> PrefixTree:
+        """The tree that all requests under this salt and adapter share, or a private one."""
         return self._trees.setdefault(
-            (salt, private), PrefixTree(keeps=True, salt=salt, private=private)
+            (salt, private, adapter),
+            PrefixTree(keeps=True, salt=salt, private=private, adapter=adapter),
         )
 
     def acquire(self, tree: PrefixTree, tokens: list[int]) -> Sequence:
@@ -92,8 +94,14 @@ class Pool:
             self.memory.truncate(sequence.id, length)
             self.used_cells -= sequence.tree.truncate(sequence, length)
 
+    def trim(self, sequence: Sequence) -> None:
+        """Let go of an unfinished span of media, from which nothing can resume."""
+        if (length := whole(sequence.tokens, len(sequence.tokens))) < len(sequence.tokens):
+            self.truncate(sequence, length if self.memory.can_roll_back else 0)
+
     def release(self, sequence: Sequence, *, lasting: bool = True) -> None:
         """Keep a sequence for reuse, without keeping the same tokens twice."""
+        self.trim(sequence)
         self._clock += 1
         sequence.in_use, sequence.last_used = False, self._clock
         if not sequence.tokens:
@@ -119,7 +127,7 @@ class Pool:
             if not (victims := loose or (self._idle() if pinned else [])):
                 return False
             victim = min(victims, key=lambda s: s.last_used)
-            keep = len(victim.tokens) - missing
+            keep = whole(victim.tokens, len(victim.tokens) - missing)
             if missing >= victim.own_cells or not self.memory.can_resume(victim.id, keep):
                 keep = 0
             if loose:
@@ -134,10 +142,11 @@ class Pool:
         floors: dict[Sequence, int] = {}
         for pin in self.pins:
             private, tokens = pin.place
-            matches = self.tree(pin.salt, private).matches(tokens)
-            if holders := [m for m in matches if self.memory.can_resume(m[1].id, m[0])]:
-                length, holder = max(holders, key=lambda m: (m[0], not m[1].in_use))
-                floors[holder] = max(length, floors.get(holder, 0))
+            trees = [t for t in self._trees.values() if (t.salt, t.private) == (pin.salt, private)]
+            for matches in (tree.matches(tokens) for tree in trees):  # One for each adapter.
+                if holders := [m for m in matches if self.memory.can_resume(m[1].id, m[0])]:
+                    length, holder = max(holders, key=lambda m: (m[0], not m[1].in_use))
+                    floors[holder] = max(length, floors.get(holder, 0))
         return floors
 
     def next_to_go(self) -> list[Sequence]:

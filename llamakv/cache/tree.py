@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from llamakv.cache.spans import whole
+
 Items = TypeVar("Items", list[int], bytes)
 
 
@@ -53,15 +55,24 @@ class Sequence:
 class PrefixTree:
     """The sequences that may share cells."""
 
-    def __init__(self, *, keeps: bool, salt: str | None = None, private: bytes = b"") -> None:
+    def __init__(
+        self, *, keeps: bool, salt: str | None = None, private: bytes = b"", adapter: bytes = b""
+    ) -> None:
+        self.adapter = adapter
+        """A digest of the adapters that shaped its KV, if any did."""
         self.salt, self.private = salt, private
         """A private tree holds KV that has survived a drop, which is approximate."""
+        self.variant = adapter + private
+        """What sets its stored keys apart from those of the salt's other trees."""
         self.keeps = keeps
         """Whether sequences stay for reuse once their request has finished."""
         self.root = Node([], None, set())
 
     def matches(self, tokens: list[int]) -> list[tuple[int, Sequence]]:
-        """Every sequence that starts like `tokens`, with the common length, longest first."""
+        """Every sequence that starts like `tokens`, with the common length, longest first.
+
+        No match ends inside a span of media.
+        """
         found: dict[Sequence, int] = {}
         stack = [(child, 0) for child in self.root.children]
         while stack:
@@ -72,7 +83,8 @@ class PrefixTree:
             found.update(dict.fromkeys(node.holders, end))
             if end == start + len(node.tokens):
                 stack += [(child, end) for child in node.children]
-        pairs = [(length, sequence) for sequence, length in found.items()]
+        pairs = [(whole(tokens, length), sequence) for sequence, length in found.items()]
+        pairs = [pair for pair in pairs if pair[0]]
         return sorted(pairs, key=lambda pair: (-pair[0], len(pair[1].tokens), pair[1].id))
 
     def extend(self, sequence: Sequence, tokens: list[int]) -> None:

@@ -83,7 +83,7 @@ def _parameter(name: str) -> inspect.Parameter:
     if Sequence in kinds:
         parsed, metavar = list[str], "TEXT"
     elif Mapping in kinds:
-        metavar = "JSON"
+        metavar = "NAME" if name == "adapter" else "JSON"
     elif ByteSize in kinds:
         metavar = "SIZE"
     elif Path in kinds:
@@ -123,6 +123,8 @@ def _kinds(hint: Any) -> Iterator[tuple[Any, Any]]:
 def _help(name: str) -> str:
     if name == "chat_template":
         return "Jinja source, or a file that holds it, in place of the model's chat template."
+    if name == "projector":
+        return "The mmproj file for media, or 'none'. Default: the one beside the model."
     if name == "cache_dir":
         return "The folder that keeps KV across runs. Default: in the user's cache folder."
     if field := EngineConfig.model_fields.get(name):
@@ -136,6 +138,10 @@ def _value(name: str, given: Any) -> Any:
     kinds = dict(_kinds(_TYPES[name]))
     if name == "chat_template":
         return _template(given)
+    if name == "projector":
+        return given != "none" and given
+    if name == "adapter" and not given.lstrip().startswith("{"):
+        return given
     if tuple in kinds:
         return given.split(",")
     if name == "grammar" and os.path.isfile(given):  # noqa: PTH113

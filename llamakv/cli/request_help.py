@@ -24,6 +24,7 @@ REQUEST_HELP = {
     "stop": "End the reply before this text. Repeat the flag for more.",
     "ignore_eos": "Never let the model end its reply.",
     "skip_special_tokens": "Leave control tokens out of the reply. Default: on.",
+    "adapter": """One of --adapters by its name, or several with scales: '{"sql": 0.5}'.""",
     "cache": "Reuse computed tokens, and keep new ones. Default: on.",
     "cache_salt": "Share cached tokens only with requests that have this salt.",
     "max_context": "The most tokens that the prompt and the reply may hold together.",

@@ -19,12 +19,12 @@ _LOOKALIKES = {
 def check_gguf(path: Path) -> Path:
     """Check the model that the file `path` belongs to, and return its first shard."""
     shards = [path.with_name(name) for name in shard_names(path.name)]
-    if len(shards) > 1 and not _read(path).values.get("split.count"):
+    if len(shards) > 1 and not read_whole(path).values.get("split.count"):
         shards = [path]  # A merged model that kept a shard's name.
     for shard in shards:
         if not shard.exists():
             raise _refuse(shard, f"is missing. Put all {len(shards)} shards in one folder")
-    headers = [_read(shard) for shard in shards]
+    headers = [read_whole(shard) for shard in shards]
     values = headers[0].values
 
     count = values.get("split.count") or 1
@@ -44,7 +44,7 @@ def check_gguf(path: Path) -> Path:
     return shards[0]
 
 
-def _read(path: Path) -> Header:
+def read_whole(path: Path) -> Header:
     if not path.is_file():
         raise _refuse(path, "is not a regular file. Name a .gguf file")
     size = path.stat().st_size

@@ -7,6 +7,7 @@ from llamakv.errors import ModelError
 from llamakv.models.shards import model_stem, shard_names
 
 DEFAULT_QUANT = "Q4_K_M"
+_PROJECTOR_TAGS = ("F16", "Q8_0", "BF16", "F32")
 
 _TAG = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)"
@@ -58,7 +59,9 @@ def choose_gguf(
         )
     if "adapter_config.json" in files:
         raise ModelError(
-            f"{origin} is an adapter, not a model. Merge it into its base model first.", "resolve"
+            f"{origin} is an adapter, not a model. Name its base model, and pass the adapter as a "
+            "GGUF file in adapters=.",
+            "resolve",
         )
     raise ModelError(
         f"{origin} holds no GGUF model, and no safetensors weights with a config.json. "
@@ -67,9 +70,36 @@ def choose_gguf(
     )
 
 
+def choose_projector(files: Collection[str], model: str) -> str | None:
+    """The projector among `files` that is named after `model`, or else the only model's."""
+    found = [name for name in sorted(files) if _is_gguf(name) and "mmproj" in name.lower()]
+    found = [name for name in found if model.startswith(name[: name.rfind("/") + 1])]
+    models = {_family(name) for name in files if _is_model(name)}
+    fitting = [name for name in found if _family(name) == _family(model)]
+    if not fitting and len(models) == 1 and len({*map(_family, found)}) == 1:
+        fitting = found
+    ranks = {tag: rank for rank, tag in enumerate(_PROJECTOR_TAGS)}
+    return min(fitting, key=lambda name: ranks.get(_tag(name) or "", len(ranks)), default=None)
+
+
+def is_quant(name: str) -> bool:
+    return _tag(name) == name.upper()
+
+
+def _family(path: str) -> str:
+    """A file's name without what differs among the quants and projectors of one model."""
+    name = _TAG.sub("", model_stem(path.rpartition("/")[2]).upper())
+    return re.sub(r"MMPROJ|MODEL|[\W_]", "", name)
+
+
+def _is_gguf(path: str) -> bool:
+    name = path.rpartition("/")[2].lower()
+    return name.endswith(".gguf") and not name.startswith(".")
+
+
 def _is_model(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
-    if not name.endswith(".gguf") or name.startswith(".") or "mmproj" in name:
+    if not _is_gguf(name) or "mmproj" in name:
         return False
     return "imatrix" not in name or _tag(name) is not None
 

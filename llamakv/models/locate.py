@@ -13,11 +13,18 @@ from llamakv.models.sources import default_quant, list_folder, source_files
 from llamakv.progress import LoadMonitor
 
 
-def resolve(model: str | os.PathLike[str], monitor: LoadMonitor, *, refresh: bool = False) -> Path:
+def resolve(
+    model: str | os.PathLike[str],
+    monitor: LoadMonitor,
+    *,
+    refresh: bool = False,
+    projector: bool = True,
+) -> Path:
     """Find, download or convert `model`, and return its GGUF file (the first shard, if split).
 
     `model` is a .gguf path, `folder[:quant]` or `repo[:quant][@revision]`. A name that has been
     resolved before needs no network, unless `refresh` asks the hub for the newest commit.
+    A repository's projector is downloaded with it, unless `projector` is False.
     This blocks, and calls `monitor` on the calling thread only. Failures are `ModelError`s.
     """
     monitor.check()
@@ -25,7 +32,9 @@ def resolve(model: str | os.PathLike[str], monitor: LoadMonitor, *, refresh: boo
         name = parse_name(model)
         if isinstance(name, Path):
             return check_gguf(name)
-        found = _in_folder(name) if isinstance(name, FolderName) else _fetched(name, refresh)
+        found = (
+            _in_folder(name) if isinstance(name, FolderName) else _fetched(name, refresh, projector)
+        )
     except OSError as error:
         raise ModelError(
             f"Cannot read {os.fspath(model)}: {error}. Check the path and its permissions.",
@@ -36,8 +45,8 @@ def resolve(model: str | os.PathLike[str], monitor: LoadMonitor, *, refresh: boo
 
     if isinstance(name, FolderName):
         return run_in_child(monitor, "folder", str(name.path), name.quant)
-    path = run_in_child(monitor, "hub", name.repo, name.quant, name.revision, refresh)
-    store.remember(name, path)
+    path = run_in_child(monitor, "hub", name.repo, name.quant, name.revision, refresh, projector)
+    store.remember(name, path, projector=projector)
     return path
 
 
@@ -50,8 +59,8 @@ def _in_folder(name: FolderName) -> Path | None:
     return _whole(store.conversion_path(str(folder), folder.name, source_files(folder), quant))
 
 
-def _fetched(name: HubName, refresh: bool) -> Path | None:
-    return None if refresh else _whole(store.recall(name))
+def _fetched(name: HubName, refresh: bool, projector: bool) -> Path | None:
+    return None if refresh else _whole(store.recall(name, projector=projector))
 
 
 def _whole(path: Path | None) -> Path | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from llamakv.errors import ModelError
 from llamakv.models.check import check_gguf
-from llamakv.models.choice import choose_gguf
+from llamakv.models.choice import choose_gguf, choose_projector
 from llamakv.models.convert import Conversion, check_architecture
 from llamakv.models.hub import Repository
 from llamakv.models.names import HubName
@@ -28,13 +28,17 @@ def prepare_folder(folder: Path, quant: str | None, monitor: LoadMonitor) -> Pat
     return Conversion(str(folder), folder, quant).run(str(folder), folder.name, monitor)
 
 
-def prepare_repository(name: HubName, refresh: bool, monitor: LoadMonitor) -> Path:
+def prepare_repository(
+    name: HubName, refresh: bool, monitor: LoadMonitor, projector: bool = True
+) -> Path:
     """Download the GGUF that `name` means, or download its safetensors and convert them."""
     repository = Repository(name, allow_stale=not refresh)
     with repository.explaining_gaps():
         shards = choose_gguf(name.repo, repository.files, name.quant, complete=repository.online)
     if shards:
-        return check_gguf(repository.download(shards, monitor) / shards[0])
+        beside = choose_projector(repository.files, shards[0]) if projector else None
+        names = [*shards, beside] if beside else shards
+        return check_gguf(repository.download(names, monitor) / shards[0])
 
     # Whatever can be refused is refused before the weights are fetched.
     check_architecture(name.repo, repository.download(["config.json"]))
@@ -75,8 +79,8 @@ def _main() -> None:
         if kind == "folder":
             path = prepare_folder(Path(source), quant, monitor)
         else:
-            revision, refresh = rest
-            path = prepare_repository(HubName(source, quant, revision), refresh, monitor)
+            revision, refresh, projector = rest
+            path = prepare_repository(HubName(source, quant, revision), refresh, monitor, projector)
     except ModelError as error:
         traceback.print_exc()
         _send("error", error.stage, str(error))

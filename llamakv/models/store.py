@@ -43,22 +43,25 @@ def conversion_path(origin: str, title: str, sources: list[Path], quant: str) ->
     return folder / f"{name}-{_digest(CONVERTER_VERSION, state)}.gguf"
 
 
-def recall(name: HubName) -> Path | None:
-    """The file that `name` last resolved to. It may be gone since."""
+def recall(name: HubName, *, projector: bool = False) -> Path | None:
+    """The file that `name` last resolved to, with any projector if asked. It may be gone since."""
     try:
-        return Path(json.loads(_record(name).read_bytes())["path"])
+        record = json.loads(_record(name).read_bytes())
+        path = Path(record["path"])
+        return None if projector and record.get("without_projector") else path
     except (OSError, ValueError, LookupError, TypeError):
         return None
 
 
-def remember(name: HubName, path: Path) -> None:
+def remember(name: HubName, path: Path, *, projector: bool = True) -> None:
     """Let `recall` find `path`. A read-only store costs only a question to the hub next time."""
     record = _record(name)
     draft = record.with_suffix(f".{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_text(json.dumps({"repo": name.repo, "path": str(path)}))
+            facts = {"repo": name.repo, "path": str(path), "without_projector": not projector}
+            draft.write_text(json.dumps(facts))
             draft.replace(record)
         finally:
             draft.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from llamakv.native.adapters import Blend
 from llamakv.native.cells import Bytes, Floats, decode
 from llamakv.native.context import Probe
 from llamakv.native.library import ggml_function, lib
@@ -31,7 +32,9 @@ _Tensor._fields_ = (
 )
 
 
-def attention(side: Side, states: Sequence[Bytes], start: int, tokens: list[int]) -> list[Floats]:
+def attention(
+    side: Side, states: Sequence[Bytes], start: int, tokens: list[int], blend: Blend = ()
+) -> list[Floats]:
     """For each layer, the weights of `tokens`, which follow the `start` cells in `states`.
 
     The states must be in order of position, so that a cell's index is its position.
@@ -55,6 +58,7 @@ def attention(side: Side, states: Sequence[Bytes], start: int, tokens: list[int]
         params.cb_eval = observe
 
     with side.context(end, len(tokens), 1, observer=install) as context:
+        context.adapt(blend)
         for state in states:
             context.states.load(0, memoryview(state.data), 0, start)
         context.decode([Probe(tokens, start)])

@@ -12,6 +12,7 @@ import numpy as np
 
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
+from llamakv.native.adapters import Blend, apply_blend
 from llamakv.native.batch import Batch, Run
 from llamakv.native.library import (
     bindings_version,
@@ -22,6 +23,7 @@ from llamakv.native.library import (
     quick,
 )
 from llamakv.native.model import Model
+from llamakv.native.rows import Rows
 from llamakv.native.sampling import Logits
 from llamakv.native.sequences import Sequences, ids_for
 from llamakv.native.state import States
@@ -76,6 +78,7 @@ class Context:
     ) -> None:
         """`observer` may set the parameters' graph callback, in place of the kernels."""
         self.sizes = sizes
+        self.blend: Blend = ()
         self.native_seconds = 0.0
         """How long the last `decode` spent inside llama.cpp."""
         self.on_gpu = model.n_gpu_layers > 0
@@ -134,9 +137,34 @@ class Context:
 
     def decode(self, runs: Sequence[Run]) -> Logits | None:
         """Compute one step. Its rows of logits are valid until the next. None if interrupted."""
-        outputs = self._batch.fill(runs)
+        if folds := self.memory.folds:
+            runs = [
+                Probe(r.tokens, folds.position(r.sequence_id, r.start), r.sequence_id, r.outputs)
+                if r.sequence_id in folds
+                else r
+                for r in runs
+            ]
+        return self._run(self._batch.struct, runs, self._batch.fill(runs))
+
+    def decode_media(self, run: Run, rows: Rows, start: int) -> Logits | None:
+        """Like `decode`, for cells of the span that begins at `start`. It gives no logits."""
+        if len(run.tokens) > self.sizes.n_batch:
+            raise ValueError(f"A step holds at most {self.sizes.n_batch} cells.")
+        position = self.memory.folds.position(run.sequence_id, start)
+        batch = rows.batch(run.sequence_id, position, run.start - start, len(run.tokens))
+        lib.llama_set_causal_attn(self._pointer, rows.causal)
+        try:
+            return self._run(batch, [run], 0)
+        finally:
+            lib.llama_set_causal_attn(self._pointer, True)
+
+    def adapt(self, blend: Blend) -> None:
+        apply_blend(self._pointer, blend)
+        self.blend = blend
+
+    def _run(self, batch: Any, runs: Sequence[Run], outputs: int) -> Logits | None:
         started = perf_counter()
-        status = lib.llama_decode(self._pointer, self._batch.struct)
+        status = lib.llama_decode(self._pointer, batch)
         # A GPU is still at work when llama_decode returns, and asking for logits waits for it.
         address = (_logits_when_ready if self.on_gpu else _logits_now)(self._pointer)
         self.native_seconds = perf_counter() - started

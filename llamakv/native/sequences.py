@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ctypes import c_bool, c_int32, c_void_p
 from typing import Any
 
+from llamakv.native.folds import Folds
 from llamakv.native.library import quick
 
 _remove = quick("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
@@ -30,6 +31,7 @@ class Sequences:
         self.can_roll_back = not recurrent
         self.window = window
         self.scratch = count
+        self.folds = Folds()
         self._memory, self._count = memory, count
 
     def try_rolling_back(self, sequence_id: int) -> None:
@@ -44,17 +46,27 @@ class Sequences:
 
     def share(self, source_id: int, target_id: int, length: int) -> None:
         # Some memories that cannot roll back abort on a range.
-        end = length if self.can_roll_back else -1
+        end = self.folds.position(source_id, length) if self.can_roll_back else -1
+        self.folds.copy_to(source_id, target_id, length)
         for owner in self._owners(target_id):
             _share(self._memory, self._owners(source_id)[0], owner, 0, end)
 
     def truncate(self, sequence_id: int, length: int) -> None:
+        position = self.folds.position(sequence_id, length)
+        self.folds.copy_to(sequence_id, sequence_id, length)
         for owner in self._owners(sequence_id):
-            if not _remove(self._memory, owner, length or -1, -1):
+            if not _remove(self._memory, owner, position or -1, -1):
                 raise RuntimeError(f"llama.cpp cannot cut sequence {owner} to {length} tokens")
 
+    def fold(
+        self, sequence_id: int, start: int, end: int, positions: int | None, held: int
+    ) -> None:
+        self._owners(sequence_id)
+        if positions is not None:
+            self.folds.add(sequence_id, start, end, positions, held)
+
     def length(self, sequence_id: int) -> int:
-        return int(_last(self._memory, self._owners(sequence_id)[0])) + 1
+        return self.folds.length(sequence_id, _last(self._memory, self._owners(sequence_id)[0]) + 1)
 
     def protect(self, sequence_id: int, start: int) -> None:
         """Give the shadow the cells that a step has added from `start` on."""
@@ -63,7 +75,12 @@ class Sequences:
     @contextlib.contextmanager
     def lent(self, sequence_id: int, start: int, end: int) -> Iterator[None]:
         """Meanwhile the scratch sequence holds these cells, and any recurrent state."""
-        _share(self._memory, self._owners(sequence_id)[0], self.scratch, start, end)
+        _share(
+            self._memory,
+            self._owners(sequence_id)[0],
+            self.scratch,
+            *self._range(sequence_id, start, end),
+        )
         try:
             yield
         finally:
@@ -75,9 +92,12 @@ class Sequences:
         try:
             yield
             for owner in self._owners(sequence_id):
-                _share(self._memory, self.scratch, owner, start, end)
+                _share(self._memory, self.scratch, owner, *self._range(sequence_id, start, end))
         finally:
             _remove(self._memory, self.scratch, -1, -1)
+
+    def _range(self, sequence_id: int, start: int, end: int) -> tuple[int, int]:
+        return self.folds.position(sequence_id, start), self.folds.position(sequence_id, end)
 
     def _owners(self, sequence_id: int) -> tuple[int, ...]:
         if not 0 <= sequence_id < self._count:

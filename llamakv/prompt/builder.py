@@ -6,12 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from llamakv.cache.spans import whole
 from llamakv.errors import ContextOverflowError, InvalidRequestError
 from llamakv.options import Settings
 from llamakv.output.parser import Section
 from llamakv.prompt.chat import ChatEncoder, Ending, Mark, Memo
 from llamakv.prompt.dialect import ToolSupport
 from llamakv.prompt.markers import ESCAPE
+from llamakv.prompt.media.items import Item, Reader, Span, place
+from llamakv.prompt.media.parts import PARTS
 from llamakv.prompt.messages import Message, normalize
 from llamakv.prompt.replies import RecentReplies, Remember
 from llamakv.prompt.template import ChatTemplate
@@ -21,6 +24,8 @@ from llamakv.reply_format import ReplyFormat
 from llamakv.vocabulary import Vocabulary
 
 _logger = logging.getLogger("llamakv")
+
+NO_DROPS = "Tokens cannot be dropped from a prompt that has images, audio or video"
 
 _MOST_BEFORE_DROPPING = 1 << 20
 
@@ -41,6 +46,7 @@ class Prompt:
     """A digest of what comes before the first user's text, which options can change."""
     section: Section = "start"
     """Where the reply begins: a template may have opened its reasoning."""
+    spans: list[Span] = field(default_factory=list)
 
     @property
     def private(self) -> bytes:
@@ -54,6 +60,10 @@ class Prompt:
         return replace(self, tokens=list(window.tokens), window=window)
 
     def through(self, window: Window) -> Self:
+        if self.spans:
+            raise InvalidRequestError(
+                f"{NO_DROPS}, and this conversation has lost some. Send media in a new one."
+            )
         stops = self.stops and tuple(map(window.resident, self.stops))
         return replace(self, tokens=list(window.tokens), stops=stops, window=window)
 
@@ -70,7 +80,9 @@ class PromptBuilder:
         *,
         checkpoints: bool = False,
         reply_format: ReplyFormat | None = None,
+        media: Reader | None = None,
     ) -> None:
+        self._media = media
         self.tokenizer = Tokenizer(vocabulary)
         self.replies = RecentReplies()
         self.limit, self.checkpoints, self._advice = limit, checkpoints, advice
@@ -120,15 +132,19 @@ class PromptBuilder:
         asked = sum(len(m["content"]) for m in messages if m["role"] != "assistant")
         self._check_characters(asked, settings, slack)
         self._check_characters(sum(len(m["content"]) for m in messages), settings, 16)
+        if items := self._read_media(messages, settings):
+            messages = [{key: m[key] for key in m if key != PARTS} for m in messages]
+            settings = replace(settings, media={k: v.layout.tokens for k, v in items.items()})
         rendered = self._chat.render(messages, settings, ending, known)
         self._check_characters(
             len(rendered.text) - 8 * rendered.text.count(ESCAPE), settings, slack
         )
         memo = {} if memo is None else memo
         tokens, marks = self._chat.encode(rendered, memo)
+        spans, ends = place(tokens, items.values()) if items else ([], [])
         stops: tuple[int, ...] | None = None
         if self.checkpoints:
-            stops = self._chat.partings(messages, settings, ending, known, tokens, memo)
+            stops = (*self._chat.partings(messages, settings, ending, known, tokens, memo), *ends)
         first = next((start for role, start in marks if role == "user"), -1)
         head = hashlib.sha256(repr(tokens[:first]).encode()).hexdigest() if first >= 0 else ""
         return Prompt(
@@ -140,6 +156,7 @@ class PromptBuilder:
             rendered.continued,
             head,
             rendered.section,
+            spans,
         )
 
     def text(
@@ -166,6 +183,13 @@ class PromptBuilder:
 
     def checked(self, prompt: Prompt, settings: Settings) -> Prompt:
         count, (most, advice) = len(prompt.tokens), self._bound(settings)
+        if prompt.spans:
+            prompt = replace(prompt, tokens=prompt.tokens[: whole(prompt.tokens, count)])
+            if settings.overflow is not None:
+                most = self.context(settings)
+                advice = f"only {most:,} fit. {NO_DROPS}: shorten it, or raise the context."
+            if prompt.spans[-1].end == count and settings.max_tokens != 0:
+                raise InvalidRequestError("The prompt ends in media. Put some text after them.")
         if not count:
             raise InvalidRequestError("The prompt is empty. Pass some text, or at least one token.")
         if count > most:
@@ -175,6 +199,13 @@ class PromptBuilder:
                 f"The prompt's {count:,} tokens leave no room for a reply: {advice}"
             )
         return prompt
+
+    def _read_media(self, messages: list[dict[str, Any]], settings: Settings) -> dict[str, Item]:
+        if not (parts := {k: v for m in messages for k, v in m.get(PARTS, {}).items()}):
+            return {}
+        if self._media is None:
+            raise next(iter(parts.values())).error("cannot be used here. Send only text")
+        return self._media.read(parts, settings, self.context(settings))
 
     def _bound(self, settings: Settings) -> tuple[int, str]:
         context = self.context(settings)

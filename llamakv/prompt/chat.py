@@ -12,6 +12,7 @@ from llamakv.options import Settings
 from llamakv.output.parser import Section
 from llamakv.prompt.dialect import Dialect
 from llamakv.prompt.markers import ESCAPE
+from llamakv.prompt.media.parts import PLACEHOLDER
 from llamakv.prompt.replies import RecentReplies, Remember, chain
 from llamakv.prompt.sampled import Sampled, align, respell
 from llamakv.prompt.template import ChatTemplate
@@ -44,6 +45,7 @@ class Rendered:
     """The start of the reply, if it goes on from an unfinished one."""
     section: Section
     """Where that leaves the reply."""
+    media: Mapping[str, list[int]]
 
 
 class ChatEncoder:
@@ -111,7 +113,9 @@ class ChatEncoder:
             continued, section = self._start_of(
                 begun, (known or {}).get(len(messages), []), section
             )
-        return Rendered(text, roles, sampled, rewritten, remember, continued, section)
+        return Rendered(
+            text, roles, sampled, rewritten, remember, continued, section, settings.media
+        )
 
     def encode(self, rendered: Rendered, memo: Memo) -> tuple[list[int], list[Mark]]:
         """`memo` is left with this prompt's pieces, so that the next need not tokenize them."""
@@ -119,6 +123,11 @@ class ChatEncoder:
         memo.clear()
 
         def tokenize(text: str, *, first: bool) -> list[int]:
+            if rendered.media and len(pieces := PLACEHOLDER.split(text)) > 1:
+                mixed = tokenize(pieces[0], first=first)[:]
+                for placeholder, after in zip(pieces[1::2], pieces[2::2], strict=True):
+                    mixed += rendered.media[placeholder] + tokenize(after, first=False)
+                return mixed
             if (found := before.get((text, first))) is None:
                 found = self._tokenizer.encode_marked(text, escaped=True, first=first)
             memo[text, first] = found

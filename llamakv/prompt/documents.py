@@ -10,6 +10,7 @@ from llamakv.cache.tree import common_length
 from llamakv.errors import ContextOverflowError, InvalidRequestError
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt, PromptBuilder
+from llamakv.prompt.media.parts import PARTS
 from llamakv.prompt.messages import Message, normalize
 
 INSTRUCTION = (
@@ -34,6 +35,8 @@ class Layout:
         system, *rest = normalize(
             prompt or [{"role": "system", "content": instruction}], instruction
         )
+        if parts := system.get(PARTS):
+            raise next(iter(parts.values())).error("is in the instruction. Put it in the question")
         lead = self.body + system["content"]
         if self.has_system:
             return [{"role": "system", "content": lead}, *rest]

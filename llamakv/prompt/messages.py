@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from llamakv.errors import InvalidRequestError
+from llamakv.prompt.media.parts import PARTS, Part, join, rejoin
 
 Message = Mapping[str, Any]
 
@@ -13,20 +15,28 @@ _REASONING = ("reasoning_content", "reasoning", "thinking")
 _DEEPEST = 64
 
 
-def snapshot(value: Any, depth: int = 0) -> Any:
+def snapshot(value: Any, depth: int = 0, *, is_content: bool = False) -> Any:
     """A copy of nested lists and dicts, so that the caller may go on changing its own."""
     if isinstance(value, str):
         return value
     if depth > _DEEPEST:
         raise InvalidRequestError(f"The input is nested over {_DEEPEST} levels deep. Flatten it.")
     if isinstance(value, Mapping):
-        return {key: snapshot(item, depth + 1) for key, item in value.items()}
+        return {
+            key: snapshot(item, depth + 1, is_content=is_content or key == "content")
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [snapshot(item, depth + 1) for item in value]
+        return [snapshot(item, depth + 1, is_content=is_content) for item in value]
     if value is None or isinstance(value, int | float):
         return value
+    if is_content and isinstance(value, Path):
+        return Path(value).absolute()
+    if is_content and isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
     raise InvalidRequestError(
-        f"A {type(value).__name__} cannot be part of a prompt. Use text, numbers, lists and dicts."
+        f"A {type(value).__name__} cannot be part of a prompt here. Use text, numbers, lists and "
+        "dicts. Media go in a message's 'content', which is then a list, as bytes or a Path."
     )
 
 
@@ -39,7 +49,7 @@ def normalize(prompt: str | Sequence[Message], system: str | None) -> list[dict[
     if not prompt:
         raise InvalidRequestError("The prompt is empty. Pass some text, or at least one message.")
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    messages = [_message(message, f"messages[{n}]") for n, message in enumerate(given)]
+    messages = [_message(message, n) for n, message in enumerate(given)]
     if system is not None and not has_system(messages):
         messages.insert(0, {"role": "system", "content": system})
     return messages
@@ -50,7 +60,8 @@ def has_system(prompt: object) -> bool:
     return isinstance(first, Mapping) and first.get("role") in ("system", "developer")
 
 
-def _message(message: object, where: str) -> dict[str, Any]:
+def _message(message: object, n: int) -> dict[str, Any]:
+    where = f"messages[{n}]"
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise InvalidRequestError(
             f"{where} must be a dict whose 'role' is one of: {', '.join(_ROLES)}."
@@ -60,8 +71,12 @@ def _message(message: object, where: str) -> dict[str, Any]:
         raise InvalidRequestError(f"{where}['reasoning_content'] must be a string.")
     if "content" not in message and not (message.get("tool_calls") or thought):
         raise InvalidRequestError(f"{where} has no 'content'. Put the message's text there.")
-    result = {key: value for key, value in message.items() if value is not None}
-    result["content"] = _content(message.get("content"), where)
+    result = {key: value for key, value in message.items() if value is not None and key != PARTS}
+    result["content"], parts = _content(message, n)
+    for part in parts.values():
+        if message["role"] == "assistant":
+            raise part.error("is in an assistant's message. Move it to a user's")
+        result[PARTS] = parts
     if thought:
         result["reasoning_content"] = thought
     if not isinstance(result.get("tool_call_id", ""), str):
@@ -74,19 +89,15 @@ def _message(message: object, where: str) -> dict[str, Any]:
     return result
 
 
-def _content(content: object, where: str) -> str:
+def _content(message: Message, n: int) -> tuple[str, dict[str, Part]]:
+    content = message.get("content")
     if content is None or isinstance(content, str):
-        return content or ""
+        return rejoin(content or "", message.get(PARTS), n)
     if not isinstance(content, list):
-        raise InvalidRequestError(f"{where}['content'] must be a string, a list of parts or None.")
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise InvalidRequestError(
-                f"{where} has a part of type {kind!r}. Only {{'type': 'text', 'text': ...}} parts "
-                "are supported."
-            )
-    return "\n".join(part["text"] for part in content)
+        raise InvalidRequestError(
+            f"messages[{n}]['content'] must be a string, a list of parts or None."
+        )
+    return join(content, n)
 
 
 def _tool_call(call: object, where: str) -> dict[str, Any]:

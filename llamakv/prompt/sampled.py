@@ -5,6 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 
+from llamakv.cache.spans import FIRST_CELL
 from llamakv.prompt.tokenizer import Tokenizer
 
 _SURELY_THE_REPLY = 8
@@ -55,7 +56,8 @@ def respell(tokenizer: Tokenizer, tokens: list[int], ids: list[int]) -> list[int
         (b"".join(pieces), [0, *accumulate(map(len, pieces))])
         # A marker must not match the text that spells it.
         for pieces in (
-            [b"\xff%d\xff" % t if t in markers else piece(t) for t in run] for run in (tokens, ids)
+            [b"\xff%d\xff" % t if t in markers or t >= FIRST_CELL else piece(t) for t in run]
+            for run in (tokens, ids)
         )
     )
     count = (

@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError
 from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.prompt.builder import Prompt
+from llamakv.prompt.media.items import checking
 from llamakv.reply_format import ReplyFormat
 from llamakv.stats import RequestStats
 from llamakv.worker.commands import Call, Chat, Command, Reset
@@ -20,6 +22,11 @@ from llamakv.worker.session import Session
 _MAX_CONTROL = 1024
 # Background requests only save time, so one too many is dropped.
 _MAX_BACKGROUND = 256
+_MEDIA_THREADS = 4
+
+
+class _Stop(Exception):
+    """Unwinds a prompt that has come to its media."""
 
 
 class Intake:
@@ -34,6 +41,9 @@ class Intake:
         self._compiling = Lane("llamakv-grammars")
         self._resets_compiling = 0
         self._aside = Lane("llamakv-tokenizer")
+        self._media = Lane("llamakv-media", _MEDIA_THREADS)
+        self._overtaken: dict[Request, bool] = {}
+        """The requests whose media are being read, and whether a reset has passed them."""
         self._refusal: Callable[[], LlamaKVError] | None = None
 
     def submit(self, request: Request, build: Callable[[], Prompt]) -> None:
@@ -67,6 +77,8 @@ class Intake:
         def pass_on() -> None:
             if isinstance(command, Reset):
                 self._session.prompts.replies.forget(command.scope)
+                with self._lock:
+                    self._overtaken |= {r: True for r in self._overtaken if command.covers(r)}
             self._send(command)
 
         def after_compiling() -> None:
@@ -78,6 +90,8 @@ class Intake:
             self._check_open()
             if len(self._control) >= _MAX_CONTROL:
                 raise BusyError(f"{_MAX_CONTROL} resets and calls are waiting. Await those first.")
+            if isinstance(command, Reset):
+                command.done.add_done_callback(lambda _: self._session.forget_media(command.scope))
             self._control.add(command.done)
             command.done.add_done_callback(self._control.discard)
             if isinstance(command, Call):
@@ -104,6 +118,7 @@ class Intake:
             self._refusal = refusal
         self._compiling.close()
         self._in_order.close()
+        self._media.close()
         for request in list(self._requests):
             request.feed.fail(refusal())
         for done in list(self._control):
@@ -143,17 +158,27 @@ class Intake:
     def _prepare(
         self, request: Request, build: Callable[[], Prompt], grammars: Grammars | None
     ) -> None:
-        loaded = self._session.loaded
+        loaded, is_aside = self._session.loaded, request in self._overtaken
+
+        def check() -> None:
+            self._check_open()
+            if request.unwanted or not is_aside:
+                raise _Stop
+
         try:
             self._check_open()
             if request.unwanted:
                 request.finish("cancelled")
                 return
-            prompt, vocabulary = build(), loaded.model.vocabulary
+            request.batch_key, request.adapter = self._session.adapters.choose(
+                request.settings.adapter
+            )
+            with checking(check):
+                prompt, vocabulary = build(), loaded.model.vocabulary
             settings = request.settings
             context = self._session.prompts.context(settings)
             room = context - len(prompt.tokens)
-            if settings.overflow is not None:
+            if settings.overflow is not None and not prompt.spans:
                 room = settings.max_tokens or loaded.limit
             if prompt.section == "text" and settings.constrained and request.samples:
                 raise InvalidRequestError("A constraint cannot begin in mid-reply. Ask anew.")
@@ -170,12 +195,33 @@ class Intake:
                 grammars=grammars or self._grammars(request),
             )
             request.prepare(prompt, generation, context)
+        except _Stop:
+            if is_aside:
+                request.finish("cancelled")
+            else:
+                with self._lock:
+                    self._overtaken[request] = False
+                    self._media.put(lambda: self._prepare_aside(request, build, grammars))
+            return
         except Exception as error:
             request.feed.fail(error)
             return
-        self._send(Chat(request))
+        with self._lock:
+            if self._overtaken.get(request):  # It came before the reset, so it must keep nothing.
+                request.settings = replace(request.settings, cache=False)
+                request.prompt = replace(prompt, remember=None)
+            self._send(Chat(request))
         self._session.stepper.interrupt_for(request)
         request.feed.accept()
+
+    def _prepare_aside(
+        self, request: Request, build: Callable[[], Prompt], grammars: Grammars | None
+    ) -> None:
+        """Media can take seconds to read, so such a prompt starts over, out of the others' way."""
+        self._prepare(request, build, grammars)
+        with self._lock:
+            if self._overtaken.pop(request):
+                self._session.forget_media(request.settings.cache_salt)
 
 
 def _fail(done: Future[Any], error: LlamaKVError) -> None:

@@ -73,7 +73,7 @@ def load(
     extra_bytes: Callable[[Path], int] = lambda path: 0,
 ) -> Loaded:
     """`extra_bytes` gets the model's file, and says how much will be loaded beside it."""
-    path = resolve(name, monitor)
+    path = resolve(name, monitor, projector=config.projector is None)
     shape = read_shape(path)
     plan = plan_for(shape, config, extra_bytes(path))
     if config.n_gpu_layers not in (None, 0, -1) and plan.n_gpu_layers == 0:

@@ -6,6 +6,7 @@ no index to build.
 
 from weakref import WeakKeyDictionary
 
+from llamakv.cache.spans import FIRST_CELL
 from llamakv.cache.tree import PrefixTree
 from llamakv.worker.request import Request
 
@@ -23,7 +24,7 @@ class Lookup:
 
     def guess(self, tokens: list[int], count: int) -> tuple[int, list[int]]:
         """The length of the best match for the last tokens, and up to `count` that followed it."""
-        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        self._text += _spell(tokens[len(self._text) :])
         text, matched, following = self._text, 0, ""
         for source, end in ((text, len(text) - 1), (self._earlier, len(self._earlier))):
             for length in MATCH_LENGTHS:
@@ -51,5 +52,13 @@ class EarlierReplies:
     def add(self, request: Request) -> None:
         if request.tree is not None and request.tree.keeps:
             lead_in = max(0, request.prompt_length - MATCH_LENGTHS[1])
-            reply = "".join(map(chr, request.tokens[lead_in:])) + _END
+            reply = _spell(request.tokens[lead_in:]) + _END
             self._texts[request.tree] = (self.of(request) + reply)[-_REMEMBERED_TOKENS:]
+
+
+def _spell(tokens: list[int]) -> str:
+    """A draft ends before a cell of media."""
+    try:
+        return "".join(map(chr, tokens))
+    except (ValueError, OverflowError):
+        return "".join(chr(token) if token < FIRST_CELL else _END for token in tokens)

@@ -3,15 +3,17 @@
 import sys
 import time
 from bisect import bisect_left
-from collections.abc import Hashable
 from dataclasses import replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Self
 
+from llamakv.cache.spans import FIRST_CELL, whole
 from llamakv.cache.tree import PrefixTree, Sequence
 from llamakv.events import Reasoning
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.chat import Mark
+from llamakv.prompt.media.items import Span
 from llamakv.prompt.window import Window
 from llamakv.results import CacheReport, FinishReason, Result, Timings, Usage
 from llamakv.stats import RequestState, RequestStats
@@ -19,6 +21,8 @@ from llamakv.worker.accounts import Account
 from llamakv.worker.feed import Feed
 
 if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
+    from llamakv.native.adapters import Blend
+    from llamakv.native.rows import Rows
     from llamakv.worker.generation import Generation
     from llamakv.worker.tiering.link import Link
 
@@ -45,8 +49,12 @@ class Request:
         """It runs only while no other request can."""
         self.superseded = False
         """Ends it like a cancel, but lets a step that is under way finish."""
-        self.batch_key: Hashable = None
-        """Requests share a step only if they need the same context-wide settings."""
+        self.batch_key: Blend = ()
+        """Its adapters. They hold for a whole step, so only requests with the same share one."""
+        self.adapter = b""
+        """A digest of their content and scales."""
+        self.spans: list[Span] = []
+        self.encoded: tuple[Span, Rows] | None = None
         self.tokens: list[int] = []
         """The prompt, then everything sampled, less what has been dropped."""
         self.prompt_length = 0
@@ -70,6 +78,8 @@ class Request:
         """A saved file to restore from, ahead of the tiers."""
         self.last_step = 0
         """When it was last in a step, or began to run."""
+        self.last_turn = 0
+        """When a step was last open to it."""
         self.chat = chat
         self.prompt: Prompt | None = None
         self.account = Account()
@@ -86,6 +96,7 @@ class Request:
         self.generation, self.context, self.window = generation, context, prompt.window
         self.tokens, self.prompt_length = list(prompt.tokens), len(prompt.tokens)
         self.prompt = prompt
+        self.spans = [span for span in prompt.spans if span.end <= len(prompt.tokens)]
         if prompt.stops is not None and self.settings.cache:
             self.stops = {stop for stop in prompt.stops if 0 < stop < len(prompt.tokens)}
 
@@ -116,6 +127,17 @@ class Request:
         pending = self.pending
         own = pending <= min(MOST_UNREAD, len(self.tokens) - self.prompt_length)
         return self.samples and (pending == 1 or own)
+
+    @property
+    def span(self) -> Span | None:
+        """The span of media that its next token is in."""
+        computed = self.computed
+        return next((span for span in self.spans if span.start <= computed < span.end), None)
+
+    @property
+    def must_encode(self) -> bool:
+        span = self.span
+        return span is not None and (self.encoded is None or self.encoded[0] is not span)
 
     @property
     def reusable(self) -> list[int]:
@@ -160,15 +182,14 @@ class Request:
     def until_stop(self) -> int:
         """How many tokens the next step may take."""
         computed = self.computed
-        return (
-            min(len(self.tokens), self.context, *(s for s in self.stops if s > computed)) - computed
-        )
+        stops = [*self.stops, *(edge for span in self.spans for edge in (span.start, span.end))]
+        return min(len(self.tokens), self.context, *(s for s in stops if s > computed)) - computed
 
     def stop_near(self, position: int) -> int | None:
         """Have a checkpoint taken at `position`, or just before, because prompts part there."""
         if self.prompt is None or self.prompt.stops is None:
             return None
-        position = min(position, self.prompt_length - 1)
+        position = whole(self.tokens, min(position, self.prompt_length - 1))
         planned = max((s for s in self.stops if self.computed < s <= position), default=None)
         if position - (planned or self.computed) < _CHECKPOINT_GAP:
             return planned
@@ -180,7 +201,7 @@ class Request:
         assert self.tree is not None
         self._started_at = self._started_at or time.perf_counter()
         for length, other in self.tree.matches(self.tokens):
-            if other is not self.sequence:
+            if length > self.computed:  # Or it could be the request's own checkpoint.
                 self.note_match(length, other.tokens[length : length + _EXCERPT])
                 break
 
@@ -262,8 +283,9 @@ class Request:
         if not self.settings.explain_cache or self.prompt is None:
             return report
         ours = self.prompt.tokens[length : length + _EXCERPT]
-        prompt_text, cached_text = (
-            b"".join(map(self.generation.vocabulary.piece, tokens)).decode(errors="replace")
-            for tokens in (ours, theirs)
-        )
-        return replace(report, prompt_text=prompt_text, cached_text=cached_text)
+        return replace(report, prompt_text=self._spell(ours), cached_text=self._spell(theirs))
+
+    def _spell(self, tokens: list[int]) -> str:
+        piece, runs = self.generation.vocabulary.piece, groupby(tokens, FIRST_CELL.__le__)
+        pieces = (b"[media]" if media else b"".join(map(piece, run)) for media, run in runs)
+        return b"".join(pieces).decode(errors="replace")

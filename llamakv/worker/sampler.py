@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from llamakv.cache.spans import FIRST_CELL
 from llamakv.errors import InvalidRequestError, WorkerError
 from llamakv.native.sampling import NO_WINNER, Chain, Logits, fastest_draw
 from llamakv.options import Settings
@@ -63,10 +64,10 @@ class Sampler:
             counts.clear()
             self._counted, self._tokens = range(0), tokens
         start = max(0, len(tokens) - settings.penalty_last_n) if settings.penalty_last_n > 0 else 0
-        counts.update(tokens[max(start, self._counted.stop) :])
+        counts.update(t for t in tokens[max(start, self._counted.stop) :] if t < FIRST_CELL)
         for token in tokens[self._counted.start : min(start, self._counted.stop)]:
             counts[token] -= 1
-            if not counts[token]:
+            if counts[token] <= 0:
                 del counts[token]
         self._counted = range(start, len(tokens))
         ids = np.fromiter(counts, np.intp, len(counts))
@@ -78,7 +79,10 @@ class Sampler:
     def _process(self, logits: Logits, tokens: list[int]) -> Logits:
         assert self._settings.logits_processor is not None
         # The user's code gets a copy: `logits` points into memory that llama.cpp will free.
-        given = self._settings.logits_processor(np.array(tokens, np.intc), logits.copy())
+        ids = np.array(tokens, np.int64)
+        given = self._settings.logits_processor(
+            ids[ids < FIRST_CELL].astype(np.intc), logits.copy()
+        )
         result = np.array(given, np.float32, order="C")
         if result.shape != logits.shape:
             raise InvalidRequestError(

@@ -15,6 +15,7 @@ from llamakv.worker.errands import Errands, Steps
 from llamakv.worker.request import Request
 from llamakv.worker.step import Piece, PromptBudget
 from llamakv.worker.tiering.tiers import Tiers
+from llamakv.worker.turns import Turns, follows
 
 # A prompt counts as this much shorter for every step that passes it over.
 _AGEING = 0.9
@@ -31,11 +32,14 @@ class Scheduler:
         drop: Callable[[Request], Steps[FinishReason | None]],
         parallel: int,
         n_batch: int,
+        encode: Callable[[Request], Steps[None]] | None = None,
     ) -> None:
+        self._encode = encode
         self.pool = pool
         self._tiers, self._errands, self._drop = tiers, errands, drop
         self.budget = PromptBudget()
         self.totals = Totals()
+        self._turns = Turns()
         self.waiting: list[Request | Reset] = []
         self.running: list[Request] = []
         self.paused: list[Request] = []
@@ -127,7 +131,7 @@ class Scheduler:
                     or len(tokens) != len(sequence.tokens) + 1
                     or len(tokens) > request.context
                     or not request.samples
-                    or request.batch_key is not None
+                    or request.batch_key != self.running[0].batch_key
                     or (request.settings.priority < 0) != (self.running[0].settings.priority < 0)
                     or request.cancelled
                     or request.feed.should_pause()
@@ -141,7 +145,7 @@ class Scheduler:
         assert request.sequence is not None
         self.running.remove(request)
         self._errands.end(request)
-        sequence, request.sequence = request.sequence, None
+        sequence, request.sequence, request.encoded = request.sequence, None, None
         self.pool.release(sequence, lasting=not request.background)
 
     def _put_background_last(self) -> None:
@@ -162,9 +166,9 @@ class Scheduler:
                 return
             salt, private = settings.cache_salt, request.window.private if request.window else b""
             tree = request.tree or (
-                self.pool.tree(salt, private)
+                self.pool.tree(salt, private, request.adapter)
                 if settings.cache
-                else PrefixTree(keeps=False, private=private)
+                else PrefixTree(keeps=False, private=private, adapter=request.adapter)
             )
             while self.running and not self._fits(request, tree):
                 if not self._give_way_to(request):
@@ -172,6 +176,7 @@ class Scheduler:
             self.waiting.remove(request)
             self.running.append(request)
             request.tree, request.last_step = tree, self._steps - 1
+            request.last_turn = request.last_step
             request.note_lookup()
             request.sequence = self.pool.acquire(tree, request.reusable)
             request.note_computed(request.computed, 0)
@@ -242,6 +247,9 @@ class Scheduler:
         while due := [r for r in self.running if r.must_drop and r not in self._errands]:
             self._errands.update({request: self._drop(request) for request in due})
             self._run_errands()
+        while self._encode and (due := [r for r in self._free() if r.must_encode]):
+            self._errands.update({request: self._encode(request) for request in due})
+            self._run_errands()
         for request in [r for r in self.running if not r.pending and r not in self._errands]:
             self.finish(request, "stop")
 
@@ -249,14 +257,24 @@ class Scheduler:
         for request, outcome in self._errands.advance():
             self.finish(request, outcome)
 
+    def _free(self) -> list[Request]:
+        """The running requests that wait for no errand, and for nobody else's media."""
+        free = (request for request in self.running if request not in self._errands)
+        return [r for r in free if not (r.spans and follows(r, self.running, self.pool.memory))]
+
     def _choose(self) -> list[Piece]:
         """Generating requests first, then prompts: the highest priority, then the shortest."""
-        if not (ready := [r for r in self.running if r not in self._errands]):
+        if not (ready := [r for r in self._free() if not r.must_encode]):
             return []
         if self._steps % _YIELDING_TURN:
             ready = [r for r in ready if r.settings.priority >= 0] or ready
-        key = min(ready, key=lambda r: r.last_step).batch_key
-        group = [request for request in ready if request.batch_key == key]
+        group = self._turns.group(ready, self._steps)
+        if group[0].span is not None:
+            request = min(group, key=self._rank)
+            assert request.span is not None
+            most = self.budget.shared() if len(ready) > len(group) else self.budget.lone()
+            most = min(most, self._n_batch) if request.span.causal else self._n_batch
+            return [_piece(request, min(request.until_stop, most))]
         pieces, prompts, room = [], [], self._n_batch - sum(r.generates for r in group)
         for request in group:
             if request.generates:
@@ -267,7 +285,11 @@ class Scheduler:
         prompts.sort(key=self._rank)
         budget = self.budget.shared()
         for request in prompts:
-            count = min(request.until_stop, room, budget if pieces else self.budget.lone())
+            count = min(
+                request.until_stop,
+                room,
+                budget if pieces or len(ready) > len(group) else self.budget.lone(),
+            )
             if self._is_being_computed(request, pieces):
                 request.last_step = self._steps
             elif count > 0:

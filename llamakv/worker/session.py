@@ -9,16 +9,22 @@ from dataclasses import asdict, replace
 
 from llamakv.cache.pool import Pool
 from llamakv.config import EngineConfig
+from llamakv.models.companions import check_companions, companion_bytes, find_projector
 from llamakv.native.side import Side
+from llamakv.options import Scope
 from llamakv.output.compiler import Compiler
 from llamakv.progress import LoadMonitor
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.prompt.template import ChatTemplate
 from llamakv.stats import RequestStats, Stats, TierStats
+from llamakv.worker.adapters import Adapters
 from llamakv.worker.draft_model import DraftModel
 from llamakv.worker.dropping.dropper import Dropper
 from llamakv.worker.errands import Errands
 from llamakv.worker.loading import Loaded, load
+from llamakv.worker.media.encoder import Encoder
+from llamakv.worker.media.reader import MediaReader
+from llamakv.worker.media.senses import Senses, load_senses
 from llamakv.worker.scheduler import Scheduler
 from llamakv.worker.speculation import Speculation
 from llamakv.worker.stepper import Stepper
@@ -44,10 +50,21 @@ class Session:
     ) -> None:
         if config.chat_template is not None:
             ChatTemplate(config.chat_template)  # Refuse a bad one before any download.
+        check_companions(config)
         self.stores = Stores(config, cleanup)
-        self.loaded = loaded = load(name, config, monitor)
+        self.loaded = loaded = load(
+            name, config, monitor, functools.partial(companion_bytes, config)
+        )
         cleanup.callback(loaded.close)
         model, context, sizes = loaded.model, loaded.context, loaded.context.sizes
+        self.adapters = Adapters(model, config.adapters, monitor)
+        self.adapters.choose(config.defaults.get("adapter"))
+        projector = find_projector(model.files[0], config)
+        senses = load_senses(projector, model, config, sizes.n_threads, cleanup)
+        self.media = MediaReader(senses, config, sizes.n_batch)
+        self.encoder = None
+        if isinstance(senses, Senses):
+            self.encoder = cleanup.enter_context(contextlib.closing(Encoder(senses, wake)))
         self.defaults = {**loaded.sampling_defaults(), **config.defaults}
         template = config.chat_template or model.metadata("tokenizer.chat_template")
         self.prompts = PromptBuilder(
@@ -56,6 +73,7 @@ class Session:
             loaded.limit,
             loaded.overflow_advice(),
             checkpoints=not context.memory.can_roll_back,
+            media=self.media,
             reply_format=config.reply_format,
         )
         encode = functools.partial(self.prompts.tokenizer.encode_plain, leading_space=False)
@@ -68,7 +86,13 @@ class Session:
         dropper = Dropper(pool, states, side, loaded.limit, wake)
         cleanup.callback(errands.end_all)
         self.scheduler = Scheduler(
-            pool, self.tiers, errands, dropper.drop, loaded.parallel, sizes.n_batch
+            pool,
+            self.tiers,
+            errands,
+            dropper.drop,
+            loaded.parallel,
+            sizes.n_batch,
+            self.encoder.encode if self.encoder else None,
         )
         self.scheduler.budget.seed(loaded.pace)
         self.draft_model = self.speculation = None
@@ -84,6 +108,12 @@ class Session:
         elif config.draft_model:
             _logger.warning("draft_model is not used: this model cannot take a wrong draft back.")
         self.stepper = Stepper(context, self.scheduler, self.speculation)
+
+    def forget_media(self, scope: Scope) -> None:
+        """May be called from any thread."""
+        self.media.layouts.forget(scope)
+        if self.encoder is not None:
+            self.encoder.recent.forget(scope)
 
     def tidy(self) -> None:
         """For idle time."""
@@ -115,6 +145,7 @@ class Session:
             prompt_tokens=totals.prompt_tokens,
             cached_tokens=totals.cached_tokens,
             completion_tokens=totals.completion_tokens,
+            encoded_spans=self.encoder.count if self.encoder else 0,
             tiers={
                 name: TierStats(
                     hits=totals.hits[name], tokens_saved=totals.saved[name], bytes=size, faults=bad
@@ -128,5 +159,5 @@ class Session:
 def _load_draft(name: str, config: EngineConfig, target: Loaded, monitor: LoadMonitor) -> Loaded:
     sizes = target.context.sizes
     options = {option: getattr(config, option) for option in _DRAFT_OPTIONS}
-    small = EngineConfig(n_ctx=sizes.n_ctx, n_seq_max=sizes.n_seq_max, **options)
+    small = EngineConfig(n_ctx=sizes.n_ctx, n_seq_max=sizes.n_seq_max, projector=False, **options)
     return load(name, small, replace(monitor, model=name))

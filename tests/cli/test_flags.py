@@ -23,6 +23,21 @@ def test_no_flags_leave_every_default_but_the_disk_cache_to_the_engine(tmp_path)
     assert config("") == EngineConfig(cache_dir=tmp_path / "default-cache")
 
 
+def test_media_and_adapters_have_flags():
+    given = config(
+        """--projector none --media-dirs a,b --media-hosts x.org:81 --adapter sql
+        --adapters '{"sql": "s.gguf", "t": ["t.gguf", 0.5]}'"""
+    )
+    assert (given.projector, given.media_hosts) == (False, ("x.org:81",))
+    assert [folder.name for folder in given.media_dirs] == ["a", "b"]
+    assert [(p.name, scale) for p, scale in given.adapters.values()] == [
+        ("s.gguf", 1),
+        ("t.gguf", 0.5),
+    ]
+    assert given.defaults == {"adapter": "sql"}
+    assert config("""--adapter '{"sql": 2}'""").defaults == {"adapter": {"sql": 2}}
+
+
 def test_every_kind_of_value_reaches_its_option():
     assert config(
         """--n-gpu-layers -1 --no-use-mmap --tensor-split 3,1 --rope-scaling-type none

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from llamakv import EngineConfig
 from llamakv.models import resolve
+from llamakv.models.companions import find_projector
 from llamakv.progress import LoadCancelled, LoadMonitor
 from tests.models.checkpoints import update_json, write_checkpoint
 from tests.models.resolving import assert_complete, get, refused, split
@@ -23,7 +25,7 @@ def test_a_split_model_is_fetched_once_silently_with_summed_progress(hub, tiny, 
     hub.publish("o/r", shards | {"m-Q8_0.gguf": b"other", "mmproj-F16.gguf": b"other"})
     handler, events = signal.getsignal(signal.SIGINT), []
 
-    path = get("o/r", events.append)
+    path = get("o/r", events.append, projector=False)
 
     assert path.name == "m-Q4_K_M-00001-of-00002.gguf"
     assert hub.downloads == list(shards)
@@ -31,8 +33,11 @@ def test_a_split_model_is_fetched_once_silently_with_summed_progress(hub, tiny, 
     assert capfd.readouterr() == ("", "")
     assert signal.getsignal(signal.SIGINT) is handler
     hub.requests.clear()
-    assert get("o/r") == path
+    assert get("o/r", projector=False) == path
     assert not hub.requests
+    assert get("o/r") == path
+    assert hub.downloads[-1] == "mmproj-F16.gguf"
+    assert find_projector(path, EngineConfig()) == path.with_name("mmproj-F16.gguf")
 
 
 def test_a_name_stays_on_its_commit_until_it_is_refreshed(hub, published, tiny):

@@ -172,7 +172,8 @@ def test_one_tenants_reset_neither_waits_for_another_nor_holds_it_back():
 
 def test_batch_keys_take_turns_and_never_share_a_step():
     rig = Rig()
-    a, b = rig.add([0], 3), rig.add([1], 3)
+    a, b = rig.add([0], 6), rig.add([1], 6)
     b.batch_key = "other"
     rig.drain()
-    assert [list(step) for step in rig.context.steps] in ([[a], [b]] * 3, [[b], [a]] * 3)
+    steps = [list(step) for step in rig.context.steps]
+    assert steps == [[a]] * 3 + [[b]] * 4 + [[a]] * 3 + [[b]] * 2

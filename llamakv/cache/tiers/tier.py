@@ -47,8 +47,8 @@ class _Rest:
 class Tier:
     """No method raises, except `erase`. Any thread may call them.
 
-    `model` is a digest of all that shapes KV, besides the salt and the tokens. A tier that is not
-    `sealed` never leaves the process. One that is not `salted` belongs to a single owner.
+    `model` is a digest of all that shapes KV, besides the salt, the variant and the tokens. A tier
+    that is not `sealed` never leaves the process. One that is not `salted` has a single owner.
     """
 
     def __init__(
@@ -70,8 +70,8 @@ class Tier:
         self._sealed, self._salted = sealed, salted
         self._warned: dict[str, object] = {}
 
-    def keys(self, salt: str | None, tokens: list[int], private: bytes = b"") -> Keys:
-        return Keys(self._model + private, salt if self._salted else None, tokens)
+    def keys(self, salt: str | None, tokens: list[int], variant: bytes = b"") -> Keys:
+        return Keys(self._model + variant, salt if self._salted else None, tokens)
 
     def find(self, keys: Keys, position: int) -> Found:
         """What the store has for a sequence that holds the first `position` tokens."""

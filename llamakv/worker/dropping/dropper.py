@@ -25,6 +25,7 @@ from llamakv.errors import ContextOverflowError, InvalidRequestError
 from llamakv.native import cells, rope
 from llamakv.native.side import Side
 from llamakv.native.state import States
+from llamakv.prompt.builder import NO_DROPS
 from llamakv.results import FinishReason
 from llamakv.view import Policy, View
 from llamakv.worker.commands import Call
@@ -55,6 +56,8 @@ class Dropper:
     def drop(self, request: Request) -> Steps[FinishReason | None]:
         policy, compacts = request.settings.overflow, len(request.tokens) <= request.context
         assert policy is not None
+        if request.spans:
+            raise InvalidRequestError(f"{NO_DROPS}. Remove the media from the messages first.")
         window, cuts = request.current_window(), self._cuts(request.computed)
         needs, gone = queue.SimpleQueue[Call](), threading.Event()
 
@@ -71,7 +74,9 @@ class Dropper:
             return state
 
         most = len(window.tokens) if compacts else request.context
-        view = RequestView(window, request.marks(), most, cuts, fetch, self._side)
+        view = RequestView(
+            window, request.marks(), most, cuts, fetch, self._side, request.batch_key
+        )
         job = Call(lambda: self._edit(policy, view, cuts, fetch, fetched))
         job.done.add_done_callback(lambda _: self._wake())
         threading.Thread(target=job.run, name="llamakv-policy", daemon=True).start()
@@ -157,8 +162,8 @@ class Dropper:
             if not (needed and tree.keeps):
                 pool.drop_idle(tree)
             salt = request.settings.cache_salt
-            fresh = PrefixTree(keeps=False, salt=salt, private=private)
-            request.tree = pool.tree(salt, private) if tree.keeps else fresh
+            fresh = PrefixTree(keeps=False, salt=salt, private=private, adapter=tree.adapter)
+            request.tree = pool.tree(salt, private, tree.adapter) if tree.keeps else fresh
         assert request.tree is not None
         request.sequence = sequence = pool.acquire(request.tree, request.reusable)
         if edit.states and self._states is not None and pool.make_room(edit.computed):

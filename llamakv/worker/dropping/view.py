@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from llamakv.errors import InvalidRequestError
 from llamakv.native import cells
+from llamakv.native.adapters import Blend
 from llamakv.native.attention import attention
 from llamakv.native.cells import Floats
 from llamakv.native.side import Side
@@ -54,12 +55,13 @@ class RequestView:
         cuts: list[int],
         fetch: Fetch,
         side: Side,
+        blend: Blend,
     ) -> None:
         self.tokens: NDArray[np.int64] = np.array(window.tokens, np.int64)
         self.tokens.flags.writeable = False
         self.computed, self.max_context = cuts[-1], max_context
         self._window, self._marks, self._cuts = window, marks, cuts
-        self._fetch, self._side = fetch, side
+        self._fetch, self._side, self._blend = fetch, side, blend
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -91,7 +93,8 @@ class RequestView:
         pieces = [(a, b) for a, b in pairwise(self._cuts) if a < start]
         try:
             states = [cells.select(self._fetch(a, b), earlier) for a, b in pieces]
-            return attention(self._side, states, start, self._window.tokens[start : self.computed])
+            tokens = self._window.tokens[start : self.computed]
+            return attention(self._side, states, start, tokens, self._blend)
         except ValueError as error:
             raise _unavailable("attention scores", str(error)) from error
 

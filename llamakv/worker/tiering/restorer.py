@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from llamakv.cache.memory import States
 from llamakv.cache.pool import Pool
+from llamakv.cache.spans import whole
 from llamakv.cache.tiers.keys import end_of, is_checkpoint
 from llamakv.cache.tiers.search import Part
 from llamakv.cache.tree import common_length
@@ -64,6 +65,7 @@ class Restorer:
                     link.tier.reading.forgive()
                 except _TooSlowError:
                     link.tier.fail(link.tier.reading, "it does not answer")
+                self._pool.trim(request.sequence)
 
     def _from(self, link: Link, request: Request) -> Steps[None]:
         tier = link.tier
@@ -71,7 +73,7 @@ class Restorer:
             yield from _until_done(link, link.erasure)
         assert request.tree is not None
         position = request.computed
-        keys = tier.keys(request.tree.salt, request.reusable, request.tree.private)
+        keys = tier.keys(request.tree.salt, request.reusable, request.tree.variant)
         found = yield from _result(link, link.read(lambda: tier.find(keys, position)))
         request.note_match(found.matched, [])
         if found.parts and not (link.in_process or link is request.source):
@@ -104,9 +106,15 @@ class Restorer:
             return True
         chunks = [part.chunk for part, _ in parts]
         alone = sum(other.in_use for other in self._pool.sequences.values()) == 1
-        if not self._pool.make_room(max(map(end_of, chunks)) - chunks[0].start, pinned=alone):
+        first = chunks[0].start
+        if whole(request.tokens, start) > whole(request.tokens, first):
+            first = whole(request.tokens, first)  # A span's last chunk may hold all of its cells.
+        if not self._pool.make_room(max(map(end_of, chunks)) - first, pinned=alone):
             return False
         memory, chunk = self._pool.memory, chunks[0]
+        for span in request.spans:
+            if start < span.end and span.start < end:
+                memory.fold(sequence.id, span.start, span.end, span.positions, min(end, span.end))
         try:
             for part, state in parts:
                 chunk = part.chunk
@@ -116,6 +124,7 @@ class Restorer:
         except ValueError as error:
             if memory.can_roll_back:
                 memory.truncate(sequence.id, start)
+                self._pool.trim(sequence)
             else:
                 self._pool.truncate(sequence, 0)
             link.write(functools.partial(link.tier.discard, chunk, str(error)))

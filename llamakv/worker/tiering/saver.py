@@ -52,7 +52,7 @@ class Saver:
                     self._end(job)
         if len(self.jobs) == _MOST_JOBS:
             self._end(self.jobs[0])
-        extension = Extension(tier, tier.keys(tree.salt, tokens, tree.private))
+        extension = Extension(tier, tier.keys(tree.salt, tokens, tree.variant))
         self.jobs.append(_Job(tree, tokens, extension, touch, done=done))
 
     def advance(self) -> bool:

@@ -1,0 +1,101 @@
+"""Files that go with a model: find its projector, and check projectors and adapters.
+
+llama.cpp asserts on the types of their keys, so they are checked before it sees them.
+"""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from llamakv.config import EngineConfig
+from llamakv.errors import ModelError
+from llamakv.models.check import read_whole
+from llamakv.models.choice import choose_projector, is_quant
+from llamakv.models.sources import list_folder
+
+_CONVERT = "Convert it with llama.cpp's convert_lora_to_gguf.py"
+
+
+def check_companions(config: EngineConfig) -> None:
+    """The files that the options name, before any download."""
+    if config.projector:
+        check_projector(config.projector.expanduser())
+    for path, _ in config.adapters.values():
+        _check_adapter(path.expanduser())
+
+
+def companion_bytes(config: EngineConfig, model: Path) -> int:
+    """Their weights. A projector's working memory depends on the picture, and is not counted."""
+    paths = [find_projector(model, config), *(path for path, _ in config.adapters.values())]
+    return sum(path.expanduser().stat().st_size for path in paths if path is not None)
+
+
+def find_projector(model: Path, config: EngineConfig) -> Path | None:
+    if config.projector is None:
+        with contextlib.suppress(OSError):
+            return _projector_beside(model.absolute())
+    return config.projector.expanduser() if config.projector else None
+
+
+def _projector_beside(model: Path) -> Path | None:
+    """In the model's folder, or above it if that holds only the shards of one quant."""
+    folders = [model.parent, model.parent.parent]
+    for folder in folders[: 1 + is_quant(model.parent.name)]:
+        if name := choose_projector(list_folder(folder), model.relative_to(folder).as_posix()):
+            return folder / name
+    return None
+
+
+def check_projector(path: Path) -> str:
+    """Returns the type of its vision part, if it has one."""
+    values = _values(path)
+    if values.get("general.architecture") != "clip":
+        raise ModelError(f"{path} is not a projector. Name the model's mmproj file.", "resolve")
+    return str(values.get("clip.projector_type") or values.get("clip.vision.projector_type", ""))
+
+
+def _check_adapter(path: Path) -> None:
+    from gguf import GGUFReader, GGUFValueType
+
+    if path.is_dir() or path.suffix == ".safetensors":
+        raise ModelError(f"The adapter {path} is not a GGUF file. {_CONVERT}.", "resolve")
+    values = _values(path)
+    if values.get("general.type") != "adapter" or values.get("adapter.type") != "lora":
+        raise ModelError(f"{path} is not a LoRA adapter. Name one.", "resolve")
+    if "adapter.alora.invocation_tokens" in values:
+        raise ModelError(
+            f"{path} is an activated LoRA, which starts partway through a prompt. "
+            "That is not supported: use a plain LoRA.",
+            "resolve",
+        )
+    try:
+        reader = GGUFReader(path)
+    except (ValueError, KeyError, IndexError) as error:
+        raise ModelError(
+            f"The adapter {path} is damaged: {error}. {_CONVERT}.", "resolve"
+        ) from None
+    alpha = reader.fields.get("adapter.lora.alpha")
+    shapes = {tensor.name: [*tensor.shape.tolist(), 1, 1] for tensor in reader.tensors}
+    pairs = [(n, a, shapes.get(f"{n[:-1]}b", a)) for n, a in shapes.items() if n.endswith("lora_a")]
+    if (
+        not isinstance(values.get("general.architecture"), str)
+        or (alpha is not None and alpha.types != [GGUFValueType.FLOAT32])
+        or not pairs
+        or not all(_fits(*pair) for pair in pairs)
+    ):
+        raise ModelError(f"The adapter {path} is malformed. {_CONVERT}.", "resolve")
+
+
+def _fits(name: str, a: list[int], b: list[int]) -> bool:
+    """What llama.cpp leaves unchecked until it builds a graph, where it aborts."""
+    rank = a[0] if name.startswith("token_embd") else a[1]
+    return 0 < rank == b[0] and a[2:4] == b[2:4] and (a[2:4] == [1, 1] or "_exps" in name)
+
+
+def _values(path: Path) -> dict[str, Any]:
+    try:
+        return read_whole(path).values
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read {path}: {error}. Check its permissions.", "resolve"
+        ) from None

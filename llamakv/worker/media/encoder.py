@@ -1,0 +1,75 @@
+"""Run the projector on the span that a request has reached, while the worker serves the others."""
+
+from collections.abc import Callable
+
+from llamakv.errors import WorkerError
+from llamakv.native.media import Shape
+from llamakv.native.rows import Rows
+from llamakv.prompt.media.items import Span, checking
+from llamakv.worker.commands import Call
+from llamakv.worker.errands import Steps
+from llamakv.worker.lane import Lane
+from llamakv.worker.media.recent import Recent
+from llamakv.worker.media.senses import Senses
+from llamakv.worker.request import Request
+
+_REMEMBERED_BYTES = 128 << 20
+
+
+class _Unwanted(Exception):
+    pass
+
+
+class Encoder:
+    """`recent` serves a picture that comes after other text than before, so that its KV differs."""
+
+    def __init__(self, senses: Senses, wake: Callable[[], None]) -> None:
+        self.count = 0
+        self.recent = Recent[Rows](_REMEMBERED_BYTES, lambda rows: rows.values.nbytes)
+        self._senses, self._wake = senses, wake
+        self._lane = Lane("llamakv-encoder")
+        self._closed = False
+
+    def encode(self, request: Request) -> Steps[None]:
+        """An errand, which leaves the rows with the request."""
+        tree, span = request.tree, request.span
+        assert span is not None
+        assert tree is not None
+
+        def check() -> None:
+            if self._closed or request.unwanted:
+                raise _Unwanted
+
+        def rows() -> Rows:
+            with checking(check):
+                key = span.item.digest, span.index
+                return self.recent.get(tree.salt, key, lambda: self._run(span), lambda: tree.keeps)
+
+        job = Call(rows)
+        job.done.add_done_callback(lambda _: self._wake())
+        self._lane.put(job.run)
+        try:
+            while not job.done.done() or request.unwanted:
+                yield False
+        finally:
+            job.done.cancel()
+        try:
+            request.encoded = span, job.done.result()
+        except (ValueError, _Unwanted) as error:
+            raise WorkerError(f"{span.item.name} could not be encoded: {error}.") from error
+
+    def close(self) -> None:
+        """Waits for the span that is being encoded: mtmd cannot be interrupted."""
+        self._closed = True
+        self._lane.close()
+
+    def _run(self, span: Span) -> Rows:
+        """Pixels are prepared again here, or every queued request would hold its own as floats."""
+        item = span.item
+        chunks = item.chunks or self._senses.prepare(item.kind, item.data)
+        shapes = [(n, shape) for n, shape in enumerate(chunks.layout) if isinstance(shape, Shape)]
+        if [shape.cells for _, shape in shapes] != [b - a for a, b, _, _ in item.layout.spans]:
+            raise ValueError("it decoded differently the second time")
+        item.chunks = chunks if span.index + 1 < len(shapes) else None
+        self.count += 1
+        return self._senses.projector.encode(chunks, shapes[span.index][0])

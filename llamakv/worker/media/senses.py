@@ -1,0 +1,86 @@
+"""Load the model's projector, and give it an item's pixels or samples."""
+
+import contextlib
+import functools
+import logging
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamakv.config import EngineConfig
+from llamakv.errors import ContextOverflowError, ModelError
+from llamakv.models.companions import check_projector
+from llamakv.models.fingerprint import Fingerprint
+from llamakv.native.media import Chunks, Projector
+from llamakv.native.model import Model
+from llamakv.prompt.media.items import check
+from llamakv.prompt.media.parts import Kind
+from llamakv.worker.media import decoding
+
+_logger = logging.getLogger("llamakv")
+
+# mtmd shapes these projectors' cells by what came before in the prompt, which it is not shown.
+_NUMBER_IMAGES = ("minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0", "hunyuanvl")
+_ALIGNS_IMAGES = "deepseek4v"
+
+
+@dataclass(frozen=True, slots=True)
+class Senses:
+    """A loaded projector."""
+
+    projector: Projector
+    fingerprint: Fingerprint
+    numbers_images: bool
+    """Whether a picture's cells depend on how many came before."""
+
+    def prepare(self, kind: Kind, data: bytes, most: int = sys.maxsize) -> Chunks:
+        """Raises ValueError with the rest of a sentence about the part."""
+        projector, rate = self.projector, decoding.FRAMES_PER_SECOND
+        if kind == "image":
+            cut = functools.partial(projector.image, decoding.picture(data))
+        elif kind == "audio":
+            samples = decoding.sound(data, projector.sample_rate, check)
+            cut = functools.partial(projector.audio, *samples)
+        else:
+            frames = decoding.frames(data, check)
+            if (cells := projector.fewest_video_cells(frames, rate)) > most:
+                raise overflow(cells, most)
+            cut = functools.partial(projector.video, frames, rate)
+        try:
+            return cut()
+        except ValueError as error:
+            raise ValueError(f"was refused by the projector: {error}. Check both") from error
+
+
+def load_senses(
+    path: Path | None,
+    model: Model,
+    config: EngineConfig,
+    n_threads: int,
+    cleanup: contextlib.ExitStack,
+) -> Senses | str:
+    """Or why there are none. One that was only found must not keep text from working."""
+    if path is None:
+        if config.projector is False:
+            return "because its engine has projector=False. Leave that option out"
+        return "because no projector was found beside it. Pass its mmproj file as projector="
+    try:
+        kind, fingerprint = check_projector(path), Fingerprint([path])
+        with contextlib.ExitStack() as undo:
+            projector = undo.enter_context(contextlib.closing(Projector(path, model, n_threads)))
+            if kind == _ALIGNS_IMAGES or (projector.has_axes and model.window):
+                raise ModelError(f"llamakv cannot place the cells of {path}. Pass projector=False.")
+            cleanup.push(undo.pop_all())
+    except ModelError as error:
+        if config.projector is not None:
+            raise
+        _logger.warning("The model will take only text. %s", error)
+        return "because the projector beside it did not load. Pass the right one as projector="
+    return Senses(projector, fingerprint, kind in _NUMBER_IMAGES)
+
+
+def overflow(tokens: int, most: int) -> ContextOverflowError:
+    return ContextOverflowError(
+        f"The prompt's media take at least {tokens:,} tokens, but a request may hold {most:,}. "
+        "Send fewer, smaller or shorter ones, or raise n_ctx and max_context."
+    )
