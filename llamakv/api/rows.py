@@ -154,14 +154,13 @@ class Rows(Generic[Parsed]):
                 reply = error
             self._rows[self._count] = given, reply
             self._count, running = self._count + 1, running + 1
+            self._bell.ring()  # An async source may go on. After a refusal this would only spin.
 
     def _next(self) -> Any:
         inputs, reading = self._inputs, self._reading
         ended = reading is not None and reading.done()
         if self._taken:
-            given = self._taken.popleft()
-            self._bell.ring()
-            return given
+            return self._taken.popleft()
         try:
             if not isinstance(inputs, AsyncIterable):
                 return _NOTHING if inputs is None else next(inputs)

@@ -3,7 +3,7 @@ import itertools
 import anyio
 import pytest
 
-from llamakv import ContextOverflowError, Engine, InvalidRequestError, OutputError
+from llamakv import BusyError, ContextOverflowError, Engine, InvalidRequestError, OutputError, Rows
 from tests.engines import ENDLESS, held, until
 from tests.fakes import Rig
 
@@ -47,6 +47,23 @@ def test_a_full_queue_only_delays_rows(open_engine):
         other = engine.chat("a", max_tokens=300, **ENDLESS)
     assert [row.error for row in engine.map(["a", "b"], **SHORT)] == [None, None]
     assert other.result().finish_reason == "length"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("awaited", [False, True], ids=["a list", "an async source"])
+async def test_rows_wait_for_a_full_queue_without_spinning(awaited):
+    attempts = []
+
+    def ask(given):
+        attempts.append(given)
+        raise BusyError("The queue is full.")
+
+    async def source():
+        yield "a"
+
+    with anyio.move_on_after(0.3):
+        await anext(Rows(source() if awaited else ["a"], ask, 2, ordered=True))
+    assert 0 < len(attempts) < 20
 
 
 def test_rows_before_a_failing_source_are_not_lost(engine):

@@ -55,11 +55,13 @@ async def send(scene, dice):
 async def _check_prompt(scene, chat, reply, messages):
     """However a history came about, the model reads what a plain chat would give it."""
     prompt, engine = reply._run.steps[0].request.prompt, scene.engine
-    if prompt is not None and prompt.window is None and chat._frame is None:
-        plain = await engine.tokenize(messages, cache_salt="nobody")
+    if prompt is not None and chat._frame is None:
+        window, plain = prompt.window, await engine.tokenize(messages, cache_salt="nobody")
+        tokens = prompt.tokens if window is None else window.logical
         # Sampled ids bring back the outer whitespace of replies.
-        texts = ["".join((await engine.detokenize(t)).split()) for t in (prompt.tokens, plain)]
-        expect(texts[0] == texts[1], "The prompt spells the history", *texts)
+        ours, whole = ["".join((await engine.detokenize(t)).split()) for t in (tokens, plain)]
+        right = whole.endswith(ours) if window and window.base else whole == ours
+        expect(right, "The prompt spells the history", ours, whole)
 
 
 async def send_tools(scene, dice):

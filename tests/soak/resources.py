@@ -1,5 +1,6 @@
 """What the process holds, and whether that grows."""
 
+import ctypes
 import sys
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ class Held:
 
     @classmethod
     def now(cls):
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # glibc keeps freed pages in each thread's arena.
         process = psutil.Process()
         resident = process.memory_info().rss >> 20
         return cls(resident, sys.getallocatedblocks(), process.num_threads(), process.num_fds())

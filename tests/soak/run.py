@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from tests.soak.scene import N_CTX, Dice, Fault, Scene, expect
 
 WEIGHTS = calls.WEIGHTS | histories.WEIGHTS | clients.WEIGHTS | tiers.WEIGHTS
 _USERS, _ROUND, _SAMPLES = 8, 100, 8
+_MOST_THREADS = 100
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ async def _user(scene, plan, numbers):
                 error.add_note(f"{name} failed.")
                 raise
             scene.seen["busy"] += 1
+        threads = threading.enumerate()
+        expect(len(threads) < _MOST_THREADS, "Threads do not pile up", name, threads)
 
 
 @contextlib.asynccontextmanager
