@@ -154,18 +154,14 @@ class History(abc.ABC):
     def _truncate(self, turn: Turn, characters: int) -> None:
         with self._lock:
             turn.heard = min(characters, len(turn.run.feed.text()))
-            own, later = turn.run.feed.id, self._turn
-            if later is not None and later.begun is not None and own in later.begun.replies:
-                later.run.cancel()  # What continues it was not heard either.
-                self._settle()
-
-            def cut(entries: list[Entry]) -> list[Entry]:
-                fresh = iter(turn.added())
-                return [next(fresh, entry) if own in entry.replies else entry for entry in entries]
-
-            self._entries = cut(self._entries)
+            if (later := self._turn) is not None and later.begun is not None:
+                unheard = {turn.run.feed.id, *turn.truncated(self._entries)[1]}
+                if not unheard.isdisjoint(later.begun.replies):
+                    later.run.cancel()  # What continues it was not heard either.
+                    self._settle()
+            self._entries = turn.truncated(self._entries)[0]
             if later is not None:
-                later.asked = cut(later.asked)
+                later.asked = turn.truncated(later.asked)[0]
             self._changed()
 
 

@@ -1,9 +1,9 @@
 """The steps of one reply: generate, run the tools that were called, generate again, validate."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -25,8 +25,8 @@ class Entry:
     message: dict[str, Any]
     ids: list[int] | None = None
     """The tokens that a reply was sampled in."""
-    replies: tuple[str, ...] = ()
-    """The ids of the replies that wrote it: more than one after a `resume`."""
+    replies: Mapping[str, int] = field(default_factory=dict)
+    """Its place in each reply that wrote it, by id, in order: more than one after a `resume`."""
 
 
 class Step(Protocol):
@@ -75,7 +75,7 @@ class Run:
 
     def entries(self, characters: int | None = None) -> list[Entry]:
         """The new messages so far, with only the first `characters` of the text."""
-        entries, own = list[Entry](), (self.feed.id,)
+        entries, own = list[Entry](), self.feed.id
         for step, results in zip(self.steps[:], self._results, strict=False):
             feed = step.feed
             if feed.outcome.done() and (error := feed.outcome.exception()):
@@ -95,10 +95,10 @@ class Run:
                 else {}
             )
             told = unanswered | {key: result.content for key, result in results.copy().items()}
-            entries.append(Entry(message, ids or None, own))
+            entries.append(Entry(message, ids or None, {own: len(entries)}))
             for call in (call for call in calls if call.id in told):
                 result = {"role": "tool", "tool_call_id": call.id, "content": told[call.id]}
-                entries.append(Entry(result, None, own))
+                entries.append(Entry(result, None, {own: len(entries)}))
         return entries
 
     @property

@@ -51,7 +51,22 @@ class Turn:
             for key in first.message.keys() & {"content", "reasoning_content"}
         }
         message = {**begun.message, **first.message, **texts}
-        return [Entry(message, first.ids or begun.ids, begun.replies + first.replies), *rest]
+        return [Entry(message, first.ids or begun.ids, {**begun.replies, **first.replies}), *rest]
+
+    def truncated(self, entries: list[Entry]) -> tuple[list[Entry], set[str]]:
+        """A history with only what was heard of this reply, and the replies that had resumed it."""
+        own, heard = self.run.feed.id, self.added()
+        kept, resumed = list[Entry](), set[str]()
+        for entry in entries:
+            ids = list(entry.replies)
+            if own in ids:
+                resumed.update(ids[ids.index(own) + 1 :])
+                kept += heard[entry.replies[own] :][:1] or [entry]
+            elif resumed.isdisjoint(ids):
+                kept.append(entry)
+            else:
+                resumed.update(ids)
+        return kept, resumed
 
     def thread(self) -> Thread | None:
         request = self.request

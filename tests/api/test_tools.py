@@ -284,6 +284,30 @@ def test_an_async_tool_runs_without_a_loop_and_closing_ends_the_wait_for_one(eng
         reply.result()
 
 
+@pytest.mark.parametrize("then", ["nothing", "resume", "send"])
+def test_truncating_a_reply_removes_every_step_of_what_resumed_it(engine, then):
+    chat = engine.conversation(tools=[add])
+    (reply := chat.send("a", **script("So"))).result()
+    assert told(chat.resume(**script(f"So\n{call('add', a=2)}", "It is 3.")).result()) == ["3"]
+    if then == "resume":
+        chat.resume(**script("It is 3. Yes.")).result()
+    elif then == "send":
+        chat.send("b", **script("Bye.")).result()
+    reply.truncate(1)
+    after = ["b", "Bye."] if then == "send" else []
+    assert [m["content"] for m in chat.messages] == ["a", "S", *after]
+
+
+def test_truncating_a_reply_whose_first_step_was_edited_cuts_the_right_message(engine):
+    chat = engine.conversation(tools=[add], **script(f"So\n{call('add', a=2)}", "It is 3."))
+    (reply := chat.send("a")).result()
+    messages = chat.messages
+    messages[1]["content"] = "Well"
+    chat.messages = messages
+    reply.truncate(len("So\n\nIt is"))
+    assert [m["content"] for m in chat.messages] == ["a", "Well", "3", "It is"]
+
+
 def test_a_conversation_keeps_truncates_and_saves_its_calls(engine, tmp_path, caplog):
     chat = engine.conversation(tools=[add], **script(f"So\n{call('add', a=2)}", "It is 3.", "Bye."))
     reply = chat.send("a")
