@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from llamakv.errors import InvalidRequestError
+from llamakv.prompt.allowance import Exhausted
 from llamakv.prompt.generic import Messages, with_calls_as_text, with_tools_listed
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.probing import NAME, QUESTION, TEXT, THOUGHT, TOOLS, Probe, calling
@@ -165,7 +166,9 @@ class Dialect:
             return self._render(
                 list(messages), listed, {"add_generation_prompt": False, **variables}
             )
-        except InvalidRequestError:
+        except InvalidRequestError as error:
+            if isinstance(error.__cause__, Exhausted):  # Each later trial would take as long.
+                raise
             return None
 
     def _after_question(self, reply: dict[str, Any] | None, thinking: bool) -> str | None:

@@ -4,6 +4,7 @@ Before rendering, the first character of anything that could start a marker is r
 escape. Markers left in the rendered text are therefore the template's own.
 """
 
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from llamakv.vocabulary import Vocabulary
 
 # A rare but printable character, so that `tojson`, `repr` and `trim` leave it alone.
 ESCAPE = "\u2e3b"
-_ESCAPED = re.compile(f"{ESCAPE}([0-9]+);")
+_ESCAPED = re.compile(f"{ESCAPE}([0-9]{{1,6}}|10[0-9]{{5}}|110[0-9]{{4}});")
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 # Gemma has user-defined tokens for these, and they are ordinary text to it.
 _HTML = re.compile(
@@ -67,6 +68,10 @@ def _escape_match(match: re.Match[str]) -> str:
 
 def _any_of(texts: Iterable[str], *, shortest: bool = False) -> str:
     """A pattern shaped like a trie: a vocabulary can have thousands of special tokens."""
+    texts = list(texts)
+    # A call for each character of a long marker would overflow the stack.
+    if shared := os.path.commonprefix(texts):  # noqa: RUF071
+        return re.escape(shared) + _any_of((t[len(shared) :] for t in texts), shortest=shortest)
     tails: dict[str, list[str]] = {}
     for text in texts:
         tails.setdefault(text[:1], []).append(text[1:])
