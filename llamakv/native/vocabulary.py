@@ -20,12 +20,16 @@ _to_piece = quick(
 
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 # Tokenizers built on std::regex recurse once per character of a match and overflow the stack, so
-# a run of letters, or of anything else, is tokenized in parts of this length.
+# a run that one match could cover is tokenized in parts of about this length.
 _LONGEST_RUN = 2048
-_RUNS = (
-    re.compile(rf"[^\s!-/:-@\[-`{{-~]{{1,{_LONGEST_RUN}}}"),
-    re.compile(rf"[\W_]{{1,{_LONGEST_RUN}}}"),
-)
+_PUNCTUATION = r"!-&(-/:-@\[-^`{-~"
+_RUNS = [
+    re.compile(f"{kind}{{1,{_LONGEST_RUN}}}")
+    # BLOOM's match anything but spaces, and EXAONE's any number of words.
+    for kind in (r"[^ \n]", rf"[^\n{_PUNCTUATION}]", r"[\W_]")
+]
+# Nearly every tokenizer ends a token here, so a cut changes nothing.
+_LAST_WORD_END = re.compile(rf"(?s:.*)[^\W\d_](?=[ {_PUNCTUATION}\u3001\u3002\uff0c])")
 
 
 class NativeVocabulary:
@@ -117,4 +121,9 @@ def _long_run_ends(text: str) -> list[int]:
     if len(text) <= _LONGEST_RUN:
         return []
     runs = (run.span() for pattern in _RUNS for run in pattern.finditer(text))
-    return sorted({end for start, end in runs if end - start == _LONGEST_RUN})
+    cuts = set()
+    for start, end in runs:
+        if end - start == _LONGEST_RUN:
+            word = _LAST_WORD_END.match(text, end - _LONGEST_RUN // 4, end)
+            cuts.add(word.end() if word else end)
+    return sorted(cuts)
