@@ -2,17 +2,20 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
-from pydantic_core import SchemaValidator, core_schema, from_json
+from pydantic_core import from_json
 
 from llamakv.errors import InvalidRequestError
 
 MOST_CHARACTERS = 256 * 1024
-_DEEPEST = 64
+_DEEPEST, _WIDEST = 64, 2048
+_MOST_ALTERNATIVES, _MOST_OPTIONAL = 2048, 4096
+_OPTIONAL = re.compile(r"(?<!\()[?*]|\{0?,|[(|]\s*[|)]")
 _KEYWORDS = ("type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
 
 
@@ -45,17 +48,10 @@ class Schema:
         """Raises ValueError, unless the text is valid."""
         if self.adapter is not None:
             return self.adapter.validate_json(text)
-        from referencing import Registry
+        from llamakv.validation import check  # jsonschema is slow to import.
 
         value = from_json(text, allow_inf_nan=False)
-        # With a registry of its own it never fetches a reference.
-        validator = _validator()(rewritten(self.json, modernized), registry=Registry())
-        try:
-            error = next(validator.iter_errors(value), None)
-        except Exception as fault:
-            raise ValueError(f"the schema itself is faulty ({fault!r})") from fault
-        if error is not None:
-            raise ValueError(f"{error.json_path}: {error.message:.200}")
+        check(value, rewritten(self.json, modernized), len(text))
         return value
 
 
@@ -73,10 +69,31 @@ def checked_json(schema: Mapping[str, Any], what: str) -> dict[str, Any]:
     copy: dict[str, Any] = json.loads(text)
     level: list[Any] = [copy]
     for _ in range(_DEEPEST):
+        for each in level:
+            _check_cost(each if isinstance(each, dict) else {}, what)
         inner = (item for v in level for item in (v.values() if isinstance(v, dict) else v))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return copy
     raise InvalidRequestError(f"{what} is nested over {_DEEPEST} levels deep. Flatten it.")
+
+
+def _check_cost(schema: Mapping[str, Any], what: str) -> None:
+    """llguidance takes time in the square of these."""
+    for key in ("properties", "prefixItems"):
+        if isinstance(members := schema.get(key), dict | list) and len(members) > _WIDEST:
+            raise InvalidRequestError(
+                f"{what} has {len(members):,} {key} in one place. Use up to {_WIDEST:,}."
+            )
+    if isinstance(pattern := schema.get("pattern"), str):
+        check_pattern(pattern, f"A pattern in {what}")
+
+
+def check_pattern(source: str, what: str) -> None:
+    """llguidance takes memory in the square of a row of parts that may be empty."""
+    if (count := len(_OPTIONAL.findall(source))) > _MOST_OPTIONAL:
+        raise InvalidRequestError(
+            f"{what} has {count:,} optional parts. Use up to {_MOST_OPTIONAL:,}."
+        )
 
 
 def rewritten(schema: Any, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -107,28 +124,41 @@ def modernized(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def alternatives(schema: Any, root: Mapping[str, Any], seen: tuple[str, ...] = ()) -> list[Any]:
+def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Any]:
     """The schema as a list of those that it allows, with references followed and one type each."""
-    if not isinstance(schema, dict):
-        return [{}]
-    if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, Mapping) else None
-        if target is None or reference in seen or not reference.startswith("#"):
-            raise InvalidRequestError(f"The reference {reference!r:.80} leads nowhere. Correct it.")
-        return alternatives(target, root, (*seen, reference))
-    if isinstance(types := schema.get("type"), list):
-        return [{**schema, "type": kind} for kind in types]
+    found: list[Any] = []
+    waiting = [schema]
+    for _ in range(_MOST_ALTERNATIVES):
+        if not isinstance(schema := waiting.pop(), dict):
+            found.append({})
+        elif isinstance(reference := schema.get("$ref"), str):
+            target: Any = root
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, Mapping) else None
+            if target is None or not reference.startswith("#"):
+                raise InvalidRequestError(
+                    f"The reference {reference!r:.80} leads nowhere. Correct it."
+                )
+            waiting.append(target)
+        elif isinstance(types := schema.get("type"), list) and types:
+            found += [{**schema, "type": kind} for kind in types]
+        elif inner := _members(schema):
+            waiting += reversed(inner)
+        else:
+            found.append(schema)
+        if not waiting:
+            return found
+    raise InvalidRequestError(
+        f"A value has over {_MOST_ALTERNATIVES:,} alternatives and references, or refers to "
+        "itself. Simplify its schema."
+    )
+
+
+def _members(schema: Mapping[str, Any]) -> list[Any]:
     for key in ("anyOf", "oneOf", "allOf") if "type" not in schema else ():
         if isinstance(inner := schema.get(key), list) and (key != "allOf" or len(inner) == 1):
-            found: list[Any] = []
-            for one in inner:
-                found += alternatives(one, root, seen)
-                if len(found) > 1024:
-                    raise InvalidRequestError("A value has over 1,024 alternatives. Use fewer.")
-            return found
-    return [schema]
+            return inner
+    return []
 
 
 @functools.lru_cache(maxsize=64)
@@ -141,16 +171,3 @@ def _adapt(kind: Any, _: str) -> Schema:
             f"schema is {kind!r:.60}, which pydantic cannot describe as JSON: "
             f"{str(error).splitlines()[0]} Pass a model, another type, or a JSON Schema."
         ) from None
-
-
-@functools.cache
-def _validator() -> Any:
-    from jsonschema import Draft202012Validator, ValidationError, validators
-
-    def pattern(_: object, wanted: str, value: object, __: object) -> Iterator[ValidationError]:
-        """Python's `re` can take years on a bad pattern, and holds the GIL meanwhile."""
-        matches = SchemaValidator(core_schema.str_schema(pattern=wanted)).isinstance_python
-        if isinstance(value, str) and not matches(value):
-            yield ValidationError(f"{value!r} does not match {wanted!r}")
-
-    return validators.extend(Draft202012Validator, {"pattern": pattern})  # type: ignore[no-untyped-call]

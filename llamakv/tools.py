@@ -75,14 +75,22 @@ def _tool(given: Any, where: str) -> Tool:
     # Templates take these for granted.
     function["description"] = function.get("description") or ""
     parameters = function["parameters"] = function.get("parameters") or {}
-    if (
-        not isinstance(parameters, dict)
-        or parameters.setdefault("type", "object") != "object"
-        or not isinstance(parameters.setdefault("properties", {}), dict)
-        or not isinstance(parameters.get("required", []), list)
-    ):
+    tool = Tool({"type": "function", "function": function}, call)
+    if isinstance(parameters, dict):
+        parameters.setdefault("type", "object")
+        parameters.setdefault("properties", {})
+    if not (_is_object(parameters) and _is_object(tool.parameters)):
         raise InvalidRequestError(f"The parameters of {name!r} must be an object's JSON Schema.")
-    return Tool({"type": "function", "function": function}, call)
+    return tool
+
+
+def _is_object(schema: Any) -> bool:
+    return (
+        isinstance(schema, dict)
+        and schema["type"] == "object"
+        and isinstance(schema["properties"], dict)
+        and isinstance(schema.get("required", []), list)
+    )
 
 
 def _from_function(

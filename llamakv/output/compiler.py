@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 from llamakv.errors import InvalidRequestError
 from llamakv.options import CONSTRAINTS, Settings
 from llamakv.output.grammar import answer_grammar, call_grammar
+from llamakv.output.stack import on_stack_of
 from llamakv.reply_format import ReplyFormat
+from llamakv.schema import MOST_CHARACTERS
 from llamakv.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -75,7 +77,7 @@ class Compiler:
             named = [name for name in (*CONSTRAINTS, "tools") if getattr(settings, name)]
             cause = " ".join(re.split(r"\n\n|\n\s*\d+ \|", str(error))[0].split())
             raise InvalidRequestError(
-                f"The {' or the '.join(named)} cannot be compiled: {cause:.400}. "
+                f"The {' or the '.join(named)} cannot be compiled: {cause.rstrip('.'):.400}. "
                 "Correct it, or make it smaller."
             ) from None
         return Grammars(
@@ -86,7 +88,9 @@ class Compiler:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        build = functools.partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
+        # llguidance recurses along each chain of references, which only a source's length bounds.
+        matcher = on_stack_of(8 + min(len(grammar), MOST_CHARACTERS) // 512, build)
         trial = matcher.deep_copy()
         trial.compute_bitmask()
         if trial.is_error():

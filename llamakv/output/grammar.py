@@ -10,7 +10,7 @@ from typing import Any
 from llamakv.options import Settings
 from llamakv.output.values import types_of
 from llamakv.reply_format import SLOT, ReplyFormat, fill
-from llamakv.schema import alternatives, modernized, rewritten
+from llamakv.schema import alternatives, check_pattern, modernized, rewritten
 from llamakv.tools import Tool
 
 _SLOTS = {
@@ -34,6 +34,10 @@ _PYTHON_WORDS = {"boolean": ('"True"', '"False"'), "null": ('"None"',)}
 _BARE_KEY = "{key}:{value}"
 _ANY_ORDER = 6
 """Up to this many arguments may come in any order, which takes a rule for each subset of them."""
+_MOST_RULES = 2048
+"""In GBNF, whose converter takes quadratic time."""
+_LONGEST = 16 << 20
+"""Of a whole grammar. Each argument that has a reference repeats its tool's schema."""
 _PLAIN_OBJECT = {"type", "properties", "required", "description", "title", "$defs", "definitions"}
 _EVERY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 
@@ -73,9 +77,12 @@ def _user_grammar(settings: Settings) -> str:
     from llguidance import LLMatcher
     from llguidance.gbnf_to_lark import any_to_lark
 
+    check_pattern(settings.regex or settings.grammar or "", "it")
     if settings.regex is not None:
         wrapped = json.loads(LLMatcher.grammar_from_regex(settings.regex))
         return str(wrapped["grammars"][0]["lark_grammar"])
+    if (count := (settings.grammar or "").count("::=")) > _MOST_RULES:
+        raise ValueError(f"it has {count:,} rules, and the limit is {_MOST_RULES:,}")
     return str(any_to_lark(settings.grammar or ""))
 
 
@@ -113,7 +120,7 @@ def _named_keys(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _anchored(pattern: str) -> str:
     """A JSON Schema's pattern, which may match anywhere, as one that matches the whole."""
-    parts = re.findall(r"\\.|\[(?:\\.|[^]])*\]|.", pattern, re.DOTALL)
+    parts = re.findall(r"\\.|\[(?:\\.|[^]\\])*+\]?|.", pattern, re.DOTALL)
     inner = "".join(part for part in parts if part not in ("^", "$")).replace("\n", "\\n")
     inner = re.sub(r"\\.|/", lambda found: "\\/" if found[0] == "/" else found[0], inner)
     return "(?s:.*)" * ("^" not in parts) + f"(?:{inner})" + "(?s:.*)" * ("$" not in parts)
@@ -136,6 +143,7 @@ class _Rules:
     def __init__(self, form: ReplyFormat) -> None:
         self._form = form
         self._lines: list[str] = []
+        self._length = 0
         self._names = (f"r{n}" for n in itertools.count())
         self._known: dict[str, str] = {}
 
@@ -148,6 +156,9 @@ class _Rules:
         name = name or next(self._names)
         body = " | ".join(choice.strip() or '""' for choice in choices)
         self._lines.append(f"{name}{attribute}: {body}")
+        self._length += len(body)
+        if self._length > _LONGEST:
+            raise ValueError(f"its grammar takes over {_LONGEST:,} characters")
         return name
 
     def json(
@@ -158,6 +169,8 @@ class _Rules:
         options["json_allow_general_unicode_escapes"] = True
         separators = {"item_separator": ", ", "key_separator": ": "}
         if root is not None and '"$ref": "#' in json.dumps(schema):
+            if not re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(root)):
+                root = {key: root[key] for key in ("$defs", "definitions") if key in root}
             text = json.dumps({**schema, "$defs": {"root": root}})
             schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         whole = rewritten(rewritten(schema, modernized), _named_keys)

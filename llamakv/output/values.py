@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from llamakv.schema import alternatives
 
-_STRINGS = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+# One that is never closed matches too, or each quote in it would start another search.
+_STRINGS = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPES = {dict: "object", list: "array", bool: "boolean", type(None): "null", float: "number"}
 

@@ -4,7 +4,7 @@ import json
 import time
 
 from pydantic import ValidationError
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from llamakv.api.remote.chunks import (
     Call,
@@ -18,6 +18,7 @@ from llamakv.api.remote.chunks import (
     logprob_of,
 )
 from llamakv.errors import (
+    InvalidRequestError,
     OutputError,
     RemoteError,
 )
@@ -29,6 +30,8 @@ from llamakv.output.values import read_literal
 from llamakv.results import CacheReport, FinishReason, Logprob, Result, Timings, ToolCall, Usage
 from llamakv.worker.feed import Feed
 
+MOST_REPLY_BYTES = 1 << 30
+_MOST_CALLS = 4096
 _REASONS: dict[str, FinishReason] = {"length": "length", "abort": "cancelled"}
 
 
@@ -47,10 +50,15 @@ class Answer:
         self._logprobs: list[Logprob] | None = (
             [] if settings.logprobs or settings.top_logprobs else None
         )
-        self._emitted = (0, 0)
+        self._emitted, self._received = (0, 0), 0
         self._calls: list[tuple[Call, list[str]]] = []
 
     def read(self, event: bytes) -> None:
+        self._received += len(event)
+        if self._received > MOST_REPLY_BYTES:
+            raise RemoteError(
+                f"The server has sent over {MOST_REPLY_BYTES:,} bytes. Set max_tokens."
+            )
         if event == b"[DONE]":
             self.reason = self.reason or "stop"
             return
@@ -108,9 +116,13 @@ class Answer:
 
     def _obeys(self, text: str) -> bool:
         if (regex := self._settings.regex) is not None:
-            return SchemaValidator(
-                core_schema.str_schema(pattern=f"^(?:{regex})$")
-            ).isinstance_python(text)
+            try:
+                whole = SchemaValidator(core_schema.str_schema(pattern=f"^(?:{regex})$"))
+            except SchemaError:
+                raise InvalidRequestError(
+                    f"The regex {regex!r:.80} cannot be compiled. Correct it, or make it smaller."
+                ) from None
+            return whole.isinstance_python(text)
         return self._settings.choices is None or text in self._settings.choices
 
     def _take(self, choice: Choice) -> None:
@@ -151,6 +163,10 @@ class Answer:
         alike = (c for c in reversed(self._calls) if piece.index in (None, c[0].index))
         call, parts = next(alike, (None, []))
         if call is None or (piece.id and piece.id != call.id and function.name):
+            if len(self._calls) == _MOST_CALLS:
+                raise RemoteError(
+                    f"The server has sent over {_MOST_CALLS:,} calls. Set max_tokens."
+                )
             call, parts = piece, []
             self._calls.append((call, parts))
         if call.function is None or not call.function.name:

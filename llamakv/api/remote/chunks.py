@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
@@ -19,6 +19,7 @@ from llamakv.results import Logprob
 MOST_BYTES = 64 << 20
 """In one event, or in a body that is not streamed."""
 _OVERFLOW = re.compile(r"context[_ ](length|size|window)", re.IGNORECASE)
+_Count = Annotated[int | None, Field(ge=0, lt=1 << 53)]
 
 
 class EventSplitter:
@@ -112,13 +113,13 @@ class Choice(BaseModel):
 
 
 class Details(BaseModel):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: _Count = None
+    reasoning_tokens: _Count = None
 
 
 class Counts(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count = None
+    completion_tokens: _Count = None
     prompt_tokens_details: Details | None = None
     completion_tokens_details: Details | None = None
 
