@@ -42,7 +42,7 @@ class EngineConfig(BaseModel):
     )
 
     n_ctx: int | None = Field(default=None, ge=0, le=1 << 24)
-    """KV cells shared by all requests. 0 is the model's context; default is that, up to 16,384."""
+    """KV cells shared by all requests. 0 is the model's context. Default: what fits, to 16,384."""
     parallel: int | None = Field(default=None, ge=1, le=255)
     """The most requests that run together. Default 16, or 4 for a recurrent or hybrid model."""
     max_queue: int = Field(default=1024, ge=0)
@@ -54,7 +54,7 @@ class EngineConfig(BaseModel):
     n_threads: int | None = Field(default=None, ge=1, le=512)
     """CPU threads. Default: the physical cores that this process may use."""
     n_gpu_layers: int | None = Field(default=None, ge=-1, le=(1 << 31) - 1)
-    """Layers to run on the GPU, or -1 for all. Default: as many as will load."""
+    """Layers to run on the GPU, or -1 for all. Default: as many as fit."""
     tensor_split: tuple[_Share, ...] | None = Field(default=None, min_length=1, max_length=16)
     """Each GPU's share of the model."""
     use_mmap: bool = True

@@ -3,24 +3,13 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
-from benchmarks.sdist import CACHE
+from benchmarks.programs import from_conda_forge
 from tests.make_media_reference import CASES, REFERENCE
 from tests.tiny_projectors import write_pair
-
-_INSTALL = """
-import asyncio, sys, rattler
-async def install():
-    present = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], ["ffmpeg"], virtual_packages=present)
-    await rattler.install(records, target_prefix=sys.argv[1], show_progress=False)
-asyncio.run(install())
-"""
 
 
 @pytest.fixture(scope="session")
@@ -40,9 +29,8 @@ def pair(tmp_path_factory):
 def ffmpeg(monkeypatch):
     """The machine's own, or else conda-forge's, which is installed on first use."""
     if shutil.which("ffmpeg") is None:
-        if not (CACHE / "ffmpeg/bin/ffmpeg").exists():
-            subprocess.run([sys.executable, "-c", _INSTALL, CACHE / "ffmpeg"], check=True)
-        monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{CACHE / 'ffmpeg/bin'}")
+        folder = from_conda_forge("ffmpeg", "ffmpeg").parent
+        monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{folder}")
 
 
 def user(*parts):

@@ -44,6 +44,10 @@ class Pool:
             PrefixTree(keeps=True, salt=salt, private=private, adapter=adapter),
         )
 
+    def trees(self, salt: str | None, private: bytes = b"") -> list[PrefixTree]:
+        """One for each adapter that is in use."""
+        return [t for t in self._trees.values() if (t.salt, t.private) == (salt, private)]
+
     def acquire(self, tree: PrefixTree, tokens: list[int]) -> Sequence:
         """A sequence that holds as much of `tokens` as the pool can give.
 
@@ -142,8 +146,7 @@ class Pool:
         floors: dict[Sequence, int] = {}
         for pin in self.pins:
             private, tokens = pin.place
-            trees = [t for t in self._trees.values() if (t.salt, t.private) == (pin.salt, private)]
-            for matches in (tree.matches(tokens) for tree in trees):  # One for each adapter.
+            for matches in (tree.matches(tokens) for tree in self.trees(pin.salt, private)):
                 if holders := [m for m in matches if self.memory.can_resume(m[1].id, m[0])]:
                     length, holder = max(holders, key=lambda m: (m[0], not m[1].in_use))
                     floors[holder] = max(length, floors.get(holder, 0))

@@ -112,11 +112,7 @@ def _model(engine: "llamakv.Engine") -> Rows:
     yield "Shift", "yes" if _shifts(loaded, engine.config) else "no: a drop recomputes the rest"
     yield "Tools", engine.tool_support
     yield "Reasoning", " ... ".join(map(str.strip, engine.reply_format.reasoning or ("no",)))
-    yield "Media", ", ".join(_media(engine)) or "none"
-
-
-def _media(engine: "llamakv.Engine") -> tuple[str, ...]:
-    return getattr(engine, "media", ())
+    yield "Media", ", ".join(engine.media) or "none"
 
 
 def _shifts(loaded: "Loaded", config: EngineConfig) -> bool:

@@ -23,6 +23,7 @@ _OPTIONS: dict[str, Kind] = {
     "regex": str,
     "choices": list,
     "grammar": str,
+    "adapter": (str, dict),
     "cache": bool,
     "cache_salt": str,
     "max_context": int,

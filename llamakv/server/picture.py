@@ -14,7 +14,7 @@ async def picture(engine: Engine, cache_salt: str | None) -> dict[str, Any]:
     """The prefix tree of this salt alone, and the totals of the whole engine."""
     pool = engine._handle.session.scheduler.pool
     salt = engine.config.defaults.get("cache_salt") if cache_salt is None else cache_salt
-    outline = await engine.run(lambda: _outline(pool.tree(salt)))
+    outline = await engine.run(lambda: _outline(pool.trees(salt)))
     stats = engine.stats()
     return {
         **outline,
@@ -23,13 +23,14 @@ async def picture(engine: Engine, cache_salt: str | None) -> dict[str, Any]:
     }
 
 
-def _outline(tree: PrefixTree) -> dict[str, Any]:
+def _outline(trees: list[PrefixTree]) -> dict[str, Any]:
     """The nodes of the most recent sequences, depth first. `parent` is an index into them."""
-    held = {sequence for node in tree.root.children for sequence in node.holders}
+    roots = [node for tree in trees for node in tree.root.children]
+    held = {sequence for node in roots for sequence in node.holders}
     by_age = sorted(held, key=lambda s: (not s.in_use, -s.last_used, s.id))
     shown = set(by_age[:_MOST_BRANCHES])
     nodes: list[dict[str, Any]] = []
-    stack = [(node, -1, 0) for node in reversed(tree.root.children)]
+    stack = [(node, -1, 0) for node in reversed(roots)]
     while stack:
         node, parent, start = stack.pop()
         if node.holders & shown:

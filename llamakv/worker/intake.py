@@ -1,20 +1,20 @@
 """The way into the worker's queue: bounded, in call order, with prompts tokenized on the way."""
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError
-from llamakv.output.compiler import PLAIN, Grammars
+from llamakv.errors import BusyError, LlamaKVError
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.media.items import checking
-from llamakv.reply_format import ReplyFormat
 from llamakv.stats import RequestStats
 from llamakv.worker.commands import Call, Chat, Command, Reset
-from llamakv.worker.generation import Generation
 from llamakv.worker.lane import Lane
+from llamakv.worker.preparation import compiles, prepare
 from llamakv.worker.request import Request
 from llamakv.worker.session import Session
 
@@ -25,8 +25,11 @@ _MAX_BACKGROUND = 256
 _MEDIA_THREADS = 4
 
 
-class _Stop(Exception):
-    """Unwinds a prompt that has come to its media."""
+class _Move(Exception):
+    """Unwinds a request that must be prepared on another lane."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
 
 
 class Intake:
@@ -39,11 +42,10 @@ class Intake:
         self._control: set[Future[Any]] = set()
         self._in_order = Lane("llamakv-prompts")
         self._compiling = Lane("llamakv-grammars")
-        self._resets_compiling = 0
         self._aside = Lane("llamakv-tokenizer")
         self._media = Lane("llamakv-media", _MEDIA_THREADS)
-        self._overtaken: dict[Request, bool] = {}
-        """The requests whose media are being read, and whether a reset has passed them."""
+        self._overtaken: WeakKeyDictionary[Request, bool] = WeakKeyDictionary()
+        """The requests that have left the order, and whether a reset has passed them."""
         self._refusal: Callable[[], LlamaKVError] | None = None
 
     def submit(self, request: Request, build: Callable[[], Prompt]) -> None:
@@ -64,12 +66,8 @@ class Intake:
                     "Try again later, read or cancel paused replies, or raise max_queue."
                 )
             self._requests[request] = None
-            request.feed.outcome.add_done_callback(lambda _: self._requests.pop(request))
-            slow = request.settings.constrained or request.settings.tools
-            if self._resets_compiling or (slow and request.samples):
-                self._compiling.put(lambda: self._compile(request, build))
-            else:
-                self._in_order.put(lambda: self._prepare(request, build, None))
+            request.feed.outcome.add_done_callback(lambda _: self._forget(request))
+            self._in_order.put(lambda: self._prepare(request, build, self._in_order))
 
     def control(self, command: Reset | Call) -> None:
         """Queue a command behind the requests that were submitted before it."""
@@ -78,13 +76,9 @@ class Intake:
             if isinstance(command, Reset):
                 self._session.prompts.replies.forget(command.scope)
                 with self._lock:
-                    self._overtaken |= {r: True for r in self._overtaken if command.covers(r)}
+                    for request in filter(command.covers, list(self._overtaken)):
+                        self._overtaken[request] = True
             self._send(command)
-
-        def after_compiling() -> None:
-            with self._lock:
-                self._in_order.put(pass_on)
-                self._resets_compiling -= 1
 
         with self._lock:
             self._check_open()
@@ -94,12 +88,7 @@ class Intake:
                 command.done.add_done_callback(lambda _: self._session.forget_media(command.scope))
             self._control.add(command.done)
             command.done.add_done_callback(self._control.discard)
-            if isinstance(command, Call):
-                self._in_order.put(pass_on)
-                return
-            # It must follow the requests that are being compiled, and later ones must follow it.
-            self._resets_compiling += 1
-            self._compiling.put(after_compiling)
+            self._in_order.put(pass_on)
 
     def aside(self, call: Call) -> None:
         """Run a call that needs the vocabulary, without holding up any request."""
@@ -116,8 +105,8 @@ class Intake:
         """Fail everything unfinished and refuse the rest. Returns when the model is unused."""
         with self._lock:
             self._refusal = refusal
-        self._compiling.close()
         self._in_order.close()
+        self._compiling.close()
         self._media.close()
         for request in list(self._requests):
             request.feed.fail(refusal())
@@ -133,95 +122,44 @@ class Intake:
         alike = (request for request in list(self._requests) if request.background == background)
         return sum(not (r.unwanted or r.feed.outcome.done()) for r in alike)
 
-    def _form(self, request: Request) -> ReplyFormat:
-        return self._session.prompts.reply_format if request.chat else PLAIN
+    def _prepare(self, request: Request, build: Callable[[], Prompt], lane: Lane) -> None:
+        """Compiling and reading media can take seconds, so such a request starts over elsewhere."""
 
-    def _compile(self, request: Request, build: Callable[[], Prompt]) -> None:
-        try:
+        def before_media() -> None:
             self._check_open()
-            grammars = None if request.unwanted else self._grammars(request)
-        except Exception as error:
-            request.feed.fail(error)
-            return
-        with self._lock:
-            self._in_order.put(lambda: self._prepare(request, build, grammars))
-
-    def _grammars(self, request: Request) -> Grammars | None:
-        settings, form = request.settings, self._form(request)
-        limited = form.reasoning and (
-            settings.thinking is False or settings.thinking_budget is not None
-        )
-        if request.samples and (settings.constrained or settings.tools or limited):
-            return self._session.compiler.grammars(form, settings)
-        return None
-
-    def _prepare(
-        self, request: Request, build: Callable[[], Prompt], grammars: Grammars | None
-    ) -> None:
-        loaded, is_aside = self._session.loaded, request in self._overtaken
-
-        def check() -> None:
-            self._check_open()
-            if request.unwanted or not is_aside:
-                raise _Stop
+            if request.unwanted or lane is not self._media:
+                raise _Move(self._media)
 
         try:
             self._check_open()
             if request.unwanted:
                 request.finish("cancelled")
                 return
-            request.batch_key, request.adapter = self._session.adapters.choose(
-                request.settings.adapter
-            )
-            with checking(check):
-                prompt, vocabulary = build(), loaded.model.vocabulary
-            settings = request.settings
-            context = self._session.prompts.context(settings)
-            room = context - len(prompt.tokens)
-            if settings.overflow is not None and not prompt.spans:
-                room = settings.max_tokens or loaded.limit
-            if prompt.section == "text" and settings.constrained and request.samples:
-                raise InvalidRequestError("A constraint cannot begin in mid-reply. Ask anew.")
-            generation = Generation(
-                settings,
-                vocabulary,
-                request.feed,
-                room=room,
-                strip=request.chat,
-                started=bool(prompt.continued),
-                form=self._form(request),
-                markers=self._session.compiler.markers,
-                section=prompt.section,
-                grammars=grammars or self._grammars(request),
-            )
-            request.prepare(prompt, generation, context)
-        except _Stop:
-            if is_aside:
-                request.finish("cancelled")
-            else:
-                with self._lock:
-                    self._overtaken[request] = False
-                    self._media.put(lambda: self._prepare_aside(request, build, grammars))
+            if lane is self._in_order and compiles(request):
+                raise _Move(self._compiling)
+            with checking(before_media):
+                prepare(self._session, request, build)
+        except _Move as move:
+            with self._lock:
+                self._overtaken.setdefault(request, False)
+                move.lane.put(functools.partial(self._prepare, request, build, move.lane))
             return
         except Exception as error:
             request.feed.fail(error)
             return
         with self._lock:
-            if self._overtaken.get(request):  # It came before the reset, so it must keep nothing.
+            if self._overtaken.get(request):  # It came before a reset, so it must keep nothing.
+                assert request.prompt is not None
                 request.settings = replace(request.settings, cache=False)
-                request.prompt = replace(prompt, remember=None)
+                request.prompt = replace(request.prompt, remember=None)
             self._send(Chat(request))
         self._session.stepper.interrupt_for(request)
         request.feed.accept()
 
-    def _prepare_aside(
-        self, request: Request, build: Callable[[], Prompt], grammars: Grammars | None
-    ) -> None:
-        """Media can take seconds to read, so such a prompt starts over, out of the others' way."""
-        self._prepare(request, build, grammars)
-        with self._lock:
-            if self._overtaken.pop(request):
-                self._session.forget_media(request.settings.cache_salt)
+    def _forget(self, request: Request) -> None:
+        del self._requests[request]
+        if self._overtaken.get(request):
+            self._session.forget_media(request.settings.cache_salt)
 
 
 def _fail(done: Future[Any], error: LlamaKVError) -> None:

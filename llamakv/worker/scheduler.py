@@ -1,8 +1,4 @@
-"""Decide which requests run, and which of their tokens go into the next step.
-
-There is no prefill mode and no decode mode: a request has tokens that are not computed yet, and
-a step spends one budget on them. Nothing here needs a model.
-"""
+"""Decide which requests run, and give each its place in the pool. Nothing here needs a model."""
 
 from collections.abc import Callable
 
@@ -12,15 +8,11 @@ from llamakv.results import FinishReason
 from llamakv.worker.accounts import Totals
 from llamakv.worker.commands import Reset
 from llamakv.worker.errands import Errands, Steps
+from llamakv.worker.planner import Planner
 from llamakv.worker.request import Request
 from llamakv.worker.step import Piece, PromptBudget
 from llamakv.worker.tiering.tiers import Tiers
-from llamakv.worker.turns import Turns, follows
-
-# A prompt counts as this much shorter for every step that passes it over.
-_AGEING = 0.9
-# Beside ordinary requests, those of negative priority get one step in this many.
-_YIELDING_TURN = 32
+from llamakv.worker.turns import follows
 
 
 class Scheduler:
@@ -39,7 +31,7 @@ class Scheduler:
         self._tiers, self._errands, self._drop = tiers, errands, drop
         self.budget = PromptBudget()
         self.totals = Totals()
-        self._turns = Turns()
+        self._planner = Planner(pool.memory, self.budget, n_batch)
         self.waiting: list[Request | Reset] = []
         self.running: list[Request] = []
         self.paused: list[Request] = []
@@ -47,8 +39,6 @@ class Scheduler:
         self.background: list[Request] = []
         """Waiting until nothing else is left to do."""
         self.parallel = parallel
-        self._n_batch = n_batch
-        self._steps = 0
 
     def requests(self) -> list[Request]:
         waiting = (entry for entry in self.waiting if isinstance(entry, Request))
@@ -61,9 +51,11 @@ class Scheduler:
 
     def plan(self) -> list[Piece]:
         """The next step, with room made for it in the pool. Empty if there is nothing to do."""
-        self._steps += 1
-        if pieces := self._steady_step():
-            return pieces
+        self._planner.steps += 1
+        if not (self.waiting or self.paused or self._errands):
+            pieces = self._planner.steady(self.running)
+            if pieces and self.pool.make_room(len(pieces)):
+                return pieces
         for request in self.requests():
             if request.unwanted:
                 self.finish(request, "cancelled")
@@ -95,7 +87,7 @@ class Scheduler:
         assert request.sequence is not None
         self.pool.extend(request.sequence, piece.tokens)
         request.note_computed(piece.start, len(piece.tokens))
-        request.last_step = self._steps
+        request.last_step = self._planner.steps
         if request.stops and request.computed in request.stops:
             self.pool.checkpoint(request.sequence)
 
@@ -119,26 +111,6 @@ class Scheduler:
             request.feed.fail(outcome)
         else:
             request.finish(outcome)
-
-    def _steady_step(self) -> list[Piece]:
-        """The commonest step, planned in one pass: everyone generates, and nobody waits."""
-        pieces: list[Piece] = []
-        if not (self.waiting or self.paused or self._errands):
-            for request in self.running:
-                sequence, tokens = request.sequence, request.tokens
-                if (
-                    sequence is None
-                    or len(tokens) != len(sequence.tokens) + 1
-                    or len(tokens) > request.context
-                    or not request.samples
-                    or request.batch_key != self.running[0].batch_key
-                    or (request.settings.priority < 0) != (self.running[0].settings.priority < 0)
-                    or request.cancelled
-                    or request.feed.should_pause()
-                ):
-                    return []
-                pieces.append(Piece(request, sequence.id, len(tokens) - 1, tokens[-1:], 1))
-        return pieces if self.pool.make_room(len(pieces)) else []
 
     def _park(self, request: Request) -> None:
         """Take a request's place away. Its cells are ordinary cache, and may be evicted."""
@@ -175,7 +147,7 @@ class Scheduler:
                     return
             self.waiting.remove(request)
             self.running.append(request)
-            request.tree, request.last_step = tree, self._steps - 1
+            request.tree, request.last_step = tree, self._planner.steps - 1
             request.last_turn = request.last_step
             request.note_lookup()
             request.sequence = self.pool.acquire(tree, request.reusable)
@@ -263,66 +235,4 @@ class Scheduler:
         return [r for r in free if not (r.spans and follows(r, self.running, self.pool.memory))]
 
     def _choose(self) -> list[Piece]:
-        """Generating requests first, then prompts: the highest priority, then the shortest."""
-        if not (ready := [r for r in self._free() if not r.must_encode]):
-            return []
-        if self._steps % _YIELDING_TURN:
-            ready = [r for r in ready if r.settings.priority >= 0] or ready
-        group = self._turns.group(ready, self._steps)
-        if group[0].span is not None:
-            request = min(group, key=self._rank)
-            assert request.span is not None
-            most = self.budget.shared() if len(ready) > len(group) else self.budget.lone()
-            most = min(most, self._n_batch) if request.span.causal else self._n_batch
-            return [_piece(request, min(request.until_stop, most))]
-        pieces, prompts, room = [], [], self._n_batch - sum(r.generates for r in group)
-        for request in group:
-            if request.generates:
-                pieces.append(_piece(request, min(request.until_stop, room + 1)))
-                room -= len(pieces[-1].tokens) - 1
-            else:
-                prompts.append(request)
-        prompts.sort(key=self._rank)
-        budget = self.budget.shared()
-        for request in prompts:
-            count = min(
-                request.until_stop,
-                room,
-                budget if pieces or len(ready) > len(group) else self.budget.lone(),
-            )
-            if self._is_being_computed(request, pieces):
-                request.last_step = self._steps
-            elif count > 0:
-                pieces.append(_piece(request, count))
-                room, budget = room - count, budget - count
-        return pieces
-
-    def _rank(self, request: Request) -> tuple[int, float]:
-        passed_over = self._steps - request.last_step
-        return -request.settings.priority, request.pending * _AGEING**passed_over
-
-    def _is_being_computed(self, request: Request, pieces: list[Piece]) -> bool:
-        """Whether this step computes the request's next token already, for someone else."""
-        start = request.computed
-        for piece in pieces:
-            leader = piece.request
-            if self.pool.memory.can_roll_back:
-                end = start + 1 if piece.start == start else 0
-            else:  # Only a checkpoint can be taken over.
-                end = min((s for s in leader.stops if s > max(start, piece.start)), default=0)
-            if (
-                0 < end <= min(len(request.tokens) - request.samples, request.context)
-                and leader.tree is request.tree
-                and leader.tokens[:end] == request.tokens[:end]
-            ):
-                return True
-        return False
-
-
-def _piece(request: Request, count: int) -> Piece:
-    assert request.sequence is not None
-    start = request.computed
-    outputs = int(request.samples and count == request.pending)
-    return Piece(
-        request, request.sequence.id, start, request.tokens[start : start + count], outputs
-    )
+        return self._planner.choose([r for r in self._free() if not r.must_encode])

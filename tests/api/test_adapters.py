@@ -185,3 +185,15 @@ def test_the_manuals_snippet_runs(tiny_model, tmp_path, monkeypatch, capsys):
     [code] = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     exec(code.replace('"base.gguf"', '"base.gguf", n_threads=1'))
     assert capsys.readouterr().out.count("0 tokens cached") == 3
+
+
+def test_a_client_chooses_an_adapter_and_the_page_shows_its_branch(engine):
+    with engine.http_client() as http:
+        body = {"prompt": TEXT, "max_tokens": 1, "adapter": "a"}
+        assert http.post("/v1/completions", json=body).is_success
+        assert http.get("/cache").json()["tree"]
+        assert http.post("/v1/completions", json=body | {"adapter": "z"}).status_code == 400
+    cached = [
+        engine.complete(TEXT, max_tokens=1, adapter=a).result().usage.cached_tokens for a in "ab"
+    ]
+    assert cached[0] > cached[1] == 0

@@ -131,8 +131,8 @@ def test_compiling_stalls_no_other_request_and_a_reset_keeps_its_place(engine, m
     monkeypatch.setattr(compiler, "_matcher", lambda text: go_on.wait() and real(text))
     slow = engine.chat("a", choices=["b"])
     assert engine.chat("c", max_tokens=3, **ENDLESS).result().usage.completion_tokens == 3
-    threading.Timer(0.05, go_on.set).start()
     engine.reset()
+    go_on.set()
     assert slow.result().text == "b"
     assert engine.stats().used_cells == 0
 

@@ -287,13 +287,9 @@ def test_the_system_text_and_last_turn_stay_and_a_call_keeps_its_result(engine):
     )
     with pytest.raises(ContextOverflowError, match="only 256 fit"):
         chat.send({"role": "tool", "content": "9" * 300}).result()
-    text = seen(engine, chat, "send", {"role": "tool", "content": "9" * 190})
-    assert [part.split("\n")[1][:4] for part in text.split("<|im_start|>")[1:-1]] == [
-        "S<|i",
-        "new<",
-        "call",
-        "9999",
-    ]
+    text = seen(engine, chat, "send", {"role": "tool", "content": "9" * 70})
+    starts = [part.split("\n")[1][:4] for part in text.split("<|im_start|>")[1:-1]]
+    assert (starts, text.count("9")) == (["S<|i", "new<", "call", "<too"], 70)
 
 
 def test_compacting_harms_neither_a_fork_nor_the_exact_cache(engine):

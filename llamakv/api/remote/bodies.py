@@ -22,6 +22,7 @@ _AS_THEY_ARE = [
     "stop",
     "ignore_eos",
     "skip_special_tokens",
+    "adapter",
     "cache_salt",
     "regex",
     "grammar",

@@ -48,7 +48,7 @@ class Stores:
     def tiers(self, loaded: Loaded, check: Callable[[], None]) -> tuple[Tier | None, list[Tier]]:
         """RAM, and the tiers that outlast the engine."""
         if not loaded.context.can_save:
-            if self._lasting:
+            if self._lasting and loaded.model.generates:
                 _logger.warning("This model's state cannot be saved in parts, so none is stored.")
             return None, []
         checkpoints = loaded.model.recurrent

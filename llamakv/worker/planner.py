@@ -1,0 +1,105 @@
+"""Decide which tokens of the running requests go into the next step.
+
+There is no prefill mode and no decode mode: a request has tokens that are not computed yet, and
+a step spends one budget on them.
+"""
+
+from llamakv.cache.memory import Memory
+from llamakv.worker.request import Request
+from llamakv.worker.step import Piece, PromptBudget
+from llamakv.worker.turns import Turns
+
+# A prompt counts as this much shorter for every step that passes it over.
+_AGEING = 0.9
+# Beside ordinary requests, those of negative priority get one step in this many.
+_YIELDING_TURN = 32
+
+
+class Planner:
+    def __init__(self, memory: Memory, budget: PromptBudget, n_batch: int) -> None:
+        self.steps = 0
+        self._memory, self._budget, self._n_batch, self._turns = memory, budget, n_batch, Turns()
+
+    def steady(self, running: list[Request]) -> list[Piece]:
+        """The commonest step, planned in one pass. Empty unless everyone just generates."""
+        pieces: list[Piece] = []
+        for request in running:
+            sequence, tokens = request.sequence, request.tokens
+            if (
+                sequence is None
+                or len(tokens) != len(sequence.tokens) + 1
+                or len(tokens) > request.context
+                or not request.samples
+                or request.batch_key != running[0].batch_key
+                or (request.settings.priority < 0) != (running[0].settings.priority < 0)
+                or request.cancelled
+                or request.feed.should_pause()
+            ):
+                return []
+            pieces.append(Piece(request, sequence.id, len(tokens) - 1, tokens[-1:], 1))
+        return pieces
+
+    def choose(self, ready: list[Request]) -> list[Piece]:
+        """Generating requests first, then prompts: the highest priority, then the shortest."""
+        if not ready:
+            return []
+        if self.steps % _YIELDING_TURN:
+            ready = [r for r in ready if r.settings.priority >= 0] or ready
+        group = self._turns.group(ready, self.steps)
+        if group[0].span is not None:
+            request = min(group, key=self._rank)
+            assert request.span is not None
+            most = self._budget.shared() if len(ready) > len(group) else self._budget.lone()
+            most = min(most, self._n_batch) if request.span.causal else self._n_batch
+            return [_piece(request, min(request.until_stop, most))]
+        pieces, prompts, room = [], [], self._n_batch - sum(r.generates for r in group)
+        for request in group:
+            if request.generates:
+                pieces.append(_piece(request, min(request.until_stop, room + 1)))
+                room -= len(pieces[-1].tokens) - 1
+            else:
+                prompts.append(request)
+        prompts.sort(key=self._rank)
+        budget = self._budget.shared()
+        for request in prompts:
+            count = min(
+                request.until_stop,
+                room,
+                budget if pieces or len(ready) > len(group) else self._budget.lone(),
+            )
+            if self._is_being_computed(request, pieces):
+                request.last_step = self.steps
+            elif count > 0:
+                pieces.append(_piece(request, count))
+                room, budget = room - count, budget - count
+        return pieces
+
+    def _rank(self, request: Request) -> tuple[int, float]:
+        passed_over = self.steps - request.last_step
+        return -request.settings.priority, request.pending * _AGEING**passed_over
+
+    def _is_being_computed(self, request: Request, pieces: list[Piece]) -> bool:
+        """Whether this step computes the request's next token already, for someone else."""
+        start = request.computed
+        for piece in pieces:
+            leader = piece.request
+            if self._memory.can_roll_back:
+                end = start + 1 if piece.start == start else 0
+            else:  # Only a checkpoint can be taken over.
+                end = min((s for s in leader.stops if s > max(start, piece.start)), default=0)
+            if (
+                0 < end <= min(len(request.tokens) - request.samples, request.context)
+                and leader.tree is request.tree
+                and leader.tokens[:end] == request.tokens[:end]
+            ):
+                return True
+        return False
+
+
+def _piece(request: Request, count: int) -> Piece:
+    assert request.sequence is not None
+    start = request.computed
+    outputs = int(request.samples and count == request.pending)
+    return Piece(
+        request, request.sequence.id, start, request.tokens[start : start + count], outputs
+    )

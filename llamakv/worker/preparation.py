@@ -1,0 +1,47 @@
+"""Give a request all that the worker needs: adapters, prompt, grammars and sampler."""
+
+from collections.abc import Callable
+
+from llamakv.errors import InvalidRequestError
+from llamakv.output.compiler import PLAIN
+from llamakv.prompt.builder import Prompt
+from llamakv.worker.generation import Generation
+from llamakv.worker.request import Request
+from llamakv.worker.session import Session
+
+
+def compiles(request: Request) -> bool:
+    return request.samples and bool(request.settings.constrained or request.settings.tools)
+
+
+def prepare(session: Session, request: Request, build: Callable[[], Prompt]) -> None:
+    settings, loaded = request.settings, session.loaded
+    request.batch_key, request.adapter = session.adapters.choose(settings.adapter)
+    form = session.prompts.reply_format if request.chat else PLAIN
+    limited = form.reasoning and (
+        settings.thinking is False or settings.thinking_budget is not None
+    )
+    grammars = (
+        session.compiler.grammars(form, settings)
+        if compiles(request) or (limited and request.samples)
+        else None
+    )
+    prompt, context = build(), session.prompts.context(settings)
+    room = context - len(prompt.tokens)
+    if settings.overflow is not None and not prompt.spans:
+        room = settings.max_tokens or loaded.limit
+    if prompt.section == "text" and settings.constrained and request.samples:
+        raise InvalidRequestError("A constraint cannot begin in mid-reply. Ask anew.")
+    generation = Generation(
+        settings,
+        loaded.model.vocabulary,
+        request.feed,
+        room=room,
+        strip=request.chat,
+        started=bool(prompt.continued),
+        form=form,
+        markers=session.compiler.markers,
+        section=prompt.section,
+        grammars=grammars,
+    )
+    request.prepare(prompt, generation, context)
