@@ -89,6 +89,8 @@ class EngineConfig(BaseModel):
     """A small model with the same vocabulary, to draft with."""
     projector: Path | Literal[False] | None = None
     """The mmproj file for images, audio and video, or False. Default: the one beside the model."""
+    image_max_tokens: int | None = Field(default=None, ge=4, le=1 << 16)
+    """The most cells of a picture, where the projector can scale. Default: the projector's."""
     media_dirs: tuple[Path, ...] = ()
     """Folders whose files a part's URL may name."""
     media_hosts: tuple[str, ...] = ()
@@ -224,6 +226,7 @@ class EngineOptions(TypedDict, total=False):
     speculation: bool
     draft_model: str | PathLike[str] | None
     projector: _PathName | Literal[False] | None
+    image_max_tokens: int | None
     media_dirs: Sequence[_PathName]
     media_hosts: Sequence[str]
     adapters: Mapping[str, _PathName | tuple[_PathName, float]]

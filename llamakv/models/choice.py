@@ -77,7 +77,8 @@ def choose_projector(files: Collection[str], model: str) -> str | None:
     models = {_family(name) for name in files if _is_model(name)}
     fitting = [name for name in found if _family(name) == _family(model)]
     if not fitting and len(models) == 1 and len({*map(_family, found)}) == 1:
-        fitting = found
+        own = _family(model)
+        fitting = [name for name in found if _family(name) in own or own in _family(name)]
     ranks = {tag: rank for rank, tag in enumerate(_PROJECTOR_TAGS)}
     return min(fitting, key=lambda name: ranks.get(_tag(name) or "", len(ranks)), default=None)
 

@@ -88,7 +88,8 @@ def choose_plan(
     roomy = [sizes for sizes in all_sizes if sizes.n_ctx >= _ROOMY_CONTEXT] or [wanted]
     layer_counts = [-1, *range(len(shape.layers) - 1, -1, -1)] if asked is None else [asked]
     candidates = [(sizes, layer_counts[0]) for sizes in roomy]
-    candidates += [(sizes, n) for sizes in all_sizes[len(roomy) - 1 :] for n in layer_counts]
+    # If some layers must stay on the CPU anyway, a few more do not justify a small context.
+    candidates += [(sizes, n) for sizes in all_sizes for n in layer_counts]
     for sizes, layers in candidates:
         # A packed copy only buys speed, so it is the first thing to go.
         for packs in (True, False) if machine.packs and layers >= 0 else (False,):
@@ -168,6 +169,7 @@ def _refusal(plan: Plan, config: EngineConfig) -> str:
         "raise n_gpu_layers": in_ram and len(plan.needs) > 1 and plan.n_gpu_layers >= 0,
         "lower n_ctx": config.n_ctx is not None and need.kv + need.buffers > excess,
         'pass kv_type="q8_0"': config.kv_type == "f16" and need.kv * 0.45 > excess,
+        "pass projector=False, or fewer adapters": need.extra > excess,
         "lower n_batch": need.buffers / 2 > excess,
         "lower n_seq_max": config.n_seq_max is not None and need.kv + need.buffers > excess,
         "choose a smaller model or quantization": True,

@@ -62,10 +62,16 @@ class Chunks:
 class Projector:
     """One thread at a time may `encode`, and any may call the rest. They raise ValueError."""
 
-    def __init__(self, path: Path, model: Model, n_threads: int) -> None:
+    def __init__(
+        self, path: Path, model: Model, n_threads: int, most_cells: int | None = None
+    ) -> None:
         self._api = api = _mtmd()
         params = api.mtmd_context_params_default()
         params.use_gpu, params.n_threads = model.n_gpu_layers > 0, n_threads
+        if most_cells is not None:
+            params.image_max_tokens = most_cells
+            if most_cells < 1024:  # mtmd refuses a maximum under its own minimum.
+                params.image_min_tokens = max(1, most_cells // 8)
         params.print_timings = params.warmup = False
         with collect_errors(quietly=True) as errors:
             self._pointer = api.mtmd_init_from_file(os.fsencode(path), model.pointer, params)

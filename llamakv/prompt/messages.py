@@ -31,11 +31,11 @@ def snapshot(value: Any, depth: int = 0, *, is_content: bool = False) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if is_content and isinstance(value, Path):
-        return Path(value).absolute()
+        return Path(value).expanduser().absolute()
     if is_content and isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     raise InvalidRequestError(
-        f"A {type(value).__name__} cannot be part of a prompt here. Use text, numbers, lists and "
+        f"No {type(value).__name__} can be part of a prompt here. Use text, numbers, lists and "
         "dicts. Media go in a message's 'content', which is then a list, as bytes or a Path."
     )
 

@@ -24,7 +24,14 @@ from llamakv.worker.media import reader
 from tests.engines import ENDLESS, check_cache, until, worker_of
 from tests.make_media_reference import CASES
 from tests.media import ask, assert_like_llama_server, assert_like_uncached, gap, start, user
-from tests.tiny_projectors import film, picture, recording, write_pair, write_projector
+from tests.tiny_projectors import (
+    film,
+    picture,
+    recording,
+    through_ffmpeg,
+    write_pair,
+    write_projector,
+)
 
 SEEING = ("plain", "mrope", "hybrid", "noncausal")
 LARGE = picture(3, 208, 160)
@@ -366,3 +373,20 @@ def test_the_manuals_snippets_run(pair, tmp_path, monkeypatch, capsys):
     for code in re.findall(r"```py\n(.*?)```", page, re.DOTALL):
         exec(code.replace('"ggml-org/SmolVLM-256M-Instruct-GGUF"', f"{str(pair())!r}, n_threads=1"))
     assert re.search(r"[4-9]\d tokens cached", capsys.readouterr().out)
+
+
+def test_image_max_tokens_caps_a_picture_and_is_part_of_its_key(pair, open_engine, tmp_path):
+    whole = ask(engine := open_engine(pair("mrope"), cache_dir=tmp_path), LARGE, "?").usage
+    engine.close()
+    small = ask(
+        open_engine(pair("mrope"), cache_dir=tmp_path, image_max_tokens=64), LARGE, "?"
+    ).usage
+    assert small.cached_tokens < 24 < small.prompt_tokens < 128 < 520 < whole.prompt_tokens
+
+
+@pytest.mark.usefixtures("ffmpeg")
+def test_recordings_of_browsers_and_streaming_recorders_are_heard(pair, open_engine):
+    engine, wav = open_engine(pair("audio")), recording()
+    streamed = wav[:40] + bytes(4) + wav[44:]
+    assert gap(ask(engine, streamed, "?"), ask(engine, wav, "?")) < 0.01
+    assert ask(engine, through_ffmpeg(wav, "-c:a", "flac", "-f", "matroska"), "?").token_ids

@@ -139,7 +139,7 @@ def test_media_are_refused_in_an_assistants_message(seeing):
 def test_pixels_are_counted_before_any_is_decoded(seeing):
     header = b"IHDR" + struct.pack(">II", 20000, 20000) + PNG[24:29]
     forged = PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
-    refused(seeing, forged, "20,000 by 20,000 pixels, and the limit is 50,000,000")
+    refused(seeing, forged, "20,000 by 20,000 pixels, and the limit is 70,000,000")
 
 
 def test_bytes_items_and_seconds_have_limits(seeing, hearing, monkeypatch, tmp_path):

@@ -16,6 +16,7 @@ from llamakv.models.companions import companion_bytes, find_projector
         ("Q8_0/m-Q8_0-00001-of-00002", "Q8_0/m-Q8_0-00002-of-00002 mmproj-F16", "mmproj-F16"),
         ("a-Q8_0", "b-Q8_0 mmproj-F16", None),
         ("a-Q8_0", "b-Q8_0 mmproj-b-f16", None),
+        ("qwen-Q8_0", "mmproj-gemma-f16", None),
         ("a-Q8_0", "other/mmproj-F16", None),
         ("a/a-Q8_0", "mmproj-F16", None),
     ],

@@ -71,8 +71,8 @@ def test_a_split_model_has_the_shape_of_the_whole(tiny, tmp_path):
         ((5.35,), 0, 1024),
         ((16, 24), -1, 16384),
         ((16, 6.8), -1, 8192),
-        ((16, 4), 20, 4096),
-        ((16, 0.3), 0, 4096),
+        ((16, 4), 15, 16384),
+        ((16, 0.3), 0, 16384),
         ((16, 4.5, 4.5), -1, 16384),
     ],
 )
@@ -115,6 +115,7 @@ def test_recurrent_state_is_sized_from_memory():
     [
         ((8,), {"n_ctx": 65536}, r"n_ctx=65,536 .*KV pool 8\.6 GB.* 8\.0 GB free\. Lower n_ctx"),
         ((16, 4), {"n_gpu_layers": -1}, r"of GPU0 \(weights 4\.6 GB.*Lower n_gpu_layers"),
+        ((6,), {"extra": GB}, "Pass projector=False"),
         ((2,), {}, r"weights 4\.9 GB.* 2\.0 GB free\. Choose a smaller model"),
     ],
 )

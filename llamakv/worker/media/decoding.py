@@ -20,7 +20,7 @@ from llamakv.worker.media import ffmpeg
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MOST_PIXELS = 50_000_000
+MOST_PIXELS = 70_000_000
 MOST_ASPECT = 200
 SHORTEST_AUDIO_SECONDS, LONGEST_AUDIO_SECONDS = 0.1, 600
 LONGEST_VIDEO_SECONDS = 120
@@ -29,12 +29,21 @@ LONGEST_FRAME_SIDE = 640
 
 _RATES = range(4000, 192_001)
 _PLUGINS = {f"image/{name.lower()}": name for name in ("Png", "Jpeg", "Gif", "WebP", "Bmp")}
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 _FRAME = re.compile(rb"P6\n(\d+) (\d+)\n255\n")
 
 
 def picture(data: bytes) -> "Image":
     """Upright, in RGB, and on white where it was transparent."""
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image
 
     if (name := _PLUGINS.get(media_type(data))) is None:
         raise ValueError("is not a PNG, JPEG, WebP, GIF or BMP image. Convert it to one")
@@ -46,7 +55,9 @@ def picture(data: bytes) -> "Image":
         raise _damaged(error) from error
     _check_shape(*image.size)
     try:
-        ImageOps.exif_transpose(image, in_place=True)
+        # Pillow's exif_transpose also rewrites the other tags, and fails on an odd one.
+        if turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1)):
+            image = image.transpose(Image.Transpose[turn])
         if image.mode.startswith("I"):  # Converting would clip 16 bits, and not scale them.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
@@ -94,7 +105,8 @@ def _plain_wav(data: bytes) -> tuple[NDArray[np.float32], int] | None:
     with contextlib.suppress(wave.Error, EOFError, RuntimeError), wave.open(io.BytesIO(data)) as f:
         channels, rate = f.getnchannels(), f.getframerate()
         if f.getsampwidth() == 2 and rate in _RATES:
-            raw = f.readframes(len(data))
+            # A recorder that streams leaves the length at 0.
+            raw = f.readframes(len(data)) or data.partition(b"data\0\0\0\0")[2]
             _check_duration((count := len(raw) // (2 * channels)) / rate)
             samples = np.frombuffer(raw, np.int16, count * channels).reshape(count, channels)
             return samples.mean(1, np.float32) / np.float32(1 << 15), rate

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 
 from llamakv.cache.spans import FEWEST_CELLS, cell_ids
 from llamakv.config import EngineConfig
@@ -51,11 +52,14 @@ class MediaReader:
             data = self._sources.read(part, check)
             if (size := size + len(data)) > MOST_TOTAL_BYTES:
                 raise part.error(f"brings the media to over {MOST_TOTAL_BYTES:,} bytes. Send fewer")
+            if part.kind is None and part.kind_of(data) == "video" and self._kinds == ["audio"]:
+                part = replace(part, kind="audio")  # Browsers record sound as WebM or MP4.
             self._accept(part, kind := part.kind_of(data))
             if senses.numbers_images and kind == "image" in (i.kind for i in items.values()):
                 raise part.error("is a second image, which this projector cannot take. Send one")
             content = hashlib.sha256(data).digest()
-            digest = hashlib.sha256(_VERSION + self._digest() + kind.encode() + content).digest()
+            how = f"{kind}{senses.most_cells or ''}".encode()
+            digest = hashlib.sha256(_VERSION + self._digest() + how + content).digest()
             lay_out = functools.partial(self._lay_out, senses, part, data, digest, most)
             layout = self.layouts.get(settings.cache_salt, digest, lay_out, lambda: settings.cache)
             if (tokens := tokens + len(layout.tokens)) > most:

@@ -22,6 +22,7 @@ _logger = logging.getLogger("llamakv")
 # mtmd shapes these projectors' cells by what came before in the prompt, which it is not shown.
 _NUMBER_IMAGES = ("minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0", "hunyuanvl")
 _ALIGNS_IMAGES = "deepseek4v"
+_GEMMA4_CELLS = 1120
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Senses:
     fingerprint: Fingerprint
     numbers_images: bool
     """Whether a picture's cells depend on how many came before."""
+    most_cells: int | None
 
     def prepare(self, kind: Kind, data: bytes, most: int = sys.maxsize) -> Chunks:
         """Raises ValueError with the rest of a sentence about the part."""
@@ -66,8 +68,13 @@ def load_senses(
         return "because no projector was found beside it. Pass its mmproj file as projector="
     try:
         kind, fingerprint = check_projector(path), Fingerprint([path])
+        most = config.image_max_tokens
+        if most is None and kind.startswith("gemma4") and config.n_batch < _GEMMA4_CELLS:
+            most = config.n_batch  # Its cells may attend to each other, and then share one step.
         with contextlib.ExitStack() as undo:
-            projector = undo.enter_context(contextlib.closing(Projector(path, model, n_threads)))
+            projector = undo.enter_context(
+                contextlib.closing(Projector(path, model, n_threads, most))
+            )
             if kind == _ALIGNS_IMAGES or (projector.has_axes and model.window):
                 raise ModelError(f"llamakv cannot place the cells of {path}. Pass projector=False.")
             cleanup.push(undo.pop_all())
@@ -76,7 +83,7 @@ def load_senses(
             raise
         _logger.warning("The model will take only text. %s", error)
         return "because the projector beside it did not load. Pass the right one as projector="
-    return Senses(projector, fingerprint, kind in _NUMBER_IMAGES)
+    return Senses(projector, fingerprint, kind in _NUMBER_IMAGES, most)
 
 
 def overflow(tokens: int, most: int) -> ContextOverflowError:
