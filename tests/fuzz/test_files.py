@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from llamakv import BlockingEngine, InvalidRequestError, ModelError, StorageError
 from llamakv.cache.tiers import envelope
+from llamakv.cache.tiers.container import Container
 from llamakv.models.check import check_gguf
 from llamakv.models.header import read_header
 from llamakv.models.shape import read_shape
@@ -57,6 +58,14 @@ def parts(kind):
 def test_a_damaged_file_opens_or_is_refused(reader, path, kind, data):
     within = data.draw(st.sampled_from([60, len(SAVED[kind]) - len(parts(kind)[1]) + 300, None]))
     use(reader, kind, path, data.draw(damaged(SAVED[kind], within)))
+
+
+def test_a_manifest_over_the_limit_is_neither_written_nor_read(path, monkeypatch):
+    monkeypatch.setattr("llamakv.cache.tiers.container._LONGEST_MANIFEST", 100)
+    with pytest.raises(StorageError, match="over 100 bytes"):
+        Container.create(path, parts("documents")[0])
+    with pytest.raises(StorageError, match="damaged"):
+        Container.open(V1 / "documents.llamakv", "documents")
 
 
 CHUNK = Chunk(b"k" * 61, b"p" * 61, 3)

@@ -23,6 +23,7 @@ _HEADER = struct.Struct("<8sHQ32s")
 _LENGTH = struct.Struct("<Q")
 _PLACE = struct.Struct("<QQ")
 _ABANDONED_SECONDS = 24 * 3600
+_LONGEST_MANIFEST = 1 << 30
 
 
 class Container:
@@ -58,6 +59,10 @@ class Container:
     def create(cls, path: Path, manifest: Mapping[str, Any]) -> Self:
         """Nothing is at `path`, or what was there stays, until `commit`."""
         text = json.dumps(manifest).encode()
+        if len(text) > _LONGEST_MANIFEST:
+            raise StorageError(
+                f"The text for {path} takes over {_LONGEST_MANIFEST:,} bytes. Save less in one file."
+            )
         draft = path.parent / f".llamakv-{uuid.uuid4().hex}"
         try:
             _check_replaceable(path, manifest["kind"])
@@ -146,7 +151,9 @@ def _read_manifest(path: Path, file: BinaryIO, kind: str) -> dict[str, Any]:
     magic, version, length, digest = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
     if magic != _MAGIC:
         raise StorageError(f"{path} is not a file that llamakv saved. Choose another path.")
-    text = file.read(min(length, os.fstat(file.fileno()).st_size))
+    text = file.read(
+        length if length <= min(_LONGEST_MANIFEST, os.fstat(file.fileno()).st_size) else 0
+    )
     manifest = None
     if hashlib.sha256(text).digest() == digest:
         with contextlib.suppress(ValueError, RecursionError):
