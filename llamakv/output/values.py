@@ -57,7 +57,8 @@ def types_of(schema: Mapping[str, Any]) -> set[str]:
     """Empty if it does not say."""
     if "type" in schema:
         return {str(schema["type"])}
-    values = [schema["const"]] if "const" in schema else schema.get("enum", ())
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    values = values if isinstance(values, list) else []
     return {_TYPES.get(type(v), "string" if isinstance(v, str) else "integer") for v in values}
 
 

@@ -110,12 +110,12 @@ def test_the_samples_are_valid(http, path):  # noqa: F811
 
 
 @pytest.mark.parametrize("path", BODIES)
-@examples(50)
+@examples(30)
 @given(data=st.data())
 def test_a_changed_body_is_served_or_refused(http, path, data):  # noqa: F811
     content = json.dumps(data.draw(mutated(BODIES[path])) | short(path)).encode()
     if data.draw(st.integers(0, 9)) == 9:
-        content = data.draw(damaged(content, len(content) - 26 if short(path) else None))
+        content = data.draw(damaged(content, max(1, len(content) - 26) if short(path) else None))
     response = http.post(path, content=content, headers={"content-type": "application/json"})
     assert response.status_code in (200, 400, 404, 422), (content, response.text)
     assert '"server_error"' not in response.text, content

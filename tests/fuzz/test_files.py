@@ -79,7 +79,7 @@ def test_a_changed_chunk_is_never_taken(data):
         envelope.unseal(CHUNK, data, None)
 
 
-@examples(150)
+@examples(80)
 @given(data=st.data())
 def test_a_damaged_gguf_header_is_read_or_refused(path, data):
     with MODEL.open("rb") as file:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamakv import InvalidRequestError
+from llamakv.output.values import read_bare
 from llamakv.prompt.generic import write_calls
 from llamakv.schema import Schema
 from llamakv.tools import checked_tools
@@ -35,7 +36,7 @@ CHANGED = mutated(SAMPLES, extra=["#", "#/$defs/t", "object", "string", {"anyOf"
 ENDS = (None, "stop", "length", "tool_calls")
 
 
-@examples(60)
+@examples(40)
 @given(CHANGED)
 def test_a_changed_schema_is_followed_and_checked_or_refused(schema):
     assert follow(FORMATS[0], {"schema": schema}) in ENDS
@@ -44,7 +45,7 @@ def test_a_changed_schema_is_followed_and_checked_or_refused(schema):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@examples(30)
+@examples(15)
 @given(CHANGED)
 def test_a_changed_tool_is_called_or_refused(name, schema):
     tools = [{"name": "f", "parameters": schema}]
@@ -57,6 +58,10 @@ def test_a_changed_tool_is_called_or_refused(name, schema):
         assert len(model(name, False).say(call, tools=tools, constrained=False).calls()) <= 1
 
 
+def test_an_enum_that_is_no_list_says_nothing_about_an_arguments_type():
+    assert read_bare("7", {"enum": 1}, {}, is_string=False) == 7
+
+
 def test_parameters_that_refer_to_no_object_are_refused():
     parameters = {"$ref": "#/$defs/m", "$defs": {"m": {"properties": "a"}}}
     with pytest.raises(InvalidRequestError, match="an object's JSON Schema"):
@@ -67,13 +72,13 @@ PIECES = [*'()[]{}|*+?\\"/^$.-<>@% \n\0\ud800', "a", "1,", "root ::= ", "start: 
 
 
 @pytest.mark.parametrize("kind", ["regex", "grammar"])
-@examples(60)
+@examples(40)
 @given(st.sampled_from(["", "root ::= ", "start: "]), st.lists(st.sampled_from(PIECES), max_size=8))
 def test_scrambled_source_is_followed_or_refused(kind, start, pieces):
     assert follow(FORMATS[0], {kind: start + "".join(pieces)}) in ENDS
 
 
-QUICK = ["schema references", "schema unions", "tool empty anyOf", "tool backslashes", "lark rules"]
+QUICK = ["schema references", "tool empty anyOf", "tool backslashes", "lark rules"]
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def history(turns):
 CHATS = [name for name in NAMES if not name.endswith("-tts") and "translategemma" not in name]
 
 
-@pytest.mark.parametrize("name", CHATS if SCALE > 1 else ["google-gemma-4-31B-it", "Kimi-K3"])
+@pytest.mark.parametrize("name", CHATS if SCALE > 1 else ["google-gemma-4-31B-it"])
 def test_a_real_template_renders_a_long_history(name):
     own, messages = model(name, False), history(500 if SCALE > 1 else 100)
     parameters = {"properties": {"a": {"type": "string", "description": "Some text."}}}

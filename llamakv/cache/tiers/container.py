@@ -61,7 +61,7 @@ class Container:
         text = json.dumps(manifest).encode()
         if len(text) > _LONGEST_MANIFEST:
             raise StorageError(
-                f"The text for {path} takes over {_LONGEST_MANIFEST:,} bytes. Save less in one file."
+                f"The text for {path} takes over {_LONGEST_MANIFEST:,} bytes. Split it."
             )
         draft = path.parent / f".llamakv-{uuid.uuid4().hex}"
         try:
