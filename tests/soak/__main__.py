@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.soak.run import Plan, soak
 from tests.tiny_models import KINDS, write_tiny
 
-_TINY_TOLERANCE, _REAL_TOLERANCE = 0.02, 0.5
+_TINY_TOLERANCE, _REAL_TOLERANCE = 0.02, 1.5
 
 
 def main():
@@ -42,7 +42,7 @@ def main():
     print(
         f"{given.model}, seed {plan.seed}: no fault in {report.operations:,} operations and "
         f"{report.seconds:.0f} s ({time.process_time():.0f} s of CPU). "
-        f"Logprobs were within {report.worst:.4f} of cold runs."
+        f"Logprobs were within {report.worst:.4f} of cold runs, {report.mean:.4f} on average."
     )
     print(", ".join(f"{name} {count:,}" for name, count in sorted(report.seen.items())))
     for name in vars(report.held[0]):

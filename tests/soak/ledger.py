@@ -9,14 +9,16 @@ from tests.engines import forcing, worker_of
 from tests.soak.scene import expect
 
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+_ENOUGH_FOR_A_MEAN = 100
 
 
 class Ledger:
     """`cold` is a second engine, which runs one request at a time and caches nothing."""
 
     def __init__(self, scene, cold, tolerance):
-        self.worst = 0.0
-        """The greatest difference from a cold run's logprob."""
+        self.worst = self.mean = 0.0
+        """Of the differences from cold runs' logprobs."""
+        self._tokens = 0
         self._scene, self._cold, self._tolerance = scene, cold, tolerance
         self._requests, self._alive, self._totals = [], weakref.WeakSet(), Counter()
         self._worker = worker_of(scene.engine)
@@ -95,7 +97,11 @@ class Ledger:
         gaps = [abs(ours.logprob - theirs.logprob) for ours, theirs in pairs]
         alike = all(gap <= self._tolerance for gap in gaps)
         expect(alike, "An answer is a cold run's", gaps, result.usage, result.cache)
-        self.worst = max(self.worst, *gaps)
+        self.worst, self._tokens = max(self.worst, *gaps), self._tokens + len(gaps)
+        self.mean += (sum(gaps) - self.mean * len(gaps)) / self._tokens
+        # One token's bound must allow for rare noise, which leaves room for a small, steady error.
+        unbiased = self._tokens < _ENOUGH_FOR_A_MEAN or self.mean <= self._tolerance / 10
+        expect(unbiased, "Answers are cold runs' on average", self.mean)
         self._scene.seen["compared"] += 1
 
 

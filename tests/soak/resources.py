@@ -17,11 +17,13 @@ class Held:
     handles: int
 
     @classmethod
-    def now(cls):
+    def now(cls, stored):
+        """Memory is without mapped files and the `stored` bytes, which both come and go."""
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # glibc keeps freed pages in each thread's arena.
         process = psutil.Process()
-        resident = process.memory_info().rss >> 20
+        memory = process.memory_info()
+        resident = (memory.rss - getattr(memory, "shared", 0) - stored) >> 20
         return cls(resident, sys.getallocatedblocks(), process.num_threads(), process.num_fds())
 
 

@@ -51,6 +51,7 @@ class Report:
     operations: int
     seconds: float
     worst: float
+    mean: float
     seen: Counter
     held: list[Held]
 
@@ -73,13 +74,15 @@ async def soak(model, folder, plan, on_round=lambda done: None):
                     scene.chats.clear()
                     scene.sets.clear()
                     await ledger.check_nothing_is_left()
-                    held.append(Held.now())
+                    held.append(Held.now(scene.engine.config.cache_store.size()))
             expect(not errors, "Nothing logs an error", *map(logging.Formatter().format, errors))
             on_round(done)
         check_flat(held)
         for name, stats in scene.engine.stats().tiers.items():
             scene.seen.update({f"{name} hits": stats.hits, f"{name} faults": stats.faults})
-        return Report(done, time.monotonic() - started, ledger.worst, +scene.seen, held)
+        return Report(
+            done, time.monotonic() - started, ledger.worst, ledger.mean, +scene.seen, held
+        )
 
 
 async def _round(scene, plan, numbers):

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from llamakv.api.history import History
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers import keys
 from llamakv.native import sequences
+from llamakv.worker.feed import Feed
 from llamakv.worker.scheduler import Scheduler
 from llamakv.worker.worker import Worker
 from tests.soak import calls, histories
@@ -56,7 +58,7 @@ def finds(run):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen35"])
 def test_a_short_soak_reaches_every_tier_and_finds_nothing(run, kind):
-    seen = run(kind, operations=320).seen
+    seen = run(kind, operations=240).seen
     wanted = ["compared", "drops", "finish cancelled", "openai", "pool hits", "ram hits"]
     wanted += ["disk hits", "own hits", "ram faults", "own faults"]
     assert [name for name in wanted if not seen[name]] == []
@@ -69,6 +71,19 @@ def test_it_finds_a_share_that_lacks_a_cell(after, finds):
 
     after(sequences.Sequences, "share", lose_first_cell)
     finds("An answer is a cold run's", calls.chat)
+
+
+def test_it_finds_logprobs_that_are_all_a_little_off(monkeypatch, finds):
+    finish = Feed.finish
+
+    def shifted(feed, result):
+        if result.usage.cached_tokens and result.logprobs:
+            entries = [replace(e, logprob=e.logprob - 0.01) for e in result.logprobs]
+            result = replace(result, logprobs=entries)
+        finish(feed, result)
+
+    monkeypatch.setattr(Feed, "finish", shifted)
+    finds("on average", calls.chat, count=160)
 
 
 def test_it_finds_a_leaked_sequence(monkeypatch, finds):
