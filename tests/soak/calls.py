@@ -93,6 +93,7 @@ def refusable(scene):
 async def typed(scene, dice):
     most = 60 if dice.chance(0.8) else 3
     options = _options(dice) | {"max_tokens": most, "stop": None, "schema": Verdict}
+    options["thinking"] = False
     try:
         result = await read(scene, dice, scene.engine.chat(scene.prompt(dice), **options))
     except OutputError as error:

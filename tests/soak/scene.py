@@ -98,6 +98,7 @@ class Dice(random.Random):
             "tools": [self.choice((weather, tide))],
             "tool_choice": "required",
             "parallel_tool_calls": False,
+            "thinking": False,  # A random model would reason until it is cut off.
             "max_steps": 2,
             "max_tokens": 80,
             "logit_bias": {scene.end_token: 8},
