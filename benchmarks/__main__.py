@@ -13,6 +13,7 @@ from benchmarks import (
     races,
     report,
     restarts,
+    scaling,
     serving,
     structured,
     texts,
@@ -36,6 +37,7 @@ _SUITES = (
     "dropping",
     "structured",
     "serving",
+    "scaling",
 )
 
 
@@ -74,6 +76,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         suite
     ):
         return own(setup, args.rounds)
+    if suite == "scaling":
+        return scaling.run(setup.model, args.threads)
     if suite == "dropping":
         dropping.run(setup.model, args.threads, args.rounds)
         return True

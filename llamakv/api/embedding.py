@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamakv.api.bounds import MOST_TO_EMBED, at_most
 from llamakv.api.handle import Handle
 from llamakv.api.waiting import result_of
 from llamakv.errors import ContextOverflowError, InvalidRequestError
@@ -61,7 +62,7 @@ def _as_list(texts: Any) -> list[Any]:
         raise InvalidRequestError(
             f"embed() got {type(texts).__name__}. Pass a text, or a list of texts or of token ids."
         )
-    inputs = list(texts)
+    inputs = at_most(texts, MOST_TO_EMBED, "texts")
     return [inputs] if inputs and isinstance(inputs[0], Integral) else inputs
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
+from llamakv.api.bounds import MOST_TO_TOKENIZE, at_most
 from llamakv.api.conversation import Conversation
 from llamakv.api.documents import Documents
 from llamakv.api.embedding import Embeddings, Texts, embed
@@ -192,6 +193,10 @@ class Engine:
             return (await self._handle.aside(build)).tokens
         if not isinstance(text, str) or options:
             raise InvalidRequestError("tokenize takes a string alone, or messages and options.")
+        if len(text) > MOST_TO_TOKENIZE:
+            raise InvalidRequestError(
+                f"The text has {len(text):,} characters. Pass {MOST_TO_TOKENIZE:,} at a time."
+            )
         encode = self._handle.session.prompts.tokenizer.encode
         job = functools.partial(encode, text, add_bos=add_bos, parse_special=parse_special)
         return await self._handle.aside(job)
@@ -296,7 +301,7 @@ def _is_messages(prompt: object) -> bool:
 def _ids(tokens: Iterable[int]) -> list[int]:
     if isinstance(tokens, bytes | bytearray | Mapping) or not isinstance(tokens, Iterable):
         raise InvalidRequestError(f"Got {type(tokens).__name__}. Pass text or a list of token ids.")
-    return list(tokens)
+    return at_most(tokens, MOST_TO_TOKENIZE, "token ids")
 
 
 def _check_plain_function(name: str, function: object) -> None:

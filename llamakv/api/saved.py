@@ -149,6 +149,8 @@ def read_common_fields(
     manifest: Mapping[str, Any], tokenizer: Tokenizer, same_model: bool
 ) -> tuple[dict[str, Any], datetime, Window | None]:
     options, window = check_options(manifest["options"]), None
+    if not isinstance(manifest.get("left_out") or [], list):
+        raise TypeError("left_out is no list")
     if manifest["overflow"] is not None:
         name, fields = manifest["overflow"]
         options["overflow"] = BUILT_IN[name](**fields)
@@ -182,7 +184,7 @@ def well_formed(path: Path) -> Iterator[None]:
     """For reading a manifest, whose checksum does not say that llamakv wrote it."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise StorageError(f"{path} is not laid out as llamakv saves it: {error}") from error
 
 

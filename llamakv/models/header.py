@@ -13,6 +13,7 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _BLOCK = 1 << 20
+_LONGEST = 256 << 20
 _SHORT = 512  # One value for each layer.
 
 
@@ -89,8 +90,7 @@ class _Cursor:
 
     def take(self, count: int) -> bytes:
         if self._at + count > len(self._data):
-            if self.position + count > self._size:
-                raise EOFError
+            self._expect(count)
             self._data = self._data[self._at :] + self._file.read(max(count, _BLOCK))
             self._at = 0
         self._at += count
@@ -118,9 +118,14 @@ class _Cursor:
                 return list(struct.unpack(f"<{count}{_SCALARS[kind]}", data)) if short else None
         raise ValueError(f"it has a value of the unknown type {kind}")
 
-    def _strings(self, count: int, keep: bool) -> list[bytes] | None:
-        if self.position + count * _LENGTH.size > self._size:
+    def _expect(self, count: int) -> None:
+        if self.position + count > self._size:
             raise EOFError
+        if self.position + count > _LONGEST:
+            raise ValueError(f"its header takes over {_LONGEST >> 20} MiB")
+
+    def _strings(self, count: int, keep: bool) -> list[bytes] | None:
+        self._expect(count * _LENGTH.size)
         strings = []
         # This loop runs for every token and merge, so it works on the block directly.
         data, at, size, unpack = self._data, self._at, len(self._data), _LENGTH.unpack_from

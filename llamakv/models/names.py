@@ -37,6 +37,16 @@ def parse_name(model: str | os.PathLike[str]) -> Path | FolderName | HubName:
             f"{text!r} does not name a model. Pass a .gguf file, a folder, or owner/repository.",
             "resolve",
         )
+    try:
+        return _parse(model, text)
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "It is not valid Unicode"
+        raise ModelError(
+            f"{text!r:.200} cannot be looked up: {cause}. Check the path.", "resolve"
+        ) from None
+
+
+def _parse(model: object, text: str) -> Path | FolderName | HubName:
     path = _absolute(text)
     if path.is_dir():
         return FolderName(path, None)

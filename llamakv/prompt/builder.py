@@ -129,6 +129,9 @@ class PromptBuilder:
             raise InvalidRequestError(self._no_chat)
         # Templates drop old reasoning, so an assistant's text may be far longer than its share.
         slack = 1 if known is None else 16  # And a conversation may have dropped tokens.
+        most, advice = self._bound(settings)
+        if len(messages) > slack * most:  # Some templates take time in the square of this.
+            raise ContextOverflowError(f"The prompt has {len(messages):,} messages but {advice}")
         asked = sum(len(m["content"]) for m in messages if m["role"] != "assistant")
         self._check_characters(asked, settings, slack)
         self._check_characters(sum(len(m["content"]) for m in messages), settings, 16)
