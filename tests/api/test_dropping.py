@@ -328,7 +328,9 @@ def test_a_drop_survives_a_save_a_rewind_and_the_loss_of_its_kv(open_engine, tmp
 
 
 @pytest.mark.parametrize(
-    "indices", [[], [-1], [999], [1, 1], [0.5], None, np.ones(9, bool), iter(int, 1)], ids=repr
+    "indices",
+    [[], [-1], [999], [1, 1], [0.5], None, np.ones(9, bool), iter(int, 1)],
+    ids=lambda kept: repr(kept).partition(" at 0x")[0],
 )
 def test_bad_indices_get_an_error_and_change_nothing(engine, indices):
     chat = engine.conversation([user("a" * 50), assistant("b")])
