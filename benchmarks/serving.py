@@ -72,7 +72,7 @@ def run(setup: Setup, rounds: int) -> bool:
             lambda turn: _over_http(server, prompt(turn), 4)[0],
         )
         streams = _paired(
-            5 * rounds,
+            12 * rounds,
             lambda turn: _in_process(engine, prompt(turn), _STREAM)[1],
             lambda turn: _over_http(server, prompt(turn), _STREAM)[1],
         )

@@ -61,3 +61,11 @@ class RemoteError(WorkerError):
 
 class EngineClosedError(LlamaKVError):
     """The engine is not open."""
+
+
+DEEPEST = 64
+"""The most levels of lists and objects in any input."""
+
+
+def too_deep(what: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{what} is nested over {DEEPEST} levels deep. Flatten it.")

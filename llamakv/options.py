@@ -133,6 +133,10 @@ class Settings:
     """While a prompt is being built, the tokens that each placeholder in its text stands for."""
 
     @property
+    def cancel_is_set(self) -> bool:
+        return self.cancel_event is not None and self.cancel_event.is_set()
+
+    @property
     def constrained(self) -> bool:
         return bool(self.schema or self.regex or self.choices or self.grammar)
 

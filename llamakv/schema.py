@@ -10,10 +10,10 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import from_json
 
-from llamakv.errors import InvalidRequestError
+from llamakv.errors import DEEPEST, InvalidRequestError, too_deep
 
 MOST_CHARACTERS = 256 * 1024
-_DEEPEST, _WIDEST = 64, 2048
+_WIDEST = 2048
 _MOST_ALTERNATIVES, _MOST_OPTIONAL = 2048, 4096
 _OPTIONAL = re.compile(r"(?<!\()[?*]|\{0?,|[(|]\s*[|)]")
 _KEYWORDS = ("type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
@@ -68,13 +68,13 @@ def checked_json(schema: Mapping[str, Any], what: str) -> dict[str, Any]:
         )
     copy: dict[str, Any] = json.loads(text)
     level: list[Any] = [copy]
-    for _ in range(_DEEPEST):
+    for _ in range(DEEPEST):
         for each in level:
             _check_cost(each if isinstance(each, dict) else {}, what)
         inner = (item for v in level for item in (v.values() if isinstance(v, dict) else v))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return copy
-    raise InvalidRequestError(f"{what} is nested over {_DEEPEST} levels deep. Flatten it.")
+    raise too_deep(what)
 
 
 def _check_cost(schema: Mapping[str, Any], what: str) -> None:

@@ -46,7 +46,8 @@ class Store(Protocol):
     def around(self, key: bytes) -> Sequence[Chunk]:
         """The chunk with the greatest key up to `key`, and the one with the next key, if any."""
 
-    def read(self, key: bytes) -> bytes | memoryview | None: ...
+    def read(self, key: bytes) -> bytes | memoryview | None:
+        """What was written under this key, or None if it is not there."""
 
     def write(self, chunk: Chunk, data: bytes) -> bool:
         """Add a chunk unless its key is there. False if its parent is missing, or it cannot fit.

@@ -1,6 +1,6 @@
-"""Limits on input that no context bounds."""
+"""Check the collections that callers pass, where no context bounds them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import TypeVar
 
@@ -17,3 +17,7 @@ def at_most(items: Iterable[T], most: int, what: str) -> list[T]:
     if len(taken := list(islice(items, most + 1))) > most:
         raise InvalidRequestError(f"There are over {most:,} {what}. Pass fewer at a time.")
     return taken
+
+
+def is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, bytes | bytearray | Mapping)

@@ -12,7 +12,7 @@ from typing import Any, Self
 from llamakv.api import saved, transcript
 from llamakv.api.handle import Handle
 from llamakv.api.history import History
-from llamakv.api.run import Entry, Step
+from llamakv.api.run import Entry, Leg
 from llamakv.api.turn import Turn, shared
 from llamakv.api.waiting import block
 from llamakv.cache.tree import common_length
@@ -154,7 +154,7 @@ class Conversation(History):
         with contextlib.suppress(LlamaKVError), self._lock:
             self.warm(self._partial_text)
 
-    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Step:
+    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Leg:
         request, prompts = Request(settings, chat=True, feed=feed), self._handle.session.prompts
         request.keeps_window, request.compacts = True, not request.samples
         thread, entries = turn.thread(), [*turn.asked, *turn.joined(added)]

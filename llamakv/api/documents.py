@@ -12,10 +12,10 @@ from typing import Any, Self, Unpack
 
 from llamakv.api import saved
 from llamakv.api.conversation import Conversation
-from llamakv.api.handle import Handle, in_thread
+from llamakv.api.handle import Handle
 from llamakv.api.reply import Reply
 from llamakv.api.run import Entry
-from llamakv.api.waiting import result_of
+from llamakv.api.waiting import in_thread, result_of
 from llamakv.cache.pool import Pin
 from llamakv.cache.tiers.container import Container
 from llamakv.errors import InvalidRequestError

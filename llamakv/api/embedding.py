@@ -1,7 +1,7 @@
 """Texts to vectors: check and tokenize them here, and have the worker compute them."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.api.bounds import MOST_TO_EMBED, at_most
+from llamakv.api.bounds import MOST_TO_EMBED, at_most, is_collection
 from llamakv.api.handle import Handle
 from llamakv.api.waiting import result_of
 from llamakv.errors import ContextOverflowError, InvalidRequestError
@@ -33,7 +33,7 @@ class Embeddings:
 
 async def embed(handle: Handle, texts: Texts, normalize: bool) -> Embeddings:
     session = handle.session
-    # These import llama.cpp, which an open engine has done.
+    # It imports llama.cpp, which an open engine has done.
     from llamakv.worker.embedder import Job
 
     if not isinstance(normalize, bool):
@@ -58,16 +58,12 @@ async def embed(handle: Handle, texts: Texts, normalize: bool) -> Embeddings:
 def _as_list(texts: Any) -> list[Any]:
     if isinstance(texts, str):
         return [texts]
-    if not _is_collection(texts):
+    if not is_collection(texts):
         raise InvalidRequestError(
             f"embed() got {type(texts).__name__}. Pass a text, or a list of texts or of token ids."
         )
     inputs = at_most(texts, MOST_TO_EMBED, "texts")
     return [inputs] if inputs and isinstance(inputs[0], Integral) else inputs
-
-
-def _is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, bytes | bytearray | Mapping)
 
 
 def _tokenize(session: "Session", inputs: list[Any], first: int) -> list[list[int]]:
@@ -83,7 +79,7 @@ def _tokenize(session: "Session", inputs: list[Any], first: int) -> list[list[in
             if len(given) > longest:
                 raise _overflow(session, number, f"{len(given):,} characters")
             tokens = framed(loaded.model, encode, given)
-        elif _is_collection(given):
+        elif is_collection(given):
             tokens = tokenizer.check(given)
         else:
             raise InvalidRequestError(

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
-from llamakv.api.bounds import MOST_TO_TOKENIZE, at_most
+from llamakv.api.bounds import MOST_TO_TOKENIZE, at_most, is_collection
 from llamakv.api.conversation import Conversation
 from llamakv.api.documents import Documents
 from llamakv.api.embedding import Embeddings, Texts, embed
@@ -299,7 +299,7 @@ def _is_messages(prompt: object) -> bool:
 
 
 def _ids(tokens: Iterable[int]) -> list[int]:
-    if isinstance(tokens, bytes | bytearray | Mapping) or not isinstance(tokens, Iterable):
+    if not is_collection(tokens):
         raise InvalidRequestError(f"Got {type(tokens).__name__}. Pass text or a list of token ids.")
     return at_most(tokens, MOST_TO_TOKENIZE, "token ids")
 

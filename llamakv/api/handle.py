@@ -1,6 +1,5 @@
 """What an engine, its conversations and its documents share: the way to the worker."""
 
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -56,16 +55,16 @@ class Handle:
         if not self.worker.health.ok:
             raise self.worker.refusal()
 
-    def submit(self, request: Request, build: Callable[[], Prompt]) -> "LocalStep":
+    def submit(self, request: Request, build: Callable[[], Prompt]) -> "LocalLeg":
         self.intake.submit(request, build)
-        return LocalStep(request, self.worker)
+        return LocalLeg(request, self.worker)
 
     def reply(
         self, settings: Settings, build: Callable[[list[Entry], Settings], Prompt], *, chat: bool
     ) -> Reply[Any]:
         """`build` gets the messages that earlier steps have added."""
 
-        def begin(added: list[Entry], own: Settings, feed: Feed) -> LocalStep:
+        def begin(added: list[Entry], own: Settings, feed: Feed) -> LocalLeg:
             return self.submit(Request(own, chat=chat, feed=feed), lambda: build(added, own))
 
         return Reply(Run(settings, begin, self.check))
@@ -79,8 +78,8 @@ class Handle:
 
 
 @dataclass(frozen=True, slots=True)
-class LocalStep:
-    """Implements `llamakv.api.run.Step`."""
+class LocalLeg:
+    """Implements `llamakv.api.run.Leg`."""
 
     request: Request
     worker: Worker
@@ -112,18 +111,6 @@ def layered(*layers: Mapping[str, Any], owned: bool) -> Settings:
             "A conversation or a document set keeps its cache_salt. Pass it when making one."
         )
     return replace(settings, chat_template_kwargs=snapshot(settings.chat_template_kwargs))
-
-
-async def in_thread(function: Callable[[], T], undo: Callable[[T], None] = lambda _: None) -> T:
-    """Run a function that waits for a disk. If the caller is cancelled, its result is undone."""
-    call = Call(function)
-    threading.Thread(target=call.run, name="llamakv-file", daemon=True).start()
-    try:
-        result: T = await result_of(call.done)
-    except BaseException:
-        call.done.add_done_callback(lambda done: None if done.exception() else undo(done.result()))
-        raise
-    return result
 
 
 async def _call(send: Callable[[Call], None], function: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from llamakv.api.reply import Reply
-from llamakv.api.run import Entry, Run, Step
+from llamakv.api.run import Entry, Leg, Run
 from llamakv.api.turn import Turn
 from llamakv.errors import BusyError, InvalidRequestError
 from llamakv.options import RequestOptions, Settings, check_options
@@ -109,7 +109,7 @@ class History(abc.ABC):
         """Raise if the engine has closed."""
 
     @abc.abstractmethod
-    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Step: ...
+    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Leg: ...
 
     def _cut(self, messages: int) -> None:  # noqa: B027
         """Called before all but the first messages are replaced."""

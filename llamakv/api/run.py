@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from time import perf_counter
 from typing import Any, Protocol
 
-from llamakv.api import calling
+from llamakv.api import tool_calls
 from llamakv.api.caller import Caller
 from llamakv.errors import ContextOverflowError, OutputError
 from llamakv.events import ToolResult
@@ -29,8 +29,8 @@ class Entry:
     """Its place in each reply that wrote it, by id, in order: more than one after a `resume`."""
 
 
-class Step(Protocol):
-    """One generation, here or on a server. It ends by finishing or failing its feed."""
+class Leg(Protocol):
+    """One generation of a reply, here or on a server. It ends by finishing or failing its feed."""
 
     @property
     def feed(self) -> Feed: ...
@@ -45,7 +45,7 @@ class Step(Protocol):
         """Go on, after the feed has paused it."""
 
 
-Begin = Callable[[list[Entry], Settings, Feed], Step]
+Begin = Callable[[list[Entry], Settings, Feed], Leg]
 """Starts a step, after the messages that earlier steps have added."""
 
 
@@ -54,7 +54,7 @@ class Run:
 
     def __init__(self, settings: Settings, begin: Begin, check: Callable[[], object]) -> None:
         self.settings, self.feed = settings, Feed()
-        self.steps: list[Step] = []
+        self.steps: list[Leg] = []
         self.cancel_requested = False
         # These keep the engine open, so they go when the run ends.
         self._engine: tuple[Begin, Callable[[], object]] | None = begin, check
@@ -66,8 +66,7 @@ class Run:
 
     @property
     def cancelled(self) -> bool:
-        event = self.settings.cancel_event
-        return self.cancel_requested or (event is not None and event.is_set())
+        return self.cancel_requested or self.settings.cancel_is_set
 
     def cancel(self) -> None:
         self.cancel_requested = True
@@ -161,8 +160,8 @@ class Run:
             return not self.cancelled
 
         if self._caller is not None and wanted():
-            calls = calling.runnable(last.tool_calls, self.settings)
-            for result in calling.results(calls, self.settings, self._caller, wanted):
+            calls = tool_calls.runnable(last.tool_calls, self.settings)
+            for result in tool_calls.results(calls, self.settings, self._caller, wanted):
                 done[result.call.id] = result
                 self.feed.events.append(result)
                 self.feed.notify()
@@ -206,8 +205,8 @@ class Run:
             return replace(result, parsed=schema.parse(text))
         except ValueError as error:
             raise OutputError(
-                f"The output does not fit the schema: {calling.describe(error):.400}. Say in the "
-                "prompt what is valid, or ask again.",
+                f"The output does not fit the schema: {tool_calls.describe(error):.400}. Say in "
+                "the prompt what is valid, or ask again.",
                 result,
             ) from error
 

@@ -11,8 +11,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from llamakv.api.handle import Handle, in_thread
-from llamakv.api.waiting import result_of
+from llamakv.api.handle import Handle
+from llamakv.api.waiting import in_thread, result_of
 from llamakv.cache.policies import BUILT_IN
 from llamakv.cache.tiers.container import Container
 from llamakv.cache.tiers.tier import Tier

@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
+from llamakv.worker.commands import THREAD_NAME, Call
+
 T = TypeVar("T")
 Subscribe = Callable[[Callable[[], None]], None]
 
@@ -23,7 +25,7 @@ blocking = contextvars.ContextVar("llamakv_blocking", default=False)
 
 async def wait(subscribe: Subscribe, *, shield: bool = False) -> None:
     """Hand `subscribe` a function that any thread may call, and return once one has."""
-    if threading.current_thread().name == "llamakv-worker":
+    if threading.current_thread().name == THREAD_NAME:
         raise RuntimeError("Code that runs on an engine's worker cannot wait for an engine.")
     if blocking.get():
         called = threading.Event()
@@ -53,6 +55,18 @@ async def result_of(future: Future[T], *, shield: bool = False) -> T:
     if not future.done():
         await wait(lambda wake: future.add_done_callback(lambda _: wake()), shield=shield)
     return future.result()
+
+
+async def in_thread(function: Callable[[], T], undo: Callable[[T], None] = lambda _: None) -> T:
+    """Run a function that waits for a disk. If the caller is cancelled, its result is undone."""
+    call = Call(function)
+    threading.Thread(target=call.run, name="llamakv-file", daemon=True).start()
+    try:
+        result: T = await result_of(call.done)
+    except BaseException:
+        call.done.add_done_callback(lambda done: None if done.exception() else undo(done.result()))
+        raise
+    return result
 
 
 def block(coroutine: Coroutine[Any, Any, T]) -> T:

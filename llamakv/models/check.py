@@ -5,7 +5,7 @@ from typing import Any, TypeGuard
 
 from llamakv.errors import ModelError
 from llamakv.models.header import Header, read_header
-from llamakv.models.shards import shard_names
+from llamakv.shards import shard_names
 
 _MAX_LAYERS = 512  # LLAMA_MAX_LAYERS
 _LOOKALIKES = {

@@ -7,8 +7,9 @@ from typing import Any
 
 from llamakv.models.header import read_header
 from llamakv.native.context import Sizes
-from llamakv.native.kernels.packing import is_packable, shards
+from llamakv.native.kernels.packing import is_packable
 from llamakv.native.sequences import ids_for
+from llamakv.shards import shard_paths
 
 _KV_BYTES = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
@@ -65,7 +66,7 @@ class Shape:
 def read_shape(path: Path) -> Shape:
     """Of a file that `check_gguf` has passed. llama.cpp's sizes are in its llama-hparams.cpp."""
     headers = []
-    for shard in filter(Path.exists, shards(path)):
+    for shard in filter(Path.exists, shard_paths(path)):
         with shard.open("rb") as file:
             file.seek(4)
             headers.append(read_header(file))

@@ -9,7 +9,7 @@ import numpy as np
 
 from llamakv.native.adapters import Blend
 from llamakv.native.cells import Bytes, Floats, decode
-from llamakv.native.context import Probe
+from llamakv.native.context import TokenRun
 from llamakv.native.library import ggml_function, lib
 from llamakv.native.side import Side
 
@@ -61,7 +61,7 @@ def attention(
         context.adapt(blend)
         for state in states:
             context.states.load(0, memoryview(state.data), 0, start)
-        context.decode([Probe(tokens, start)])
+        context.decode([TokenRun(tokens, start)])
     if failures or not layers:
         raise ValueError(f"flash attention was not seen to run ({failures!r})")
     return layers

@@ -33,7 +33,7 @@ class UnknownLayoutError(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class CellRows:
     """One layer's keys or values, a row of bytes for each cell."""
 
     type: int
@@ -65,8 +65,8 @@ class Section:
     cells: NDArray[np.int32]
     """A row for each cell, which starts with its position. They are in no order."""
     layout: bytes
-    keys: list[Rows]
-    values: list[Rows]
+    keys: list[CellRows]
+    values: list[CellRows]
 
 
 def parse(state: Bytes) -> list[Section]:
@@ -118,7 +118,7 @@ def move(state: Bytes, places: NDArray[np.int64], turn: Turn) -> None:
 
 
 def decode(kind: int, data: Bytes) -> Floats:
-    """Rows of one of the cache's types, as floats."""
+    """CellRows of one of the cache's types, as floats."""
     values, size = _BLOCKS[kind]
     data = np.ascontiguousarray(data)
     floats = np.empty((*data.shape[:-1], data.shape[-1] // size * values), np.float32)
@@ -140,15 +140,15 @@ def _section(state: Bytes, at: int, count: int) -> tuple[Section, int]:
     else:
         raise ValueError("its cells are laid out in an unknown way")
     at = start + _LAYOUT.size
-    keys: list[Rows] = []
-    values: list[Rows] = []
+    keys: list[CellRows] = []
+    values: list[CellRows] = []
     for found, size in zip((keys, values), hadamard, strict=True):
         while len(found) < layers and at < len(state):  # Latent attention has no values.
             kind, row = _ROWS.unpack_from(state.data, at)
             if kind not in _BLOCKS:
                 raise ValueError(f"it has rows of type {kind}")
             data = np.frombuffer(state.data, np.uint8, count * row, at + _ROWS.size)
-            found.append(Rows(kind, data.reshape(count, row), size))
+            found.append(CellRows(kind, data.reshape(count, row), size))
             at += _ROWS.size + data.size
     return Section(cells, bytes(state[start : start + _LAYOUT.size]), keys, values), at
 

@@ -23,7 +23,7 @@ from llamakv.native.library import (
     quick,
 )
 from llamakv.native.model import Model
-from llamakv.native.rows import Rows
+from llamakv.native.rows import MediaRows
 from llamakv.native.sampling import Logits
 from llamakv.native.sequences import Sequences, ids_for
 from llamakv.native.state import States
@@ -59,7 +59,7 @@ class Sizes:
 
 
 @dataclass(frozen=True, slots=True)
-class Probe:
+class TokenRun:
     tokens: list[int]
     start: int = 0
     sequence_id: int = 0
@@ -126,9 +126,9 @@ class Context:
         """Touch the weights and buffers, and find out whether a tail can really be removed."""
         flag = self._flag
         expect_failure(lambda: bool(flag.value))
-        self.decode([Probe([0, 0])])
+        self.decode([TokenRun([0, 0])])
         self.memory.try_rolling_back(0)
-        self.decode([Probe([0], start=self.memory.length(0))])
+        self.decode([TokenRun([0], start=self.memory.length(0))])
         self.can_save = self.can_save or self.memory.can_roll_back
         if self.can_save:
             one, two = (len(self.states.save_cells(0, 0, end)) for end in (1, 2))
@@ -139,14 +139,14 @@ class Context:
         """Compute one step. Its rows of logits are valid until the next. None if interrupted."""
         if folds := self.memory.folds:
             runs = [
-                Probe(r.tokens, folds.position(r.sequence_id, r.start), r.sequence_id, r.outputs)
+                TokenRun(r.tokens, folds.position(r.sequence_id, r.start), r.sequence_id, r.outputs)
                 if r.sequence_id in folds
                 else r
                 for r in runs
             ]
         return self._run(self._batch.struct, runs, self._batch.fill(runs))
 
-    def decode_media(self, run: Run, rows: Rows, start: int) -> Logits | None:
+    def decode_media(self, run: Run, rows: MediaRows, start: int) -> Logits | None:
         """Like `decode`, for cells of the span that begins at `start`. It gives no logits."""
         if len(run.tokens) > self.sizes.n_batch:
             raise ValueError(f"A step holds at most {self.sizes.n_batch} cells.")

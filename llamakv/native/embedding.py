@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from llamakv.config import EngineConfig
 from llamakv.native.batch import Run
-from llamakv.native.context import Context, Probe
+from llamakv.native.context import Context, TokenRun
 from llamakv.native.library import lib
 from llamakv.native.model import Model
 
@@ -25,7 +25,7 @@ class EmbeddingContext(Context):
 
     def warm_up(self) -> None:
         self.memory.can_roll_back = False
-        self.hidden_states([Probe([0, 0], outputs=2)])
+        self.hidden_states([TokenRun([0, 0], outputs=2)])
         self.clear()
 
     def hidden_states(self, runs: Sequence[Run]) -> NDArray[np.float32]:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from llamakv.errors import ModelError
 from llamakv.native.library import _log_callback, build_folder, collect_errors, lib
 from llamakv.native.model import Model
-from llamakv.native.rows import Rows
+from llamakv.native.rows import MediaRows
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -130,7 +130,7 @@ class Projector:
         cells = sum(span.cells for span in self._cut(bitmap).layout if isinstance(span, Shape))
         return cells * len(frames) // 2
 
-    def encode(self, chunks: Chunks, index: int) -> Rows:
+    def encode(self, chunks: Chunks, index: int) -> MediaRows:
         api, shape = self._api, chunks.layout[index]
         assert isinstance(shape, Shape)
         chunk = api.mtmd_input_chunks_get(chunks.pointer, index)
@@ -142,7 +142,9 @@ class Projector:
         if not np.isfinite(values).all():  # In the shared pool, a NaN would reach other requests.
             raise ValueError("its output is not finite")
         offsets = self._positions(chunk, shape.cells, 0)
-        return Rows(values, offsets, self._positions(chunk, shape.cells, 1) - offsets, shape.causal)
+        return MediaRows(
+            values, offsets, self._positions(chunk, shape.cells, 1) - offsets, shape.causal
+        )
 
     def close(self) -> None:
         if self._pointer:

@@ -8,11 +8,12 @@ from typing import Any
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
 from llamakv.native.kernels import Kernels
-from llamakv.native.kernels.packing import shards, tensors
+from llamakv.native.kernels.packing import tensors
 from llamakv.native.library import collect_errors, lib
 from llamakv.native.mapping import release_pages
 from llamakv.native.vocabulary import NativeVocabulary
 from llamakv.progress import LoadMonitor
+from llamakv.shards import shard_paths
 
 _LOAD_MODES = {
     (True, False): lib.LLAMA_LOAD_MODE_AUTO,
@@ -41,7 +42,7 @@ class Model:
         wanted = config.kernels == "auto" and n_gpu_layers >= 0
         self.kernels = Kernels.create() if wanted else None
         self.pointer: Any = None
-        self.files = shards(path)
+        self.files = shard_paths(path)
         try:
             self.pointer = self._load(path, config, n_gpu_layers, monitor)
             self._check_runs(path)

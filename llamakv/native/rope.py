@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from llamakv.errors import ModelError
 from llamakv.native.cells import Floats, UnknownLayoutError, parse, select
-from llamakv.native.context import Probe
+from llamakv.native.context import TokenRun
 from llamakv.native.library import lib
 from llamakv.native.side import Side
 
@@ -92,7 +92,7 @@ def _lone_tokens(side: Side, positions: list[int]) -> tuple[list[Floats], list[F
     size = side.n_vocabulary
     tokens = [(n + 1) * size // (_TOKENS + 2) for n in range(_TOKENS)]
     pairs = [(position, token) for position in positions for token in tokens]
-    runs = [Probe([token], at, n, outputs=0) for n, (at, token) in enumerate(pairs)]
+    runs = [TokenRun([token], at, n, outputs=0) for n, (at, token) in enumerate(pairs)]
     with side.context(len(runs), len(runs), len(runs), "f16") as context:
         context.decode(runs)
         states = [context.states.copy_cells(r.sequence_id, r.start, r.start + 1) for r in runs]

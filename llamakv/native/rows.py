@@ -12,7 +12,7 @@ from llamakv.native.library import lib
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class MediaRows:
     """An embedding for each cell."""
 
     values: NDArray[np.float32]

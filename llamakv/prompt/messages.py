@@ -5,22 +5,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llamakv.errors import InvalidRequestError
+from llamakv.errors import DEEPEST, InvalidRequestError, too_deep
 from llamakv.prompt.media.parts import PARTS, Part, join, rejoin
 
 Message = Mapping[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_DEEPEST = 64
 
 
 def snapshot(value: Any, depth: int = 0, *, is_content: bool = False) -> Any:
     """A copy of nested lists and dicts, so that the caller may go on changing its own."""
     if isinstance(value, str):
         return value
-    if depth > _DEEPEST:
-        raise InvalidRequestError(f"The input is nested over {_DEEPEST} levels deep. Flatten it.")
+    if depth > DEEPEST:
+        raise too_deep("The input")
     if isinstance(value, Mapping):
         return {
             key: snapshot(item, depth + 1, is_content=is_content or key == "content")

@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from llamakv.errors import DEEPEST, too_deep
 from llamakv.protocol.failures import WireError
 
 MAX_BYTES = 32 << 20
-MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
 """Objects and lists. The event loop walks each of them, and no stream moves meanwhile."""
 
@@ -24,14 +24,15 @@ _KINDS = {
 
 
 def parse_json(text: bytes | bytearray | str, what: str = "The body") -> Any:
-    too_deep = f"{what} is nested over {MAX_NESTING} levels deep. Flatten it."
     try:
         value = from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         deep = "recursion limit" in str(error)
-        raise WireError(400, too_deep if deep else f"{what} is not valid JSON: {error}.") from None
+        raise WireError(
+            400, str(too_deep(what)) if deep else f"{what} is not valid JSON: {error}."
+        ) from None
     level, count = [[value]], 0
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(DEEPEST + 1):
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in members for item in items if type(item) in (dict, list)]
         if (count := count + len(level)) > MAX_CONTAINERS:
@@ -40,7 +41,7 @@ def parse_json(text: bytes | bytearray | str, what: str = "The body") -> Any:
             )
         if not level:
             return value
-    raise WireError(400, too_deep)
+    raise too_deep(what)
 
 
 class Fields:

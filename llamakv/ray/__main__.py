@@ -20,7 +20,7 @@ from llamakv.ray import application, cluster
 
 # A secret among the arguments could be read in the list of processes.
 _OPTIONS = [n for n in EngineConfig.model_fields if n not in ("cache_secret", "cache_store")]
-_JSON = ("defaults", "tensor_split")
+_JSON = ("defaults", "tensor_split", "adapters", "media_dirs", "media_hosts", "reply_format")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,6 +57,8 @@ def _serve(given: argparse.Namespace) -> None:
         _check_port(given.host, given.port)
         os.environ.update(cluster.PRIVATE)
         options.setdefault("n_threads", max(1, usable_cores() // max(1, given.replicas)))
+    if options.get("projector") == "none":
+        options["projector"] = False
     config = make_config(None, options)
     model = str(Path(given.model).absolute()) if os.path.exists(given.model) else given.model  # noqa: PTH110
     app = application(

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Self
 
 from llamakv.api.engine import Engine
-from llamakv.api.handle import in_thread
+from llamakv.api.waiting import in_thread
 from llamakv.config import EngineConfig
 from llamakv.errors import BusyError, EngineClosedError, InvalidRequestError, ModelError
 from llamakv.models import resolve
 from llamakv.models.names import FolderName, HubName, parse_name
-from llamakv.models.shards import model_stem, shard_names
 from llamakv.native.host import free_memory
 from llamakv.progress import LoadMonitor, Progress
 from llamakv.protocol.failures import WireError
+from llamakv.shards import model_stem, shard_paths
 
 Source = str | os.PathLike[str]
 
@@ -243,4 +243,4 @@ def _file_names(engine: Engine | None) -> set[str]:
 
 
 def _size(path: Path) -> int:
-    return sum(path.with_name(name).stat().st_size for name in shard_names(path.name))
+    return sum(shard.stat().st_size for shard in shard_paths(path))

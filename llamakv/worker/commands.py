@@ -8,6 +8,8 @@ from typing import Any
 from llamakv.options import Scope
 from llamakv.worker.request import Request
 
+THREAD_NAME = "llamakv-worker"
+
 
 @dataclass(frozen=True, slots=True)
 class Chat:

@@ -13,7 +13,7 @@ from llamakv.config import EngineConfig
 from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError, ModelError, WorkerError
 from llamakv.models.fit import size_text
 from llamakv.native import devices
-from llamakv.native.context import Probe, Sizes
+from llamakv.native.context import Sizes, TokenRun
 from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.host import free_memory
 from llamakv.worker.intake import Intake
@@ -37,7 +37,7 @@ class Job:
     done: Future[Vectors] = field(default_factory=Future)
 
 
-class EncoderIntake(Intake):
+class EmbedOnlyIntake(Intake):
     """The way into a model that only embeds."""
 
     def submit(self, *_: object, **__: object) -> None:
@@ -58,7 +58,8 @@ class Embedder:
         self._context = loaded.context if isinstance(loaded.context, EmbeddingContext) else None
         self._tokens = 0
 
-    def __bool__(self) -> bool:
+    @property
+    def has_jobs(self) -> bool:
         return bool(self._jobs)
 
     def add(self, job: Job) -> None:
@@ -110,17 +111,17 @@ class Embedder:
                 while part := texts[at][start : start + self._room(context)]:
                     if start:
                         yield False
-                    rows = self._compute(context, [Probe(part, start, 0, len(part))])
+                    rows = self._compute(context, [TokenRun(part, start, 0, len(part))])
                     self._pool(vectors[at], rows, start, len(texts[at]))
                     start += len(part)
                 at += 1
                 continue
-            runs: list[Probe] = []
+            runs: list[TokenRun] = []
             room = self._room(context)
             for tokens in texts[at : at + context.sizes.n_seq_max]:
                 if runs and len(tokens) > room:
                     break
-                runs.append(Probe(tokens, 0, len(runs), len(tokens)))
+                runs.append(TokenRun(tokens, 0, len(runs), len(tokens)))
                 room -= len(tokens)
             rows = self._compute(context, runs)
             for run in runs:
@@ -131,7 +132,7 @@ class Embedder:
     def _room(self, context: EmbeddingContext) -> int:
         return min(self._tokens, context.sizes.n_batch, _ENCODER_SLICE)
 
-    def _compute(self, context: EmbeddingContext, runs: list[Probe]) -> Vectors:
+    def _compute(self, context: EmbeddingContext, runs: list[TokenRun]) -> Vectors:
         started = _clock()
         rows = context.hidden_states(runs)
         self.budget.learn(len(rows), _clock() - started)

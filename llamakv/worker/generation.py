@@ -16,7 +16,7 @@ from llamakv.reply_format import ReplyFormat
 from llamakv.results import FinishReason, Logprob
 from llamakv.vocabulary import Vocabulary
 from llamakv.worker.feed import Feed
-from llamakv.worker.request import MOST_UNREAD
+from llamakv.worker.request import MOST_FORCED
 from llamakv.worker.sampler import Sampler, log_softmax, most_likely
 
 
@@ -77,7 +77,7 @@ class Generation:
             self.first_token_at = time.perf_counter()
         outcome = self._add(token, tokens)
         if guide is not None and logprobs is None:  # A logprob takes a step for each token.
-            for _ in range(MOST_UNREAD - 1):
+            for _ in range(MOST_FORCED - 1):
                 if outcome or (token := guide.forced()) is None:
                     break
                 outcome = self._add(token, tokens)

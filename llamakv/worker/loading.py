@@ -16,10 +16,10 @@ from llamakv.models.fit import Plan, choose_plan
 from llamakv.models.shape import Shape, read_shape
 from llamakv.native.context import Context
 from llamakv.native.embedding import EmbeddingContext
-from llamakv.native.kernels.packing import shards
 from llamakv.native.model import Model
 from llamakv.options import check_options
 from llamakv.progress import LoadMonitor
+from llamakv.shards import shard_paths
 from llamakv.worker.pace import Pace, measure_pace
 from llamakv.worker.sizing import check_sequences, parallel_for, plan_for, sizes_for, this_machine
 
@@ -98,7 +98,7 @@ def _load(
     path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
 ) -> Loaded:
     with contextlib.ExitStack() as undo:
-        fingerprint = Fingerprint(shards(path))
+        fingerprint = Fingerprint(shard_paths(path))
         model = Model(
             path, config, plan.n_gpu_layers, monitor, packs=plan.packs, generates=shape.generates
         )

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llamakv.native.context import Context, Probe
+from llamakv.native.context import Context, TokenRun
 
 _WIDTHS = (16, 64, 256)
 # A wide step must take this many plain ones before the difference says more than noise does.
@@ -29,7 +29,7 @@ def measure_pace(
     def timed(width: int) -> float:
         check()
         started = clock()
-        context.decode([Probe([0] * width)])
+        context.decode([TokenRun([0] * width)])
         seconds = clock() - started
         context.memory.truncate(0, 0)
         return seconds

@@ -5,6 +5,7 @@ a step spends one budget on them.
 """
 
 from llamakv.cache.memory import Memory
+from llamakv.worker.following import is_being_computed
 from llamakv.worker.request import Request
 from llamakv.worker.step import Piece, PromptBudget
 from llamakv.worker.turns import Turns
@@ -67,7 +68,7 @@ class Planner:
                 room,
                 budget if pieces or len(ready) > len(group) else self._budget.lone(),
             )
-            if self._is_being_computed(request, pieces):
+            if is_being_computed(request, pieces, self._memory):
                 request.last_step = self.steps
             elif count > 0:
                 pieces.append(_piece(request, count))
@@ -77,23 +78,6 @@ class Planner:
     def _rank(self, request: Request) -> tuple[int, float]:
         passed_over = self.steps - request.last_step
         return -request.settings.priority, request.pending * _AGEING**passed_over
-
-    def _is_being_computed(self, request: Request, pieces: list[Piece]) -> bool:
-        """Whether this step computes the request's next token already, for someone else."""
-        start = request.computed
-        for piece in pieces:
-            leader = piece.request
-            if self._memory.can_roll_back:
-                end = start + 1 if piece.start == start else 0
-            else:  # Only a checkpoint can be taken over.
-                end = min((s for s in leader.stops if s > max(start, piece.start)), default=0)
-            if (
-                0 < end <= min(len(request.tokens) - request.samples, request.context)
-                and leader.tree is request.tree
-                and leader.tokens[:end] == request.tokens[:end]
-            ):
-                return True
-        return False
 
 
 def _piece(request: Request, count: int) -> Piece:

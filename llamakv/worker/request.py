@@ -22,11 +22,11 @@ from llamakv.worker.feed import Feed
 
 if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
     from llamakv.native.adapters import Blend
-    from llamakv.native.rows import Rows
+    from llamakv.native.rows import MediaRows
     from llamakv.worker.generation import Generation
     from llamakv.worker.tiering.link import Link
 
-MOST_UNREAD = 64
+MOST_FORCED = 64
 """The most tokens that one step adds to a request. Only a grammar makes it more than one."""
 _EXCERPT = 24
 # A checkpoint costs a step and a copy of the state, so it must save more tokens than this.
@@ -54,7 +54,7 @@ class Request:
         self.adapter = b""
         """A digest of their content and scales."""
         self.spans: list[Span] = []
-        self.encoded: tuple[Span, Rows] | None = None
+        self.encoded: tuple[Span, MediaRows] | None = None
         self.tokens: list[int] = []
         """The prompt, then everything sampled, less what has been dropped."""
         self.prompt_length = 0
@@ -102,8 +102,7 @@ class Request:
 
     @property
     def cancelled(self) -> bool:
-        event = self.settings.cancel_event
-        return self.cancel_requested or (event is not None and event.is_set())
+        return self.cancel_requested or self.settings.cancel_is_set
 
     @property
     def unwanted(self) -> bool:
@@ -125,7 +124,7 @@ class Request:
     def generates(self) -> bool:
         """Whether all that it lacks is its last token, or a few that a grammar has forced."""
         pending = self.pending
-        own = pending <= min(MOST_UNREAD, len(self.tokens) - self.prompt_length)
+        own = pending <= min(MOST_FORCED, len(self.tokens) - self.prompt_length)
         return self.samples and (pending == 1 or own)
 
     @property

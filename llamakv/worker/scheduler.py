@@ -8,11 +8,11 @@ from llamakv.results import FinishReason
 from llamakv.worker.accounts import Totals
 from llamakv.worker.commands import Reset
 from llamakv.worker.errands import Errands, Steps
+from llamakv.worker.following import awaits_media
 from llamakv.worker.planner import Planner
 from llamakv.worker.request import Request
 from llamakv.worker.step import Piece, PromptBudget
 from llamakv.worker.tiering.tiers import Tiers
-from llamakv.worker.turns import follows
 
 
 class Scheduler:
@@ -232,7 +232,9 @@ class Scheduler:
     def _free(self) -> list[Request]:
         """The running requests that wait for no errand, and for nobody else's media."""
         free = (request for request in self.running if request not in self._errands)
-        return [r for r in free if not (r.spans and follows(r, self.running, self.pool.memory))]
+        return [
+            r for r in free if not (r.spans and awaits_media(r, self.running, self.pool.memory))
+        ]
 
     def _choose(self) -> list[Piece]:
         return self._planner.choose([r for r in self._free() if not r.must_encode])

@@ -21,7 +21,7 @@ _logger = logging.getLogger("llamakv")
 _FAILURES_IN_A_ROW = 3
 _WORTH_INTERRUPTING_SECONDS = 0.05
 # Waking a reader takes a core from llama.cpp, so steps faster than this share one wake-up.
-_ANNOUNCE_SECONDS = 0.033
+_ANNOUNCE_SECONDS = 0.05
 
 
 @dataclass(slots=True)

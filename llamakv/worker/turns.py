@@ -1,6 +1,5 @@
-"""Which requests may share a step, and who waits for whose media."""
+"""Which requests may share a step."""
 
-from llamakv.cache.memory import Memory
 from llamakv.worker.request import Request
 
 # llama.cpp plans its graphs anew whenever the adapters change.
@@ -26,23 +25,3 @@ class Turns:
         for request in group:
             request.last_turn = step
         return group
-
-
-def follows(request: Request, running: list[Request], memory: Memory) -> bool:
-    """Whether another request is ahead with the span that this one is about to begin."""
-    if (span := request.span) is None or request.computed > span.start:
-        return False
-    earlier = running[: running.index(request)]
-    for other in running:
-        end = span.end
-        if not memory.can_roll_back:  # Only a checkpoint can be taken over.
-            end = min((stop for stop in other.stops if stop >= span.end), default=0)
-        if (
-            other.tree is request.tree
-            and other.settings.priority >= request.settings.priority
-            and span.start + (other not in earlier) <= other.computed < end
-            and end <= len(request.tokens) - request.samples
-            and other.tokens[:end] == request.tokens[:end]
-        ):
-            return True
-    return False

@@ -15,7 +15,7 @@ from llamakv.config import EngineConfig
 from llamakv.errors import EngineClosedError, LlamaKVError, ModelError, WorkerError
 from llamakv.progress import LoadCancelled, LoadMonitor
 from llamakv.stats import Health
-from llamakv.worker.commands import Call, Chat, ChatStream, Command, Reset
+from llamakv.worker.commands import THREAD_NAME, Call, Chat, ChatStream, Command, Reset
 from llamakv.worker.request import Request
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Worker:
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._forked = False
         self._stopping = monitor.cancelled
-        self._thread = threading.Thread(target=self._run, name="llamakv-worker", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
 
     def start(self) -> None:
         self.health = Health("loading")
@@ -123,7 +123,7 @@ class Worker:
     def _load(self, cleanup: contextlib.ExitStack) -> None:
         # Importing llama.cpp takes half a second, which the event loop must not spend.
         try:
-            from llamakv.worker.embedder import Embedder, EncoderIntake
+            from llamakv.worker.embedder import Embedder, EmbedOnlyIntake
             from llamakv.worker.intake import Intake
             from llamakv.worker.session import Session
         except (ImportError, OSError, RuntimeError) as error:
@@ -131,7 +131,7 @@ class Worker:
 
         wake = functools.partial(self._commands.put, None)
         self.session = Session(self._model, self._config, self._monitor, cleanup, wake)
-        intake = Intake if self.session.loaded.model.generates else EncoderIntake
+        intake = Intake if self.session.loaded.model.generates else EmbedOnlyIntake
         self.intake = intake(self.session, self._config.max_queue, self._commands.put)
         self.embedder = Embedder(self.session.loaded, self._config)
         self._monitor.check()
@@ -147,7 +147,7 @@ class Worker:
             while not self._commands.empty():
                 self._take(self._commands.get())
             busy = not self._stopping.is_set() and stepper.step()
-            if self.embedder and not self._stopping.is_set():
+            if self.embedder.has_jobs and not self._stopping.is_set():
                 stepper.announce()
                 self.embedder.step(shared=busy)
                 busy = True

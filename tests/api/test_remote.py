@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -126,3 +127,11 @@ async def test_a_prompt_that_is_too_long_is_refused_on_entry(engine):
     with pytest.raises(ContextOverflowError):
         async with engine.chat("word " * 1500):
             pass
+
+
+@pytest.mark.parametrize("engine", ["llamakv serve"], indirect=True)
+def test_the_manuals_snippet_runs(engine, capsys):
+    page = (Path(__file__).parents[2] / "docs/remote.md").read_text(encoding="utf-8")
+    code = page.split("```py\n")[1].split("```")[0]
+    exec(code.replace("http://localhost:8000", str(engine._client._server.url)), {})
+    assert "Mars" in capsys.readouterr().out

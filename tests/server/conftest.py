@@ -24,7 +24,7 @@ def script(_script):
 @pytest.fixture(scope="package")
 def served(tiny_model, _script):
     options = {"parallel": 4, "max_queue": 4, "defaults": {"logits_processor": _script}}
-    with BlockingEngine(tiny_model(), n_threads=1, **options) as engine:
+    with BlockingEngine(tiny_model(), n_threads=1, speculation=False, **options) as engine:
         yield engine
 
 

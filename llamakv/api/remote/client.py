@@ -41,8 +41,8 @@ class _Again(Exception):
         self.error, self.pause = error, pause
 
 
-class RemoteStep:
-    """Implements `llamakv.api.run.Step`."""
+class RemoteLeg:
+    """Implements `llamakv.api.run.Leg`."""
 
     def __init__(self, feed: Feed, answer: Answer, loop: asyncio.AbstractEventLoop) -> None:
         self.feed, self.answer, self._loop = feed, answer, loop
@@ -66,7 +66,7 @@ class Client:
     def __init__(self, server: Server) -> None:
         self.ended: Future[None] = Future()
         self._server, self._loop = server, asyncio.new_event_loop()
-        self._steps: set[RemoteStep] = set()
+        self._steps: set[RemoteLeg] = set()
         self._refused: set[str] = set()
         self._closed, self._closing, self._lock = False, asyncio.Event(), threading.RLock()
         threading.Thread(target=self._run, name="llamakv-remote", daemon=True).start()
@@ -75,12 +75,12 @@ class Client:
         if self._closed:
             raise EngineClosedError("The engine is closed. Open a new one.")
 
-    def begin(self, path: str, body: dict[str, Any], settings: Settings, feed: Feed) -> RemoteStep:
+    def begin(self, path: str, body: dict[str, Any], settings: Settings, feed: Feed) -> RemoteLeg:
         try:
             json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"The request cannot be sent as JSON: {error}.") from None
-        step = RemoteStep(feed, Answer(feed, settings, chat="messages" in body), self._loop)
+        step = RemoteLeg(feed, Answer(feed, settings, chat="messages" in body), self._loop)
         with self._lock:
             self.check()
             self._steps.add(step)
@@ -121,7 +121,7 @@ class Client:
             await self._http.aclose()
 
     async def _serve(
-        self, step: RemoteStep, path: str, body: dict[str, Any], settings: Settings
+        self, step: RemoteLeg, path: str, body: dict[str, Any], settings: Settings
     ) -> None:
         event = settings.cancel_event
         work, stop = (
@@ -129,7 +129,7 @@ class Client:
             asyncio.create_task(step.stop.wait()),
         )
         try:
-            while not (work.done() or step.stop.is_set() or (event and event.is_set())):
+            while not (work.done() or step.stop.is_set() or settings.cancel_is_set):
                 await asyncio.wait(
                     (work, stop),
                     timeout=_POLL_SECONDS if event else None,
@@ -147,7 +147,7 @@ class Client:
         finally:
             self._steps.discard(step)
 
-    async def _ask(self, step: RemoteStep, path: str, body: dict[str, Any]) -> None:
+    async def _ask(self, step: RemoteLeg, path: str, body: dict[str, Any]) -> None:
         failures = 0
         while True:
             sent = {key: value for key, value in body.items() if key not in self._refused}
@@ -165,7 +165,7 @@ class Client:
                 await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
                 failures += 1
 
-    async def _attempt(self, step: RemoteStep, path: str, body: dict[str, Any]) -> None:
+    async def _attempt(self, step: RemoteLeg, path: str, body: dict[str, Any]) -> None:
         url, answer, splitter = self._server.url, step.answer, EventSplitter()
         if isinstance(self._http, Exception):
             raise RemoteError(

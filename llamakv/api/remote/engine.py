@@ -14,7 +14,7 @@ from llamakv.api.history import History, check_one_system, opening
 from llamakv.api.remote.bodies import RemoteSettings, chat_body, completion_body
 from llamakv.api.remote.client import Client, Server
 from llamakv.api.reply import Reply
-from llamakv.api.run import Entry, Run, Step
+from llamakv.api.run import Entry, Leg, Run
 from llamakv.api.turn import Turn
 from llamakv.api.waiting import result_of
 from llamakv.errors import InvalidRequestError
@@ -84,7 +84,7 @@ class RemoteEngine:
         if settings.system is not None and not has_system(given):
             given.insert(0, {"role": "system", "content": settings.system})
 
-        def begin(added: list[Entry], own: Settings, feed: Feed) -> Step:
+        def begin(added: list[Entry], own: Settings, feed: Feed) -> Leg:
             return self._chat([*given, *(entry.message for entry in added)], own, feed)
 
         return Reply(Run(settings, begin, self._check))
@@ -99,7 +99,7 @@ class RemoteEngine:
         except TypeError as error:
             raise InvalidRequestError(f"Token ids must be integers: {error}.") from None
 
-        def begin(_: list[Entry], own: Settings, feed: Feed) -> Step:
+        def begin(_: list[Entry], own: Settings, feed: Feed) -> Leg:
             body = completion_body(given, own) | self._extra
             return self._client.begin("/completions", body, own, feed)
 
@@ -120,7 +120,7 @@ class RemoteEngine:
         layers = self._defaults, owner or {}, check_options(options)
         return RemoteSettings.of(layered(*layers, owned=owner is not None), *layers)
 
-    def _chat(self, messages: list[dict[str, Any]], settings: Settings, feed: Feed) -> Step:
+    def _chat(self, messages: list[dict[str, Any]], settings: Settings, feed: Feed) -> Leg:
         body = chat_body(messages, settings) | self._extra
         return self._client.begin("/chat/completions", body, settings, feed)
 
@@ -148,7 +148,7 @@ class RemoteConversation(History):
     def _check(self) -> None:
         self._engine._check()
 
-    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Step:
+    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Leg:
         messages = [entry.message for entry in (*turn.asked, *turn.joined(added))]
         own = replace(settings, continue_final_message=turn.begun is not None and not added)
         return self._engine._chat(messages, own, feed)

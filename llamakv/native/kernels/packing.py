@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import os
-import re
 from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from llamakv.native.host import free_memory
 from llamakv.native.library import ggml_address, ggml_function, lib
+from llamakv.shards import shard_paths
 
 _logger = logging.getLogger("llamakv")
 
@@ -89,7 +89,7 @@ def tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
     name = ggml_function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
     kind = ggml_function("gguf_get_tensor_type", c_int, c_void_p, c_int64)
     size = ggml_function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
-    for shard in shards(path):
+    for shard in shard_paths(path):
         # A bad file is for the model loader to report.
         if header := read(os.fsencode(shard), _GgufParams(no_alloc=True)):
             try:
@@ -97,11 +97,3 @@ def tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
                     yield name(header, i), kind(header, i), size(header, i)
             finally:
                 ggml_function("gguf_free", None, c_void_p)(header)
-
-
-def shards(path: Path) -> list[Path]:
-    """Every file of the model whose first file is `path`."""
-    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name):
-        stem, total = split.groups()
-        return [path.with_name(f"{stem}-{i + 1:05}-of-{total}.gguf") for i in range(int(total))]
-    return [path]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from llamakv.errors import WorkerError
 from llamakv.native.media import Shape
-from llamakv.native.rows import Rows
+from llamakv.native.rows import MediaRows
 from llamakv.prompt.media.items import Span, checking
 from llamakv.worker.commands import Call
 from llamakv.worker.errands import Steps
@@ -25,7 +25,7 @@ class Encoder:
 
     def __init__(self, senses: Senses, wake: Callable[[], None]) -> None:
         self.count = 0
-        self.recent = Recent[Rows](_REMEMBERED_BYTES, lambda rows: rows.values.nbytes)
+        self.recent = Recent[MediaRows](_REMEMBERED_BYTES, lambda rows: rows.values.nbytes)
         self._senses, self._wake = senses, wake
         self._lane = Lane("llamakv-encoder")
         self._closed = False
@@ -40,7 +40,7 @@ class Encoder:
             if self._closed or request.unwanted:
                 raise _Unwanted
 
-        def rows() -> Rows:
+        def rows() -> MediaRows:
             with checking(check):
                 key = span.item.digest, span.index
                 return self.recent.get(tree.salt, key, lambda: self._run(span), lambda: tree.keeps)
@@ -63,7 +63,7 @@ class Encoder:
         self._closed = True
         self._lane.close()
 
-    def _run(self, span: Span) -> Rows:
+    def _run(self, span: Span) -> MediaRows:
         """Pixels are prepared again here, or every queued request would hold its own as floats."""
         item = span.item
         chunks = item.chunks or self._senses.prepare(item.kind, item.data)

@@ -1,6 +1,7 @@
 """The file names of a split GGUF, as in `model-00001-of-00003.gguf`."""
 
 import re
+from pathlib import Path
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
 
@@ -12,6 +13,10 @@ def shard_names(name: str) -> list[str]:
         return [name]
     stem, count = match["stem"], match["count"]
     return [f"{stem}-{n:05d}-of-{count}.gguf" for n in range(1, int(count) + 1)]
+
+
+def shard_paths(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in shard_names(path.name)]
 
 
 def model_stem(name: str) -> str:
