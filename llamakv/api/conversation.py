@@ -118,6 +118,9 @@ class Conversation(History):
         with contextlib.suppress(InvalidRequestError):  # Messages that do not fit are still saved.
             prompt = await self._handle.aside(lambda: self._fitted(entries, thread, "", settings))
         messages, known = self._framed(entries)
+        # Documents belong in the first message. The others stay as the user has them.
+        if self._frame is not None and (later := len(messages) - 1):
+            messages[1:] = [entry.message for entry in entries[-later:]]
         manifest = transcript.write(messages, known, prompt, self._options, self._now)
         await saved.save(self._handle, target, manifest, settings, prompt)
         return target

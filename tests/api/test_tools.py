@@ -341,3 +341,11 @@ def test_a_turn_that_fails_after_a_tool_ran_keeps_the_call(open_engine):
         chat.send("a").result()
     assert [m["role"] for m in chat.messages] == ["user", "assistant", "tool"]
     assert chat.send("b").result().text == "Ok."
+
+
+def test_a_chat_on_documents_is_saved_with_its_messages_as_they_are(engine, tmp_path):
+    documents = engine.documents()
+    documents.add("a", "text")
+    chat = documents.conversation(tools=[add], **script(call("add", a=2), "Ok."))
+    chat.send({"role": "user", "content": [{"type": "text", "text": "a"}]}).result()
+    assert engine.load_conversation(chat.save(tmp_path / "chat")).messages[1:] == chat.messages
