@@ -41,7 +41,7 @@ def parse_json(text: bytes | bytearray | str, what: str = "The body") -> Any:
             )
         if not level:
             return value
-    raise too_deep(what)
+    raise WireError(400, str(too_deep(what)))
 
 
 class Fields:

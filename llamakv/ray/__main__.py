@@ -53,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _serve(given: argparse.Namespace) -> None:
     options: dict[str, Any] = {n: value for n, value in vars(given).items() if n in _OPTIONS}
+    # Under `uv run`, Ray would copy the project for its workers, and each would compile llama.cpp
+    # for longer than Ray waits.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     if not given.address:
         _check_port(given.host, given.port)
         os.environ.update(cluster.PRIVATE)

@@ -198,7 +198,7 @@ def test_the_queue_and_the_second_context_are_bounded(open_engine, monkeypatch):
     add = worker_of(engine).embedder.add
     with pytest.raises(BusyError, match="max_queue=1"):
         engine.run(lambda: [add(Job([[1]])) for _ in range(3)])
-    until(lambda: not worker_of(engine).embedder)
+    until(lambda: not worker_of(engine).embedder.has_jobs)
     monkeypatch.setenv("LLAMAKV_FREE_RAM", "1kB")
     with pytest.raises(ModelError, match="2,048 tokens needs"):
         engine.embed(random_tokens(2000))

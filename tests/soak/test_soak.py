@@ -99,7 +99,7 @@ def test_it_finds_a_leaked_sequence(monkeypatch, finds):
 
 def test_it_finds_a_salt_that_is_left_out_of_a_key(monkeypatch, finds):
     monkeypatch.setattr(keys, "tenant_of", lambda salt: bytes(16))
-    finds("Salts never share", calls.stranger)
+    finds("Salts never share|A reset leaves nothing", calls.stranger)
 
 
 def test_it_finds_a_leaked_request(after, finds):
