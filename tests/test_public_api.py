@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 
 import llamakv
+import llamakv.ray
 import llamakv.server
-from llamakv.cli import commands
+from llamakv.cli import commands, replicas
 
 PINNED = Path(__file__).with_name("public_api.txt")
 PROTOCOL = ("__aenter__", "__aiter__", "__await__", "__contains__", "__enter__", "__iter__")
@@ -43,7 +44,7 @@ def members(kind):
 
 
 def described():
-    for module in (llamakv, llamakv.server):
+    for module in (llamakv, llamakv.server, llamakv.ray):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             built = name.endswith("Engine") or name in ("ModelPool", "ReplyFormat")
@@ -57,8 +58,9 @@ def described():
                 yield from (path + member for member in members(value))
     options = {*llamakv.RequestOptions.__annotations__, *llamakv.EngineConfig.model_fields}
     flags = set()
-    for name in ("chat", "ask", "serve", "pull", "doctor"):
-        for parameter in inspect.signature(commands._app[name].default_command).parameters:
+    apps = {name: commands.app[name] for name in ("chat", "ask", "serve", "pull", "doctor")}
+    for name, app in (apps | {"ray": replicas.app}).items():
+        for parameter in inspect.signature(app.default_command).parameters:
             flags.add(
                 f"option flag {parameter}"
                 if parameter in options

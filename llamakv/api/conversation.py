@@ -13,7 +13,7 @@ from llamakv.api import saved, transcript
 from llamakv.api.handle import Handle
 from llamakv.api.history import History
 from llamakv.api.run import Entry, Leg
-from llamakv.api.turn import Turn, shared
+from llamakv.api.turn import Turn
 from llamakv.api.waiting import block
 from llamakv.cache.tree import common_length
 from llamakv.errors import InvalidRequestError, LlamaKVError
@@ -83,9 +83,8 @@ class Conversation(History):
         with self._lock:
             if self._turn is None or not self._turn.running:
                 self._settle()
-            elif self._thread is not None and self._turn.request is not None:
-                self._turn.request.spared = self._thread.window.private
-            self._thread = shared(self._thread)
+            if self._thread is not None:
+                self._thread.window.holders.shared = True
             copy = type(self)(
                 self._handle,
                 self._options,
@@ -178,8 +177,6 @@ class Conversation(History):
             return prompts.checked(prompt, settings)
 
         with self._lock:
-            if turn.request is not None:
-                request.spared = turn.request.spared
             self._stop_warming()
             step = self._handle.submit(request, build)
             turn.before, turn.request, self._partial_text = thread, request, ""

@@ -192,7 +192,8 @@ class Documents:
                 request, self.rebuilt = await saved.restore(handle, settings, prompt, file)
             if request.window is not None:
                 prompt = replace(prompt, stops=prompt.stops and ())
-                prompt = prompt.through(replace(request.window, shared=True))
+                request.window.holders.shared = True
+                prompt = prompt.through(request.window)
         self._contents = _Contents(texts, layout, prompt)
         self._pin.place = (b"", []) if prompt is None else (prompt.private, prompt.tokens)
 

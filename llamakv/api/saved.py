@@ -21,6 +21,7 @@ from llamakv.options import Settings, check_options
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.tokenizer import Tokenizer
 from llamakv.prompt.window import Window
+from llamakv.worker import report
 from llamakv.worker.request import Request
 
 _logger = logging.getLogger("llamakv")
@@ -79,7 +80,7 @@ async def restore(
 ) -> tuple[Request, str | None]:
     """Prefill from a file. Also returns why tokens had to be computed, if any had."""
     request = await prefill(handle, settings, prompt, file)
-    usage = request.usage()
+    usage = report.usage(request)
     if not (computed := usage.prompt_tokens - usage.cached_tokens):
         return request, None
     cause = "it was saved with another model, other KV settings or another llama.cpp"

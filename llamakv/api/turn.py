@@ -1,6 +1,6 @@
 """One reply in a conversation, and what the history keeps of it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from llamakv.api.run import Entry, Run
@@ -75,7 +75,3 @@ class Turn:
         if request.window is None:
             return None
         return Thread(self.rendered, request.marks(), request.window, request.prompt.head)
-
-
-def shared(thread: Thread | None) -> Thread | None:
-    return thread and replace(thread, window=replace(thread.window, shared=True))

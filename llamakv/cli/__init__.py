@@ -1,23 +1,22 @@
 """The `llamakv` command: run it, and turn whatever ends it into an exit status."""
 
+import importlib
 import signal
 
 from llamakv.cli import streams
 from llamakv.cli.log import shown_warnings
-from llamakv.cli.usage import UsageError
+from llamakv.cli.usage import UsageError, run
 from llamakv.errors import LlamaKVError
 
 __all__ = ["main"]
 
 
-def main() -> int:
-    """Run the command in `sys.argv`. 130 and 141 are what shells report for SIGINT and SIGPIPE."""
+def main(module: str = "llamakv.cli.commands") -> int:
+    """Run the module's `app`. 130 and 141 are what shells report for SIGINT and SIGPIPE."""
     streams.prepare()
     try:
         # Imported here, so that a Ctrl-C during the import is handled too.
-        from llamakv.cli.commands import run
-
-        return run()
+        return run(importlib.import_module(module).app)
     except KeyboardInterrupt:
         # Exit still waits for the worker. Another Ctrl-C ends that wait without a traceback.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -3,7 +3,6 @@
 import re
 import signal
 import sys
-from typing import Any
 
 import llamakv
 from llamakv.cli import stdin, streams
@@ -15,7 +14,7 @@ _KEYS = "Ctrl-C stops a reply, /reset starts over, Ctrl-D or /exit leaves."
 
 class _Chat:
     def __init__(self, engine: "llamakv.BlockingEngine") -> None:
-        self.messages: list[dict[str, Any]] = []
+        self.history = engine.conversation()
         self._engine = engine
         self._reply: llamakv.BlockingReply | None = None
         self._stopped = False
@@ -27,26 +26,25 @@ class _Chat:
             self._reply.cancel()
 
     def send(self, text: str) -> None:
-        """The history changes only once there is a reply."""
-        asked = [*self.messages, {"role": "user", "content": text}]
-        shown: list[str] = []
-        self._stopped = False
-        self._reply = reply = self._engine.chat(asked)
+        shown, self._stopped = 0, False
+        self._reply = reply = self.history.send(text)
         with reply:
             try:
                 for piece in reply:
                     if self._stopped:
                         break
                     streams.write(piece)
-                    shown.append(piece)
+                    shown += len(piece)
             finally:
                 streams.write("\n")
         result = reply.result()
 
         if self._stopped and not shown:
+            self.history.rewind()
             streams.note("Stopped before the reply began. The message was not kept.")
             return
-        self.messages = [*asked, {"role": "assistant", "content": "".join(shown)}]
+        if self._stopped:
+            reply.truncate(shown)
         streams.note(turn_summary(result) + (", stopped" if self._stopped else ""))
         if reason := why_cut_off(result, self._engine.config):
             streams.note(reason)
@@ -67,7 +65,7 @@ def converse(engine: "llamakv.BlockingEngine") -> int:
         if word == "/exit":
             break
         if word == "/reset":
-            chat.messages = []
+            chat.history.reset()
             streams.note("The conversation is empty again.")
         elif typed and re.fullmatch(r"/[a-z?]+", word):
             streams.note(f"{word} is not a command. {_KEYS}")
@@ -77,5 +75,6 @@ def converse(engine: "llamakv.BlockingEngine") -> int:
             except ContextOverflowError as error:
                 refused = True
                 advice = " The conversation is kept: send less, or start over with /reset."
-                streams.report(f"The message was not sent. {error}{advice * bool(chat.messages)}")
+                begun = any(message["role"] == "user" for message in chat.history.messages)
+                streams.report(f"The message was not sent. {error}{advice * begun}")
     return 1 if refused and not typed else 0

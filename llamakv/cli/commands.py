@@ -2,11 +2,10 @@
 
 import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
+from cyclopts import Parameter
 
 import llamakv
 from llamakv.cli import cache, doctor, stdin, streams
@@ -19,21 +18,14 @@ from llamakv.cli.flags import make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
 from llamakv.cli.serve import serve
 from llamakv.cli.summary import why_cut_off
-from llamakv.cli.usage import UsageError
+from llamakv.cli.usage import UsageError, make_app
 from llamakv.config import EngineConfig
 from llamakv.progress import LoadMonitor
 
-_app = App(
-    name="llamakv",
-    help="Run GGUF language models, and compute no token twice.",
-    help_format="plaintext",
-    version=lambda: version("llamakv"),
-    group_arguments=Group("Arguments", sort_key=-1),
-    group_parameters=Group("Options", sort_key=0),
-)
-_app.command(cache.app)
-doctor.register(_app)
-_app.command(serve)
+app = make_app("llamakv", "Run GGUF language models, and compute no token twice.")
+app.command(cache.app)
+doctor.register(app)
+app.command(serve)
 
 Model = Annotated[
     str,
@@ -61,20 +53,7 @@ Each = Annotated[
 Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]
 
 
-def run() -> int:
-    try:
-        command, bound, _ = _app.parse_args(print_error=False, exit_on_error=False)
-    except UnusedCliTokensError:
-        raise UsageError(
-            "Too many arguments. Put quotes around text that has spaces, and flags last."
-        ) from None
-    except CycloptsError as error:
-        raise UsageError(f"{str(error).strip()} See --help.") from None
-    status: int | None = command(*bound.args, **bound.kwargs)
-    return status or 0
-
-
-@_app.command
+@app.command
 @with_option_flags
 def chat(model: Model, /, *, verbose: Verbose = False, **flags: Any) -> int:
     """Hold a conversation. Ctrl-C stops a reply, /reset starts over, Ctrl-D or /exit leaves."""
@@ -83,7 +62,7 @@ def chat(model: Model, /, *, verbose: Verbose = False, **flags: Any) -> int:
         return converse(engine)
 
 
-@_app.command
+@app.command
 @with_option_flags
 def ask(
     model: Model,
@@ -126,7 +105,7 @@ def ask(
     return 0
 
 
-@_app.command
+@app.command
 def pull(model: Model, /, *, verbose: Verbose = False) -> int:
     """Download or update a model, convert it if needed, and print the path of its file."""
     from llamakv.models import resolve

@@ -65,12 +65,13 @@ def with_option_flags(command: Command) -> Command:
     return command
 
 
-def make_engine_config(flags: Mapping[str, Any]) -> EngineConfig:
+def make_engine_config(flags: Mapping[str, Any], *, on_disk: bool = True) -> EngineConfig:
     """The given flags, checked before anything is downloaded, with request flags as `defaults`."""
     try:
         values = {name: _value(name, given) for name, given in flags.items() if given is not None}
         engine = {name: values.pop(name) for name in EngineConfig.model_fields if name in values}
-        engine.setdefault("cache_dir", default_folder())
+        if on_disk:
+            engine.setdefault("cache_dir", default_folder())
         return make_config(None, engine | {"defaults": check_options(values)})
     except InvalidRequestError as error:
         raise UsageError(str(error)) from None
@@ -126,7 +127,7 @@ def _help(name: str) -> str:
     if name == "projector":
         return "The mmproj file for media, or 'none'. Default: the one beside the model."
     if name == "cache_dir":
-        return "The folder that keeps KV across runs. Default: in the user's cache folder."
+        return "The folder that keeps KV across runs. Default: the user's, and none on Ray."
     if field := EngineConfig.model_fields.get(name):
         default = "on" if field.default is True else field.default
         default = default.human_readable() if isinstance(default, ByteSize) else default

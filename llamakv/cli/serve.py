@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import socket
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +16,11 @@ from llamakv.cli.log import show_log
 from llamakv.cli.usage import UsageError
 from llamakv.errors import InvalidRequestError
 
-_SWITCH = Parameter(negative=(), show_default=False)
+SWITCH = Parameter(negative=(), show_default=False)
 _REPEATED = Parameter(negative=(), json_list=False, metavar="TEXT")
 _SECONDS = Parameter(validator=validators.Number(gte=0, lte=1e9))
+Repeated = Annotated[list[str] | None, _REPEATED]
+ApiKeys = Annotated[Repeated, Parameter(env_var="LLAMAKV_API_KEY")]
 
 
 @with_option_flags
@@ -27,14 +30,14 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
-    api_key: Annotated[list[str] | None, _REPEATED, Parameter(env_var="LLAMAKV_API_KEY")] = None,
-    lenient: Annotated[bool, _SWITCH] = False,
-    cors_origin: Annotated[list[str] | None, _REPEATED] = None,
-    allowed_host: Annotated[list[str] | None, _REPEATED] = None,
+    api_key: ApiKeys = None,
+    lenient: Annotated[bool, SWITCH] = False,
+    cors_origin: Repeated = None,
+    allowed_host: Repeated = None,
     max_body_size: Annotated[str, Parameter(metavar="SIZE")] = "32MiB",
     idle_seconds: Annotated[float, _SECONDS] = 300,
     drain_seconds: Annotated[float, _SECONDS] = 25,
-    verbose: Annotated[bool, _SWITCH] = False,
+    verbose: Annotated[bool, SWITCH] = False,
     **flags: Any,
 ) -> int:
     """Serve OpenAI's and Anthropic's APIs over HTTP, with a chat page at /.
@@ -55,7 +58,7 @@ def serve(
     import asyncio
 
     from llamakv.server import ModelPool, create_app
-    from llamakv.server.running import Server, bind
+    from llamakv.server.running import Server
 
     show_log(verbose)
     # uvicorn's warnings are about clients' mistakes, which they are told of.
@@ -74,17 +77,11 @@ def serve(
         )
     except InvalidRequestError as error:
         raise UsageError(str(error)) from None
-    try:
-        bound = bind(host, port)
-    except (OSError, UnicodeError) as error:
-        raise UsageError(
-            f"Cannot listen on {host}:{port}: {error}. Change --host or --port."
-        ) from None
+    bound = listen(host, port)
 
     def announce() -> None:
         address, chosen = bound.getsockname()[:2]
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
-            streams.report("Anyone who can reach this machine can use it. Set --api-key.")
+        warn_if_open(bound, api_key)
         shown = f"[{address}]" if ":" in address else address
         streams.note(f"Serving {', '.join(pool.served)} at http://{shown}:{chosen}")
 
@@ -99,6 +96,22 @@ def serve(
     with bound:
         asyncio.run(run())
     return 0
+
+
+def listen(host: str, port: int) -> socket.socket:
+    from llamakv.server.running import bind
+
+    try:
+        return bind(host, port)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"Cannot listen on {host}:{port}: {error}. Change --host or --port."
+        ) from None
+
+
+def warn_if_open(bound: socket.socket, api_keys: list[str] | None) -> None:
+    if not api_keys and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
+        streams.report("Anyone who can reach this machine can use it. Set --api-key.")
 
 
 def _named(models: list[str]) -> dict[str, str]:

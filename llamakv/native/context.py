@@ -214,11 +214,11 @@ class Context:
         return params
 
 
-def _kv_settings(model: Model, config: EngineConfig, n_ctx: int) -> dict[str, object]:
+def _kv_settings(model: Model, config: EngineConfig, cells: int) -> dict[str, object]:
     """All that shapes saved KV, besides the weights and the tokens."""
     names = ("kv_type", "rope_scaling_type", *_ROPE_OPTIONS)
     return {
         "llama-cpp-python": bindings_version,
-        "long_rope": model.uses_long_rope(n_ctx),
+        "long_rope": model.uses_long_rope(cells),
         **{name: value for name in names if (value := getattr(config, name)) is not None},
     }

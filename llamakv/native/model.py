@@ -84,9 +84,9 @@ class Model:
     def n_ctx_original(self) -> int:
         return [*self.numbers("rope.scaling.original_context_length"), self.n_ctx_train][0]
 
-    def uses_long_rope(self, n_ctx: int) -> bool:
+    def uses_long_rope(self, cells: int) -> bool:
         """LongRoPE has two sets of factors, and the size of the context picks one."""
-        return -(-n_ctx // 256) * 256 > self.n_ctx_original and any(
+        return cells > self.n_ctx_original and any(
             b"rope_factors_long" in name for name, _, _ in tensors(self.files[0])
         )
 

@@ -37,7 +37,7 @@ class Side:
         with self._lock:
             if (model := self._model) is None:
                 raise EngineClosedError("The engine is closed. Open a new one.")
-            if model.uses_long_rope(self._sizes.n_ctx):
+            if model.uses_long_rope(self._sizes.cells):
                 cells = max(cells, model.n_ctx_original + 1)
             config = self._config.model_copy(update={"kv_type": kv_type or self._config.kv_type})
             sizes = Sizes(cells, batch, 1, sequences, self._sizes.n_threads)

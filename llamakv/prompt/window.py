@@ -2,11 +2,19 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self
 
 from llamakv.cache.tree import common_length
+
+
+@dataclass(slots=True)
+class Holders:
+    """All windows on one private tree have the same, so a running request learns of a fork."""
+
+    shared: bool = False
+    """Whether someone else may still need the tree after the next drop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +30,7 @@ class Window:
     base: int = 0
     private: bytes = b""
     """Names the tree that holds its approximate KV. Empty if the KV is exact."""
-    shared: bool = False
-    """Whether someone else may still need that tree after the next drop."""
+    holders: Holders = field(default_factory=Holders, compare=False)
 
     @classmethod
     def whole(cls, tokens: list[int]) -> Self:
@@ -44,8 +51,8 @@ class Window:
 
     def keep(self, indices: Sequence[int], private: bytes) -> Self:
         tokens, origins = ([items[n] for n in indices] for items in (self.tokens, self.origins))
-        shared = self.shared and private == self.private
-        return replace(self, tokens=tokens, origins=origins, private=private, shared=shared)
+        holders = self.holders if private == self.private else Holders()
+        return replace(self, tokens=tokens, origins=origins, private=private, holders=holders)
 
     def rebased(self, base: int) -> Self:
         """With a later base."""
@@ -67,4 +74,4 @@ class Window:
         if len(tokens) != len(origins) or any(a >= b for a, b in pairwise([-1, *origins])):
             raise ValueError("its map of dropped tokens is out of order")
         private = bytes.fromhex(saved["private"])
-        return cls(tokens, origins, logical, int(saved["base"]), private, shared=True)
+        return cls(tokens, origins, logical, int(saved["base"]), private, Holders(shared=True))

@@ -157,7 +157,7 @@ class Embedder:
             self._context = None
         model, main = self._loaded.model, self._loaded.context.sizes
         cells = min(max(1 << (length - 1).bit_length(), _FEWEST_CELLS), main.n_ctx)
-        if model.uses_long_rope(main.n_ctx):
+        if model.uses_long_rope(main.cells):
             cells = max(cells, model.n_ctx_original + 1)
         tokens = min(_GENERATING_SLICE, main.n_batch)
         sequences = 2 if model.recurrent else 16

@@ -12,6 +12,7 @@ from llamakv.errors import BusyError, LlamaKVError
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.media.items import checking
 from llamakv.stats import RequestStats
+from llamakv.worker import report
 from llamakv.worker.commands import Call, Chat, Command, Reset
 from llamakv.worker.lane import Lane
 from llamakv.worker.preparation import compiles, prepare
@@ -99,7 +100,7 @@ class Intake:
             )
 
     def requests(self) -> tuple[RequestStats, ...]:
-        return tuple(r.stats() for r in list(self._requests) if not r.feed.outcome.done())
+        return tuple(report.progress(r) for r in list(self._requests) if not r.feed.outcome.done())
 
     def close(self, refusal: Callable[[], LlamaKVError]) -> None:
         """Fail everything unfinished and refuse the rest. Returns when the model is unused."""
@@ -133,7 +134,7 @@ class Intake:
         try:
             self._check_open()
             if request.unwanted:
-                request.finish("cancelled")
+                report.finish(request, "cancelled")
                 return
             if lane is self._in_order and compiles(request):
                 raise _Move(self._compiling)

@@ -1,22 +1,18 @@
-"""One request, from the call to its result."""
+"""One request, and how far it has come."""
 
 import sys
 import time
 from bisect import bisect_left
 from dataclasses import replace
-from itertools import groupby
 from typing import TYPE_CHECKING, Self
 
-from llamakv.cache.spans import FIRST_CELL, whole
+from llamakv.cache.spans import whole
 from llamakv.cache.tree import PrefixTree, Sequence
-from llamakv.events import Reasoning
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.chat import Mark
 from llamakv.prompt.media.items import Span
 from llamakv.prompt.window import Window
-from llamakv.results import CacheReport, FinishReason, Result, Timings, Usage
-from llamakv.stats import RequestState, RequestStats
 from llamakv.worker.accounts import Account
 from llamakv.worker.feed import Feed
 
@@ -28,7 +24,8 @@ if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event
 
 MOST_FORCED = 64
 """The most tokens that one step adds to a request. Only a grammar makes it more than one."""
-_EXCERPT = 24
+EXCERPT = 24
+"""How many tokens `explain_cache` shows."""
 # A checkpoint costs a step and a copy of the state, so it must save more tokens than this.
 _CHECKPOINT_GAP = 16
 
@@ -64,8 +61,6 @@ class Request:
         """What was left after the last drop, in this request or before it."""
         self.keeps_window = False
         """Whether a later request will go on from it."""
-        self.spared = b""
-        """A private tree that has come to be shared since the request began."""
         self.compacts = False
         """Whether the policy is to be applied at the end, even if there is room."""
         self._asked_policy = False
@@ -83,8 +78,8 @@ class Request:
         self.chat = chat
         self.prompt: Prompt | None = None
         self.account = Account()
-        self._called_at = time.perf_counter()
-        self._started_at: float | None = None
+        self.called_at = time.perf_counter()
+        self.started_at: float | None = None
 
     @classmethod
     def in_background(cls, settings: Settings) -> Self:
@@ -198,10 +193,10 @@ class Request:
     def note_lookup(self) -> None:
         """Record the nearest cached prompt, for `Result.cache`."""
         assert self.tree is not None
-        self._started_at = self._started_at or time.perf_counter()
+        self.started_at = self.started_at or time.perf_counter()
         for length, other in self.tree.matches(self.tokens):
             if length > self.computed:  # Or it could be the request's own checkpoint.
-                self.note_match(length, other.tokens[length : length + _EXCERPT])
+                self.note_match(length, other.tokens[length : length + EXCERPT])
                 break
 
     def note_match(self, length: int, going_on: list[int]) -> None:
@@ -218,73 +213,3 @@ class Request:
     def note_computed(self, start: int, count: int) -> None:
         """Record that `count` tokens were computed after `start` others, for `Result.usage`."""
         self.account.compute(start, min(start + count, self.prompt_length))
-
-    def stats(self) -> RequestStats:
-        sampled = 0 if self.prompt is None else len(self.generation.token_ids)
-        state: RequestState = "generating" if sampled else "prefilling"
-        if self.sequence is None:
-            state = "queued" if self.tree is None else "parked"
-        return RequestStats(
-            id=self.id,
-            state=state,
-            prompt_tokens=0 if self.prompt is None else len(self.prompt.tokens),
-            prefilled_tokens=self.account.reached,
-            completion_tokens=sampled,
-        )
-
-    def usage(self) -> Usage:
-        return Usage(
-            prompt_tokens=0 if self.prompt is None else len(self.prompt.tokens),
-            cached_tokens=self.account.cached,
-            dropped_tokens=self.account.dropped,
-            completion_tokens=len(self.sampled),
-            reasoning_tokens=0 if self.prompt is None else self.generation.stream.reasoning_tokens,
-        )
-
-    def finish(self, reason: FinishReason) -> None:
-        prepared = self.prompt is not None
-        if prepared:
-            self.generation.flush(reason)
-        feed, ids, message = self.feed, self.sampled, self.feed.message()
-        self.cancel_requested |= reason == "cancelled"  # A cancel_event may be cleared again.
-        if ids and self.prompt is not None and self.prompt.remember is not None:
-            self.prompt.remember(message, ids)
-        usage = self.usage()
-        result = Result(
-            text=feed.text(),
-            reasoning=feed.text(Reasoning),
-            tool_calls=feed.calls(),
-            stop_string=self.generation.stream.stop_string if prepared else None,
-            finish_reason="tool_calls" if reason == "stop" and "tool_calls" in message else reason,
-            token_ids=ids,
-            messages=[message] if self.chat and ids else [],
-            logprobs=self.generation.logprobs if prepared else None,
-            usage=usage,
-            timings=self._timings(len(ids)),
-            cache=self._cache_report(),
-        )
-        self.feed.finish(result)
-
-    def _timings(self, sampled: int) -> Timings:
-        now, called = time.perf_counter(), self._called_at
-        first = self.generation.first_token_at if sampled else None
-        return Timings(
-            queued=(self._started_at or now) - called,
-            first_token=None if first is None else first - called,
-            total=now - called,
-            tokens_per_second=(sampled - 1) / (now - first) if first and sampled > 1 else None,
-        )
-
-    def _cache_report(self) -> CacheReport:
-        length, theirs = self.account.nearest
-        tier = next((name for name, _ in self.account.served().most_common()), None)
-        report = CacheReport(tier=tier, matched_tokens=length)
-        if not self.settings.explain_cache or self.prompt is None:
-            return report
-        ours = self.prompt.tokens[length : length + _EXCERPT]
-        return replace(report, prompt_text=self._spell(ours), cached_text=self._spell(theirs))
-
-    def _spell(self, tokens: list[int]) -> str:
-        piece, runs = self.generation.vocabulary.piece, groupby(tokens, FIRST_CELL.__le__)
-        pieces = (b"[media]" if media else b"".join(map(piece, run)) for media, run in runs)
-        return b"".join(pieces).decode(errors="replace")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from llamakv.cache.pool import Pool
 from llamakv.cache.tree import PrefixTree, common_length
 from llamakv.results import FinishReason
+from llamakv.worker import report
 from llamakv.worker.accounts import Totals
 from llamakv.worker.commands import Reset
 from llamakv.worker.errands import Errands, Steps
@@ -102,15 +103,15 @@ class Scheduler:
         tree, window, request.tree = request.tree, request.window, None
         if tree is not None and (
             not tree.keeps
-            or (tree.private and window and not (request.keeps_window or window.shared))
+            or (tree.private and window and not (request.keeps_window or window.holders.shared))
         ):
             self.pool.drop_idle(tree)
         if not request.background:
-            self.totals.add(request.usage(), request.account.served())
+            self.totals.add(report.usage(request), request.account.served())
         if isinstance(outcome, BaseException):
             request.feed.fail(outcome)
         else:
-            request.finish(outcome)
+            report.finish(request, outcome)
 
     def _park(self, request: Request) -> None:
         """Take a request's place away. Its cells are ordinary cache, and may be evicted."""

@@ -1,6 +1,7 @@
 """Run one step: draft, decode, sample, emit."""
 
 import logging
+import math
 from dataclasses import dataclass
 from time import perf_counter as _clock
 
@@ -10,18 +11,16 @@ from llamakv.errors import WorkerError
 from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
 from llamakv.results import FinishReason
-from llamakv.worker.feed import Feed
 from llamakv.worker.request import Request
 from llamakv.worker.scheduler import Scheduler
 from llamakv.worker.speculation import Speculation
 from llamakv.worker.step import Piece
+from llamakv.worker.wakeups import Wakeups
 
 _logger = logging.getLogger("llamakv")
 
 _FAILURES_IN_A_ROW = 3
 _WORTH_INTERRUPTING_SECONDS = 0.05
-# Waking a reader takes a core from llama.cpp, so steps faster than this share one wake-up.
-_ANNOUNCE_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -40,20 +39,19 @@ class Stepper:
     def __init__(
         self, context: Context, scheduler: Scheduler, speculation: Speculation | None
     ) -> None:
-        self.work = Work()
+        self.work, self.wakeups = Work(), Wakeups()
         self._context, self._scheduler, self._speculation = context, scheduler, speculation
         self._long_step: list[Piece] = []
         self._interruptible_until = 0.0
         self._interrupted = False
         self._failures = 0
-        self._unannounced: set[Feed] = set()
-        self._announce_at = self._last_seconds = 0.0
+        self._last_seconds = 0.0
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
         pieces = self._scheduler.plan()
         if not pieces:
-            self.announce()
+            self.wakeups.send()
             return False
         prompts = [piece for piece in pieces if piece.outputs < len(piece.tokens)]
         if self._speculation is not None and not prompts:  # Prompts make better use of the time.
@@ -65,16 +63,6 @@ class Stepper:
                 self._sample(piece, logits, row)
                 row += piece.outputs
         return True
-
-    def announce(self) -> None:
-        """Wake the readers of new text.
-
-        This comes just before a decode, so that they take the GIL when it is about to be free.
-        """
-        for feed in self._unannounced:
-            feed.notify()
-        self._unannounced.clear()
-        self._announce_at = _clock() + _ANNOUNCE_SECONDS
 
     def interrupt_for(self, request: Request) -> None:
         """Stop a long step that a cancel has made useless, or that holds a newcomer up.
@@ -111,8 +99,7 @@ class Stepper:
             worth = half > _WORTH_INTERRUPTING_SECONDS
             self._interruptible_until = _clock() + half if worth else 0.0
             self._long_step = pieces
-        if reading or _clock() + self._last_seconds > self._announce_at:
-            self.announce()
+        self.wakeups.send_if_due_in(math.inf if reading else self._last_seconds)
         started = _clock()
         try:
             if pieces[0].request.batch_key != self._context.blend:
@@ -152,9 +139,7 @@ class Stepper:
         """Sample a token from each of its rows, for as long as the draft had guessed the last."""
         request, tokens, at = piece.request, piece.request.tokens, 0
         outcome: FinishReason | BaseException | None = None
-        self._unannounced.add(request.feed)
-        if len(request.feed.events) == request.feed.start:
-            self._announce_at = 0.0  # A reply's first text never waits.
+        self.wakeups.owe(request.feed)
         try:
             while piece.outputs:
                 known = len(tokens)

@@ -148,7 +148,7 @@ class Worker:
                 self._take(self._commands.get())
             busy = not self._stopping.is_set() and stepper.step()
             if self.embedder.has_jobs and not self._stopping.is_set():
-                stepper.announce()
+                stepper.wakeups.send()
                 self.embedder.step(shared=busy)
                 busy = True
             busy = self.session.tiers.save() or busy
@@ -174,7 +174,7 @@ class Worker:
             case Reset():
                 scheduler.waiting.append(command)
             case Call():
-                self.session.stepper.announce()
+                self.session.stepper.wakeups.send()
                 command.run()
 
 

@@ -140,8 +140,8 @@ def test_only_the_page_and_health_answer_without_the_key(fleet):
     ("flags", "said"),
     [
         ("--replicas 0", "replicas is 0"),
-        ("--n-ctx many", "n_ctx"),
-        ("--port {port}", "Pass another --host or --port"),
+        ("--n-ctx many", "--n-ctx"),
+        ("--port {port}", "Change --host or --port"),
     ],
 )
 def test_a_bad_flag_is_refused_before_ray_starts(fleet, tiny_model, flags, said):

@@ -123,7 +123,7 @@ def test_the_replay_counts_each_earlier_turn_as_a_hit_only_when_routed():
 def test_without_ray_the_logic_imports_and_the_command_names_the_extra(tiny_model):
     code = (
         "import sys; sys.modules['ray'] = None; import benchmarks.routing, llamakv.ray.prefixes;"
-        "from llamakv.ray.__main__ import main; sys.exit(main())"
+        "import runpy; runpy.run_module('llamakv.ray', run_name='__main__')"
     )
     command = [sys.executable, "-c", code, tiny_model(), "--address", "auto"]
     done = subprocess.run(command, capture_output=True, text=True)

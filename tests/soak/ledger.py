@@ -5,6 +5,7 @@ import gc
 import weakref
 from collections import Counter
 
+from llamakv.worker import report
 from tests.engines import forcing, worker_of
 from tests.soak.scene import expect
 
@@ -75,8 +76,8 @@ class Ledger:
         return not scheduler.requests()
 
     def _count(self, request):
-        expect(request.feed.outcome.done(), "Every request ends", request.stats())
-        usage, most = request.usage(), request.settings.max_tokens
+        expect(request.feed.outcome.done(), "Every request ends", report.progress(request))
+        usage, most = report.usage(request), request.settings.max_tokens
         self._totals.update({name: getattr(usage, name) for name in _COUNTS})
         computed = bool(usage.completion_tokens and not usage.dropped_tokens)
         reusable = usage.prompt_tokens - computed if request.settings.cache else 0

@@ -4,6 +4,7 @@ import pytest
 
 from llamakv import WorkerError
 from llamakv.cache.pool import Pin
+from llamakv.worker import report
 from llamakv.worker.commands import Reset
 from llamakv.worker.feed import MAX_LAG
 from llamakv.worker.speculation import Speculation
@@ -121,7 +122,7 @@ def test_requests_that_overfill_the_pool_together_take_turns():
     requests = [rig.add([n] * 20, 60) for n in range(3)]
     states = set()
     while rig.step():
-        states |= {(n, r.stats().state) for n, r in enumerate(requests) if r.tree}
+        states |= {(n, report.progress(r).state) for n, r in enumerate(requests) if r.tree}
     assert (2, "parked") in states
     assert (0, "parked") not in states
     assert [result_of(r).token_ids for r in requests] == [reply_to([n] * 20, 60) for n in range(3)]

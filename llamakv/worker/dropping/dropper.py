@@ -158,7 +158,7 @@ class Dropper:
         request.keep(window.keep(edit.kept, private), edit.kept)
         pool.release(old)
         if private != tree.private:
-            needed = window.shared or tree.private in (b"", request.spared)
+            needed = window.holders.shared or not tree.private
             if not (needed and tree.keeps):
                 pool.drop_idle(tree)
             salt = request.settings.cache_salt
