@@ -61,6 +61,8 @@ class EngineConfig(BaseModel):
     """Map the weights instead of reading them."""
     use_mlock: bool = False
     """Keep the weights from being swapped out."""
+    trial_run: bool = True
+    """Try a new model or projector once in a child process, where a crash does no harm."""
     rope_scaling_type: RopeScaling | None = None
     """How positions are scaled. RoPE options default to the model's own."""
     rope_freq_base: float | None = Field(default=None, ge=0)
@@ -212,6 +214,7 @@ class EngineOptions(TypedDict, total=False):
     tensor_split: Sequence[float] | None
     use_mmap: bool
     use_mlock: bool
+    trial_run: bool
     rope_scaling_type: RopeScaling | int | None
     rope_freq_base: float | None
     rope_freq_scale: float | None

@@ -31,7 +31,7 @@ def write_pair(name, folder, seed=0):
     return write_tiny(kind, Path(folder, "tiny.gguf"))
 
 
-def write_projector(kind, path, *, seed=0, output=_OUTPUT):
+def write_projector(kind, path, *, seed=0, output=_OUTPUT, metadata=()):
     random, tensors = np.random.default_rng(seed), {}
 
     def matrix(name, *shape, bias=True):
@@ -84,7 +84,7 @@ def write_projector(kind, path, *, seed=0, output=_OUTPUT):
         matrix("mm.2", output, output)
     keys = {f"clip.{side}.{key}": value for key, value in sizes.items()}
     keys |= {"clip.projector_type": kind, f"clip.has_{side}_encoder": True, "clip.use_gelu": True}
-    return write_gguf(path, "clip", keys, tensors)
+    return write_gguf(path, "clip", keys | dict(metadata), tensors)
 
 
 def write_gguf(path, architecture, keys, tensors):

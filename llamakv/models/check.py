@@ -91,7 +91,7 @@ def _check_model(path: Path, values: dict[str, Any], tensor_count: int) -> None:
             path, "lacks an architecture, weights or a vocabulary. Name a language model's file"
         )
 
-    # llama.cpp asserts each of these while it loads.
+    # The commonest of the faults that `trial.py` would find, with plainer words.
     def number(key: str) -> int:
         value = values.get(f"{architecture}.{key}")
         return value if isinstance(value, int) else 0
@@ -102,6 +102,8 @@ def _check_model(path: Path, values: dict[str, Any], tensor_count: int) -> None:
         fault = "its vocabulary repeats a token"
     elif not 0 < number("block_count") <= _MAX_LAYERS:
         fault = f"it declares {number('block_count')} layers"
+    elif number("context_length") >= 1 << 31:
+        fault = f"it declares a context of {number('context_length'):,} tokens"
     elif used > experts or (experts and values.get(f"{architecture}.expert_used_count", 0) == 0):
         fault = f"it uses {used} of {experts} experts"
     else:

@@ -24,22 +24,27 @@ from llamakv.errors import ModelError, Stage
 from llamakv.progress import LoadMonitor
 
 _logger = logging.getLogger("llamakv.models")
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 _CLEANUP_SECONDS = 2
+
+
+def start_module(module: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """Run one of our modules as a program, with all its output on one pipe."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        # What Ctrl-C means is for the program to decide.
+        start_new_session=True,
+    )
 
 
 def run_in_child(monitor: LoadMonitor, *job: str | bool | None) -> Path:
     """Do `job`, and return the checked GGUF that it produced."""
     try:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "llamakv.models.prepare", json.dumps(job)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            # What Ctrl-C means is for the program to decide.
-            start_new_session=True,
-        )
+        child = start_module("llamakv.models.prepare", json.dumps(job))
     except OSError as error:
         raise ModelError(
             f"Cannot start {sys.executable!r} to fetch {monitor.model}: {error}. "
@@ -102,7 +107,7 @@ def _next_line(lines: queue.SimpleQueue[bytes], monitor: LoadMonitor) -> bytes:
     while True:
         monitor.check()
         with contextlib.suppress(queue.Empty):
-            return lines.get(timeout=_POLL_SECONDS)
+            return lines.get(timeout=POLL_SECONDS)
 
 
 def _stop(child: subprocess.Popen[bytes], *, gently: bool) -> None:

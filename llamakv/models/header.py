@@ -9,6 +9,8 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from blake3 import blake3
+
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -26,6 +28,8 @@ class Header:
     """The name, type and bytes of each."""
     file_size: int
     """How long the file must be to hold all its tensors."""
+    digest: bytes
+    """Of the header's own bytes."""
 
     @property
     def tensor_count(self) -> int:
@@ -72,7 +76,9 @@ def read_header(file: BinaryIO) -> Header:
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise ValueError(f"its alignment is {alignment!r}")
     padding = -cursor.position % alignment if tensor_count else 0
-    return Header(values, tensors, cursor.position + padding + data_size)
+    length = cursor.position
+    file.seek(0)
+    return Header(values, tensors, length + padding + data_size, blake3(file.read(length)).digest())
 
 
 class _Cursor:

@@ -43,6 +43,8 @@ class Shape:
     n_vocabulary: int
     token_values: int
     """The most activations that are alive together, for one token."""
+    digest: bytes = b""
+    """Of the headers."""
 
     def kv_bytes(self, layer: Layer, sizes: Sizes, kv_type: str) -> int:
         cells = layer.cell_values * _KV_BYTES[kv_type] * sizes.cells
@@ -107,6 +109,7 @@ def read_shape(path: Path) -> Shape:
         generates=generates,
         n_vocabulary=len(headers[0].values["tokenizer.ggml.tokens"]),
         token_values=keys.token_values(),
+        digest=b"".join(header.digest for header in headers),
     )
 
 

@@ -35,10 +35,14 @@ class Model:
         monitor: LoadMonitor,
         *,
         packs: bool = True,
+        repacks: bool = True,
         generates: bool = True,
     ) -> None:
-        """`packs`: the kernels may copy the weights. `generates`: it is not just an encoder."""
-        self.generates, self._packs = generates, packs
+        """`packs` and `repacks` let our kernels and llama.cpp's copy the weights.
+
+        `generates` says that it is not just an encoder.
+        """
+        self.generates, self._packs, self._repacks = generates, packs, repacks
         wanted = config.kernels == "auto" and n_gpu_layers >= 0
         self.kernels = Kernels.create() if wanted else None
         self.pointer: Any = None
@@ -106,7 +110,7 @@ class Model:
         self, path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMonitor
     ) -> Any:
         params = lib.llama_model_default_params()
-        params.n_gpu_layers = n_gpu_layers
+        params.n_gpu_layers, params.use_extra_bufts = n_gpu_layers, self._repacks
         params.load_mode = _LOAD_MODES[config.use_mmap, config.use_mlock]
         if config.tensor_split:
             params.tensor_split = (ctypes.c_float * lib.llama_max_devices())(*config.tensor_split)

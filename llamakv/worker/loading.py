@@ -14,6 +14,7 @@ from llamakv.models import resolve
 from llamakv.models.fingerprint import Fingerprint
 from llamakv.models.fit import Plan, choose_plan
 from llamakv.models.shape import Shape, read_shape
+from llamakv.models.trial import try_out
 from llamakv.native.context import Context
 from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.model import Model
@@ -76,6 +77,8 @@ def load(
     path = resolve(name, monitor, projector=config.projector is None)
     shape = read_shape(path)
     plan = plan_for(shape, config, extra_bytes(path))
+    if config.trial_run:
+        try_out(path, shape, monitor)
     if config.n_gpu_layers not in (None, 0, -1) and plan.n_gpu_layers == 0:
         _logger.warning("n_gpu_layers has no effect: this llama.cpp build found no GPU.")
     if plan.sizes.n_ctx < sizes_for(shape, config).n_ctx:

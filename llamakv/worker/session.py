@@ -34,7 +34,17 @@ from llamakv.worker.tiering.tiers import Tiers
 _logger = logging.getLogger("llamakv")
 
 _TIDY_EVERY_TOKENS = 256
-_DRAFT_OPTIONS = ("n_batch", "n_threads", "n_gpu_layers", "use_mmap", "use_mlock", "kernels")
+_DRAFT_OPTIONS = (
+    "n_batch", "n_threads", "n_gpu_layers", "use_mmap", "use_mlock", "trial_run", "kernels",
+)  # fmt: skip
+    "n_batch",
+    "n_threads",
+    "n_gpu_layers",
+    "use_mmap",
+    "use_mlock",
+    "trial_run",
+    "kernels",
+)
 
 
 class Session:
@@ -60,7 +70,7 @@ class Session:
         self.adapters = Adapters(model, config.adapters, monitor)
         self.adapters.choose(config.defaults.get("adapter"))
         projector = find_projector(model.files[0], config)
-        senses = load_senses(projector, model, config, sizes.n_threads, cleanup)
+        senses = load_senses(projector, loaded, config, monitor, cleanup)
         self.media = MediaReader(senses, config, sizes.n_batch)
         self.encoder = None
         if isinstance(senses, Senses):

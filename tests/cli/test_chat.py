@@ -25,7 +25,14 @@ def test_piped_turns_build_on_each_other_and_an_overflow_loses_none(tiny):
 
 def test_ctrl_c_keeps_what_was_shown_and_the_up_arrow_recalls_a_message(tiny, terminal, tmp_path):
     child = terminal(
-        "chat", tiny, *STEADY, *only(b"Z"), "--cache-dir-size", "0", HOME=str(tmp_path)
+        "chat",
+        tiny,
+        *STEADY,
+        *only(b"Z"),
+        "--cache-dir-size",
+        "0",
+        "--no-trial-run",
+        HOME=str(tmp_path),
     )
 
     def stopped_turn(keys):

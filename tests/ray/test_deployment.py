@@ -146,7 +146,8 @@ def test_only_the_page_and_health_answer_without_the_key(fleet):
 )
 def test_a_bad_flag_is_refused_before_ray_starts(fleet, tiny_model, flags, said):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        flags = f"--port {probe.getsockname()[1]} {flags}".format(port=fleet.http.base_url.port)
+        flags += "" if "--port" in flags else f" --port {probe.getsockname()[1]}"
+    flags = flags.format(port=fleet.http.base_url.port)
     command = [sys.executable, "-m", "llamakv.ray", tiny_model(), *flags.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2

@@ -11,10 +11,12 @@ from llamakv.config import EngineConfig
 from llamakv.errors import ContextOverflowError, ModelError
 from llamakv.models.companions import check_projector
 from llamakv.models.fingerprint import Fingerprint
+from llamakv.models.trial import try_out
 from llamakv.native.media import Chunks, Projector
-from llamakv.native.model import Model
+from llamakv.progress import LoadMonitor
 from llamakv.prompt.media.items import check
 from llamakv.prompt.media.parts import Kind
+from llamakv.worker.loading import Loaded
 from llamakv.worker.media import decoding
 
 _logger = logging.getLogger("llamakv")
@@ -56,9 +58,9 @@ class Senses:
 
 def load_senses(
     path: Path | None,
-    model: Model,
+    loaded: Loaded,
     config: EngineConfig,
-    n_threads: int,
+    monitor: LoadMonitor,
     cleanup: contextlib.ExitStack,
 ) -> Senses | str:
     """Or why there are none. One that was only found must not keep text from working."""
@@ -66,8 +68,11 @@ def load_senses(
         if config.projector is False:
             return "because its engine has projector=False. Leave that option out"
         return "because no projector was found beside it. Pass its mmproj file as projector="
+    model, n_threads = loaded.model, loaded.context.sizes.n_threads
     try:
         kind, fingerprint = check_projector(path), Fingerprint([path])
+        if config.trial_run:
+            try_out(model.files[0], loaded.shape, monitor, path)
         most = config.image_max_tokens
         if most is None and kind.startswith("gemma4") and config.n_batch < _GEMMA4_CELLS:
             most = config.n_batch  # Its cells may attend to each other, and then share one step.

@@ -1,0 +1,77 @@
+"""Files on which llama.cpp aborts. Without the trial, each of these would end the test run."""
+
+import sys
+
+import pytest
+
+from llamakv import ModelError
+from llamakv.models import trial
+from llamakv.models.shape import read_shape
+from llamakv.progress import LoadCancelled, LoadMonitor
+from tests.tiny_models import write_tiny
+from tests.tiny_projectors import write_projector
+
+
+@pytest.fixture(autouse=True)
+def children(tmp_path, monkeypatch):
+    """Those that were started, with no trial on record."""
+    monkeypatch.setenv("LLAMAKV_HOME", str(tmp_path / "home"))
+    started, start = [], trial.start_module
+    monkeypatch.setattr(trial, "start_module", lambda *a: started.append(start(*a)) or started[-1])
+    return started
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value", "said"),
+    [
+        ("llama", "llama.rope.scaling.type", "odd", r"\(llama-model.cpp:\d+: GGML_ASSERT"),
+        ("llama", "llama.attention.layer_norm_rms_epsilon", -1.0, "eps >= 0"),
+        ("llama", "tokenizer.ggml.model", "llama", "crashes"),
+        ("llama", "tokenizer.ggml.pre", "whitespace", "llama-vocab"),
+        ("qwen35", "qwen35.full_attention_interval", 0, "crashes"),
+        ("qwen35", "qwen35.ssm.inner_size", 65, "GGML_ASSERT"),
+        ("llama", "llama.context_length", 1 << 31, "a context of 2,147,483,648"),
+    ],
+)
+def test_a_header_that_contradicts_itself_is_refused(open_engine, tmp_path, kind, key, value, said):
+    path = write_tiny(kind, tmp_path / "odd.gguf", metadata={key: value})
+    with pytest.raises(ModelError, match=said) as caught:
+        open_engine(path)
+    assert str(path) in str(caught.value)
+    assert not (tmp_path / "home/tried").exists()
+
+
+def test_a_projector_that_crashes_is_refused_or_left_out(open_engine, tmp_path, caplog):
+    model = write_tiny("llama", tmp_path / "tiny.gguf")
+    odd = {"clip.vision.image_size": "large"}
+    projector = write_projector("mlp", tmp_path / "mmproj-F16.gguf", metadata=odd)
+    with pytest.raises(ModelError, match=r"mmproj-F16\.gguf crashes"):
+        open_engine(model, projector=projector)
+    assert open_engine(model).media == ()
+    assert "will take only text" in caplog.text
+
+
+def test_a_header_is_tried_once_wherever_its_file_is(open_engine, tmp_path, children):
+    for name in "ab":
+        open_engine(write_tiny("llama", tmp_path / f"{name}.gguf"))
+    assert [child.returncode for child in children] == [0]
+    changed = write_tiny("llama", tmp_path / "c.gguf", context_length=512)
+    open_engine(changed, trial_run=False)
+    assert len(children) == 1
+    open_engine(changed)
+    assert len(children) == 2
+
+
+@pytest.mark.parametrize("python", ["missing", "true", "false"])
+def test_a_host_that_cannot_start_python_loads_untried(open_engine, tmp_path, monkeypatch, python):
+    monkeypatch.setattr(sys, "executable", python)
+    assert open_engine().complete("a", max_tokens=1).result().usage.completion_tokens == 1
+    assert not (tmp_path / "home/tried").exists()
+
+
+def test_cancelling_the_load_ends_the_child(tiny_model, children):
+    monitor = LoadMonitor("tiny")
+    monitor.cancelled.set()
+    with pytest.raises(LoadCancelled):
+        trial.try_out(tiny_model(), read_shape(tiny_model()), monitor)
+    assert children[0].returncode not in (None, 0)
