@@ -21,7 +21,8 @@ from benchmarks import (
 )
 from benchmarks.build import build
 from benchmarks.shaped_model import shaped_model
-from llamakv.models import resolve, usable_cores
+from llamakv.host import usable_cores
+from llamakv.models import resolve
 from llamakv.progress import LoadMonitor
 
 _SUITES = (

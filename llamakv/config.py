@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypedDict
+from typing import Annotated, Any, Literal, Self, TypedDict, get_args
 
 from pydantic import (
     BaseModel,
@@ -22,7 +22,8 @@ from llamakv.reply_format import ReplyFormat
 from llamakv.store import Store
 
 RopeScaling = Literal["none", "linear", "yarn", "longrope"]
-_ROPE_SCALING_NUMBERS = {-1: None, 0: "none", 1: "linear", 2: "yarn", 3: "longrope"}
+ROPE_SCALINGS = get_args(RopeScaling)
+"""By llama.cpp's number for each."""
 KvType = Literal["f16", "q8_0", "q4_0"]
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?")
 _PathName = str | PathLike[str]
@@ -184,7 +185,8 @@ class EngineConfig(BaseModel):
     @field_validator("rope_scaling_type", mode="before")
     @classmethod
     def _accept_llama_cpp_constants(cls, value: Any) -> Any:
-        return _ROPE_SCALING_NUMBERS.get(value, value) if isinstance(value, int) else value
+        numbered = {-1: None, **dict(enumerate(ROPE_SCALINGS))}
+        return numbered.get(value, value) if isinstance(value, int) else value
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

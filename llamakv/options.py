@@ -129,8 +129,6 @@ class Settings:
     cancel_event: threading.Event | None = None
     now: datetime | None = None
     """The time that the template sees. A conversation keeps its own, or midnight would miss."""
-    media: Mapping[str, list[int]] = field(default_factory=dict)
-    """While a prompt is being built, the tokens that each placeholder in its text stands for."""
 
     @property
     def cancel_is_set(self) -> bool:
@@ -147,6 +145,7 @@ class Settings:
         return tuple(tool for tool in self.tools if tool.name == self.tool_choice != "none")
 
 
+_VARIABLES = "chat_template_kwargs"
 _NO_POLICY = "overflow takes a policy, as in DropOldTurns(), or a plain `def`."
 _adapter: TypeAdapter[RequestOptions] = TypeAdapter(RequestOptions)
 
@@ -172,16 +171,22 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def combine(*layers: Mapping[str, Any]) -> Settings:
-    """Checked options, of which each layer overrides those before it."""
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked options, of which each layer overrides those before it.
+
+    A constraint replaces one of any kind, and the template's variables add up.
+    """
     merged: dict[str, Any] = {}
-    kwargs: dict[str, Any] = {}
     for layer in layers:
         if not layer.keys().isdisjoint(CONSTRAINTS):
-            merged |= dict.fromkeys(CONSTRAINTS)
-        merged |= layer
-        kwargs |= layer.get("chat_template_kwargs", {})
-    settings = Settings(**{**merged, "chat_template_kwargs": kwargs})
+            merged = {name: value for name, value in merged.items() if name not in CONSTRAINTS}
+        variables = {**merged.get(_VARIABLES, {}), **layer.get(_VARIABLES, {})}
+        merged |= {**layer, _VARIABLES: variables} if variables else layer
+    return merged
+
+
+def combine(*layers: Mapping[str, Any]) -> Settings:
+    settings = Settings(**merge(*layers))
     if settings.tool_choice not in ("auto", "none") and not settings.callable_tools:
         names = ", ".join(tool.name for tool in settings.tools) or "none"
         raise InvalidRequestError(

@@ -16,7 +16,9 @@ def shard_names(name: str) -> list[str]:
 
 
 def shard_paths(path: Path) -> list[Path]:
-    return [path.with_name(name) for name in shard_names(path.name)]
+    """Of a model that has been checked. Without its siblings, it was merged and kept its name."""
+    paths = [path.with_name(name) for name in shard_names(path.name)]
+    return paths if all(map(Path.exists, paths)) else [path]
 
 
 def model_stem(name: str) -> str:

@@ -126,9 +126,7 @@ class Rig:
         self.pool = Pool(self.context, cells, sequences)
         tier = Tier(RamStore(ram), bytes(32), checkpoints=not can_roll_back, sealed=False)
         self.tiers = Tiers(self.pool, self.context, tier if ram else None, [], lambda: None)
-        self.scheduler = Scheduler(
-            self.pool, self.tiers, Errands(lambda: None), None, parallel, n_batch
-        )
+        self.scheduler = Scheduler(self.pool, self.tiers, Errands(lambda: None), parallel, n_batch)
         self.faults = lambda: tier.faults
         self.scheduler.budget.learn = lambda *_: None
         self.stepper = Stepper(self.context, self.scheduler, None)

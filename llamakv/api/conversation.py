@@ -12,15 +12,15 @@ from typing import Any, Self
 from llamakv.api import saved, transcript
 from llamakv.api.handle import Handle
 from llamakv.api.history import History
+from llamakv.api.manifest import merged_options, well_formed
 from llamakv.api.run import Entry, Leg
 from llamakv.api.turn import Turn
-from llamakv.api.waiting import block
 from llamakv.cache.tree import common_length
 from llamakv.errors import InvalidRequestError, LlamaKVError
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.chat import Ending, Memo
-from llamakv.prompt.thread import Thread, next_prompt
+from llamakv.prompt.drops import Drops, next_prompt
 from llamakv.view import Policy
 from llamakv.worker.feed import Feed
 from llamakv.worker.request import Request
@@ -37,11 +37,12 @@ class Conversation(History):
         options: Mapping[str, Any],
         *,
         entries: Sequence[Entry] = (),
-        thread: Thread | None = None,
+        drops: Drops | None = None,
         now: datetime | None = None,
         frame: Frame | None = None,
+        origin: Drops | None = None,
     ) -> None:
-        super().__init__(entries, thread)
+        super().__init__(entries, drops, origin)
         self._handle, self._options, self._frame = handle, dict(options), frame
         self._now = now or datetime.now()
         self._warming: Request | None = None
@@ -52,11 +53,11 @@ class Conversation(History):
     @property
     def token_count(self) -> int:
         """The tokens that the next turn starts with, without those that were dropped."""
-        entries, thread = self._state()
+        entries, drops = self._state()
         if not entries and self._frame is None:
             return 0
-        build = functools.partial(self._opening, entries, thread, "", self._settings({}))
-        return len(block(self._handle.aside(build)).tokens)
+        build = functools.partial(self._opening, entries, drops, "", self._settings({}))
+        return len(self._handle.aside_now(build).tokens)
 
     def warm(self, partial_text: str = "") -> None:
         """Prefill a message that is still being spoken, when the engine has nothing else to do.
@@ -70,12 +71,12 @@ class Conversation(History):
             settings = replace(self._settings({}), max_tokens=0, cancel_event=None)
             if (self._turn is not None and self._turn.running) or not settings.cache:
                 return
-            (entries, thread), self._partial_text = self._state(), partial_text
+            (entries, drops), self._partial_text = self._state(), partial_text
             if self._handle.session.prompts.checkpoints:  # A last word may still become another.
                 partial_text = partial_text.rpartition(" ")[0]
             self._warming = Request.in_background(settings)
             self._handle.worker.intake.submit(
-                self._warming, lambda: self._fitted(entries, thread, partial_text, settings)
+                self._warming, lambda: self._fitted(entries, drops, partial_text, settings)
             )
 
     def fork(self) -> Self:
@@ -83,15 +84,16 @@ class Conversation(History):
         with self._lock:
             if self._turn is None or not self._turn.running:
                 self._settle()
-            if self._thread is not None:
-                self._thread.window.holders.shared = True
+            if self._drops is not None:
+                self._drops.window.holders.shared = True
             copy = type(self)(
                 self._handle,
                 self._options,
                 entries=self._entries,
-                thread=self._thread,
+                drops=self._drops,
                 now=self._now,
                 frame=self._frame,
+                origin=self._origin,
             )
             copy._memo = self._memo.copy()
             return copy
@@ -112,10 +114,10 @@ class Conversation(History):
     async def save(self, path: saved.PathName) -> Path:
         """Write the messages and their KV, without any turn that is still running."""
         target, settings, copy = saved.checked_path(path), self._settings({}), self.fork()
-        entries, thread = copy._entries, copy._thread
+        entries, drops = copy._entries, copy._drops
         prompt = None
         with contextlib.suppress(InvalidRequestError):  # Messages that do not fit are still saved.
-            prompt = await self._handle.aside(lambda: self._fitted(entries, thread, "", settings))
+            prompt = await self._handle.aside(lambda: self._fitted(entries, drops, "", settings))
         messages, known = self._framed(entries)
         # Documents belong in the first message. The others stay as the user has them.
         if self._frame is not None and (later := len(messages) - 1):
@@ -128,13 +130,13 @@ class Conversation(History):
     async def _load(cls, handle: Handle, path: saved.PathName, options: Mapping[str, Any]) -> Self:
         async with saved.opened(saved.checked_path(path), transcript.KIND) as file:
             same = await saved.has_same_model(handle, file)
-            with saved.well_formed(file.path):
+            with well_formed(file.path):
                 kept = transcript.read(file.manifest, handle.session.prompts.tokenizer, same)
-            merged = saved.merged_options(handle, file, kept.options, options)
-            chat = cls(handle, merged, entries=kept.entries, thread=kept.thread, now=kept.now)
+            merged = merged_options(handle, file, kept.options, options)
+            chat = cls(handle, merged, entries=kept.entries, drops=kept.drops, now=kept.now)
             settings = chat._settings({})
             with contextlib.suppress(InvalidRequestError):  # The next send() will say so.
-                build = functools.partial(chat._fitted, kept.entries, kept.thread, "", settings)
+                build = functools.partial(chat._fitted, kept.entries, kept.drops, "", settings)
                 if settings.cache:
                     await saved.restore(handle, settings, await handle.aside(build), file)
         return chat
@@ -146,9 +148,9 @@ class Conversation(History):
         self._handle.check()
 
     def _cut(self, messages: int) -> None:
-        if self._thread is not None and messages < len(self._entries):
+        if self._drops is not None and messages < len(self._entries):
             added = len(self._framed(self._entries)[0]) - len(self._entries)
-            self._thread = self._thread.before(messages + added)
+            self._drops = self._drops.before(messages + added)
         self._partial_text = ""
 
     def _changed(self) -> None:
@@ -158,28 +160,26 @@ class Conversation(History):
 
     def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Leg:
         request, prompts = Request(settings, chat=True, feed=feed), self._handle.session.prompts
-        request.keeps_window, request.compacts = True, not request.samples
-        thread, entries = turn.thread(), [*turn.asked, *turn.joined(added)]
+        request.drops.handed_on, request.drops.compacts = True, not request.samples
+        drops, entries = turn.drops(), [*turn.asked, *turn.joined(added)]
 
         def build() -> Prompt:
             turn.rendered, known = self._framed(entries)
-            if request.compacts:
-                opening = self._opening(entries, thread, "", settings)
+            if request.drops.compacts:
+                opening = self._opening(entries, drops, "", settings)
                 closed = next_prompt(
-                    prompts, turn.rendered, known, thread, settings, "closed", self._memo
+                    prompts, turn.rendered, known, drops, settings, "closed", self._memo
                 )
                 header = len(opening.tokens) - common_length(opening.tokens, closed.tokens)
                 return replace(opening.cut(header), marks=opening.marks[:-1])
             ending: Ending = "unfinished" if turn.begun and not added else "reply"
-            prompt = next_prompt(
-                prompts, turn.rendered, known, thread, settings, ending, self._memo
-            )
+            prompt = next_prompt(prompts, turn.rendered, known, drops, settings, ending, self._memo)
             return prompts.checked(prompt, settings)
 
         with self._lock:
             self._stop_warming()
             step = self._handle.submit(request, build)
-            turn.before, turn.request, self._partial_text = thread, request, ""
+            turn.before, turn.request, self._partial_text = drops, request, ""
         return step
 
     def _stop_warming(self) -> None:
@@ -194,18 +194,18 @@ class Conversation(History):
         return messages, {n: entry.ids for n, entry in enumerate(entries, first) if entry.ids}
 
     def _opening(
-        self, entries: list[Entry], thread: Thread | None, text: str, settings: Settings
+        self, entries: list[Entry], drops: Drops | None, text: str, settings: Settings
     ) -> Prompt:
         """The history, and a user's message up to the end of `text`."""
         messages, known = self._framed([*entries, Entry({"role": "user", "content": text})])
         prompts = self._handle.worker.session.prompts
-        return next_prompt(prompts, messages, known, thread, settings, "unfinished", self._memo)
+        return next_prompt(prompts, messages, known, drops, settings, "unfinished", self._memo)
 
     def _fitted(
-        self, entries: list[Entry], thread: Thread | None, text: str, settings: Settings
+        self, entries: list[Entry], drops: Drops | None, text: str, settings: Settings
     ) -> Prompt:
         """As much of the opening as fits without a drop."""
         prompts = self._handle.worker.session.prompts
-        prompt = self._opening(entries, thread, text, settings)
+        prompt = self._opening(entries, drops, text, settings)
         fitted = replace(prompt, tokens=prompt.tokens[: prompts.context(settings)])
         return prompts.checked(fitted, replace(settings, max_tokens=0))

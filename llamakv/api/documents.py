@@ -13,18 +13,20 @@ from typing import Any, Self, Unpack
 from llamakv.api import saved
 from llamakv.api.conversation import Conversation
 from llamakv.api.handle import Handle
+from llamakv.api.history import check_not_continued, check_one_system
+from llamakv.api.manifest import common_fields, merged_options, read_common_fields, well_formed
 from llamakv.api.reply import Reply
 from llamakv.api.run import Entry
 from llamakv.api.waiting import in_thread, result_of
 from llamakv.cache.pool import Pin
 from llamakv.cache.tiers.container import Container
 from llamakv.errors import InvalidRequestError
-from llamakv.options import RequestOptions, Settings, check_options
-from llamakv.prompt.builder import Prompt
+from llamakv.options import RequestOptions, Settings, check_options, merge
+from llamakv.prompt.builder import Prompt, ending_of
 from llamakv.prompt.chat import Memo
 from llamakv.prompt.documents import INSTRUCTION, Layout, lay_out, room_for_documents
+from llamakv.prompt.drops import Drops
 from llamakv.prompt.messages import Message, normalize, snapshot
-from llamakv.prompt.thread import Thread
 from llamakv.prompt.window import Window
 
 _KIND = "documents"
@@ -75,12 +77,10 @@ class Documents:
         else:
             with contextlib.closing(file):
                 same = await saved.has_same_model(handle, file)
-                with saved.well_formed(file.path):
+                with well_formed(file.path):
                     texts = _checked(dict(file.manifest["documents"]))
-                    kept, now, window = saved.read_common_fields(file.manifest, tokenizer, same)
-                documents = cls(
-                    handle, path, saved.merged_options(handle, file, kept, options), now
-                )
+                    kept, now, window = read_common_fields(file.manifest, tokenizer, same)
+                documents = cls(handle, path, merged_options(handle, file, kept, options), now)
                 await documents._become(texts, window, file)
         await handle.on_worker(lambda: pool.pins.add(documents._pin))
         return documents
@@ -123,27 +123,31 @@ class Documents:
         messages, prompts = snapshot(question), self._handle.session.prompts
         if not messages:
             raise InvalidRequestError("The question is empty. Pass some text.")
+        check_one_system(messages, options)
 
         def build(added: list[Entry], own: Settings) -> Prompt:
             framed = contents.layout.frame(messages, own.system or "")
             known = {n: entry.ids for n, entry in enumerate(added, len(framed)) if entry.ids}
             whole = normalize([*framed, *(entry.message for entry in added)], None)
-            prompt = prompts.unchecked(whole, own, "reply", known, contents.memo)
+            prompt = prompts.unchecked(whole, own, ending_of(whole, own), known, contents.memo)
             return prompts.checked(_through(contents.window, prompt), own)
 
         return self._handle.reply(settings, build, chat=True)
 
     def conversation(self, **options: Unpack[RequestOptions]) -> Conversation:
         """A chat on top of the set, as it is at each turn. `system` is the instruction."""
+        check_not_continued(options)
         window = self._filled().window
         instruction = self._settings(options).system or ""
 
         def frame(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
             return self._contents.layout.frame(messages, instruction)
 
-        merged = self._options | check_options(options)
-        thread = None if window is None else Thread([], [], window)
-        return Conversation(self._handle, merged, thread=thread, now=self._now, frame=frame)
+        merged = merge(self._options, check_options(options))
+        drops = None if window is None else Drops([], [], window)
+        return Conversation(
+            self._handle, merged, drops=drops, now=self._now, frame=frame, origin=drops
+        )
 
     async def save(self, path: saved.PathName | None = None) -> Path:
         """Write the texts and their KV to `path`, or to where the set was opened from."""
@@ -154,7 +158,7 @@ class Documents:
             manifest = {
                 "kind": _KIND,
                 "documents": list(contents.texts.items()),
-                **saved.common_fields(self._options, self._now, contents.prompt),
+                **common_fields(self._options, self._now, contents.prompt),
             }
             await saved.save(self._handle, target, manifest, self._settings({}), contents.prompt)
         return target
@@ -190,10 +194,10 @@ class Documents:
                 request = await saved.prefill(handle, settings, prompt)
             else:
                 request, self.rebuilt = await saved.restore(handle, settings, prompt, file)
-            if request.window is not None:
+            if (left := request.drops.window) is not None:
                 prompt = replace(prompt, stops=prompt.stops and ())
-                request.window.holders.shared = True
-                prompt = prompt.through(request.window)
+                left.holders.shared = True
+                prompt = prompt.through(left)
         self._contents = _Contents(texts, layout, prompt)
         self._pin.place = (b"", []) if prompt is None else (prompt.private, prompt.tokens)
 

@@ -45,7 +45,7 @@ async def embed(handle: Handle, texts: Texts, normalize: bool) -> Embeddings:
         group = inputs[first : first + _GROUP]
         job.texts.extend(await handle.aside(functools.partial(_tokenize, session, group, first)))
     try:
-        await handle.on_worker(lambda: handle.worker.embedder.add(job))
+        await handle.on_worker(lambda: handle.worker.session.embedder.add(job))
         vectors = await result_of(job.done)
     finally:
         job.done.cancel()

@@ -12,7 +12,7 @@ from llamakv.api.conversation import Conversation
 from llamakv.api.documents import Documents
 from llamakv.api.embedding import Embeddings, Texts, embed
 from llamakv.api.handle import Handle
-from llamakv.api.history import check_no_system, check_one_system, opening
+from llamakv.api.history import check_one_system, check_turn_options, opening
 from llamakv.api.reply import Reply
 from llamakv.api.rows import Rows
 from llamakv.api.run import Entry
@@ -126,10 +126,7 @@ class Engine:
             raise InvalidRequestError("A prefill with cache=False keeps nothing. Pass cache=True.")
         given: Any = prompt
         if _is_messages(prompt):
-            if not (add_bos and parse_special):
-                raise InvalidRequestError(
-                    "add_bos and parse_special apply to text, and not to messages. Remove them."
-                )
+            _check_for_messages(add_bos, parse_special)
             return self._chat(given, options, settings)
         return self._complete(given, options, settings, add_bos, parse_special)
 
@@ -160,7 +157,7 @@ class Engine:
         self, path: str | os.PathLike[str], **options: Unpack[RequestOptions]
     ) -> Conversation:
         """A saved conversation, with any model. The options override those that were saved."""
-        check_no_system(options)
+        check_turn_options(options)
         return await Conversation._load(self._handle, path, check_options(options))
 
     async def documents(
@@ -187,6 +184,8 @@ class Engine:
     ) -> list[int]:
         """The ids that `complete` would use for this text, or `chat` for these messages."""
         if _is_messages(text):
+            _check_for_messages(add_bos, parse_special)
+            check_one_system(text, options)
             # With a policy, a prompt that is too long is still tokenized.
             settings = replace(self._handle.settings(options), overflow=lambda view: ())
             build = functools.partial(self._handle.session.prompts.chat, snapshot(text), settings)
@@ -296,6 +295,13 @@ def check_completion(prompt: str | Iterable[int], options: Mapping[str, Any]) ->
 
 def _is_messages(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _check_for_messages(add_bos: bool, parse_special: bool) -> None:
+    if not (add_bos and parse_special):
+        raise InvalidRequestError(
+            "add_bos and parse_special apply to text, and not to messages. Remove them."
+        )
 
 
 def _ids(tokens: Iterable[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """What an engine, its conversations and its documents share: the way to the worker."""
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from llamakv.api.reply import Reply
 from llamakv.api.run import Entry, Run
-from llamakv.api.waiting import result_of
+from llamakv.api.waiting import block, result_of
 from llamakv.errors import InvalidRequestError
 from llamakv.options import Settings, check_options, combine
 from llamakv.prompt.builder import Prompt
@@ -72,6 +73,10 @@ class Handle:
     async def aside(self, function: Callable[[], T]) -> T:
         """Run a function that needs the vocabulary."""
         return await _call(self.intake.aside, function)
+
+    def aside_now(self, function: Callable[[], T]) -> T:
+        """`aside` for a plain call, which may be holding up an event loop."""
+        return block(_call(functools.partial(self.intake.aside, blocks=True), function))
 
     async def on_worker(self, function: Callable[[], T]) -> T:
         return await _call(self.intake.control, function)

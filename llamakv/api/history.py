@@ -14,8 +14,8 @@ from llamakv.api.run import Entry, Leg, Run
 from llamakv.api.turn import Turn
 from llamakv.errors import BusyError, InvalidRequestError
 from llamakv.options import RequestOptions, Settings, check_options
+from llamakv.prompt.drops import Drops
 from llamakv.prompt.messages import Message, has_system, normalize, snapshot
-from llamakv.prompt.thread import Thread
 from llamakv.results import Parsed
 from llamakv.worker.feed import Feed
 
@@ -23,8 +23,11 @@ from llamakv.worker.feed import Feed
 class History(abc.ABC):
     """Any thread may use it, for one reply at a time."""
 
-    def __init__(self, entries: Sequence[Entry], thread: Thread | None = None) -> None:
-        self._entries, self._thread = list(entries), thread
+    def __init__(
+        self, entries: Sequence[Entry], drops: Drops | None = None, origin: Drops | None = None
+    ) -> None:
+        """`origin` is what a reset goes back to: the drops of documents that lie under the chat."""
+        self._entries, self._drops, self._origin = list(entries), drops, origin
         self._turn: Turn | None = None
         self._lock = threading.RLock()
 
@@ -94,8 +97,8 @@ class History(abc.ABC):
             if self._turn is not None:
                 self._turn.run.cancel()
             entries = self._settle()
-            self._entries = entries[: has_system([entry.message for entry in entries[:1]])]
-            self._thread = None
+            self._edit(entries[: has_system([entry.message for entry in entries[:1]])])
+            self._drops = self._origin
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self._state()[0])} messages>"
@@ -118,17 +121,17 @@ class History(abc.ABC):
         """Called when a reply has ended or been truncated."""
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
-        check_no_system(options)
+        check_turn_options(options)
         return replace(self._layered(options), system=None, continue_final_message=False)
 
-    def _state(self) -> tuple[list[Entry], Thread | None]:
+    def _state(self) -> tuple[list[Entry], Drops | None]:
         """The history, with the last turn if that has ended well."""
         with self._lock:
             if (turn := self._turn) is None or turn.running or turn.failed:
-                return self._entries, self._thread
+                return self._entries, self._drops
             if turn.run.cancelled:  # So that it stays so, when a cancel_event is cleared.
                 turn.run.cancel()
-            return turn.entries(), turn.thread()
+            return turn.entries(), turn.drops()
 
     def _settle(self) -> list[Entry]:
         if (turn := self._turn) is not None:
@@ -136,7 +139,7 @@ class History(abc.ABC):
                 raise BusyError(
                     "This conversation is still replying. Await or cancel that reply, or fork()."
                 )
-            (self._entries, self._thread), self._turn = self._state(), None
+            (self._entries, self._drops), self._turn = self._state(), None
         return self._entries
 
     def _edit(self, entries: list[Entry]) -> None:
@@ -145,7 +148,7 @@ class History(abc.ABC):
         self._entries = entries
 
     def _start(self, asked: list[Entry], begun: Entry | None, settings: Settings) -> Reply[Any]:
-        turn = Turn(asked, begun, self._thread)
+        turn = Turn(asked, begun, self._drops)
         turn.run = Run(settings, functools.partial(self._begin, turn), self._check)
         self._turn, changed = turn, weakref.WeakMethod(self._changed)
         turn.run.feed.outcome.add_done_callback(lambda _: (changed() or (lambda: None))())
@@ -179,6 +182,7 @@ def opening(
     """A new chat's history, and its options. `system` is the one that applies."""
     if isinstance(messages, str):
         raise InvalidRequestError("conversation() takes messages. Pass text as system=.")
+    check_not_continued(options)
     entries = checked_entries(messages)
     check_one_system([entry.message for entry in entries[:1]], options)
     if system is not None and not has_system([entry.message for entry in entries[:1]]):
@@ -193,6 +197,12 @@ def check_one_system(messages: object, options: Mapping[str, Any]) -> None:
         )
 
 
-def check_no_system(options: Mapping[str, Any]) -> None:
+def check_turn_options(options: Mapping[str, Any]) -> None:
     if options.get("system") is not None:
         raise InvalidRequestError("A conversation keeps its system text. Edit chat.messages.")
+    check_not_continued(options)
+
+
+def check_not_continued(options: Mapping[str, Any]) -> None:
+    if options.get("continue_final_message"):
+        raise InvalidRequestError("A conversation takes no continue_final_message. Use resume().")

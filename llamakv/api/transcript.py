@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from llamakv.api import saved
+from llamakv.api.manifest import common_fields, read_common_fields
 from llamakv.api.run import Entry
 from llamakv.prompt.builder import Prompt
+from llamakv.prompt.drops import Drops
 from llamakv.prompt.media.parts import to_json
 from llamakv.prompt.messages import normalize
-from llamakv.prompt.thread import Thread
 from llamakv.prompt.tokenizer import Tokenizer
 
 KIND = "conversation"
@@ -19,7 +19,7 @@ KIND = "conversation"
 @dataclass(frozen=True, slots=True)
 class Transcript:
     entries: list[Entry]
-    thread: Thread | None
+    drops: Drops | None
     options: dict[str, Any]
     now: datetime
 
@@ -42,7 +42,7 @@ def write(
         "sampled": list(known.items()),
         "marks": prompt.marks[: len(messages)] if prompt and prompt.window else [],
         "head": prompt.head if prompt and prompt.window else "",
-        **saved.common_fields(options, now, prompt),
+        **common_fields(options, now, prompt),
     }
 
 
@@ -51,9 +51,9 @@ def read(manifest: Mapping[str, Any], tokenizer: Tokenizer, same_model: bool) ->
     messages = list(manifest["messages"])
     if messages:
         normalize(messages, None)
-    options, now, window = saved.read_common_fields(manifest, tokenizer, same_model)
+    options, now, window = read_common_fields(manifest, tokenizer, same_model)
     known = dict(manifest["sampled"]) if same_model else {}
     entries = [Entry(m, tokenizer.check(known.get(n, ()))) for n, m in enumerate(messages)]
     marks = [(str(role), int(start)) for role, start in manifest["marks"]]
-    thread = None if window is None else Thread(messages, marks, window, str(manifest["head"]))
-    return Transcript(entries, thread, options, now)
+    drops = None if window is None else Drops(messages, marks, window, str(manifest["head"]))
+    return Transcript(entries, drops, options, now)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llamakv.api.run import Entry, Run
-from llamakv.prompt.thread import Thread
+from llamakv.prompt.drops import Drops
 from llamakv.worker.request import Request
 
 
@@ -14,7 +14,7 @@ class Turn:
     """The history up to the reply."""
     begun: Entry | None
     """The unfinished reply that this one continues."""
-    before: Thread | None
+    before: Drops | None
     """The drops before its latest step."""
     run: Run = field(init=False)
     request: Request | None = None
@@ -68,10 +68,10 @@ class Turn:
                 resumed.update(ids)
         return kept, resumed
 
-    def thread(self) -> Thread | None:
+    def drops(self) -> Drops | None:
         request = self.request
         if request is None or request.prompt is None:
             return self.before
-        if request.window is None:
+        if request.drops.window is None:
             return None
-        return Thread(self.rendered, request.marks(), request.window, request.prompt.head)
+        return Drops(self.rendered, request.marks(), request.drops.window, request.prompt.head)

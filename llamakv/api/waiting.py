@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from llamakv.worker.commands import THREAD_NAME, Call
+from llamakv.threads import spawn
+from llamakv.worker.commands import THREAD_NAME
 
 T = TypeVar("T")
 Subscribe = Callable[[Callable[[], None]], None]
@@ -59,14 +60,12 @@ async def result_of(future: Future[T], *, shield: bool = False) -> T:
 
 async def in_thread(function: Callable[[], T], undo: Callable[[T], None] = lambda _: None) -> T:
     """Run a function that waits for a disk. If the caller is cancelled, its result is undone."""
-    call = Call(function)
-    threading.Thread(target=call.run, name="llamakv-file", daemon=True).start()
+    done = spawn("llamakv-file", function)
     try:
-        result: T = await result_of(call.done)
+        return await result_of(done)
     except BaseException:
-        call.done.add_done_callback(lambda done: None if done.exception() else undo(done.result()))
+        done.add_done_callback(lambda _: None if done.exception() else undo(done.result()))
         raise
-    return result
 
 
 def block(coroutine: Coroutine[Any, Any, T]) -> T:

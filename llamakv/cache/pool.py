@@ -68,13 +68,13 @@ class Pool:
             self._share(source, sequence, length)
         return sequence
 
-    def checkpoint(self, sequence: Sequence, *, lasting: bool = True) -> None:
+    def checkpoint(self, sequence: Sequence) -> None:
         """Keep the sequence's end as a point to resume from, where going on would lose it."""
         room = len(self.sequences) < len(self._ids) or self._idle()
         if room and sequence.tree.keeps and not self.memory.can_roll_back:
             fork = self._new(sequence.tree)
             self._share(sequence, fork, len(sequence.tokens))
-            self.release(fork, lasting=lasting)
+            self.release(fork)
 
     def best(self, tree: PrefixTree, tokens: list[int]) -> tuple[int, Sequence | None]:
         """The longest start of `tokens` that can be resumed from, and a sequence that holds it."""
@@ -102,6 +102,14 @@ class Pool:
         """Let go of an unfinished span of media, from which nothing can resume."""
         if (length := whole(sequence.tokens, len(sequence.tokens))) < len(sequence.tokens):
             self.truncate(sequence, length if self.memory.can_roll_back else 0)
+
+    def roll_back(self, sequence: Sequence) -> None:
+        """Take back the cells that a step or a load added, and that were never recorded."""
+        if self.memory.can_roll_back:
+            self.memory.truncate(sequence.id, len(sequence.tokens))
+            self.trim(sequence)
+        else:
+            self.truncate(sequence, 0)
 
     def release(self, sequence: Sequence, *, lasting: bool = True) -> None:
         """Keep a sequence for reuse, without keeping the same tokens twice."""

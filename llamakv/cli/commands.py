@@ -14,7 +14,7 @@ from llamakv.cli.chat import converse
 from llamakv.cli.decoding import decode
 from llamakv.cli.documents import read_documents
 from llamakv.cli.each import Journal, answer_each, read_rows
-from llamakv.cli.flags import make_engine_config, with_option_flags
+from llamakv.cli.flags import Verbose, make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
 from llamakv.cli.serve import serve
 from llamakv.cli.summary import why_cut_off
@@ -50,7 +50,6 @@ Each = Annotated[
         "a line of JSON for each. After an interruption, the same command resumes."
     ),
 ]
-Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]
 
 
 @app.command

@@ -10,7 +10,7 @@ from cyclopts import App, Parameter
 import llamakv
 from llamakv.cli import streams
 from llamakv.cli.bars import progress_bars
-from llamakv.cli.flags import make_engine_config, with_option_flags
+from llamakv.cli.flags import Verbose, make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
 from llamakv.config import EngineConfig
 
@@ -22,7 +22,6 @@ _Model = Annotated[
     str | None,
     Parameter(help="A model to load and examine, with the engine options.", show_default=False),
 ]
-_Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]
 
 
 def register(app: App) -> None:
@@ -30,7 +29,7 @@ def register(app: App) -> None:
 
 
 @with_option_flags
-def doctor(model: _Model = None, /, *, verbose: _Verbose = False, **flags: Any) -> int:
+def doctor(model: _Model = None, /, *, verbose: Verbose = False, **flags: Any) -> int:
     """Show the devices and the build, and what a model supports and how it fits in memory."""
     show_log(verbose)
     config = make_engine_config(flags).model_copy(update={"cache_dir": None})
@@ -53,10 +52,9 @@ def _machine(config: EngineConfig) -> Rows:
     yield "llamakv", f"{version('llamakv')}, Python {platform.python_version()}"
     yield "System", f"{platform.system()} on {platform.machine()}"
     # After the first rows, since these load llama.cpp, which may be what is broken.
-    from llamakv.models import usable_cores
+    from llamakv.host import free_memory, usable_cores
     from llamakv.models.fit import size_text
     from llamakv.native import advice, devices, library
-    from llamakv.native.host import free_memory
 
     gpus, features, backends = devices.gpus(), devices.cpu_features(), devices.backends()
     yield "llama.cpp", f"of llama-cpp-python {library.bindings_version}, {library.build_folder()}"
@@ -91,7 +89,9 @@ def _kernels(config: EngineConfig) -> str:
 
 
 def _model(engine: "llamakv.Engine") -> Rows:
-    loaded, stats = engine._handle.session.loaded, engine.stats()
+    from llamakv.api.inspection import loaded_by
+
+    loaded, stats = loaded_by(engine), engine.stats()
     model, sizes = loaded.model, loaded.context.sizes
     yield "Model", f"{model.files[0]} ({model.metadata('general.architecture')})"
     yield "Context", f"n_ctx {sizes.n_ctx:,}, of {model.n_ctx_train:,} that it was trained for"

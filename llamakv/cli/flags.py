@@ -20,6 +20,7 @@ from llamakv.errors import InvalidRequestError
 from llamakv.options import RequestOptions, check_options
 
 Command = TypeVar("Command", bound=Callable[..., int])
+Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]
 
 _NO_FLAG = {
     # Not text.

@@ -13,7 +13,8 @@ from llamakv.cli.flags import make_engine_config, with_option_flags
 from llamakv.cli.serve import SWITCH, ApiKeys, Repeated, listen, warn_if_open
 from llamakv.cli.usage import UsageError, make_app
 from llamakv.errors import InvalidRequestError, LlamaKVError
-from llamakv.models import resolve, usable_cores
+from llamakv.host import usable_cores
+from llamakv.models import resolve
 from llamakv.progress import LoadMonitor
 from llamakv.ray import application, cluster
 

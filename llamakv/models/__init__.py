@@ -1,6 +1,5 @@
 """From a model's name to a GGUF file that is safe to load: find, download, convert, check."""
 
-from llamakv.models.cores import usable_cores
 from llamakv.models.locate import resolve
 
-__all__ = ["resolve", "usable_cores"]
+__all__ = ["resolve"]

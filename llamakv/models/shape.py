@@ -1,7 +1,7 @@
 """How many bytes each part of a model needs, from its header alone."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Shape:
     n_vocabulary: int
     token_values: int
     """The most activations that are alive together, for one token."""
-    digest: bytes = b""
+    digest: bytes = field(default=b"", compare=False)
     """Of the headers."""
 
     def kv_bytes(self, layer: Layer, sizes: Sizes, kv_type: str) -> int:
@@ -68,7 +68,7 @@ class Shape:
 def read_shape(path: Path) -> Shape:
     """Of a file that `check_gguf` has passed. llama.cpp's sizes are in its llama-hparams.cpp."""
     headers = []
-    for shard in filter(Path.exists, shard_paths(path)):
+    for shard in shard_paths(path):
         with shard.open("rb") as file:
             file.seek(4)
             headers.append(read_header(file))

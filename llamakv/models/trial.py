@@ -15,10 +15,10 @@ from pathlib import Path
 
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
+from llamakv.host import usable_cores
 from llamakv.models import store
 from llamakv.models.check import read_whole
 from llamakv.models.child import POLL_SECONDS, start_module
-from llamakv.models.cores import usable_cores
 from llamakv.models.shape import Shape, read_shape
 from llamakv.native.context import Context, Sizes
 from llamakv.native.embedding import EmbeddingContext

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from llamakv.config import EngineConfig
+from llamakv.config import ROPE_SCALINGS, EngineConfig
 from llamakv.errors import ModelError
 from llamakv.native.adapters import Blend, apply_blend
 from llamakv.native.batch import Batch, Run
@@ -36,7 +36,6 @@ _logits_when_ready = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("llama_get_logits", l
 _libc = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
 _READ_FLAG = ctypes.cast(_libc.strlen, lib.ggml_abort_callback)
 
-_ROPE_SCALING = {"none": 0, "linear": 1, "yarn": 2, "longrope": 3}
 _ROPE_OPTIONS = [name for name in EngineConfig.model_fields if name.startswith(("rope_f", "yarn_"))]
 _ABORTED = 2
 _FAILURES = {1: "the KV pool had no room", -1: "the batch was invalid", -2: "it ran out of memory"}
@@ -207,7 +206,7 @@ class Context:
         params.abort_callback = _READ_FLAG
         params.abort_callback_data = ctypes.addressof(self._flag)
         if config.rope_scaling_type is not None:
-            params.rope_scaling_type = _ROPE_SCALING[config.rope_scaling_type]
+            params.rope_scaling_type = ROPE_SCALINGS.index(config.rope_scaling_type)
         for name in _ROPE_OPTIONS:
             if (value := getattr(config, name)) is not None:
                 setattr(params, name, value)

@@ -94,6 +94,10 @@ class Model:
             b"rope_factors_long" in name for name, _, _ in tensors(self.files[0])
         )
 
+    def with_same_rope(self, cells: int, main: int) -> int:
+        """The cells that a second context needs, to turn keys as one of `main` cells does."""
+        return max(cells, self.n_ctx_original + 1) if self.uses_long_rope(main) else cells
+
     def release_file_pages(self) -> None:
         """After the warm-up, so that weights which the kernels have packed are not held twice."""
         if self.kernels is not None and any("matmul" in name for name in self.kernels.running()):

@@ -37,8 +37,7 @@ class Side:
         with self._lock:
             if (model := self._model) is None:
                 raise EngineClosedError("The engine is closed. Open a new one.")
-            if model.uses_long_rope(self._sizes.cells):
-                cells = max(cells, model.n_ctx_original + 1)
+            cells = model.with_same_rope(cells, self._sizes.cells)
             config = self._config.model_copy(update={"kv_type": kv_type or self._config.kv_type})
             sizes = Sizes(cells, batch, 1, sequences, self._sizes.n_threads)
             with contextlib.closing(Context(model, config, sizes, observer)) as context:

@@ -35,7 +35,6 @@ class _Layout:
         heads = [(kind, head) for kind, (head, _) in self.parts.items()]
         self.first = Delimiters(heads + ends)
         self.following = [(kind, form.argument_separator + head) for kind, head in heads] + ends
-        self._separator = form.argument_separator
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def after(self, kind: str, key: str) -> Delimiters:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from llamakv.errors import InvalidRequestError
 from llamakv.options import CONSTRAINTS, Settings
 from llamakv.output.grammar import answer_grammar, call_grammar
-from llamakv.output.stack import on_stack_of
 from llamakv.reply_format import ReplyFormat
 from llamakv.schema import MOST_CHARACTERS
+from llamakv.threads import spawn
 from llamakv.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -90,7 +90,8 @@ class Compiler:
         limits = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
         build = functools.partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
         # llguidance recurses along each chain of references, which only a source's length bounds.
-        matcher = on_stack_of(8 + min(len(grammar), MOST_CHARACTERS) // 512, build)
+        stack = 8 + min(len(grammar), MOST_CHARACTERS) // 512
+        matcher = spawn("llamakv-grammar", build, stack_mebibytes=stack).result()
         trial = matcher.deep_copy()
         trial.compute_bitmask()
         if trial.is_error():

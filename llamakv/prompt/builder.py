@@ -13,7 +13,7 @@ from llamakv.output.parser import Section
 from llamakv.prompt.chat import ChatEncoder, Ending, Mark, Memo
 from llamakv.prompt.dialect import ToolSupport
 from llamakv.prompt.markers import ESCAPE
-from llamakv.prompt.media.items import Item, Reader, Span, place
+from llamakv.prompt.media.items import Item, MediaSpan, Reader, place
 from llamakv.prompt.media.parts import PARTS
 from llamakv.prompt.messages import Message, normalize
 from llamakv.prompt.replies import RecentReplies, Remember
@@ -46,7 +46,7 @@ class Prompt:
     """A digest of what comes before the first user's text, which options can change."""
     section: Section = "start"
     """Where the reply begins: a template may have opened its reasoning."""
-    spans: list[Span] = field(default_factory=list)
+    spans: list[MediaSpan] = field(default_factory=list)
 
     @property
     def private(self) -> bytes:
@@ -66,6 +66,18 @@ class Prompt:
             )
         stops = self.stops and tuple(map(window.resident, self.stops))
         return replace(self, tokens=list(window.tokens), stops=stops, window=window)
+
+
+def ending_of(messages: Sequence[Message], settings: Settings) -> Ending:
+    if settings.continue_final_message:
+        if messages[-1]["role"] != "assistant" or len(messages) < 2:
+            raise InvalidRequestError(
+                "continue_final_message needs an assistant's message last, after another one."
+            )
+        return "unfinished"
+    # A prefill of a system text, or of finished turns, goes on with a user's message.
+    replies = settings.max_tokens != 0 or messages[-1]["role"] in ("user", "tool")
+    return "reply" if replies else "closed"
 
 
 class PromptBuilder:
@@ -105,15 +117,7 @@ class PromptBuilder:
 
     def chat(self, prompt: str | Sequence[Message], settings: Settings) -> Prompt:
         messages = normalize(prompt, settings.system)
-        # A prefill of a system text, or of finished turns, goes on with a user's message.
-        replies = settings.max_tokens != 0 or messages[-1]["role"] in ("user", "tool")
-        ending: Ending = "reply" if replies else "closed"
-        if settings.continue_final_message:
-            if messages[-1]["role"] != "assistant" or len(messages) < 2:
-                raise InvalidRequestError(
-                    "continue_final_message needs an assistant's message last, after another one."
-                )
-            ending = "unfinished"
+        ending = ending_of(messages, settings)
         return self.checked(self.unchecked(messages, settings, ending), settings)
 
     def unchecked(
@@ -137,17 +141,18 @@ class PromptBuilder:
         self._check_characters(sum(len(m["content"]) for m in messages), settings, 16)
         if items := self._read_media(messages, settings):
             messages = [{key: m[key] for key in m if key != PARTS} for m in messages]
-            settings = replace(settings, media={k: v.layout.tokens for k, v in items.items()})
         rendered = self._chat.render(messages, settings, ending, known)
         self._check_characters(
             len(rendered.text) - 8 * rendered.text.count(ESCAPE), settings, slack
         )
         memo = {} if memo is None else memo
-        tokens, marks = self._chat.encode(rendered, memo)
+        media = {name: item.layout.tokens for name, item in items.items()}
+        tokens, marks = self._chat.encode(rendered, memo, media)
         spans, ends = place(tokens, items.values()) if items else ([], [])
         stops: tuple[int, ...] | None = None
         if self.checkpoints:
-            stops = (*self._chat.partings(messages, settings, ending, known, tokens, memo), *ends)
+            partings = self._chat.partings(messages, settings, ending, known, tokens, memo, media)
+            stops = (*partings, *ends)
         first = next((start for role, start in marks if role == "user"), -1)
         head = hashlib.sha256(repr(tokens[:first]).encode()).hexdigest() if first >= 0 else ""
         return Prompt(

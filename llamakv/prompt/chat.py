@@ -45,7 +45,6 @@ class Rendered:
     """The start of the reply, if it goes on from an unfinished one."""
     section: Section
     """Where that leaves the reply."""
-    media: Mapping[str, list[int]]
 
 
 class ChatEncoder:
@@ -113,20 +112,23 @@ class ChatEncoder:
             continued, section = self._start_of(
                 begun, (known or {}).get(len(messages), []), section
             )
-        return Rendered(
-            text, roles, sampled, rewritten, remember, continued, section, settings.media
-        )
+        return Rendered(text, roles, sampled, rewritten, remember, continued, section)
 
-    def encode(self, rendered: Rendered, memo: Memo) -> tuple[list[int], list[Mark]]:
-        """`memo` is left with this prompt's pieces, so that the next need not tokenize them."""
+    def encode(
+        self, rendered: Rendered, memo: Memo, media: Mapping[str, list[int]]
+    ) -> tuple[list[int], list[Mark]]:
+        """`memo` is left with this prompt's pieces, so that the next need not tokenize them.
+
+        `media` has the tokens that each placeholder in the text stands for.
+        """
         before = memo.copy()
         memo.clear()
 
         def tokenize(text: str, *, first: bool) -> list[int]:
-            if rendered.media and len(pieces := PLACEHOLDER.split(text)) > 1:
+            if media and len(pieces := PLACEHOLDER.split(text)) > 1:
                 mixed = tokenize(pieces[0], first=first)[:]
                 for placeholder, after in zip(pieces[1::2], pieces[2::2], strict=True):
-                    mixed += rendered.media[placeholder] + tokenize(after, first=False)
+                    mixed += media[placeholder] + tokenize(after, first=False)
                 return mixed
             if (found := before.get((text, first))) is None:
                 found = self._tokenizer.encode_marked(text, escaped=True, first=first)
@@ -172,6 +174,7 @@ class ChatEncoder:
         known: Mapping[int, list[int]] | None,
         tokens: list[int],
         memo: Memo,
+        media: Mapping[str, list[int]],
     ) -> tuple[int, ...]:
         """Where other prompts will leave this one: after the system text, and before the reply."""
         others = [messages] if ending == "reply" else []
@@ -181,7 +184,8 @@ class ChatEncoder:
         stops = []
         for other in others if settings.cache else ():
             with contextlib.suppress(InvalidRequestError):  # A template may refuse the probe.
-                probe, _ = self.encode(self.render(other, settings, "closed", known), memo.copy())
+                rendered = self.render(other, settings, "closed", known)
+                probe, _ = self.encode(rendered, memo.copy(), media)
                 stops.append(min(common_length(tokens, probe), len(tokens) - 1))
         return tuple(stops)
 

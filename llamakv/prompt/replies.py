@@ -7,15 +7,16 @@ reply again, when it comes back as history, would miss the cache from there on.
 import hashlib
 import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from llamakv.options import Scope
+from llamakv.recent import Recent
 
 Remember = Callable[[Mapping[str, Any], list[int]], None]
 
+_MOST_IDS = 1 << 20
 _ENTRY_COST = 64
 
 
@@ -33,31 +34,23 @@ class _Ticket:
 class RecentReplies:
     """Ids by salt and by the digest of the history up to and including the reply."""
 
-    def __init__(self, capacity: int = 1 << 20) -> None:
-        self._room = capacity
-        self._entries: OrderedDict[tuple[str | None, bytes], array[int]] = OrderedDict()
+    def __init__(self) -> None:
+        self._ids = Recent["array[int]"](_MOST_IDS, lambda ids: len(ids) + _ENTRY_COST)
         self._expected: WeakKeyDictionary[_Ticket, str | None] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def recall(self, salt: str | None, history: bytes) -> list[int] | None:
-        with self._lock:
-            if (ids := self._entries.get((salt, history))) is None:
-                return None
-            self._entries.move_to_end((salt, history))
-            return ids.tolist()
+        ids = self._ids.find(salt, history)
+        return None if ids is None else ids.tolist()
 
     def expect(self, salt: str | None, history: bytes) -> Remember:
         """What to call with the reply to this history. It does nothing once the salt is reset."""
 
         def remember(message: Mapping[str, Any], ids: list[int]) -> None:
-            key = (salt, chain(history, message))
+            key = chain(history, message)
             with self._lock:
-                if self._expected.pop(ticket, ...) is not ...:
-                    self._remove(key)
-                    self._entries[key] = array("i", ids)
-                    self._room -= len(ids) + _ENTRY_COST
-                    while self._room < 0:
-                        self._remove(next(iter(self._entries)))
+                expected = self._expected.pop(ticket, ...) is not ...
+                self._ids.keep(salt, key, array("i", ids), lambda: expected)
 
         ticket = _Ticket()
         with self._lock:
@@ -68,9 +61,4 @@ class RecentReplies:
         with self._lock:
             for ticket in [t for t, salt in self._expected.items() if scope in (..., salt)]:
                 del self._expected[ticket]
-            for key in [key for key in self._entries if scope in (..., key[0])]:
-                self._remove(key)
-
-    def _remove(self, key: tuple[str | None, bytes]) -> None:
-        if (ids := self._entries.pop(key, None)) is not None:
-            self._room += len(ids) + _ENTRY_COST
+            self._ids.forget(scope)

@@ -1,5 +1,6 @@
 """Errors as HTTP sees them: a status, and a body in each protocol's shape."""
 
+from collections.abc import Container
 from typing import Any
 
 from llamakv.errors import (
@@ -46,6 +47,11 @@ class WireError(LlamaKVError):
                 return WireError(500, str(error))
         # Another's exception may quote anything, including another caller's text.
         return WireError(500, f"The server met a {type(error).__name__}. Its log has the cause.")
+
+    def body(self, path: str, headers: Container[str]) -> dict[str, Any]:
+        """In the shape of the protocol that a request speaks."""
+        anthropic = "/v1/messages" in path or "anthropic-version" in headers
+        return self.anthropic() if anthropic else self.openai()
 
     def openai(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

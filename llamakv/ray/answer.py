@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 
 from starlette.types import Message, Send
 
@@ -11,8 +12,8 @@ _EVENT_NUMBER = re.compile(rb'"sequence_number": ?(\d+)')
 
 
 class Answer:
-    def __init__(self, route: str, send: Send) -> None:
-        self.route, self._send = route, send
+    def __init__(self, route: str, headers: Container[str], send: Send) -> None:
+        self.route, self._headers, self._send = route, headers, send
         self.started = False
         self._last_body = b""
 
@@ -27,7 +28,7 @@ class Answer:
 
     async def fail(self, error: WireError) -> None:
         """End with an error in the route's protocol: as an event, if a stream has begun."""
-        body = error.anthropic() if self.route.startswith("/v1/messages") else error.openai()
+        body = error.body(self.route, self._headers)
         if not self.started:
             headers = [(b"content-type", b"application/json")]
             await self.send(

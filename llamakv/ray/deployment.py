@@ -16,6 +16,7 @@ from llamakv.ray.router import PrefixRouter
 from llamakv.server.access import Access
 
 _PARALLEL = 16
+"""The most that an engine chooses by itself."""
 _SPARE_CALLS = 64
 _DRAIN_SECONDS = 20
 

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections import OrderedDict
 from typing import Any
 
+from cachetools import LRUCache
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect, Request
@@ -29,7 +29,7 @@ class Gateway:
     def __init__(self, replicas: DeploymentHandle[Any], access: Access) -> None:
         self._replicas, self._access = replicas, access
         self._stream: Any = replicas.options(method_name="stream", stream=True)
-        self._homes = OrderedDict[str | bytes, str]()
+        self._homes = LRUCache[str | bytes, str](_MOST_REMEMBERED)
         """Which replica stores each response, and which last answered each API key."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,7 +37,7 @@ class Gateway:
             return
         request = Request(scope, receive)
         route = scope["path"].removeprefix(scope.get("root_path", ""))
-        answer = Answer(route, send)
+        answer = Answer(route, request.headers, send)
         try:
             caller, known = str(self._access.caller(request.headers).key_salt).encode(), True
         except WireError:  # A replica refuses it. Its prompt must not crowd the router's memory.
@@ -79,9 +79,9 @@ class Gateway:
                     for message in messages:
                         if message.get("status") == 200 and answer.route in _GENERATING:
                             replica = dict(message["headers"])[REPLICA_HEADER].decode()
-                            self._remember(caller, replica)
+                            self._homes[caller] = replica
                         elif replica and (found := _RESPONSE_ID.search(message.get("body", b""))):
-                            self._remember(found[1].decode(), replica)
+                            self._homes[found[1].decode()] = replica
                             replica = None
                         await answer.send(message)
                 return
@@ -92,12 +92,6 @@ class Gateway:
                 stream.cancel()
                 raise
         raise WireError(503, "The replica died while it was answering. Send the request again.")
-
-    def _remember(self, name: str | bytes, replica: str) -> None:
-        self._homes[name] = replica
-        self._homes.move_to_end(name)
-        if len(self._homes) > _MOST_REMEMBERED:
-            self._homes.popitem(last=False)
 
 
 async def _body(request: Request) -> bytes:

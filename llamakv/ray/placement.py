@@ -23,8 +23,8 @@ class Placement:
     It is a guess at what replicas hold, and a wrong one only costs time.
     """
 
-    def __init__(self, parallel: int, most_keys: int = _MOST_KEYS) -> None:
-        self._parallel, self._most_keys = parallel, most_keys
+    def __init__(self, parallel: int) -> None:
+        self.parallel = parallel
         self._prefixes = OrderedDict[Hashable, _Prefix]()
         self._last_turn: dict[str, int] = {}
         self._turns = itertools.count(1)
@@ -36,8 +36,8 @@ class Placement:
         """
         least = min(loads.values())
         busy = least + _MOST_LEAD
-        if least < self._parallel:
-            busy = min(busy, self._parallel)
+        if least < self.parallel:
+            busy = min(busy, self.parallel)
         free = {replica for replica, load in loads.items() if load < busy}
         for prefix in reversed(self._known(keys)):
             if holders := free.intersection(prefix.holders):
@@ -60,7 +60,7 @@ class Placement:
             self._prefixes.move_to_end(key)
             if replica not in prefix.holders:
                 prefix.holders = [r for r in prefix.holders if r in self._last_turn] + [replica]
-        while len(self._prefixes) > self._most_keys:
+        while len(self._prefixes) > _MOST_KEYS:
             self._prefixes.popitem(last=False)
 
     def _known(self, keys: Sequence[Hashable]) -> list[_Prefix]:

@@ -47,6 +47,10 @@ class Replica:
     async def answer(self, call: Call) -> list[Message]:
         return [message async for messages in self.stream(call) for message in messages]
 
+    async def record_routing_stats(self) -> dict[str, int]:
+        """Ray hands these to the router."""
+        return {"parallel": self._engine.stats().parallel}
+
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
         if not (health := self._engine.health()):

@@ -36,6 +36,9 @@ class PrefixRouter(RequestRouter):
         if call.replica in replicas:
             best, others = call.replica, []
         else:
+            # Unless it is given, an engine chooses it for its model.
+            known = (replica.routing_stats.get("parallel") for replica in candidate_replicas)
+            self._placement.parallel = next(filter(None, known), self._placement.parallel)
             counts = Counter(list(self._unfinished.values()))
             best = self._placement.choose(call.keys, {name: counts[name] for name in replicas})
             others = [replica for name, replica in replicas.items() if name != best]

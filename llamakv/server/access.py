@@ -5,6 +5,8 @@ import ipaddress
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
 from llamakv.errors import InvalidRequestError
 from llamakv.options import check_options
 from llamakv.protocol.failures import WireError
@@ -21,7 +23,7 @@ class Caller:
 
     key_salt: str | None
     stored: StoredResponses
-    salts: dict[str, None] = field(default_factory=dict)
+    salts: LRUCache[str, None] = field(default_factory=lambda: LRUCache(_REMEMBERED_SALTS))
     """The latest of its own, which a reset of the whole key clears too."""
 
     def salt(self, requested: str | None = None) -> str | None:
@@ -30,9 +32,7 @@ class Caller:
             return self.key_salt if requested is None else requested
         check_options({"cache_salt": requested})
         salt = f"{self.key_salt}-{_digest(requested)}"
-        self.salts[salt] = self.salts.pop(salt, None)
-        if len(self.salts) > _REMEMBERED_SALTS:
-            del self.salts[next(iter(self.salts))]
+        self.salts[salt] = None
         return salt
 
 

@@ -98,8 +98,9 @@ class Exchange:
             headers["retry-after"] = "1"
         elif error.status == 401:
             headers["www-authenticate"] = "Bearer"
-        anthropic = "/v1/messages" in self.scope["path"] or "anthropic-version" in self.headers
-        body = {**error.anthropic(), "request_id": self.id} if anthropic else error.openai()
+        body = error.body(self.scope["path"], self.headers)
+        if "type" in body:  # Anthropic's shape.
+            body["request_id"] = self.id
         await self.json(body, error.status, **headers)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:

@@ -67,7 +67,10 @@ class Operations:
         requested = exchange.body.take("cache_salt", str)
         salts = [exchange.caller.salt(requested), *(() if requested else exchange.caller.salts)]
         exchange.refuse_unknown()
-        loaded = [served for served in self.pool.served.values() if served.engine is not None]
+        models = list(self.pool.served.values())
+        loaded = [served for served in models if served.engine is not None]
+        if not loaded and salts != [None]:  # Any engine erases a salt from all models' stores.
+            loaded = models[:1]
         for served in [self.pool.find(name)] if name or self.pool.pinned else loaded:
             async with self.pool.use(served) as engine:
                 for salt in salts:

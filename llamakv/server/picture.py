@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from llamakv.api.engine import Engine
+from llamakv.api.inspection import pool_of
 from llamakv.cache.tree import PrefixTree
 
 _MOST_BRANCHES = 24
@@ -12,7 +13,7 @@ _COUNTS = ("n_ctx", "used_cells", "running", "queued", "prompt_tokens", "cached_
 
 async def picture(engine: Engine, cache_salt: str | None) -> dict[str, Any]:
     """The prefix tree of this salt alone, and the totals of the whole engine."""
-    pool = engine._handle.session.scheduler.pool
+    pool = pool_of(engine)
     salt = engine.config.defaults.get("cache_salt") if cache_salt is None else cache_salt
     outline = await engine.run(lambda: _outline(pool.trees(salt)))
     stats = engine.stats()

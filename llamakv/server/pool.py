@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Self
 
 from llamakv.api.engine import Engine
+from llamakv.api.inspection import loaded_by, source_of
 from llamakv.api.waiting import in_thread
 from llamakv.config import EngineConfig
 from llamakv.errors import BusyError, EngineClosedError, InvalidRequestError, ModelError
+from llamakv.host import free_memory
 from llamakv.models import resolve
 from llamakv.models.names import FolderName, HubName, parse_name
-from llamakv.native.host import free_memory
 from llamakv.progress import LoadMonitor, Progress
 from llamakv.protocol.failures import WireError
 from llamakv.shards import model_stem, shard_paths
@@ -80,7 +81,7 @@ class ModelPool:
     @classmethod
     def of(cls, engine: Engine, name: str | None = None, *, any_name: bool = False) -> Self:
         """Pins an engine that its owner opens and closes. It may answer to every name."""
-        source = engine._worker._model
+        source = source_of(engine)
         try:
             name = name or name_of(source)
         except ModelError:  # The file may have gone since it was loaded.
@@ -190,7 +191,7 @@ class ModelPool:
             await self._close(served)
             monitor = LoadMonitor(served.name, served.report)
             try:
-                served.size = await in_thread(lambda: _size(resolve(served.source, monitor)))
+                served.size = await in_thread(lambda: self._size(served.source, monitor))
             finally:
                 monitor.cancelled.set()
             async with self._loading:  # Two loads at once would count on the same free memory.
@@ -219,6 +220,11 @@ class ModelPool:
                     "Try again later."
                 )
 
+    def _size(self, source: Source, monitor: LoadMonitor) -> int:
+        beside = self._config is None or self._config.projector is None
+        path = resolve(source, monitor, projector=beside)
+        return sum(shard.stat().st_size for shard in shard_paths(path))
+
     def _check_open(self) -> None:
         if self._closed:
             raise EngineClosedError("The server is shutting down.")
@@ -238,9 +244,5 @@ def name_of(source: Source) -> str:
 def _file_names(engine: Engine | None) -> set[str]:
     if engine is None or not engine.health():
         return set()
-    name = engine._worker.session.loaded.model.files[0].name
+    name = loaded_by(engine).model.files[0].name
     return {name, model_stem(name)}
-
-
-def _size(path: Path) -> int:
-    return sum(shard.stat().st_size for shard in shard_paths(path))

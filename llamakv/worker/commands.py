@@ -1,11 +1,11 @@
 """What the worker takes from its queue. A cancel is no command: it sets a flag on the request."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from llamakv.options import Scope
+from llamakv.threads import Task
 from llamakv.worker.request import Request
 
 THREAD_NAME = "llamakv-worker"
@@ -36,19 +36,8 @@ class Reset:
         return self.scope in (..., request.settings.cache_salt)
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(Task[Any]):
     """Run a function on the worker, between two steps."""
-
-    function: Callable[[], Any]
-    done: Future[Any] = field(default_factory=Future)
-
-    def run(self) -> None:
-        if self.done.set_running_or_notify_cancel():
-            try:
-                self.done.set_result(self.function())
-            except BaseException as error:  # It is the caller's to handle, whatever it is.
-                self.done.set_exception(error)
 
 
 Command = Chat | ChatStream | Reset | Call

@@ -1,6 +1,6 @@
 """Draft with a small model, which has a prefix cache of its own."""
 
-import time
+from time import perf_counter as _clock
 from weakref import WeakKeyDictionary
 
 from llamakv.cache.pool import Pool
@@ -34,7 +34,6 @@ class DraftModel:
                 "Choose an attention-only model."
             )
         self.seconds_per_token = 0.0
-        self._time = time.perf_counter
         self._context, self._limit = loaded.context, loaded.limit
         sizes = loaded.context.sizes
         self._pool = Pool(loaded.context.memory, sizes.n_ctx, sizes.n_seq_max)
@@ -68,11 +67,11 @@ class DraftModel:
 
     def _decode(self, request: Request, sequence: Sequence, tokens: list[int]) -> Logits | None:
         self._pool.make_room(len(tokens))
-        started = self._time()
+        started = _clock()
         logits = self._context.decode(
             [Piece(request, sequence.id, len(sequence.tokens), tokens, 1)]
         )
         if len(tokens) <= 2:
-            self.seconds_per_token += 0.3 * (self._time() - started - self.seconds_per_token)
+            self.seconds_per_token += 0.3 * (_clock() - started - self.seconds_per_token)
         self._pool.extend(sequence, tokens)
         return logits

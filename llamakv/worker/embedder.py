@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamakv.config import EngineConfig
-from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError, ModelError, WorkerError
+from llamakv.errors import BusyError, LlamaKVError, ModelError, WorkerError
+from llamakv.host import free_memory
 from llamakv.models.fit import size_text
 from llamakv.native import devices
 from llamakv.native.context import Sizes, TokenRun
 from llamakv.native.embedding import EmbeddingContext
-from llamakv.native.host import free_memory
-from llamakv.worker.intake import Intake
+from llamakv.threads import fail
 from llamakv.worker.loading import Loaded
 from llamakv.worker.step import PromptBudget
 
@@ -35,16 +35,6 @@ class Job:
 
     texts: list[list[int]]
     done: Future[Vectors] = field(default_factory=Future)
-
-
-class EmbedOnlyIntake(Intake):
-    """The way into a model that only embeds."""
-
-    def submit(self, *_: object, **__: object) -> None:
-        raise InvalidRequestError(
-            "This is an embedding model, which generates no text. Call embed(), or open a chat "
-            "model."
-        )
 
 
 class Embedder:
@@ -83,16 +73,16 @@ class Embedder:
             if job.done.set_running_or_notify_cancel():
                 job.done.set_result(stop.value)
         except LlamaKVError as error:
-            _fail(job, error)
+            fail(job.done, error)
         except Exception as cause:
             failure = WorkerError(f"Embedding failed: {cause}. Send the texts again.")
             failure.__cause__ = cause
-            _fail(job, failure)
+            fail(job.done, failure)
         self._jobs.popleft()
 
     def close(self, error: LlamaKVError) -> None:
         while self._jobs:
-            _fail(self._jobs.popleft()[0], error)
+            fail(self._jobs.popleft()[0].done, error)
         if self._context is not None:
             self._context.close()
 
@@ -157,8 +147,7 @@ class Embedder:
             self._context = None
         model, main = self._loaded.model, self._loaded.context.sizes
         cells = min(max(1 << (length - 1).bit_length(), _FEWEST_CELLS), main.n_ctx)
-        if model.uses_long_rope(main.cells):
-            cells = max(cells, model.n_ctx_original + 1)
+        cells = model.with_same_rope(cells, main.cells)
         tokens = min(_GENERATING_SLICE, main.n_batch)
         sequences = 2 if model.recurrent else 16
         sizes = replace(main, n_ctx=cells, n_batch=tokens, n_outputs=tokens, n_seq_max=sequences)
@@ -178,8 +167,3 @@ class Embedder:
                 f"Embedding up to {sizes.n_ctx:,} tokens needs {size_text(need)} more RAM, and "
                 f"{size_text(free)} is free. Shorten the texts, or lower n_ctx."
             )
-
-
-def _fail(job: Job, error: LlamaKVError) -> None:
-    if job.done.set_running_or_notify_cancel():
-        job.done.set_exception(error)

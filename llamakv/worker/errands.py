@@ -10,6 +10,8 @@ from llamakv.worker.request import Request
 T = TypeVar("T")
 Steps = Generator[bool, None, T]
 """Work that yields True after doing some, and False while it waits for another thread."""
+Need = Callable[[Request], Steps[FinishReason | None] | None]
+"""The errand that a request must go on before its next step, if any. Asking changes nothing."""
 
 _TURN_SECONDS = 0.01
 

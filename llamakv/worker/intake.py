@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from llamakv.errors import BusyError, LlamaKVError
+from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.media.items import checking
 from llamakv.stats import RequestStats
+from llamakv.threads import Lane, fail
 from llamakv.worker import report
 from llamakv.worker.commands import Call, Chat, Command, Reset
-from llamakv.worker.lane import Lane
 from llamakv.worker.preparation import compiles, prepare
 from llamakv.worker.request import Request
 from llamakv.worker.session import Session
@@ -44,12 +44,18 @@ class Intake:
         self._in_order = Lane("llamakv-prompts")
         self._compiling = Lane("llamakv-grammars")
         self._aside = Lane("llamakv-tokenizer")
+        self._blocking = Lane("llamakv-counter")
         self._media = Lane("llamakv-media", _MEDIA_THREADS)
         self._overtaken: WeakKeyDictionary[Request, bool] = WeakKeyDictionary()
         """The requests that have left the order, and whether a reset has passed them."""
         self._refusal: Callable[[], LlamaKVError] | None = None
 
     def submit(self, request: Request, build: Callable[[], Prompt]) -> None:
+        if not self._session.loaded.model.generates:
+            raise InvalidRequestError(
+                "This is an embedding model, which generates no text. Call embed(), or open a chat "
+                "model."
+            )
         parallel = self._session.loaded.parallel
         with self._lock:
             self._check_open()
@@ -91,12 +97,15 @@ class Intake:
             command.done.add_done_callback(self._control.discard)
             self._in_order.put(pass_on)
 
-    def aside(self, call: Call) -> None:
-        """Run a call that needs the vocabulary, without holding up any request."""
+    def aside(self, call: Call, *, blocks: bool = False) -> None:
+        """Run a call that needs the vocabulary, without holding up any request.
+
+        One that `blocks` its caller's event loop does not wait behind those that do not.
+        """
         with self._lock:
             self._check_open()
-            self._aside.put(
-                lambda: _fail(call.done, self._refusal()) if self._refusal else call.run()
+            (self._blocking if blocks else self._aside).put(
+                lambda: fail(call.done, self._refusal()) if self._refusal else call.run()
             )
 
     def requests(self) -> tuple[RequestStats, ...]:
@@ -112,8 +121,9 @@ class Intake:
         for request in list(self._requests):
             request.feed.fail(refusal())
         for done in list(self._control):
-            _fail(done, refusal())
+            fail(done, refusal())
         self._aside.close()
+        self._blocking.close()
 
     def _check_open(self) -> None:
         if self._refusal is not None:
@@ -161,8 +171,3 @@ class Intake:
         del self._requests[request]
         if self._overtaken.get(request):
             self._session.forget_media(request.settings.cache_salt)
-
-
-def _fail(done: Future[Any], error: LlamaKVError) -> None:
-    if not done.done() and done.set_running_or_notify_cancel():
-        done.set_exception(error)

@@ -1,8 +1,8 @@
 """Time a few steps at load, so that budgets and drafts start from this device's costs."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import perf_counter as _clock
 
 from llamakv.native.context import Context, TokenRun
 
@@ -21,16 +21,14 @@ class Pace:
     token_seconds: float
 
 
-def measure_pace(
-    context: Context, check: Callable[[], None], clock: Callable[[], float] = time.perf_counter
-) -> Pace | None:
+def measure_pace(context: Context, check: Callable[[], None]) -> Pace | None:
     """On a warm, empty context. None if its steps are too small or too short to tell."""
 
     def timed(width: int) -> float:
         check()
-        started = clock()
+        started = _clock()
         context.decode([TokenRun([0] * width)])
-        seconds = clock() - started
+        seconds = _clock() - started
         context.memory.truncate(0, 0)
         return seconds
 

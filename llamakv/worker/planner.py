@@ -4,11 +4,13 @@ There is no prefill mode and no decode mode: a request has tokens that are not c
 a step spends one budget on them.
 """
 
+from dataclasses import replace
+
 from llamakv.cache.memory import Memory
 from llamakv.worker.following import is_being_computed
+from llamakv.worker.grouping import Grouping
 from llamakv.worker.request import Request
 from llamakv.worker.step import Piece, PromptBudget
-from llamakv.worker.turns import Turns
 
 # A prompt counts as this much shorter for every step that passes it over.
 _AGEING = 0.9
@@ -19,7 +21,12 @@ _YIELDING_TURN = 32
 class Planner:
     def __init__(self, memory: Memory, budget: PromptBudget, n_batch: int) -> None:
         self.steps = 0
-        self._memory, self._budget, self._n_batch, self._turns = memory, budget, n_batch, Turns()
+        self._memory, self._budget, self._n_batch, self._grouping = (
+            memory,
+            budget,
+            n_batch,
+            Grouping(),
+        )
 
     def steady(self, running: list[Request]) -> list[Piece]:
         """The commonest step, planned in one pass. Empty unless everyone just generates."""
@@ -46,13 +53,13 @@ class Planner:
             return []
         if self.steps % _YIELDING_TURN:
             ready = [r for r in ready if r.settings.priority >= 0] or ready
-        group = self._turns.group(ready, self.steps)
+        group = self._grouping.group(ready, self.steps)
         if group[0].span is not None:
             request = min(group, key=self._rank)
             assert request.span is not None
             most = self._budget.shared() if len(ready) > len(group) else self._budget.lone()
             most = min(most, self._n_batch) if request.span.causal else self._n_batch
-            return [_piece(request, min(request.until_stop, most))]
+            return [replace(_piece(request, min(request.until_stop, most)), media=request.media)]
         pieces, prompts, room = [], [], self._n_batch - sum(r.generates for r in group)
         for request in group:
             if request.generates:

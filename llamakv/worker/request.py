@@ -11,14 +11,15 @@ from llamakv.cache.tree import PrefixTree, Sequence
 from llamakv.options import Settings
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.chat import Mark
-from llamakv.prompt.media.items import Span
+from llamakv.prompt.media.items import MediaSpan
 from llamakv.prompt.window import Window
 from llamakv.worker.accounts import Account
+from llamakv.worker.dropping.state import DropState
 from llamakv.worker.feed import Feed
+from llamakv.worker.media.spans import Spans
 
 if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
     from llamakv.native.adapters import Blend
-    from llamakv.native.rows import MediaRows
     from llamakv.worker.generation import Generation
     from llamakv.worker.tiering.link import Link
 
@@ -50,21 +51,13 @@ class Request:
         """Its adapters. They hold for a whole step, so only requests with the same share one."""
         self.adapter = b""
         """A digest of their content and scales."""
-        self.spans: list[Span] = []
-        self.encoded: tuple[Span, MediaRows] | None = None
+        self.media = Spans()
         self.tokens: list[int] = []
         """The prompt, then everything sampled, less what has been dropped."""
         self.prompt_length = 0
         self.context = sys.maxsize
         """The most tokens that may be computed at once."""
-        self.window: Window | None = None
-        """What was left after the last drop, in this request or before it."""
-        self.keeps_window = False
-        """Whether a later request will go on from it."""
-        self.compacts = False
-        """Whether the policy is to be applied at the end, even if there is room."""
-        self._asked_policy = False
-        self._in_window = 0
+        self.drops = DropState()
         self.tree: PrefixTree | None = None
         self.sequence: Sequence | None = None
         self.stops: set[int] = set()
@@ -84,14 +77,14 @@ class Request:
     @classmethod
     def in_background(cls, settings: Settings) -> Self:
         request = cls(replace(settings, priority=-sys.maxsize), chat=False)
-        request.background = request.keeps_window = True
+        request.background = request.drops.handed_on = True
         return request
 
     def prepare(self, prompt: Prompt, generation: "Generation", context: int = sys.maxsize) -> None:
-        self.generation, self.context, self.window = generation, context, prompt.window
+        self.generation, self.context, self.drops.window = generation, context, prompt.window
         self.tokens, self.prompt_length = list(prompt.tokens), len(prompt.tokens)
         self.prompt = prompt
-        self.spans = [span for span in prompt.spans if span.end <= len(prompt.tokens)]
+        self.media = Spans([span for span in prompt.spans if span.end <= len(prompt.tokens)])
         if prompt.stops is not None and self.settings.cache:
             self.stops = {stop for stop in prompt.stops if 0 < stop < len(prompt.tokens)}
 
@@ -123,35 +116,14 @@ class Request:
         return self.samples and (pending == 1 or own)
 
     @property
-    def span(self) -> Span | None:
+    def span(self) -> MediaSpan | None:
         """The span of media that its next token is in."""
-        computed = self.computed
-        return next((span for span in self.spans if span.start <= computed < span.end), None)
-
-    @property
-    def must_encode(self) -> bool:
-        span = self.span
-        return span is not None and (self.encoded is None or self.encoded[0] is not span)
+        return self.media.at(self.computed)
 
     @property
     def reusable(self) -> list[int]:
         """What the cache may serve. Logits are not cached, so sampling needs the last token."""
         return self.tokens[: min(len(self.tokens) - self.samples, self.context)]
-
-    @property
-    def must_drop(self) -> bool:
-        """A prompt that is too long is shown to the policy at once, which may spare reading it."""
-        if len(self.tokens) > self.context:
-            return not self._asked_policy or self.computed >= self.context
-        return self.compacts and not self.pending
-
-    def note_policy_applied(self, *, to_compact: bool) -> None:
-        self._asked_policy, self.compacts = True, self.compacts and not to_compact
-
-    def current_window(self) -> Window:
-        if self.window is None:
-            return Window.whole(self.tokens)
-        return self.window.follow(self.window.logical + self.sampled[self._in_window :])
 
     def marks(self) -> list[Mark]:
         """The prompt's messages, and the reply so far."""
@@ -170,13 +142,14 @@ class Request:
         self.account.keep(indices, len(self.tokens))
         self.prompt_length = bisect_left(indices, self.prompt_length)
         self.stops = {bisect_left(indices, stop) for stop in self.stops}
-        self.window, self.tokens, self._in_window = window, list(window.tokens), len(self.sampled)
+        self.tokens = list(window.tokens)
+        self.drops.window, self.drops.sampled_in_window = window, len(self.sampled)
 
     @property
     def until_stop(self) -> int:
         """How many tokens the next step may take."""
         computed = self.computed
-        stops = [*self.stops, *(edge for span in self.spans for edge in (span.start, span.end))]
+        stops = [*self.stops, *self.media.edges()]
         return min(len(self.tokens), self.context, *(s for s in stops if s > computed)) - computed
 
     def stop_near(self, position: int) -> int | None:

@@ -1,6 +1,6 @@
 """Decide which requests run, and give each its place in the pool. Nothing here needs a model."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from llamakv.cache.pool import Pool
 from llamakv.cache.tree import PrefixTree, common_length
@@ -8,7 +8,7 @@ from llamakv.results import FinishReason
 from llamakv.worker import report
 from llamakv.worker.accounts import Totals
 from llamakv.worker.commands import Reset
-from llamakv.worker.errands import Errands, Steps
+from llamakv.worker.errands import Errands, Need
 from llamakv.worker.following import awaits_media
 from llamakv.worker.planner import Planner
 from llamakv.worker.request import Request
@@ -22,14 +22,12 @@ class Scheduler:
         pool: Pool,
         tiers: Tiers,
         errands: Errands,
-        drop: Callable[[Request], Steps[FinishReason | None]],
         parallel: int,
         n_batch: int,
-        encode: Callable[[Request], Steps[None]] | None = None,
+        needs: Sequence[Need] = (),
     ) -> None:
-        self._encode = encode
         self.pool = pool
-        self._tiers, self._errands, self._drop = tiers, errands, drop
+        self._tiers, self._errands, self._needs = tiers, errands, needs
         self.budget = PromptBudget()
         self.totals = Totals()
         self._planner = Planner(pool.memory, self.budget, n_batch)
@@ -53,6 +51,8 @@ class Scheduler:
     def plan(self) -> list[Piece]:
         """The next step, with room made for it in the pool. Empty if there is nothing to do."""
         self._planner.steps += 1
+        for request in self.background and [r for r in self.background if r.unwanted]:
+            self.finish(request, "cancelled")  # Steady steps would let them pile up.
         if not (self.waiting or self.paused or self._errands):
             pieces = self._planner.steady(self.running)
             if pieces and self.pool.make_room(len(pieces)):
@@ -100,11 +100,8 @@ class Scheduler:
             for queue in (self.paused, self.background, self.waiting):
                 if request in queue:
                     queue.remove(request)
-        tree, window, request.tree = request.tree, request.window, None
-        if tree is not None and (
-            not tree.keeps
-            or (tree.private and window and not (request.keeps_window or window.holders.shared))
-        ):
+        tree, request.tree = request.tree, None
+        if tree is not None and not (tree.keeps and request.drops.is_needed(ended=True)):
             self.pool.drop_idle(tree)
         if not request.background:
             self.totals.add(report.usage(request), request.account.served())
@@ -118,7 +115,7 @@ class Scheduler:
         assert request.sequence is not None
         self.running.remove(request)
         self._errands.end(request)
-        sequence, request.sequence, request.encoded = request.sequence, None, None
+        sequence, request.sequence, request.media.encoded = request.sequence, None, None
         self.pool.release(sequence, lasting=not request.background)
 
     def _put_background_last(self) -> None:
@@ -137,7 +134,7 @@ class Scheduler:
             settings = request.settings
             if len(self.running) >= self.parallel and not self._give_way_to(request):
                 return
-            salt, private = settings.cache_salt, request.window.private if request.window else b""
+            salt, private = settings.cache_salt, request.drops.private
             tree = request.tree or (
                 self.pool.tree(salt, private, request.adapter)
                 if settings.cache
@@ -217,12 +214,10 @@ class Scheduler:
                 self.pool.catch_up(request.sequence, request.reusable)
                 request.note_computed(request.computed, 0)
         self._run_errands()
-        while due := [r for r in self.running if r.must_drop and r not in self._errands]:
-            self._errands.update({request: self._drop(request) for request in due})
-            self._run_errands()
-        while self._encode and (due := [r for r in self._free() if r.must_encode]):
-            self._errands.update({request: self._encode(request) for request in due})
-            self._run_errands()
+        for need in self._needs:
+            while due := {r: steps for r in self._free() if (steps := need(r)) is not None}:
+                self._errands.update(due)
+                self._run_errands()
         for request in [r for r in self.running if not r.pending and r not in self._errands]:
             self.finish(request, "stop")
 
@@ -234,8 +229,10 @@ class Scheduler:
         """The running requests that wait for no errand, and for nobody else's media."""
         free = (request for request in self.running if request not in self._errands)
         return [
-            r for r in free if not (r.spans and awaits_media(r, self.running, self.pool.memory))
+            r for r in free if not (r.media and awaits_media(r, self.running, self.pool.memory))
         ]
 
     def _choose(self) -> list[Piece]:
-        return self._planner.choose([r for r in self._free() if not r.must_encode])
+        """Parking a leader frees its followers, who have yet to be sent on their errands."""
+        ready = [r for r in self._free() if all(need(r) is None for need in self._needs)]
+        return self._planner.choose(ready)

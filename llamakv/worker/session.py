@@ -20,6 +20,7 @@ from llamakv.stats import RequestStats, Stats, TierStats
 from llamakv.worker.adapters import Adapters
 from llamakv.worker.draft_model import DraftModel
 from llamakv.worker.dropping.dropper import Dropper
+from llamakv.worker.embedder import Embedder
 from llamakv.worker.errands import Errands
 from llamakv.worker.loading import Loaded, load
 from llamakv.worker.media.encoder import Encoder
@@ -37,14 +38,6 @@ _TIDY_EVERY_TOKENS = 256
 _DRAFT_OPTIONS = (
     "n_batch", "n_threads", "n_gpu_layers", "use_mmap", "use_mlock", "trial_run", "kernels",
 )  # fmt: skip
-    "n_batch",
-    "n_threads",
-    "n_gpu_layers",
-    "use_mmap",
-    "use_mlock",
-    "trial_run",
-    "kernels",
-)
 
 
 class Session:
@@ -95,15 +88,8 @@ class Session:
         side = cleanup.enter_context(contextlib.closing(Side(model, config, sizes)))
         dropper = Dropper(pool, states, side, loaded.limit, wake)
         cleanup.callback(errands.end_all)
-        self.scheduler = Scheduler(
-            pool,
-            self.tiers,
-            errands,
-            dropper.drop,
-            loaded.parallel,
-            sizes.n_batch,
-            self.encoder.encode if self.encoder else None,
-        )
+        needs = [dropper.errand_for, *([self.encoder.errand_for] if self.encoder else [])]
+        self.scheduler = Scheduler(pool, self.tiers, errands, loaded.parallel, sizes.n_batch, needs)
         self.scheduler.budget.seed(loaded.pace)
         self.draft_model = self.speculation = None
         self._tidy_at = _TIDY_EVERY_TOKENS
@@ -118,6 +104,7 @@ class Session:
         elif config.draft_model:
             _logger.warning("draft_model is not used: this model cannot take a wrong draft back.")
         self.stepper = Stepper(context, self.scheduler, self.speculation)
+        self.embedder = Embedder(loaded, config)
 
     def forget_media(self, scope: Scope) -> None:
         """May be called from any thread."""

@@ -4,12 +4,11 @@ from typing import Protocol
 
 from llamakv.config import EngineConfig
 from llamakv.errors import ModelError
-from llamakv.models import usable_cores
+from llamakv.host import free_memory, usable_cores
 from llamakv.models.fit import Machine, Plan, choose_plan
 from llamakv.models.shape import Shape
 from llamakv.native import devices
 from llamakv.native.context import Sizes
-from llamakv.native.host import free_memory
 from llamakv.native.kernels import would_pack
 from llamakv.native.sequences import MOST_IDS, ids_for
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from llamakv.worker.media.spans import Spans
 from llamakv.worker.pace import Pace
 from llamakv.worker.request import Request
 
@@ -25,6 +26,8 @@ class Piece:
     tokens: list[int]
     outputs: int
     drafted: int = 0
+    media: Spans | None = None
+    """Set if its tokens are cells of media. It then has the step to itself."""
 
 
 class PromptBudget:

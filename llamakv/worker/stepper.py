@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from time import perf_counter as _clock
 
-from llamakv.cache.spans import FIRST_CELL
 from llamakv.cache.tree import common_length
 from llamakv.errors import WorkerError
 from llamakv.native.context import Context
@@ -88,13 +87,14 @@ class Stepper:
             self._context.interrupt()
 
     def _decode(self, pieces: list[Piece], prompts: int) -> Logits | None:
-        budget, work, count = self._scheduler.budget, self.work, 0
+        context, budget, work, count = self._context, self._scheduler.budget, self.work, 0
         for piece in pieces:
             count += len(piece.tokens)
-        self._context.interrupt(False)
+        context.interrupt(False)
         reading = prompts and sum(not piece.request.generates for piece in pieces)
-        media = pieces[0].tokens[0] >= FIRST_CELL  # Half a span could not be taken back.
-        if reading == len(pieces) and self._context.interruptible and not media:
+        media = pieces[0].media
+        # Half a span could not be taken back.
+        if reading == len(pieces) and context.interruptible and not media:
             half = count * budget.seconds_per_token / 2
             worth = half > _WORTH_INTERRUPTING_SECONDS
             self._interruptible_until = _clock() + half if worth else 0.0
@@ -102,22 +102,21 @@ class Stepper:
         self.wakeups.send_if_due_in(math.inf if reading else self._last_seconds)
         started = _clock()
         try:
-            if pieces[0].request.batch_key != self._context.blend:
-                self._context.adapt(pieces[0].request.batch_key)
-            logits = self._decode_media(pieces[0]) if media else self._context.decode(pieces)
+            if pieces[0].request.batch_key != context.blend:
+                context.adapt(pieces[0].request.batch_key)
+            logits = media.decode(context, pieces[0]) if media else context.decode(pieces)
         except Exception as error:
             self._fail(pieces, error)
             return None
         finally:
             self._long_step = []
         self._last_seconds = _clock() - started
-        work.decode_seconds += self._context.native_seconds
+        work.decode_seconds += context.native_seconds
         self._interrupted, self._failures = logits is None, 0
         if logits is None:
             for piece in pieces:
                 assert piece.request.sequence is not None
-                self._context.memory.truncate(piece.sequence_id, piece.start)
-                self._scheduler.pool.trim(piece.request.sequence)
+                self._scheduler.pool.roll_back(piece.request.sequence)
             return None
         work.steps += 1
         work.decoded_tokens += count
@@ -126,14 +125,6 @@ class Stepper:
         elif self._speculation is not None:
             self._speculation.learn_cost(self._last_seconds)
         return logits
-
-    def _decode_media(self, piece: Piece) -> Logits | None:
-        assert piece.request.encoded is not None
-        (span, rows), held = piece.request.encoded, piece.start + len(piece.tokens)
-        if held == span.end:
-            piece.request.encoded = None
-        self._context.memory.fold(piece.sequence_id, span.start, span.end, span.positions, held)
-        return self._context.decode_media(piece, rows, span.start)
 
     def _sample(self, piece: Piece, logits: Logits, row: int) -> None:
         """Sample a token from each of its rows, for as long as the draft had guessed the last."""

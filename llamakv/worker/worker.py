@@ -19,7 +19,6 @@ from llamakv.worker.commands import THREAD_NAME, Call, Chat, ChatStream, Command
 from llamakv.worker.request import Request
 
 if TYPE_CHECKING:
-    from llamakv.worker.embedder import Embedder
     from llamakv.worker.intake import Intake
     from llamakv.worker.session import Session
 
@@ -36,7 +35,6 @@ class Worker:
 
     session: "Session"
     intake: "Intake"
-    embedder: "Embedder"
 
     def __init__(
         self, model: str | os.PathLike[str], config: EngineConfig, monitor: LoadMonitor
@@ -44,7 +42,7 @@ class Worker:
         self.health = Health("new")
         self.ready: Future[None] = Future()
         self.ended: Future[None] = Future()
-        self._model, self._config, self._monitor = model, config, monitor
+        self.source, self._config, self._monitor = model, config, monitor
         # The intake bounds this queue. SimpleQueue, because finalizers put to it. None only wakes.
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._forked = False
@@ -101,7 +99,7 @@ class Worker:
         try:
             with contextlib.ExitStack() as cleanup:
                 self._load(cleanup)
-                cleanup.callback(lambda: self.embedder.close(self.refusal()))
+                cleanup.callback(lambda: self.session.embedder.close(self.refusal()))
                 cleanup.callback(self.intake.close, self.refusal)
                 try:
                     self._serve()
@@ -123,23 +121,20 @@ class Worker:
     def _load(self, cleanup: contextlib.ExitStack) -> None:
         # Importing llama.cpp takes half a second, which the event loop must not spend.
         try:
-            from llamakv.worker.embedder import Embedder, EmbedOnlyIntake
             from llamakv.worker.intake import Intake
             from llamakv.worker.session import Session
         except (ImportError, OSError, RuntimeError) as error:
             raise ModelError(f"llama.cpp does not load: {error}. Reinstall llamakv.") from error
 
         wake = functools.partial(self._commands.put, None)
-        self.session = Session(self._model, self._config, self._monitor, cleanup, wake)
-        intake = Intake if self.session.loaded.model.generates else EmbedOnlyIntake
-        self.intake = intake(self.session, self._config.max_queue, self._commands.put)
-        self.embedder = Embedder(self.session.loaded, self._config)
+        self.session = Session(self.source, self._config, self._monitor, cleanup, wake)
+        self.intake = Intake(self.session, self._config.max_queue, self._commands.put)
         self._monitor.check()
         self.health = Health("ready")
         self.ready.set_result(None)
 
     def _serve(self) -> None:
-        stepper, busy = self.session.stepper, False
+        stepper, embedder, busy = self.session.stepper, self.session.embedder, False
         while not self._stopping.is_set():
             if not busy:
                 self._wait()
@@ -147,9 +142,9 @@ class Worker:
             while not self._commands.empty():
                 self._take(self._commands.get())
             busy = not self._stopping.is_set() and stepper.step()
-            if self.embedder.has_jobs and not self._stopping.is_set():
+            if embedder.has_jobs and not self._stopping.is_set():
                 stepper.wakeups.send()
-                self.embedder.step(shared=busy)
+                embedder.step(shared=busy)
                 busy = True
             busy = self.session.tiers.save() or busy
             stepper.work.busy_seconds += time.perf_counter() - started

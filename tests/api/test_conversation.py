@@ -7,9 +7,10 @@ import pytest
 
 from llamakv import BusyError, ContextOverflowError, Engine, InvalidRequestError, StorageError
 from llamakv.native.vocabulary import NativeVocabulary
+from llamakv.worker.commands import Call
 from tests.api.test_documents import SCORED, assert_same, seen
 from tests.api.test_reuse import END
-from tests.engines import ENDLESS, forcing, held, random_tokens, until
+from tests.engines import ENDLESS, forcing, held, random_tokens, until, worker_of
 from tests.prompt.test_chat import QWEN3, real_template, user
 from tests.tiny_models import CHATML, KINDS, TOKENS
 
@@ -350,3 +351,11 @@ def test_mistakes_are_named(engine, tmp_path):
     with pytest.raises(StorageError, match="No such file"):
         engine.load_conversation(tmp_path / "none")
     assert (chat.messages, chat.token_count) == ([], 0)
+
+
+def test_counting_tokens_does_not_wait_for_anothers_tokenizing(engine):
+    chat, leave = engine.conversation(system="Be brief."), threading.Event()
+    worker_of(engine).intake.aside(long := Call(lambda: leave.wait(60)))
+    assert chat.token_count > 0
+    assert not long.done.done()
+    leave.set()

@@ -259,3 +259,47 @@ def test_the_real_model_answers_from_a_document(open_engine, real_model):
     docs = open_engine(real_model, n_threads=2).documents()
     docs.sync({"wifi": "The office wifi password is tulip42.", "lunch": "Lunch is at noon."})
     assert "tulip42" in docs.ask("What is the office wifi password?", max_tokens=30).result().text
+
+
+def test_a_reset_chat_still_has_the_documents_that_a_policy_left(engine):
+    docs = filled(engine, max_context=512, overflow=KeyDiff())
+    chat = docs.conversation(system="", max_tokens=1)
+    chat.send("?").result()
+    for each in (chat.fork(), chat):
+        each.reset()
+        usage = each.send("!").result().usage
+        assert (usage.cached_tokens >= docs.token_count, usage.dropped_tokens) == (True, 0)
+
+
+def test_a_later_constraint_replaces_an_earlier_one_and_variables_add_up(open_engine, tmp_path):
+    engine = open_engine(chat_template="{{ a }}{{ b }}" + CHATML)
+    first = {"choices": ["yes", "no"], "chat_template_kwargs": {"a": "A"}}
+    later = {"regex": "[0-9]{3}", "chat_template_kwargs": {"b": "B"}}
+    docs, chat = filled(engine, **first), engine.conversation(**first)
+    chat.send("?").result()
+    for target, method, options in [
+        (docs, "ask", later),
+        (chat, "send", later),
+        (docs.conversation(**later), "send", {}),
+        (engine.load_conversation(chat.save(tmp_path / "chat"), **later), "send", {}),
+        (engine.documents(docs.save(tmp_path / "set"), **later), "ask", {}),
+    ]:
+        assert getattr(target, method)("?", **options).result().text.isdigit()
+        assert seen(engine, target, method, "?", **options).startswith("AB")
+
+
+def test_no_way_of_asking_ignores_an_option(engine):
+    docs, user = filled(engine), {"role": "user", "content": "?"}
+    begun, go_on = [user, {"role": "assistant", "content": "It is"}], {"continue_final_message": 1}
+    assert seen(engine, docs, "ask", begun, **go_on).endswith("assistant\nIt is")
+    two = [{"role": "system", "content": "A"}, user]
+    for said, call in [
+        ("Pass one", lambda: docs.ask(two, system="B")),
+        ("Pass one", lambda: engine.tokenize(two, system="B")),
+        ("not to messages", lambda: engine.tokenize([user], add_bos=False)),
+        ("Use resume", lambda: engine.conversation().send(begun, **go_on)),
+        ("Use resume", lambda: engine.conversation(**go_on)),
+        ("Use resume", lambda: docs.conversation(**go_on)),
+    ]:
+        with pytest.raises(InvalidRequestError, match=said):
+            call()

@@ -305,7 +305,7 @@ def test_compacting_harms_neither_a_fork_nor_the_exact_cache(engine):
         assert result.usage.cached_tokens >= before - len(header)
         assert_same(result, expected)
         expected = chat.fork().send("?", **SCORED).result()
-    resident = chat._inner._thread.window.tokens
+    resident = chat._inner._drops.window.tokens
     assert engine.prefill(resident).result().usage.cached_tokens < 3
 
 

@@ -53,7 +53,7 @@ def slices(monkeypatch):
 
 
 def with_budget(engine, tokens):
-    budget = worker_of(engine).embedder.budget
+    budget = worker_of(engine).session.embedder.budget
     budget.shared = budget.lone = lambda: tokens
     return engine
 
@@ -146,7 +146,7 @@ def test_a_stream_gets_a_token_for_each_slice_and_is_undisturbed(open_engine, sl
     with held(engine):
         reply = engine.complete(prompt, max_tokens=30, logprobs=True, **ENDLESS)
         slices.after = lambda: counts.append(reply.token_count)
-        worker_of(engine).embedder.add(job)
+        worker_of(engine).session.embedder.add(job)
     job.done.result()
     assert slices == [16] * 10
     assert np.diff(counts).tolist() == [1] * 9
@@ -156,7 +156,7 @@ def test_a_stream_gets_a_token_for_each_slice_and_is_undisturbed(open_engine, sl
 def test_a_short_call_does_not_wait_for_a_long_one(engine, slices):
     long, short, ended = Job([[1] * 16] * 20), Job([[2] * 3]), []
     short.done.add_done_callback(lambda _: ended.append(len(slices)))
-    embedder = worker_of(with_budget(engine, 16)).embedder
+    embedder = worker_of(with_budget(engine, 16)).session.embedder
     engine.run(lambda: (embedder.add(long), embedder.add(short)))
     long.done.result()
     assert ended == [2]
@@ -195,10 +195,10 @@ def test_a_failed_slice_fails_its_call_alone(engine, slices):
 
 def test_the_queue_and_the_second_context_are_bounded(open_engine, monkeypatch):
     engine = open_engine(max_queue=1)
-    add = worker_of(engine).embedder.add
+    add = worker_of(engine).session.embedder.add
     with pytest.raises(BusyError, match="max_queue=1"):
         engine.run(lambda: [add(Job([[1]])) for _ in range(3)])
-    until(lambda: not worker_of(engine).embedder.has_jobs)
+    until(lambda: not worker_of(engine).session.embedder.has_jobs)
     monkeypatch.setenv("LLAMAKV_FREE_RAM", "1kB")
     with pytest.raises(ModelError, match="2,048 tokens needs"):
         engine.embed(random_tokens(2000))

@@ -197,3 +197,16 @@ def test_stats_list_the_queued_and_the_running(open_engine):
     assert listed == [(first.id, "generating", 2, 1), (second.id, "queued", 1, 0)]
     assert (seen[1].running, seen[1].queued) == (1, 1)
     assert (engine.stats().prompt_tokens, engine.stats().completion_tokens) == (3, 3)
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_compile_a_grammar(tiny_model):
+    program = """
+import sys, threading, llamakv
+engine = llamakv.BlockingEngine(sys.argv[1], n_threads=1)
+def late():
+    threading.main_thread().join()
+    print(engine.complete("a", choices=["only"]).result().text)
+threading.Thread(target=late).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program, tiny_model()], capture_output=True)
+    assert (done.stdout.strip(), done.stderr) == (b"only", b"")

@@ -111,3 +111,8 @@ def test_importing_loads_no_heavy_library():
     code = "import sys, llamakv.models; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"huggingface_hub", "gguf", "llama_cpp"} & set(modules)
+
+
+def test_a_merged_model_that_kept_a_shards_name_runs(tiny, open_engine):
+    engine = open_engine(tiny.rename(tiny.with_name("m-00001-of-00002.gguf")))
+    assert engine.complete("a", max_tokens=1).result().usage.completion_tokens == 1

@@ -184,8 +184,9 @@ def test_a_reply_comes_back_in_the_ids_it_was_sampled_in(vocabulary, name, templ
     assert chat.tokens(history, cache_salt="a") == usual_tokens
 
 
-def test_remembered_replies_are_bounded_and_none_outlives_a_reset():
-    replies = RecentReplies(capacity=400)
+def test_remembered_replies_are_bounded_and_none_outlives_a_reset(monkeypatch):
+    monkeypatch.setattr("llamakv.prompt.replies._MOST_IDS", 400)
+    replies = RecentReplies()
     for text in "abc":
         replies.expect(None, b"")(assistant(text), [1] * 100)
     recalled = [replies.recall(None, chain(b"", assistant(text))) for text in "abc"]

@@ -65,8 +65,9 @@ def test_a_dead_replicas_conversation_goes_to_the_next_longest_prefix():
     assert placement.choose(keys("x", "y", "z"), {"b": 0, "c": 1}) == "c"
 
 
-def test_the_oldest_prefixes_are_forgotten_from_their_ends():
-    placement = Placement(16, most_keys=4)
+def test_the_oldest_prefixes_are_forgotten_from_their_ends(monkeypatch):
+    monkeypatch.setattr("llamakv.ray.placement._MOST_KEYS", 4)
+    placement = Placement(16)
     placement.record([1, 2, 3], "c")
     placement.record([7, 8, 9], "b")
     assert placement.choose([1, 2, 3], IDLE) == "c"

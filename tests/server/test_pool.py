@@ -116,3 +116,24 @@ async def test_a_load_outlives_its_caller_and_closing_waits_for_an_unload(make_p
         await asyncio.sleep(0)
     assert worker_of(engine).ended.done()
     assert await unloading
+
+
+async def test_a_salt_is_erased_from_disk_while_no_model_is_loaded(tiny_model, tmp_path):
+    models = {"a": tiny_model(), "b": tiny_model("gemma3")}
+    pool = ModelPool(models, config=EngineConfig(n_threads=1, cache_dir=tmp_path))
+    body = {"model": "b", "prompt": "secret text " * 10, "max_tokens": 1, "cache_salt": "t"}
+    async with pool, client_of(pool) as http:
+        cached = []
+        for reset in ({}, {"cache_salt": "t"}, {}):
+            usage = (await http.post("/v1/completions", json=body)).json()["usage"]
+            cached.append(usage["prompt_tokens_details"]["cached_tokens"] > 0)
+            assert (await http.post("/unload_model", json={"model": "b"})).is_success
+            assert (await http.post("/reset", json=reset)).is_success
+        assert cached == [False, True, False]
+
+
+async def test_a_projector_that_is_turned_off_is_not_fetched(tiny_model, monkeypatch):
+    asked = []
+    monkeypatch.setattr(pool_module, "resolve", lambda path, _, **how: asked.append(how) or path)
+    async with ModelPool(tiny_model(), config=EngineConfig(n_threads=1, projector=False)):
+        assert asked == [{"projector": False}]

@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -27,7 +28,8 @@ class Device:
         self.widths.append(width)
 
     def pace(self):
-        return measure_pace(self, lambda: None, lambda: self.now)
+        with mock.patch("llamakv.worker.pace._clock", side_effect=lambda: self.now):
+            return measure_pace(self, lambda: None)
 
 
 def cpu():

@@ -4,9 +4,11 @@ import pytest
 
 from llamakv import WorkerError
 from llamakv.cache.pool import Pin
+from llamakv.options import Settings
 from llamakv.worker import report
 from llamakv.worker.commands import Reset
 from llamakv.worker.feed import MAX_LAG
+from llamakv.worker.request import Request
 from llamakv.worker.speculation import Speculation
 from tests.fakes import SIZE, Rig, reply_to, result_of
 
@@ -178,3 +180,14 @@ def test_batch_keys_take_turns_and_never_share_a_step():
     rig.drain()
     steps = [list(step) for step in rig.context.steps]
     assert steps == [[a]] * 3 + [[b]] * 4 + [[a]] * 3 + [[b]] * 2
+
+
+def test_superseded_background_requests_end_while_others_stream():
+    rig = Rig()
+    rig.add([1, 2], max_tokens=50)
+    rig.step()
+    warming = Request.in_background(Settings(max_tokens=0))
+    rig.scheduler.background.append(warming)
+    warming.superseded = True
+    rig.step()
+    assert (result_of(warming).finish_reason, rig.scheduler.background) == ("cancelled", [])

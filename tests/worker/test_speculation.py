@@ -18,11 +18,14 @@ def with_costs(speculation, per_token):
     return speculation
 
 
+@pytest.fixture(autouse=True)
+def free_drafts(monkeypatch):
+    monkeypatch.setattr("llamakv.worker.draft_model._clock", lambda: 0.0)
+
+
 def drafting(engine):
     session = worker_of(engine).session
     with_costs(session.speculation, 0.01)
-    if session.draft_model:
-        session.draft_model._time = lambda: 0.0
     return engine
 
 

@@ -12,6 +12,7 @@ import gguf
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from llamakv.errors import ModelError
+from llamakv.host import usable_cores
 from llamakv.models import store
 from llamakv.models.check import check_gguf
 from llamakv.models.convert.bert import bert_layout, bert_metadata
@@ -29,7 +30,6 @@ from llamakv.models.convert.layout import Layout, Metadata
 from llamakv.models.convert.llama import llama_layout
 from llamakv.models.convert.tokenizer import vocabulary
 from llamakv.models.convert.writer import match_tensors, write_gguf
-from llamakv.models.cores import usable_cores
 from llamakv.models.sources import default_quant, source_files
 from llamakv.progress import LoadMonitor
 

@@ -35,7 +35,7 @@ class Item:
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class MediaSpan:
     """Cells `start` to `end` of a prompt are the `index`th span of an item."""
 
     start: int
@@ -65,16 +65,16 @@ def check() -> None:
     _check.get()()
 
 
-def place(tokens: list[int], items: Collection[Item]) -> tuple[list[Span], list[int]]:
+def place(tokens: list[int], items: Collection[Item]) -> tuple[list[MediaSpan], list[int]]:
     """The spans in a prompt, and where each item ends. A template may have moved them about."""
-    spans: list[Span] = []
+    spans: list[MediaSpan] = []
     ends = [0]
     unseen = list(items)
     for at, token in enumerate(tokens):
         if token >= FIRST_CELL and at >= ends[-1]:
             item, start = next(filter(None, (_match(tokens, at, i) for i in (*unseen, *items))))
             for index, (first, end, positions, causal) in enumerate(item.layout.spans):
-                spans.append(Span(start + first, start + end, positions, causal, item, index))
+                spans.append(MediaSpan(start + first, start + end, positions, causal, item, index))
             ends.append(start + len(item.layout.tokens))
             unseen = [other for other in unseen if other is not item]
     if unseen:

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import stat
-import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from llamakv.prompt.media.parts import Part, is_inline
+from llamakv.threads import spawn
 
 MOST_BYTES = 64 << 20
 FETCH_SECONDS = 30
@@ -67,19 +67,12 @@ class Sources:
         """On a thread, because a client's timeouts are for each read and not for the whole."""
         import httpx2
 
-        done, deadline = concurrent.futures.Future[bytes](), time.monotonic() + FETCH_SECONDS
-
-        def run() -> None:
-            try:
-                done.set_result(self._download(part, client, address))
-            except Exception as error:
-                done.set_exception(error)
-
+        deadline = time.monotonic() + FETCH_SECONDS
         try:
             self._check_host(part, address := httpx2.URL(url), "names")
             headers = {"Accept-Encoding": "identity"}  # Compressed bytes could swell past a limit.
             with httpx2.Client(timeout=FETCH_SECONDS, headers=headers) as client:
-                threading.Thread(target=run, name="llamakv-fetch", daemon=True).start()
+                done = spawn("llamakv-fetch", lambda: self._download(part, client, address))
                 while not concurrent.futures.wait([done], 0.05).done:
                     check()
                     if time.monotonic() > deadline:

@@ -26,9 +26,10 @@ from llamakv.native import cells, rope
 from llamakv.native.side import Side
 from llamakv.native.state import States
 from llamakv.prompt.builder import NO_DROPS
+from llamakv.prompt.window import Window
 from llamakv.results import FinishReason
+from llamakv.threads import Task, spawn
 from llamakv.view import Policy, View
-from llamakv.worker.commands import Call
 from llamakv.worker.dropping.view import Fetch, NothingComputed, RequestView
 from llamakv.worker.errands import Steps
 from llamakv.worker.request import Request
@@ -53,19 +54,28 @@ class Dropper:
         self._measure = functools.cache(lambda: rope.measure(side, limit))
         self._measuring = threading.Lock()
 
-    def drop(self, request: Request) -> Steps[FinishReason | None]:
+    def errand_for(self, request: Request) -> Steps[FinishReason | None] | None:
+        """A prompt that is too long is shown to the policy at once, which may spare reading it."""
+        if len(request.tokens) > request.context:
+            due = not request.drops.asked_policy or request.computed >= request.context
+        else:
+            due = request.drops.compacts and not request.pending
+        return self._drop(request) if due else None
+
+    def _drop(self, request: Request) -> Steps[FinishReason | None]:
         policy, compacts = request.settings.overflow, len(request.tokens) <= request.context
         assert policy is not None
-        if request.spans:
+        if request.media:
             raise InvalidRequestError(f"{NO_DROPS}. Remove the media from the messages first.")
-        window, cuts = request.current_window(), self._cuts(request.computed)
-        needs, gone = queue.SimpleQueue[Call](), threading.Event()
+        drops, cuts = request.drops, self._cuts(request.computed)
+        window = drops.current(request.tokens, request.sampled)
+        needs, gone = queue.SimpleQueue[Task[cells.Bytes]](), threading.Event()
 
         fetched: dict[tuple[int, int], cells.Bytes] = {}
 
         def fetch(start: int, end: int) -> cells.Bytes:
             if (state := fetched.get((start, end))) is None:
-                needs.put(call := Call(lambda: self._copy(request, start, end)))
+                needs.put(call := Task(lambda: self._copy(request, start, end)))
                 self._wake()
                 while not concurrent.futures.wait([call.done], 0.05).done:
                     if gone.is_set():
@@ -77,20 +87,19 @@ class Dropper:
         view = RequestView(
             window, request.marks(), most, cuts, fetch, self._side, request.batch_key
         )
-        job = Call(lambda: self._edit(policy, view, cuts, fetch, fetched))
-        job.done.add_done_callback(lambda _: self._wake())
-        threading.Thread(target=job.run, name="llamakv-policy", daemon=True).start()
+        job = spawn("llamakv-policy", lambda: self._edit(policy, view, cuts, fetch, fetched))
+        job.add_done_callback(lambda _: self._wake())
         try:
-            while not job.done.done():
+            while not job.done():
                 if busy := not needs.empty():
                     needs.get().run()
                 yield busy
         finally:
             gone.set()
-            job.done.cancel()
+            job.cancel()
             fetched.clear()
-        edit: _Edit = job.done.result()
-        request.note_policy_applied(to_compact=compacts)
+        edit = job.result()
+        drops.asked_policy, drops.compacts = True, drops.compacts and not compacts
         if edit.computed >= request.context and len(edit.kept) > request.context:
             if request.sampled:
                 return "length"
@@ -99,7 +108,7 @@ class Dropper:
                 f"{request.context:,} fit. Raise max_context, or use a policy that drops more."
             )
         if len(edit.kept) < len(window.tokens):
-            self._apply(request, edit)
+            self._apply(request, window, edit)
         return None
 
     def _cuts(self, end: int) -> list[int]:
@@ -144,13 +153,9 @@ class Dropper:
         with self._measuring:
             return self._measure()
 
-    def _apply(self, request: Request, edit: _Edit) -> None:
-        pool, window, old, tree = (
-            self._pool,
-            request.current_window(),
-            request.sequence,
-            request.tree,
-        )
+    def _apply(self, request: Request, window: Window, edit: _Edit) -> None:
+        pool, old, tree = self._pool, request.sequence, request.tree
+        needed = request.drops.is_needed(ended=False)
         assert old is not None
         assert tree is not None
         unmoved = not edit.computed or edit.kept[edit.computed - 1] == edit.computed - 1
@@ -158,7 +163,6 @@ class Dropper:
         request.keep(window.keep(edit.kept, private), edit.kept)
         pool.release(old)
         if private != tree.private:
-            needed = window.holders.shared or not tree.private
             if not (needed and tree.keeps):
                 pool.drop_idle(tree)
             salt = request.settings.cache_salt
@@ -169,7 +173,7 @@ class Dropper:
         if edit.states and self._states is not None and pool.make_room(edit.computed):
             count = min(edit.computed, len(request.reusable))
             with contextlib.ExitStack() as undo:
-                undo.callback(pool.memory.truncate, sequence.id, 0)
+                undo.callback(pool.truncate, sequence, 0)
                 for state in edit.states:
                     self._states.load(sequence.id, memoryview(state.data), 0, count)
                 undo.pop_all()

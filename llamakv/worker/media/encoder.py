@@ -5,11 +5,10 @@ from collections.abc import Callable
 from llamakv.errors import WorkerError
 from llamakv.native.media import Shape
 from llamakv.native.rows import MediaRows
-from llamakv.prompt.media.items import Span, checking
-from llamakv.worker.commands import Call
+from llamakv.prompt.media.items import MediaSpan, checking
+from llamakv.recent import Recent
+from llamakv.threads import Lane, Task
 from llamakv.worker.errands import Steps
-from llamakv.worker.lane import Lane
-from llamakv.worker.media.recent import Recent
 from llamakv.worker.media.senses import Senses
 from llamakv.worker.request import Request
 
@@ -30,8 +29,11 @@ class Encoder:
         self._lane = Lane("llamakv-encoder")
         self._closed = False
 
-    def encode(self, request: Request) -> Steps[None]:
-        """An errand, which leaves the rows with the request."""
+    def errand_for(self, request: Request) -> Steps[None] | None:
+        return self._encode(request) if request.media.lacks_rows(request.computed) else None
+
+    def _encode(self, request: Request) -> Steps[None]:
+        """Leaves the rows with the request."""
         tree, span = request.tree, request.span
         assert span is not None
         assert tree is not None
@@ -45,7 +47,7 @@ class Encoder:
                 key = span.item.digest, span.index
                 return self.recent.get(tree.salt, key, lambda: self._run(span), lambda: tree.keeps)
 
-        job = Call(rows)
+        job = Task(rows)
         job.done.add_done_callback(lambda _: self._wake())
         self._lane.put(job.run)
         try:
@@ -54,7 +56,7 @@ class Encoder:
         finally:
             job.done.cancel()
         try:
-            request.encoded = span, job.done.result()
+            request.media.encoded = span, job.done.result()
         except (ValueError, _Unwanted) as error:
             raise WorkerError(f"{span.item.name} could not be encoded: {error}.") from error
 
@@ -63,7 +65,7 @@ class Encoder:
         self._closed = True
         self._lane.close()
 
-    def _run(self, span: Span) -> MediaRows:
+    def _run(self, span: MediaSpan) -> MediaRows:
         """Pixels are prepared again here, or every queued request would hold its own as floats."""
         item = span.item
         chunks = item.chunks or self._senses.prepare(item.kind, item.data)

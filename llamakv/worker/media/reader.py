@@ -15,7 +15,7 @@ from llamakv.options import Settings
 from llamakv.prompt.media.items import Item, Layout, check
 from llamakv.prompt.media.parts import Kind, Part
 from llamakv.prompt.media.sources import Sources
-from llamakv.worker.media.recent import Recent
+from llamakv.recent import Recent
 from llamakv.worker.media.senses import Senses, overflow
 
 MOST_ITEMS, MOST_TOTAL_BYTES = 256, 512 << 20

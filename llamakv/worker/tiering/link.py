@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 from llamakv.cache.tiers.tier import Tier
 from llamakv.options import Scope
-from llamakv.worker.commands import Call
-from llamakv.worker.lane import Lane
+from llamakv.threads import Lane, Task
 
 T = TypeVar("T")
 
@@ -78,14 +77,14 @@ class Link:
 
     def _run(self, lane: Lane, function: Callable[[], T]) -> Future[T]:
         def run() -> None:
-            call.run()
+            task.run()
             self._progress[lane] = time.monotonic()
             if self._wake is not None:
                 self._wake()
 
-        call = Call(function)
+        task = Task(function)
         if self._wake is None:
-            call.run()
+            task.run()
         else:
             lane.put(run)
-        return call.done
+        return task.done

@@ -112,9 +112,7 @@ class Restorer:
         if not self._pool.make_room(max(map(end_of, chunks)) - first, pinned=alone):
             return False
         memory, chunk = self._pool.memory, chunks[0]
-        for span in request.spans:
-            if start < span.end and span.start < end:
-                memory.fold(sequence.id, span.start, span.end, span.positions, min(end, span.end))
+        request.media.fold(memory, sequence.id, start, end)
         try:
             for part, state in parts:
                 chunk = part.chunk
@@ -122,11 +120,7 @@ class Restorer:
             if memory.length(sequence.id) != end:
                 raise ValueError("it holds other positions")
         except ValueError as error:
-            if memory.can_roll_back:
-                memory.truncate(sequence.id, start)
-                self._pool.trim(sequence)
-            else:
-                self._pool.truncate(sequence, 0)
+            self._pool.roll_back(sequence)
             link.write(functools.partial(link.tier.discard, chunk, str(error)))
             return False
         self._pool.extend(sequence, request.tokens[start:end])

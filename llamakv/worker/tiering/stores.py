@@ -13,8 +13,8 @@ from llamakv.cache.tiers.secret import signing_key
 from llamakv.cache.tiers.tier import Tier
 from llamakv.cache.tiers.valkey import ValkeyStore
 from llamakv.config import EngineConfig
+from llamakv.host import free_memory
 from llamakv.models.store import home
-from llamakv.native.host import free_memory
 from llamakv.store import Store
 from llamakv.worker.loading import Loaded
 

@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from llamakv.models import usable_cores
-from llamakv.models.cores import linux_cores
+from llamakv.host import usable_cores
+from llamakv.host.cores import linux_cores
+from llamakv.host.memory import room_in_groups
 
 V1 = "sys/fs/cgroup/cpu,cpuacct"
 
@@ -51,6 +52,21 @@ def test_hyperthreads_count_once_and_only_within_the_affinity_mask(tmp_path):
     root = machine(tmp_path, {topology.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)})
     assert linux_cores(set(range(8)), root) == 4
     assert linux_cores({0, 4, 1}, root) == 2
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "folder", "limit", "held"),
+    [
+        ("0::/", "", "memory.max", "anon"),
+        ("0::/slurm/job/step", "slurm/job", "memory.max", "anon"),
+        ("5:memory:/docker/abc", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_groups_other_processes_count_against_its_limit(tmp_path, cgroup, folder, limit, held):
+    folder = f"sys/fs/cgroup/{folder}"
+    files = {"proc/self/cgroup": cgroup, f"{folder}/memory.stat": f"file 5\n{held} 700\nanon_thp 1"}
+    assert list(room_in_groups(machine(tmp_path, {**files, f"{folder}/{limit}": "1000"}))) == [300]
+    assert list(room_in_groups(machine(tmp_path, {f"{folder}/{limit}": "max"}))) == []
 
 
 def test_this_machine_has_a_plausible_count():

@@ -4,7 +4,9 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from llamakv.host.cgroups import folders, read
 
 
 def usable_cores() -> int:
@@ -27,28 +29,19 @@ def usable_cores() -> int:
 def linux_cores(allowed: set[int], root: Path) -> int:
     """The usable cores among the `allowed` logical CPUs, by `/sys` and `/proc` under `root`."""
     cpus = root / "sys/devices/system/cpu"
-    cores = {_read(cpus / f"cpu{n}/topology/thread_siblings_list") or str(n) for n in allowed}
+    cores = {read(cpus / f"cpu{n}/topology/thread_siblings_list") or str(n) for n in allowed}
     return max(1, min([len(cores), *_quotas(root)]))
 
 
 def _quotas(root: Path) -> Iterator[int]:
     """The whole cores granted by this process's cgroup and by each of its ancestors."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A container may see the host's name for its group, yet have that group mounted as the
-        # root. Walking up to the root covers this too.
-        group = PurePosixPath(name.lstrip("/"))
-        for level in (group, *group.parents):
-            for mount in {controllers, "cpu"} if controllers else {""}:
-                folder = root / "sys/fs/cgroup" / mount / level
-                limit = _read(folder / "cpu.max").split() or [
-                    _read(folder / "cpu.cfs_quota_us"),
-                    _read(folder / "cpu.cfs_period_us"),
-                ]
-                if len(limit) == 2 and all(part.isdigit() for part in limit):
-                    yield int(limit[0]) // max(int(limit[1]), 1)
+    for folder in folders("cpu", root):
+        limit = read(folder / "cpu.max").split() or [
+            read(folder / "cpu.cfs_quota_us"),
+            read(folder / "cpu.cfs_period_us"),
+        ]
+        if len(limit) == 2 and all(part.isdigit() for part in limit):
+            yield int(limit[0]) // max(int(limit[1]), 1)
 
 
 def _performance_cores() -> int:
@@ -64,10 +57,3 @@ def _performance_cores() -> int:
             ctypes.c_size_t(0),
         )
     return count.value
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -18,7 +18,7 @@ _RENDERED_TURNS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Thread:
+class Drops:
     """What a conversation's last prompt was made of, if it has lost tokens."""
 
     messages: Sequence[Message]
@@ -26,7 +26,7 @@ class Thread:
     window: Window
     head: str = ""
 
-    def before(self, n: int) -> "Thread | None":
+    def before(self, n: int) -> "Drops | None":
         """What still holds when message `n` is replaced, even by the same text."""
         starts = [start for _, start in self.marks[n:] if start >= 0]
         if not starts:
@@ -43,44 +43,44 @@ def next_prompt(
     builder: PromptBuilder,
     messages: Sequence[Message],
     known: Mapping[int, list[int]],
-    thread: Thread | None,
+    drops: Drops | None,
     settings: Settings,
     ending: Ending,
     memo: Memo,
 ) -> Prompt:
     """`known` holds the ids that replies were sampled in, by the index of their message."""
-    if thread is not None and (first := _anchor(thread, messages)):
+    if drops is not None and (first := _anchor(drops, messages)):
         lead = int(has_system(messages[:1]))
         recent = normalize([*messages[:lead], *messages[first:]], None)
         ids = {n - first + lead: known[n] for n in range(first, len(messages)) if n in known}
         short = builder.unchecked(recent, settings, ending, ids, memo)
-        if (head := short.marks[lead][1]) >= 0 and short.head == thread.head:
-            base = thread.marks[first][1]
-            window = thread.window.rebased(base).follow(short.tokens[head:])
+        if (head := short.marks[lead][1]) >= 0 and short.head == drops.head:
+            base = drops.marks[first][1]
+            window = drops.window.rebased(base).follow(short.tokens[head:])
             marks = [(role, at - head + base if at >= 0 else at) for role, at in short.marks[lead:]]
             stops = short.stops and tuple(stop - head + base for stop in short.stops if stop > head)
-            prompt = replace(short, marks=thread.marks[:first] + marks, stops=stops)
+            prompt = replace(short, marks=drops.marks[:first] + marks, stops=stops)
             return prompt.through(window)
     # After a change further back the drops are forgotten, and the policy chooses anew.
     prompt = builder.unchecked(normalize(list(messages), None), settings, ending, known, memo)
-    if thread is None or thread.window.base:
+    if drops is None or drops.window.base:
         return prompt
-    return prompt.through(thread.window.follow(prompt.tokens))
+    return prompt.through(drops.window.follow(prompt.tokens))
 
 
-def _anchor(thread: Thread, messages: Sequence[Message]) -> int:
+def _anchor(drops: Drops, messages: Sequence[Message]) -> int:
     """A late user message before which nothing has changed, and which is not the first. Or 0."""
     turns = 0
-    for n in range(min(len(thread.messages), len(thread.marks)) - 1, 1, -1):
-        role, start = thread.marks[n]
+    for n in range(min(len(drops.messages), len(drops.marks)) - 1, 1, -1):
+        role, start = drops.marks[n]
         turns += role == "user"
         if (
-            (turns >= _RENDERED_TURNS or start == thread.window.base)
+            (turns >= _RENDERED_TURNS or start == drops.window.base)
             and role == "user"
-            and start >= thread.window.base
+            and start >= drops.window.base
             and n < len(messages)
             and messages[n]["role"] == "user"
-            and messages[:n] == thread.messages[:n]
+            and messages[:n] == drops.messages[:n]
         ):
             return n
     return 0

@@ -6,7 +6,7 @@ from llamakv.worker.request import Request
 _STEPS_PER_TURN = 4
 
 
-class Turns:
+class Grouping:
     """A step has one blend of adapters, and holds either text or one request's media."""
 
     def __init__(self) -> None:

@@ -1,0 +1,34 @@
+"""How much memory this process may still take."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+from pydantic import ByteSize, TypeAdapter
+
+from llamakv.errors import ModelError
+from llamakv.host.cgroups import folders, read
+
+# For cgroup v2 and v1: the limit's file, and the statistic that cannot be evicted.
+_LIMITS = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
+
+
+def free_memory() -> int:
+    """In a container, less what all of its processes hold. `LLAMAKV_FREE_RAM` overrides it."""
+    if given := os.environ.get("LLAMAKV_FREE_RAM"):
+        try:
+            return TypeAdapter(ByteSize).validate_python(given)
+        except ValueError:
+            raise ModelError(f"LLAMAKV_FREE_RAM is {given!r:.40}. Give a size like 16GB.") from None
+    return max(0, min([psutil.virtual_memory().available, *room_in_groups(Path("/"))]))
+
+
+def room_in_groups(root: Path) -> Iterator[int]:
+    """What is left under each limit: a container's, or a systemd unit's or a Slurm job's."""
+    for folder in folders("memory", root):
+        for name, held in _LIMITS:
+            if (limit := read(folder / name)).isdigit():
+                found = re.search(rf"^{held} (\d+)", read(folder / "memory.stat"), re.MULTILINE)
+                yield int(limit) - int(found[1] if found else 0)
