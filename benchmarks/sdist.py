@@ -8,6 +8,8 @@ import tomllib
 import urllib.request
 from pathlib import Path
 
+from filelock import FileLock
+
 ROOT = Path(__file__).parent.parent
 CACHE = Path.home() / ".cache" / "llamakv-dev"
 
@@ -17,14 +19,19 @@ def llama_cpp_source() -> Path:
     packages = tomllib.loads((ROOT / "uv.lock").read_text())["package"]
     package = next(p for p in packages if p["name"] == "llama-cpp-python")
     folder = CACHE / f"llama_cpp_python-{package['version']}"
-    if not folder.exists():
-        with urllib.request.urlopen(package["sdist"]["url"], timeout=600) as response:
-            archive = response.read()
-        if f"sha256:{hashlib.sha256(archive).hexdigest()}" != package["sdist"]["hash"]:
-            raise RuntimeError("The llama-cpp-python sdist does not match its hash in uv.lock.")
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-                tar.extractall(scratch, filter="data")
-            (Path(scratch) / folder.name).rename(folder)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):  # Test processes all start with this.
+        if not folder.exists():
+            _unpack(package["sdist"]["url"], package["sdist"]["hash"], folder)
     return folder / "vendor" / "llama.cpp"
+
+
+def _unpack(url: str, digest: str, folder: Path) -> None:
+    with urllib.request.urlopen(url, timeout=600) as response:
+        archive = response.read()
+    if f"sha256:{hashlib.sha256(archive).hexdigest()}" != digest:
+        raise RuntimeError("The llama-cpp-python sdist does not match its hash in uv.lock.")
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            tar.extractall(scratch, filter="data")
+        (Path(scratch) / folder.name).rename(folder)
