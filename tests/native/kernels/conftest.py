@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
+from benchmarks.sdist import CACHE
 from llamakv.native.kernels import binding
 from tests.native.kernels.driver import Driver
 
@@ -40,9 +42,10 @@ def require(tools: dict[str, str]) -> None:
     if not missing:
         return
     if os.geteuid() != 0 or not shutil.which("apt-get"):
-        pytest.fail(f"The kernel tests need: sudo apt-get install {' '.join(missing)}")
-    run("apt-get", "update")
-    run("apt-get", "install", "--yes", "--no-install-recommends", *missing)
+        pytest.fail(f"These tests need: sudo apt-get install {' '.join(missing)}")
+    with FileLock(CACHE / "apt.lock"):  # A second apt-get would fail, and not wait.
+        run("apt-get", "update")
+        run("apt-get", "install", "--yes", "--no-install-recommends", *missing)
 
 
 @pytest.fixture(scope="session")
