@@ -6,7 +6,7 @@ import numpy as np
 from tests.tiny_projectors import write_gguf
 
 RANK, ALPHA = 32, 16.0
-_TARGETS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+_TARGETS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "ssm_in")
 
 
 def deltas(model, seed):

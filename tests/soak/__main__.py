@@ -26,7 +26,10 @@ def main():
     given = parser.parse_args()
     tiny = given.model in KINDS
     tolerance = given.tolerance or (_TINY_TOLERANCE if tiny else _REAL_TOLERANCE)
-    plan = Plan(given.seed, given.operations, given.minutes, tolerance, threads=given.threads)
+    kind = given.model if tiny else None
+    plan = Plan(
+        given.seed, given.operations, given.minutes, tolerance, threads=given.threads, kind=kind
+    )
 
     def on_round(done):
         # For a hang that blocks the event loop, and with it every timeout.

@@ -4,31 +4,33 @@ import asyncio
 import contextlib
 import threading
 
+import numpy as np
+
 from llamakv import ContextOverflowError, OutputError, StorageError
 from tests.soak.readers import read
 from tests.soak.scene import N_CTX, SALTS, Verdict, expect, perhaps_cancelled
 
 
-def _options(dice):
-    return dice.options() | {"cache_salt": dice.choice(SALTS), "cache": dice.chance(0.95)}
+def _options(scene, dice):
+    return dice.options() | scene.scope(dice) | {"cache": dice.chance(0.95)}
 
 
 async def chat(scene, dice):
-    reply = scene.engine.chat(dice.words(2), system=scene.prompt(dice), **_options(dice))
+    reply = scene.engine.chat(dice.words(2), system=scene.prompt(dice), **_options(scene, dice))
     await read(scene, dice, reply)
 
 
 async def complete(scene, dice):
-    await read(scene, dice, scene.engine.complete(scene.prompt(dice), **_options(dice)))
+    await read(scene, dice, scene.engine.complete(scene.prompt(dice), **_options(scene, dice)))
 
 
 async def prefill(scene, dice):
-    reply = scene.engine.prefill(scene.prompt(dice), cache_salt=dice.choice(SALTS))
+    reply = scene.engine.prefill(scene.prompt(dice), **scene.scope(dice))
     await perhaps_cancelled(scene, dice, reply)
 
 
 async def long_reply(scene, dice):
-    options = _options(dice) | {"max_tokens": dice.randint(20, 40), "ignore_eos": True}
+    options = _options(scene, dice) | {"max_tokens": dice.randint(20, 40), "ignore_eos": True}
     await read(scene, dice, scene.engine.complete(scene.prompt(dice), **options))
 
 
@@ -49,7 +51,7 @@ async def crowd(scene, dice):
 async def abandon(scene, dice):
     """Leave a reply that has no limit: by dropping it, or through its event."""
     event = threading.Event()
-    options = _options(dice) | {"max_tokens": None, "stop": None, "ignore_eos": True}
+    options = _options(scene, dice) | {"max_tokens": None, "stop": None, "ignore_eos": True}
     reply = scene.engine.complete(scene.prompt(dice), cancel_event=event, **options)
     await asyncio.sleep(dice.moment() / 4)
     if dice.chance(0.5):
@@ -63,7 +65,9 @@ async def fill_the_pool(scene, dice):
     tokens = await scene.engine.tokenize(scene.stems[-1])
     count = N_CTX + dice.randint(-3, 1)
     try:
-        await read(scene, dice, scene.engine.complete((tokens * N_CTX)[:count], **_options(dice)))
+        await read(
+            scene, dice, scene.engine.complete((tokens * N_CTX)[:count], **_options(scene, dice))
+        )
     except ContextOverflowError:
         expect(count >= N_CTX, "A prompt that fits is served", count)
     else:
@@ -74,7 +78,7 @@ async def drop(scene, dice):
     """Drop tokens in a prompt, or in mid-reply."""
     prompt = await scene.engine.tokenize(f"{scene.prompt(dice)} {scene.stems[2]}")
     limit = max(24, len(prompt) + dice.randint(-20, 4))
-    options = _options(dice) | {"max_context": limit, "overflow": scene.policy(dice)}
+    options = _options(scene, dice) | {"max_context": limit, "overflow": scene.policy(dice)}
     with refusable(scene):
         result = await read(scene, dice, scene.engine.complete(prompt, **options))
         held = result.usage.total_tokens - result.usage.dropped_tokens
@@ -92,7 +96,7 @@ def refusable(scene):
 
 async def typed(scene, dice):
     most = 60 if dice.chance(0.8) else 3
-    options = _options(dice) | {"max_tokens": most, "stop": None, "schema": Verdict}
+    options = _options(scene, dice) | {"max_tokens": most, "stop": None, "schema": Verdict}
     options["thinking"] = False
     try:
         result = await read(scene, dice, scene.engine.chat(scene.prompt(dice), **options))
@@ -117,7 +121,7 @@ async def tools(scene, dice):
 
 async def map_rows(scene, dice):
     texts, ordered = [dice.words(2) for _ in range(dice.randint(0, 6))], dice.chance(0.5)
-    options, got = _options(dice) | {"system": dice.choice(scene.stems[1:])}, []
+    options, got = _options(scene, dice) | {"system": dice.choice(scene.stems[1:])}, []
 
     async def slowly():
         for text in texts:
@@ -134,6 +138,17 @@ async def map_rows(scene, dice):
         expect((got if ordered else sorted(got)) == [*range(len(texts))], "Each row comes", got)
 
 
+async def embed(scene, dice):
+    texts = dice.choices(scene.stems[1:], k=dice.randint(1, 3))
+
+    async def check():
+        for text, vector in zip(texts, (await scene.engine.embed(texts)).vectors, strict=True):
+            cosine = np.dot(vector, scene.vectors.setdefault(text, vector))
+            expect(cosine > 0.99, "A text has one embedding", text, cosine)
+
+    await perhaps_cancelled(scene, dice, check())
+
+
 async def fail_alone(scene, dice):
     def broken(tokens, logits):
         raise ZeroDivisionError
@@ -146,8 +161,9 @@ async def fail_alone(scene, dice):
 async def stranger(scene, dice):
     """A new tenant finds nothing of a prompt that others send all the time, nor after its reset."""
     salt, prompt = f"tenant {dice.random()}", dice.choice(scene.stems[2:5])
+    options = scene.scope(dice) | {"cache_salt": salt, "max_tokens": 1}
     for promise in ("Salts never share", "A reset leaves nothing"):
-        result = await scene.engine.complete(prompt, cache_salt=salt, max_tokens=1)
+        result = await scene.engine.complete(prompt, **options)
         expect(result.usage.cached_tokens == result.cache.matched_tokens == 0, promise, result)
         if dice.chance(0.7) or not await _reset(scene, cache_salt=salt):
             return
@@ -162,7 +178,8 @@ async def _reset(scene, **scope):
     try:
         await scene.engine.reset(**scope)
     except StorageError as error:
-        expect(scope and "own cache" in str(error), "Only a broken tier fails a reset", error)
+        broken = "own cache" in str(error) or "valkey cache" in str(error)
+        expect(scope and broken, "Only a broken tier fails a reset", error)
         return False
     return True
 
@@ -185,6 +202,7 @@ WEIGHTS = {
     typed: 2,
     tools: 0.7,
     map_rows: 1,
+    embed: 0.5,
     fail_alone: 1,
     stranger: 3,
     reset: 1,

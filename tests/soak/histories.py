@@ -6,7 +6,7 @@ import contextlib
 from llamakv import BusyError, ContextOverflowError
 from tests.soak.calls import refusable
 from tests.soak.readers import read
-from tests.soak.scene import SALTS, borrowed, expect, perhaps_cancelled
+from tests.soak.scene import borrowed, expect, perhaps_cancelled
 
 _MOST_CHATS, _MOST_SETS, _MOST_MESSAGES = 8, 2, 16
 
@@ -14,7 +14,7 @@ _MOST_CHATS, _MOST_SETS, _MOST_MESSAGES = 8, 2, 16
 @contextlib.contextmanager
 def _chat(scene, dice):
     def make():
-        options = {"system": dice.choice(scene.stems[1:4]), "cache_salt": dice.choice(SALTS)}
+        options = {"system": dice.choice(scene.stems[1:4])} | scene.scope(dice)
         if dice.chance(0.5):
             options |= {
                 "max_context": dice.randint(80, 140),
@@ -154,7 +154,7 @@ async def save_and_load(scene, dice):
 
 async def _documents(scene, dice):
     if len(scene.sets) < _MOST_SETS:
-        options = {"system": "Answer.", "cache_salt": dice.choice(SALTS)}
+        options = {"system": "Answer."} | scene.scope(dice)
         if dice.chance(0.3):
             options |= {"max_context": 200, "overflow": scene.policy(dice)}
         docs = await scene.engine.documents(**options)

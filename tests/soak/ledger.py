@@ -48,13 +48,14 @@ class Ledger:
             self._count(request)
         totals = {name: getattr(stats, name) for name in _COUNTS}
         expect(Counter(totals) == self._totals, "Usage adds up to the totals", totals, self._totals)
-        exact = [request for request in requests if _is_comparable(request)]
+        exact = [request for request in requests if await self._is_comparable(request)]
         dice.shuffle(exact)
         exact.sort(key=lambda request: not request.account.restored)  # The rarer path goes first.
         half = comparisons // 2
         rest = exact[half:]
         for request in [*exact[:half], *dice.sample(rest, min(half, len(rest)))]:
             await self._compare(request)
+        self._scene.pictured.clear()
 
     async def check_nothing_is_left(self):
         """With no conversation or set alive, and after a reset."""
@@ -87,8 +88,10 @@ class Ledger:
 
     async def _compare(self, request):
         result = request.feed.outcome.result()
-        cold = await self._cold.complete(
-            request.prompt.tokens,
+        messages = self._scene.pictured.get(request.id)
+        cold = await (self._cold.chat if messages else self._cold.complete)(
+            messages or request.prompt.tokens,
+            adapter=request.settings.adapter,
             cache=False,
             logprobs=True,
             max_tokens=len(result.token_ids),
@@ -104,10 +107,14 @@ class Ledger:
         unbiased = self._tokens < _ENOUGH_FOR_A_MEAN or self.mean <= self._tolerance / 10
         expect(unbiased, "Answers are cold runs' on average", self.mean)
         self._scene.seen["compared"] += 1
+        self._scene.seen["compared with pictures"] += bool(messages)
+        self._scene.seen["compared with adapters"] += bool(request.settings.adapter)
 
-
-def _is_comparable(request):
-    """KV that has survived a drop is approximate."""
-    outcome = request.feed.outcome
-    scored = outcome.exception() is None and outcome.result().logprobs
-    return scored and not (request.prompt.private or request.account.dropped)
+    async def _is_comparable(self, request):
+        """KV that has survived a drop is approximate, and ids cannot bring a picture."""
+        outcome = request.feed.outcome
+        if outcome.exception() is not None or not outcome.result().logprobs:
+            return False
+        if messages := self._scene.pictured.get(request.id):
+            return await self._cold.tokenize(messages) == list(request.prompt.tokens)
+        return not (request.prompt.private or request.account.dropped)

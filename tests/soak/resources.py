@@ -1,11 +1,13 @@
 """What the process holds, and whether that grows."""
 
 import ctypes
+import gc
 import sys
 from dataclasses import dataclass
 
 import psutil
 
+from llamakv.threads import Lane
 from tests.soak.scene import expect
 
 
@@ -24,7 +26,10 @@ class Held:
         process = psutil.Process()
         memory = process.memory_info()
         resident = (memory.rss - getattr(memory, "shared", 0) - stored) >> 20
-        return cls(resident, sys.getallocatedblocks(), process.num_threads(), process.num_fds())
+        # A lane starts its few threads as jobs come, which would look like growth.
+        lanes = (lane for lane in gc.get_objects() if type(lane) is Lane)
+        threads = process.num_threads() + sum(lane._most - len(lane._threads) for lane in lanes)
+        return cls(resident, sys.getallocatedblocks(), threads, process.num_fds())
 
 
 # Allocators keep some freed memory, and bounded pools of threads and connections fill late.

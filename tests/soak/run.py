@@ -14,6 +14,7 @@ from unittest import mock
 
 import httpx2
 
+from benchmarks.valkey_server import Valkey
 from llamakv import BusyError, Engine
 from llamakv.cache.tiers import tier
 from llamakv.cache.tiers.ram import RamStore
@@ -21,14 +22,17 @@ from llamakv.server import create_app
 from llamakv.worker import feed
 from tests.engines import worker_of
 from tests.server.serving import listening
-from tests.soak import calls, clients, histories, tiers
+from tests.soak import calls, clients, histories, pictures, tiers
 from tests.soak.ledger import Ledger
 from tests.soak.resources import Held, check_flat
 from tests.soak.scene import N_CTX, Dice, Fault, Scene, expect
+from tests.tiny_adapters import write_adapter
+from tests.tiny_projectors import write_projector
 
-WEIGHTS = calls.WEIGHTS | histories.WEIGHTS | clients.WEIGHTS | tiers.WEIGHTS
+WEIGHTS = calls.WEIGHTS | histories.WEIGHTS | clients.WEIGHTS | tiers.WEIGHTS | pictures.WEIGHTS
 _USERS, _ROUND, _SAMPLES = 8, 100, 8
 _MOST_THREADS = 100
+_PROJECTORS = {"gemma3": "gemma3", "qwen35": "qwen2vl_merger"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Plan:
     patience: float = 120
     """The seconds after which an operation has hung."""
     threads: int = 1
+    kind: str | None = None
+    """A tiny model's. It then gets a projector and adapters."""
     weights: dict[Callable, float] = field(default_factory=WEIGHTS.copy)
     """How often each operation is chosen."""
 
@@ -98,9 +104,10 @@ async def _round(scene, plan, numbers):
 
 
 async def _user(scene, plan, numbers):
+    weights = {o: w for o, w in plan.weights.items() if plan.kind or o not in pictures.WEIGHTS}
     for number in numbers:
         dice = Dice(f"{plan.seed} {number}")
-        (operation,) = dice.choices(list(plan.weights), list(plan.weights.values()))
+        (operation,) = dice.choices(list(weights), list(weights.values()))
         scene.seen[operation.__name__] += 1
         name = f"Operation {number} of seed {plan.seed}, {operation.__name__},"
         try:
@@ -124,6 +131,17 @@ async def _in_time(scene, plan, name):
         raise Fault(f"{name} hangs: {scene.engine.stats().requests}") from error
 
 
+def _fittings(model, folder, kind):
+    if kind is None:
+        return {}
+    projector = write_projector(_PROJECTORS.get(kind, "mlp"), folder / "projector.gguf")
+    adapters = {
+        name: write_adapter(model, folder / f"{name}.gguf", seed, architecture=kind)
+        for seed, name in enumerate("xy")
+    }
+    return {"projector": projector, "adapters": adapters}
+
+
 @contextlib.asynccontextmanager
 async def _staged(model, folder, plan):
     async with contextlib.AsyncExitStack() as stack:
@@ -136,9 +154,10 @@ async def _staged(model, folder, plan):
         errors.setLevel(logging.ERROR)
         stack.callback(logging.root.removeHandler, errors)
 
-        sizes = {"n_ctx": N_CTX, "n_threads": plan.threads}
+        valkey = stack.enter_context(Valkey(folder))
+        both = {"n_ctx": N_CTX, "n_threads": plan.threads} | _fittings(model, folder, plan.kind)
         cold = await stack.enter_async_context(
-            Engine(model, parallel=1, speculation=False, cache_ram_size=0, **sizes)
+            Engine(model, parallel=1, speculation=False, cache_ram_size=0, **both)
         )
         # Each tier holds a few pools' worth, or a few dozen recurrent states.
         pool = max(N_CTX * worker_of(cold).session.loaded.context.cell_bytes, 400_000)
@@ -151,9 +170,11 @@ async def _staged(model, folder, plan):
             cache_ram_size=pool,
             cache_dir=folder / "kv",
             cache_dir_size=2 * pool,
-            cache_store=tiers.Unreliable("own", RamStore(6 * pool), plan.seed),
+            cache_url=valkey.url,
+            cache_url_size=4 * pool,
+            cache_store=tiers.Unreliable("own", RamStore(12 * pool), plan.seed),
             cache_secret="a secret for the soak",
-            **sizes,
+            **both,
         )
         await stack.enter_async_context(engine)
         ram = worker_of(engine).session.tiers.links[0].tier
@@ -161,4 +182,5 @@ async def _staged(model, folder, plan):
         url = stack.enter_context(listening(create_app(engine, max_stored_size=20_000)))
         limits = httpx2.Limits(max_keepalive_connections=0)
         http = httpx2.AsyncClient(base_url=url, trust_env=False, timeout=None, limits=limits)
-        yield Scene(engine, await stack.enter_async_context(http), folder), cold, errors.buffer
+        scene = Scene(engine, await stack.enter_async_context(http), folder, valkey)
+        yield scene, cold, errors.buffer

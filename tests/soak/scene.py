@@ -11,6 +11,7 @@ from typing import Literal
 import httpx2
 from pydantic import BaseModel
 
+from benchmarks.valkey_server import Valkey
 from llamakv import RKV, DropMiddle, DropOldTurns, Engine, KeyDiff, SlidingWindow, SnapKV
 from tests.engines import worker_of
 
@@ -47,10 +48,15 @@ class Scene:
     engine: Engine
     http: httpx2.AsyncClient
     folder: Path
+    valkey: Valkey
     seen: Counter = field(default_factory=Counter)
     """How often each operation, and each rare outcome, has come up."""
     chats: list = field(default_factory=list)
     sets: list = field(default_factory=list)
+    pictured: dict = field(default_factory=dict)
+    """The messages of this round's requests with pictures, by id."""
+    vectors: dict = field(default_factory=dict)
+    """The first embedding of each stem."""
 
     def __post_init__(self):
         model = worker_of(self.engine).session.loaded.model
@@ -63,6 +69,13 @@ class Scene:
         stem = dice.choice(self.stems)
         cut = dice.randint(0, len(stem)) if dice.chance(0.3) else None
         return f"{stem[:cut]} {dice.words(dice.randint(1, 3))}"
+
+    def scope(self, dice):
+        """The options that decide whose KV a request may share."""
+        scope = {"cache_salt": dice.choice(SALTS)}
+        if self.engine.config.adapters and dice.chance(0.15):
+            scope["adapter"] = dice.choice(("x", "y", {"x": 0.5, "y": 0.5}))
+        return scope
 
     def policy(self, dice, *, turns=False):
         """One that suits the model. `turns` tells whether there are turns to drop."""

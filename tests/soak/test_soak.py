@@ -23,8 +23,8 @@ from tests.soak.scene import Fault
 
 @pytest.fixture
 def run(tiny_model, tmp_path):
-    def run_(kind="llama", **plan):
-        return asyncio.run(soak(tiny_model(kind), tmp_path, Plan(**plan)))
+    def run_(kind=None, **plan):
+        return asyncio.run(soak(tiny_model(kind or "llama"), tmp_path, Plan(kind=kind, **plan)))
 
     gc.freeze()  # A soak collects often, and a test session has a large heap.
     yield run_
@@ -60,7 +60,7 @@ def finds(run):
 def test_a_short_soak_reaches_every_tier_and_finds_nothing(run, kind):
     seen = run(kind, operations=240).seen
     wanted = ["compared", "drops", "finish cancelled", "openai", "pool hits", "ram hits"]
-    wanted += ["disk hits", "own hits", "ram faults", "own faults"]
+    wanted += ["disk hits", "own hits", "ram faults", "own faults", "valkey hits", "look"]
     assert [name for name in wanted if not seen[name]] == []
 
 

@@ -62,4 +62,18 @@ async def damage_disk(scene, dice):
                 file.truncate()
 
 
-WEIGHTS = {damage_disk: 0.5}
+async def damage_valkey(scene, dice):
+    """Cut the engine's connections, or lose or change what the server holds."""
+    client = scene.valkey.client
+    if dice.chance(0.3):
+        client.client_kill_filter(_type="normal", skipme=True)
+        return
+    keys = sorted(client.keys())
+    for key in dice.sample(keys, min(3, len(keys))):
+        if dice.chance(0.3):
+            client.delete(key)
+        elif client.type(key) == b"string" and (data := client.get(key)):
+            client.set(key, _damaged(dice, data), xx=True)
+
+
+WEIGHTS = {damage_disk: 0.5, damage_valkey: 0.5}
