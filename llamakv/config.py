@@ -250,6 +250,12 @@ def _is_path(value: object) -> bool:
     return isinstance(value, PathLike) or (isinstance(value, str) and "\0" not in value != "")
 
 
+def refuse_engine_options(options: Mapping[str, Any]) -> None:
+    """For a request's options."""
+    if misplaced := sorted(options.keys() & EngineOptions.__annotations__.keys()):
+        raise InvalidRequestError(f"{misplaced[0]!r} is an engine option. Pass it to Engine().")
+
+
 def make_config(base: EngineConfig | None, options: Mapping[str, Any]) -> EngineConfig:
     """`base` with `options` applied, or a typed error that names the bad option."""
     if not isinstance(base, EngineConfig | None):

@@ -23,7 +23,7 @@ from llamakv.prompt.chat import Ending, Memo
 from llamakv.prompt.drops import Drops, next_prompt
 from llamakv.view import Policy
 from llamakv.worker.feed import Feed
-from llamakv.worker.request import Request
+from llamakv.worker.request import Lineage, Request
 
 Frame = Callable[[list[dict[str, Any]]], list[dict[str, Any]]]
 
@@ -46,6 +46,7 @@ class Conversation(History):
         self._handle, self._options, self._frame = handle, dict(options), frame
         self._now = now or datetime.now()
         self._warming: Request | None = None
+        self._lineage = Lineage()
         self._partial_text = ""
         self._memo: Memo = {}
         handle.session.prompts.context(self._settings({}))
@@ -66,18 +67,7 @@ class Conversation(History):
         """
         if not isinstance(partial_text, str):
             raise InvalidRequestError(f"warm() takes text, not {type(partial_text).__name__}.")
-        with self._lock:
-            self._stop_warming()
-            settings = replace(self._settings({}), max_tokens=0, cancel_event=None)
-            if (self._turn is not None and self._turn.running) or not settings.cache:
-                return
-            (entries, drops), self._partial_text = self._state(), partial_text
-            if self._handle.session.prompts.checkpoints:  # A last word may still become another.
-                partial_text = partial_text.rpartition(" ")[0]
-            self._warming = Request.in_background(settings)
-            self._handle.worker.intake.submit(
-                self._warming, lambda: self._fitted(entries, drops, partial_text, settings)
-            )
+        self._warm(partial_text, Lineage())
 
     def fork(self) -> Self:
         """An independent copy, without any turn that is still running. It costs no KV."""
@@ -156,10 +146,25 @@ class Conversation(History):
     def _changed(self) -> None:
         """Use idle time to close the turn and open the next."""
         with contextlib.suppress(LlamaKVError), self._lock:
-            self.warm(self._partial_text)
+            self._warm(self._partial_text, self._lineage)
+
+    def _warm(self, partial_text: str, lineage: Lineage) -> None:
+        with self._lock:
+            self._stop_warming()
+            settings = replace(self._settings({}), max_tokens=0, cancel_event=None)
+            if (self._turn is not None and self._turn.running) or not settings.cache:
+                return
+            (entries, drops), self._partial_text = self._state(), partial_text
+            if self._handle.session.prompts.checkpoints:  # A last word may still become another.
+                partial_text = partial_text.rpartition(" ")[0]
+            self._warming, self._lineage = Request.in_background(settings, lineage), lineage
+            self._handle.worker.intake.submit(
+                self._warming, lambda: self._fitted(entries, drops, partial_text, settings)
+            )
 
     def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Leg:
-        request, prompts = Request(settings, chat=True, feed=feed), self._handle.session.prompts
+        request = Request(settings, chat=True, feed=feed, lineage=turn.lineage)
+        prompts = self._handle.session.prompts
         request.drops.handed_on, request.drops.compacts = True, not request.samples
         drops, entries = turn.drops(), [*turn.asked, *turn.joined(added)]
 
@@ -180,6 +185,7 @@ class Conversation(History):
             self._stop_warming()
             step = self._handle.submit(request, build)
             turn.before, turn.request, self._partial_text = drops, request, ""
+            self._lineage = turn.lineage
         return step
 
     def _stop_warming(self) -> None:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from llamakv.api.reply import Reply
 from llamakv.api.run import Entry, Run
 from llamakv.api.waiting import block, result_of
+from llamakv.config import refuse_engine_options
 from llamakv.errors import InvalidRequestError
 from llamakv.options import Settings, check_options, combine
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.messages import snapshot
 from llamakv.worker.commands import Call
 from llamakv.worker.feed import Feed
-from llamakv.worker.request import Request
+from llamakv.worker.request import Lineage, Request
 from llamakv.worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Handle:
         self, options: Mapping[str, Any], owner: Mapping[str, Any] | None = None
     ) -> Settings:
         """A request's options, over those of its conversation or documents, over the engine's."""
+        refuse_engine_options(options)
         layers = [self.session.defaults, owner or {}, check_options(options)]
         return layered(*layers, owned=owner is not None)
 
@@ -64,9 +66,11 @@ class Handle:
         self, settings: Settings, build: Callable[[list[Entry], Settings], Prompt], *, chat: bool
     ) -> Reply[Any]:
         """`build` gets the messages that earlier steps have added."""
+        lineage = Lineage()
 
         def begin(added: list[Entry], own: Settings, feed: Feed) -> LocalLeg:
-            return self.submit(Request(own, chat=chat, feed=feed), lambda: build(added, own))
+            request = Request(own, chat=chat, feed=feed, lineage=lineage)
+            return self.submit(request, lambda: build(added, own))
 
         return Reply(Run(settings, begin, self.check))
 

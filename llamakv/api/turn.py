@@ -5,7 +5,7 @@ from typing import Any
 
 from llamakv.api.run import Entry, Run
 from llamakv.prompt.drops import Drops
-from llamakv.worker.request import Request
+from llamakv.worker.request import Lineage, Request
 
 
 @dataclass(eq=False)
@@ -17,6 +17,7 @@ class Turn:
     before: Drops | None
     """The drops before its latest step."""
     run: Run = field(init=False)
+    lineage: Lineage = field(default_factory=Lineage)
     request: Request | None = None
     """Its latest step, on a local engine."""
     rendered: list[dict[str, Any]] = field(default_factory=list)

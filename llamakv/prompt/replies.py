@@ -5,16 +5,15 @@ reply again, when it comes back as history, would miss the cache from there on.
 """
 
 import hashlib
-import threading
 from array import array
 from collections.abc import Callable, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from llamakv.options import Scope
 from llamakv.recent import Recent
 
-Remember = Callable[[Mapping[str, Any], list[int]], None]
+Remember = Callable[[Mapping[str, Any], list[int], Callable[[], bool]], None]
+"""Takes a reply, its ids, and the `wanted` of `Recent.keep`."""
 
 _MOST_IDS = 1 << 20
 _ENTRY_COST = 64
@@ -27,38 +26,21 @@ def chain(history: bytes, message: Mapping[str, Any]) -> bytes:
     return hashlib.sha256(history + text.encode(errors="replace")).digest()
 
 
-class _Ticket:
-    """Stands for a reply that is being generated, and goes with its request."""
-
-
 class RecentReplies:
     """Ids by salt and by the digest of the history up to and including the reply."""
 
     def __init__(self) -> None:
         self._ids = Recent["array[int]"](_MOST_IDS, lambda ids: len(ids) + _ENTRY_COST)
-        self._expected: WeakKeyDictionary[_Ticket, str | None] = WeakKeyDictionary()
-        self._lock = threading.Lock()
 
     def recall(self, salt: str | None, history: bytes) -> list[int] | None:
         ids = self._ids.find(salt, history)
         return None if ids is None else ids.tolist()
 
     def expect(self, salt: str | None, history: bytes) -> Remember:
-        """What to call with the reply to this history. It does nothing once the salt is reset."""
-
-        def remember(message: Mapping[str, Any], ids: list[int]) -> None:
-            key = chain(history, message)
-            with self._lock:
-                expected = self._expected.pop(ticket, ...) is not ...
-                self._ids.keep(salt, key, array("i", ids), lambda: expected)
-
-        ticket = _Ticket()
-        with self._lock:
-            self._expected[ticket] = salt
-        return remember
+        """What to call with the reply to this history."""
+        return lambda message, ids, wanted: self._ids.keep(
+            salt, chain(history, message), array("i", ids), wanted
+        )
 
     def forget(self, scope: Scope) -> None:
-        with self._lock:
-            for ticket in [t for t, salt in self._expected.items() if scope in (..., salt)]:
-                del self._expected[ticket]
-            self._ids.forget(scope)
+        self._ids.forget(scope)

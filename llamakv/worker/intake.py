@@ -16,7 +16,7 @@ from llamakv.threads import Lane, fail
 from llamakv.worker import report
 from llamakv.worker.commands import Call, Chat, Command, Reset
 from llamakv.worker.preparation import compiles, prepare
-from llamakv.worker.request import Request
+from llamakv.worker.request import Lineage, Request
 from llamakv.worker.session import Session
 
 # Resets and calls have a bound of their own, so that they get through to a full engine.
@@ -46,8 +46,8 @@ class Intake:
         self._aside = Lane("llamakv-tokenizer")
         self._blocking = Lane("llamakv-counter")
         self._media = Lane("llamakv-media", _MEDIA_THREADS)
-        self._overtaken: WeakKeyDictionary[Request, bool] = WeakKeyDictionary()
-        """The requests that have left the order, and whether a reset has passed them."""
+        self._salts: WeakKeyDictionary[Lineage, str | None] = WeakKeyDictionary()
+        """Of the calls that are ahead of the next reset."""
         self._refusal: Callable[[], LlamaKVError] | None = None
 
     def submit(self, request: Request, build: Callable[[], Prompt]) -> None:
@@ -81,10 +81,10 @@ class Intake:
 
         def pass_on() -> None:
             if isinstance(command, Reset):
-                self._session.prompts.replies.forget(command.scope)
                 with self._lock:
-                    for request in filter(command.covers, list(self._overtaken)):
-                        self._overtaken[request] = True
+                    for lineage, salt in list(self._salts.items()):
+                        lineage.is_reset |= command.scope in (..., salt)
+                self._session.prompts.replies.forget(command.scope)
             self._send(command)
 
         with self._lock:
@@ -141,6 +141,8 @@ class Intake:
             if request.unwanted or lane is not self._media:
                 raise _Move(self._media)
 
+        with self._lock:
+            self._salts[request.lineage] = request.settings.cache_salt
         try:
             self._check_open()
             if request.unwanted:
@@ -152,22 +154,19 @@ class Intake:
                 prepare(self._session, request, build)
         except _Move as move:
             with self._lock:
-                self._overtaken.setdefault(request, False)
                 move.lane.put(functools.partial(self._prepare, request, build, move.lane))
             return
         except Exception as error:
             request.feed.fail(error)
             return
         with self._lock:
-            if self._overtaken.get(request):  # It came before a reset, so it must keep nothing.
-                assert request.prompt is not None
+            if request.lineage.is_reset:  # The worker will see it after the reset.
                 request.settings = replace(request.settings, cache=False)
-                request.prompt = replace(request.prompt, remember=None)
             self._send(Chat(request))
         self._session.stepper.interrupt_for(request)
         request.feed.accept()
 
     def _forget(self, request: Request) -> None:
         del self._requests[request]
-        if self._overtaken.get(request):
+        if request.lineage.is_reset:
             self._session.forget_media(request.settings.cache_salt)

@@ -44,7 +44,7 @@ def finish(request: Request, reason: FinishReason) -> None:
     feed, ids, message = request.feed, request.sampled, request.feed.message()
     request.cancel_requested |= reason == "cancelled"  # A cancel_event may be cleared again.
     if ids and prompt is not None and prompt.remember is not None:
-        prompt.remember(message, ids)
+        prompt.remember(message, ids, lambda: not request.lineage.is_reset)
     result = Result(
         text=feed.text(),
         reasoning=feed.text(Reasoning),

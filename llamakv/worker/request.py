@@ -3,7 +3,7 @@
 import sys
 import time
 from bisect import bisect_left
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from llamakv.cache.spans import whole
@@ -31,13 +31,28 @@ EXCERPT = 24
 _CHECKPOINT_GAP = 16
 
 
+@dataclass(eq=False)
+class Lineage:
+    """What one call's requests share: a reply's steps, and the warming after them."""
+
+    is_reset: bool = False
+    """A reset that covers it has come since, so they must keep nothing."""
+
+
 class Request:
     """Made by the caller, given its prompt by the intake, and from then on the worker's."""
 
     generation: "Generation"
 
-    def __init__(self, settings: Settings, *, chat: bool, feed: Feed | None = None) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        chat: bool,
+        feed: Feed | None = None,
+        lineage: Lineage | None = None,
+    ) -> None:
+        self.settings, self.lineage = settings, lineage or Lineage()
         self.feed = feed or Feed()
         self.id = self.feed.id
         self.samples = settings.max_tokens != 0
@@ -75,8 +90,8 @@ class Request:
         self.started_at: float | None = None
 
     @classmethod
-    def in_background(cls, settings: Settings) -> Self:
-        request = cls(replace(settings, priority=-sys.maxsize), chat=False)
+    def in_background(cls, settings: Settings, lineage: Lineage | None = None) -> Self:
+        request = cls(replace(settings, priority=-sys.maxsize), chat=False, lineage=lineage)
         request.background = request.drops.handed_on = True
         return request
 
@@ -94,7 +109,7 @@ class Request:
 
     @property
     def unwanted(self) -> bool:
-        return self.superseded or self.cancelled
+        return self.superseded or self.cancelled or (self.background and self.lineage.is_reset)
 
     @property
     def sampled(self) -> list[int]:

@@ -187,8 +187,6 @@ class Scheduler:
                 barriers.append(entry)
             else:
                 self.waiting.remove(entry)
-                for request in [r for r in self.background if entry.covers(r)]:
-                    self.finish(request, "cancelled")
                 self._tiers.reset(entry.scope, entry.done)
         return free
 

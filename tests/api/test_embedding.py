@@ -202,3 +202,15 @@ def test_the_queue_and_the_second_context_are_bounded(open_engine, monkeypatch):
     monkeypatch.setenv("LLAMAKV_FREE_RAM", "1kB")
     with pytest.raises(ModelError, match="2,048 tokens needs"):
         engine.embed(random_tokens(2000))
+
+
+def test_an_embedding_model_erases_a_salt_that_another_model_stored(open_engine, tmp_path, valkey):
+    stores = {"cache_dir": tmp_path, "cache_url": valkey.url}
+    with open_engine(**stores) as engine:
+        for salt in "ab":
+            engine.prefill(random_tokens(300), cache_salt=salt).result()
+    with BlockingEngine(MINILM, **stores) as engine:
+        engine.reset(cache_salt="a")
+    engine = open_engine(**stores)
+    replies = [engine.prefill(random_tokens(300), cache_salt=salt) for salt in "ab"]
+    assert [reply.result().usage.cached_tokens for reply in replies] == [0, 300]

@@ -12,6 +12,7 @@ from tests.engines import (
     held,
     random_tokens,
     until,
+    worker_of,
 )
 from tests.prompt.test_chat import QWEN3, real_template, user
 from tests.tiny_models import KINDS, SLIDING_WINDOW, TOKENS
@@ -150,6 +151,21 @@ def test_a_request_from_before_a_reset_finishes_and_keeps_nothing(engine):
     assert reply.result().usage.completion_tokens == 600
     assert engine.stats().used_cells == 0
     assert "".join(stalled) == reply.result().text
+
+
+@pytest.mark.parametrize(("salt", "is_kept"), [("a", False), ("b", True)])
+def test_a_reset_in_mid_reply_covers_the_warming_and_the_replys_ids(engine, salt, is_kept):
+    chat, options = engine.conversation(cache_salt=salt), {"max_tokens": 400, **ENDLESS}
+    replies = [chat.send("Hi", **options), engine.chat("Ho", cache_salt=salt, **options)]
+    stalled = [iter(reply) for reply in replies]
+    engine.reset(cache_salt="a")
+    assert all("".join(pieces) for pieces in stalled)
+    replies[0].truncate(9)
+    until(lambda: not engine.stats().requests)
+    assert bool(engine.stats().used_cells) is is_kept
+    assert bool(worker_of(engine).session.prompts.replies._ids._entries) is is_kept
+    chat.warm("And")
+    until(lambda: engine.stats().used_cells)
 
 
 def test_without_the_cache_nothing_is_reused_or_kept(engine):

@@ -173,7 +173,9 @@ def test_a_reply_comes_back_in_the_ids_it_was_sampled_in(vocabulary, name, templ
     ids = [t for c in said for t in chat.tokenizer.encode_plain(c, leading_space=False)]
     history = [user(kept), assistant(kept), user("More")]
     usual_tokens, usual_text = chat.tokens(history), chat.text(history)
-    chat.builder.chat(history[:1], Settings(cache_salt="a")).remember(assistant(kept), ids)
+    chat.builder.chat(history[:1], Settings(cache_salt="a")).remember(
+        assistant(kept), ids, lambda: True
+    )
 
     tokens = chat.tokens(history, cache_salt="a")
     spelled = "".join(map(chr, ids[: len(ids) - len(said) + len(kept)]))
@@ -184,15 +186,10 @@ def test_a_reply_comes_back_in_the_ids_it_was_sampled_in(vocabulary, name, templ
     assert chat.tokens(history, cache_salt="a") == usual_tokens
 
 
-def test_remembered_replies_are_bounded_and_none_outlives_a_reset(monkeypatch):
+def test_remembered_replies_are_bounded(monkeypatch):
     monkeypatch.setattr("llamakv.prompt.replies._MOST_IDS", 400)
     replies = RecentReplies()
     for text in "abc":
-        replies.expect(None, b"")(assistant(text), [1] * 100)
+        replies.expect(None, b"")(assistant(text), [1] * 100, lambda: True)
     recalled = [replies.recall(None, chain(b"", assistant(text))) for text in "abc"]
     assert recalled == [None, [1] * 100, [1] * 100]
-    running = {salt: replies.expect(salt, b"") for salt in "ab"}
-    replies.forget("a")
-    for remember in running.values():
-        remember(assistant("late"), [1])
-    assert [replies.recall(salt, chain(b"", assistant("late"))) for salt in "ab"] == [None, [1]]

@@ -64,6 +64,11 @@ class Stores:
             self._disk.label = (self.model_digest(loaded), loaded.model.files[0].name)
         return ram if budget else None, lasting
 
+    def unused(self, loaded: Loaded) -> list[Tier]:
+        """The stores that this model puts nothing in. Others may, so a reset must reach them."""
+        stores = [] if loaded.context.can_save else self._lasting
+        return [Tier(store, bytes(32), checkpoints=False) for store, _ in stores]
+
     def model_digest(self, loaded: Loaded, check: Callable[[], None] = lambda: None) -> bytes:
         """Covers the weights and every setting that shapes KV. The first call may read them all."""
         with self._lock:

@@ -1,6 +1,6 @@
 """When KV is copied: to RAM as it leaves the pool, and further down as soon as it is finished."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from weakref import WeakKeyDictionary
 
@@ -26,12 +26,14 @@ class Tiers:
         ram: Tier | None,
         lasting: list[Tier],
         wake: Callable[[], None],
+        unused: Iterable[Tier] = (),
     ) -> None:
         self._pool, self._states, self._wake = pool, states, wake
         self._ram = None if ram is None else Saver(Link(ram, None), pool, states)
         self._lasting = [Saver(Link(tier, wake), pool, states) for tier in lasting]
         self._savers = [*filter(None, [self._ram]), *self._lasting]
         self.links = [saver.link for saver in self._savers]
+        self._unused = [Link(tier, wake) for tier in unused]
         self.restorer = Restorer(self.links, pool, states)
         self._spilled: WeakKeyDictionary[Sequence, bool] = WeakKeyDictionary()
         """Idle sequences that were sent to RAM: ahead of time, or (True) as they were evicted."""
@@ -83,8 +85,10 @@ class Tiers:
                 for sequence in list(self._pool.sequences.values()):
                     saver.rescue(sequence)
         self._pool.retire(scope)
-        savers = [*filter(None, [self._ram]), *(() if scope is ... else self._lasting)]
-        self._resets[done] = {saver.link: saver.link.erase(scope) for saver in savers}
+        links = [
+            link for link in (*self.links, *self._unused) if link.in_process or scope is not ...
+        ]
+        self._resets[done] = {link: link.erase(scope) for link in links}
         self._acknowledge()
 
     def abandon(self) -> None:
@@ -100,6 +104,8 @@ class Tiers:
             saver.forget(...)
             alive = saver.link.wait()
             saver.link.close(PATIENCE_SECONDS if alive else 0)
+        for link in self._unused:
+            link.close(PATIENCE_SECONDS if link.wait() else 0)
         if self._ram is not None:
             self._ram.link.tier.erase(...)
 
