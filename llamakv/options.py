@@ -78,8 +78,10 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     cancel_event: threading.Event | None
 
 
-_NAMES = list(RequestOptions.__annotations__)
-CHAT_ONLY = tuple(_NAMES[: _NAMES.index("schema")])
+CHAT_ONLY = (
+    "system", "thinking", "thinking_budget", "chat_template_kwargs", "continue_final_message",
+    "tools", "tool_choice", "parallel_tool_calls", "max_steps", "tool_timeout",
+)  # fmt: skip
 CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 
 
@@ -186,7 +188,10 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def combine(*layers: Mapping[str, Any]) -> Settings:
-    settings = Settings(**merge(*layers))
+    merged = merge(*layers)
+    if not merged.keys().isdisjoint(CONSTRAINTS):
+        merged.pop("stop", None)  # It would cut the answer where the constraint does not end.
+    settings = Settings(**merged)
     if settings.tool_choice not in ("auto", "none") and not settings.callable_tools:
         names = ", ".join(tool.name for tool in settings.tools) or "none"
         raise InvalidRequestError(
@@ -211,6 +216,25 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+_ELSEWHERE = {
+    "stream": "Iterate the reply to stream it.",
+    "response_format": "Pass schema=, with a pydantic model or a JSON Schema.",
+    "chat_format": "None is needed. To replace the model's own, give the engine chat_template=.",
+    "chat_handler": "None is needed. For media, give the engine projector=.",
+    "embedding": "None is needed. Call embed().",
+    "lora_path": "Give the engine adapters={name: path}.",
+    "verbose": "Set the level of the 'llamakv' logger.",
+}
+"""What to do about the names that people bring from `llama_cpp.Llama`."""
+
+
+def _instead_of(name: str, known: Collection[str]) -> str:
+    if name in _ELSEWHERE:
+        return _ELSEWHERE[name]
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    return f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
+
+
 def explain(error: ValidationError, known: Collection[str]) -> str:
     """One sentence for each bad option in a pydantic error."""
     sentences: dict[str, str] = {}
@@ -218,9 +242,7 @@ def explain(error: ValidationError, known: Collection[str]) -> str:
     for detail in sorted(error.errors(), key=lambda d: d["type"].endswith(("_type", "_str"))):
         name = str(detail["loc"][0]) if detail["loc"] else ""
         if detail["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-            fix = f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
-            sentences[name] = f"Unknown option {name!r}. {fix}"
+            sentences[name] = f"Unknown option {name!r}. {_instead_of(name, known)}"
         elif name == "cancel_event":
             sentences[name] = (
                 "cancel_event must be a threading.Event. In a task, use reply.cancel()."

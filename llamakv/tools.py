@@ -6,23 +6,25 @@ import json
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, PydanticUserError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
+from typing_extensions import is_typeddict
 
 from llamakv.errors import InvalidRequestError
 from llamakv.schema import MOST_CHARACTERS, alternatives, checked_json, rewritten
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
 _MOST = 512
+_Call = Callable[[Mapping[str, Any]], Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
     description: dict[str, Any]
     """OpenAI-shaped, in the caller's key order."""
-    call: Callable[[Mapping[str, Any]], Any] | None = None
+    call: _Call | None = None
     """Validates the arguments and calls the function. None if the caller runs the tool."""
 
     @property
@@ -93,9 +95,7 @@ def _is_object(schema: Any) -> bool:
     )
 
 
-def _from_function(
-    function: Callable[..., Any], where: str
-) -> tuple[dict[str, Any], Callable[[Mapping[str, Any]], Any]]:
+def _from_function(function: Callable[..., Any], where: str) -> tuple[dict[str, Any], _Call]:
     import docstring_parser
 
     inner, bound = function, set[str]()
@@ -105,28 +105,47 @@ def _from_function(
     name = getattr(inner, "__name__", type(inner).__name__)
     if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
         raise InvalidRequestError(f"{where}, {name}, is a generator. Make it return its result.")
-    doc = docstring_parser.parse(inspect.getdoc(inner) or "")
-    told = {parameter.arg_name: parameter.description for parameter in doc.params}
+    has_fields = isinstance(function, type) and (
+        issubclass(function, BaseModel) or is_dataclass(function) or is_typeddict(function)
+    )
+    doc = docstring_parser.parse((function.__doc__ if has_fields else inspect.getdoc(inner)) or "")
     try:
-        annotated = inner if inspect.isroutine(inner) or inspect.isclass(inner) else inner.__call__  # type: ignore[operator]
-        hints = typing.get_type_hints(annotated, include_extras=True)
-        taken = {
-            f"p{n}": p  # A parameter's own name may be one that pydantic reserves.
-            for n, p in enumerate(inspect.signature(function).parameters.values())
-            if p.name not in bound and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        }
-        fields: dict[str, Any] = {}
-        for key, p in taken.items():
-            about: dict[str, Any] = {"description": told[p.name]} if told.get(p.name) else {}
-            hint = Annotated[hints.get(p.name, Any), Field(alias=p.name, **about)]  # type: ignore[valid-type]
-            fields[key] = (hint, ... if p.default is p.empty else p.default)
-        model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-        parameters = rewritten(model.model_json_schema(), _untitled)
+        schema, call = _by_fields(function) if has_fields else _by_signature(function, inner, bound)
     except (PydanticUserError, NameError, TypeError, ValueError) as error:
         raise InvalidRequestError(
             f"{where}, {name}, cannot be described to a model: {str(error).splitlines()[0]} Give "
             "its parameters JSON-like types, and bind any others with functools.partial."
         ) from None
+    for told in doc.params:
+        if told.description and told.arg_name in schema.get("properties", ()):
+            schema["properties"][told.arg_name].setdefault("description", told.description)
+    schema.pop("description", None)
+    description, parameters = (doc.description or "").strip(), rewritten(schema, _untitled)
+    return {"name": name, "description": description, "parameters": parameters}, call
+
+
+def _by_fields(kind: Any) -> tuple[dict[str, Any], _Call]:
+    adapter = TypeAdapter[Any](kind)
+    return adapter.json_schema(), lambda arguments: adapter.validate_json(json.dumps(arguments))
+
+
+def _by_signature(
+    function: Callable[..., Any], inner: Any, bound: set[str]
+) -> tuple[dict[str, Any], _Call]:
+    """`inner` is the function without the partials around it."""
+    annotated = inner if inspect.isroutine(inner) or inspect.isclass(inner) else inner.__call__
+    hints = typing.get_type_hints(annotated, include_extras=True)
+    taken = {
+        f"p{n}": p  # A parameter's own name may be one that pydantic reserves.
+        for n, p in enumerate(inspect.signature(function).parameters.values())
+        if p.name not in bound and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    }
+    fields: dict[str, Any] = {}
+    for key, p in taken.items():
+        hint = Annotated[hints.get(p.name, Any), Field(alias=p.name)]  # type: ignore[valid-type]
+        fields[key] = (hint, ... if p.default is p.empty else p.default)
+    name = getattr(inner, "__name__", "arguments")
+    model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
 
     def call(arguments: Mapping[str, Any]) -> Any:
         valid = model.model_validate_json(json.dumps(arguments))
@@ -136,9 +155,9 @@ def _from_function(
             **{p.name: value for p, value in values if p.kind is not p.POSITIONAL_ONLY},
         )
 
-    parameters.pop("additionalProperties")
-    description = (doc.description or "").strip()
-    return {"name": name, "description": description, "parameters": parameters}, call
+    schema = model.model_json_schema()
+    del schema["additionalProperties"]
+    return schema, call
 
 
 def _untitled(schema: dict[str, Any]) -> dict[str, Any]:

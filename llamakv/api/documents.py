@@ -154,7 +154,7 @@ class Documents:
         if (target := self.path if path is None else saved.checked_path(path)) is None:
             raise InvalidRequestError("This set was made without a path. Pass one to save().")
         async with self._turn():
-            contents = self._filled()
+            contents = self._contents
             manifest = {
                 "kind": _KIND,
                 "documents": list(contents.texts.items()),

@@ -129,7 +129,7 @@ class Run:
         elif self.settings.schema is None and (
             self._caller is None or not outcome.result().tool_calls
         ):
-            self._end(self._whole(outcome.result()))
+            self._end(self._checked(self._whole(outcome.result())))
         else:
             arguments = (outcome.result(),)
             threading.Thread(
@@ -146,7 +146,7 @@ class Run:
                     replace(self.settings, tool_choice="auto", continue_final_message=False)
                 )
             else:
-                self._end(self._validated(self._whole(last), last.text))
+                self._end(self._checked(self._whole(last), last.text))
         except BaseException as error:  # It may be from the user's validators.
             self._end(error)
 
@@ -191,18 +191,21 @@ class Run:
             ),
         )
 
-    def _validated(self, result: Result, text: str) -> Result:
-        schema, reason = self.settings.schema, result.finish_reason
-        if schema is None or reason in ("cancelled", "tool_calls") or self.settings.max_tokens == 0:
+    def _checked(self, result: Result, text: str = "") -> Result | OutputError:
+        """`text` is the last step's, for a schema."""
+        settings, reason = self.settings, result.finish_reason
+        if reason in ("cancelled", "tool_calls") or settings.max_tokens == 0:
             return result
-        if reason == "length":
-            raise OutputError(
+        if reason == "length" and settings.constrained:
+            return OutputError(
                 f"The output was cut off after {result.usage.completion_tokens:,} tokens. Raise "
-                "max_tokens or n_ctx, or bound the schema's strings and lists.",
+                "max_tokens or n_ctx, or bound the constraint's strings, lists and repeats.",
                 result,
             )
+        if settings.schema is None:
+            return result
         try:
-            return replace(result, parsed=schema.parse(text))
+            return replace(result, parsed=settings.schema.parse(text))
         except ValueError as error:
             raise OutputError(
                 f"The output does not fit the schema: {tool_calls.describe(error):.400}. Say in "

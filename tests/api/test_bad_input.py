@@ -31,6 +31,9 @@ def test_the_typed_keywords_are_exactly_the_options():
     ("options", "cause"),
     [
         ({"temprature": 1}, "Did you mean 'temperature'"),
+        ({"stream": True}, "Iterate the reply"),
+        ({"response_format": {}}, "Pass schema="),
+        ({"n_ctx": 512}, "is an engine option"),
         ({"temperature": -1}, "temperature -1.*greater than or equal to 0"),
         ({"temperature": math.nan}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
@@ -54,6 +57,7 @@ def test_a_bad_request_option_is_named_and_the_engine_goes_on(engine, options, c
     ("options", "cause"),
     [
         ({"n_ctxx": 1}, "Did you mean 'n_ctx'"),
+        ({"chat_format": "chatml"}, "chat_template="),
         ({"n_ctx": -1}, "n_ctx"),
         ({"config": {"n_ctx": 1}}, "must be an EngineConfig"),
         ({"on_progress": 3}, "on_progress"),

@@ -220,3 +220,24 @@ def test_a_constraint_that_a_bias_leaves_no_way_through_fails_alone(engine):
     with pytest.raises(Exception, match="No token can be sampled"):
         engine.chat("a", regex="[ab]", logit_bias=banned, thinking=False).result()
     assert engine.health()
+
+
+BANANAS = [
+    {"choices": ['"banana"']},
+    {"regex": '"banana"'},
+    {"grammar": 'root ::= "\\"banana\\""'},
+    {"schema": Literal["banana"]},
+]
+
+
+@pytest.mark.parametrize("constraint", BANANAS)
+def test_a_stop_string_does_not_cut_a_constrained_answer(engine, constraint):
+    result = engine.conversation(stop="a").send("a", **constraint).result()
+    assert (result.text, result.finish_reason, result.stop_string) == ('"banana"', "stop", None)
+
+
+@pytest.mark.parametrize("constraint", BANANAS)
+def test_any_constrained_answer_that_is_cut_off_raises(engine, constraint):
+    with pytest.raises(OutputError, match="cut off after 3 tokens") as caught:
+        engine.complete("a", max_tokens=3, **constraint).result()
+    assert caught.value.result.text.startswith('"b')

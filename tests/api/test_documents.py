@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 from concurrent.futures import Future
@@ -5,7 +6,14 @@ from concurrent.futures import Future
 import anyio
 import pytest
 
-from llamakv import ContextOverflowError, Engine, InvalidRequestError, KeyDiff, StorageError
+from llamakv import (
+    ContextOverflowError,
+    Engine,
+    InvalidRequestError,
+    KeyDiff,
+    OutputError,
+    StorageError,
+)
 from llamakv.prompt.documents import INSTRUCTION
 from llamakv.worker.tiering.tiers import Tiers
 from tests.engines import ENDLESS, held, random_tokens, until, worker_of
@@ -29,7 +37,8 @@ def seen(engine, target, method, *arguments, **options):
         prompts.append(ids.tolist())
         return logits
 
-    getattr(target, method)(*arguments, max_tokens=1, logits_processor=look, **options).result()
+    with contextlib.suppress(OutputError):  # One token does not meet a constraint.
+        getattr(target, method)(*arguments, max_tokens=1, logits_processor=look, **options).result()
     return engine.detokenize(prompts[0])
 
 
@@ -210,7 +219,6 @@ def test_mistakes_are_named_and_no_file_is_lost(engine, tmp_path):
     chat = engine.conversation(system="Hi").save(tmp_path / "chat")
     for call, error, words in [
         (lambda: empty.ask("?"), InvalidRequestError, "empty"),
-        (empty.save, InvalidRequestError, "empty"),
         (docs.save, InvalidRequestError, "path"),
         (lambda: docs.ask(""), InvalidRequestError, "empty"),
         (lambda: docs.ask("?", cache_salt="x"), InvalidRequestError, "keeps its cache_salt"),
@@ -303,3 +311,12 @@ def test_no_way_of_asking_ignores_an_option(engine):
     ]:
         with pytest.raises(InvalidRequestError, match=said):
             call()
+
+
+def test_the_last_text_can_be_removed_from_a_saved_set(engine, tmp_path):
+    docs = engine.documents(tmp_path / "set")
+    docs.add("a", "A private note.")
+    docs.save()
+    docs.remove("a")
+    assert b"private note" not in docs.save().read_bytes()
+    assert engine.documents(tmp_path / "set", create=False).names == []

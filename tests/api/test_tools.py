@@ -1,13 +1,15 @@
 import contextvars
+import dataclasses
 import functools
 import itertools
 import json
 import threading
 from datetime import date
-from typing import Literal
+from typing import Annotated, Literal
 
 import anyio
 import pytest
+from pydantic import BaseModel, Field
 
 from llamakv import (
     ContextOverflowError,
@@ -349,3 +351,63 @@ def test_a_chat_on_documents_is_saved_with_its_messages_as_they_are(engine, tmp_
     chat = documents.conversation(tools=[add], **script(call("add", a=2), "Ok."))
     chat.send({"role": "user", "content": [{"type": "text", "text": "a"}]}).result()
     assert engine.load_conversation(chat.save(tmp_path / "chat")).messages[1:] == chat.messages
+
+
+@pytest.mark.parametrize("in_conversation", [False, True])
+def test_a_reset_in_a_tool_loop_covers_its_later_steps(open_engine, tmp_path, in_conversation):
+    def erase():
+        engine.reset(cache_salt="a")
+
+    engine = open_engine(n_ctx=2048, cache_dir=tmp_path)
+    options = {"tools": [erase], "cache_salt": "a", **script(call("erase"), "Done.")}
+    chat = engine.conversation(**options)
+    result = (chat.send("a") if in_conversation else engine.chat("a", **options)).result()
+    assert (result.text, told(result)) == ("Done.", ["null"])
+    until(lambda: not engine.stats().requests)
+    engine.close()
+    assert {tier.bytes for tier in engine.stats().tiers.values()} == {0}
+
+
+def test_whole_calls_before_a_cut_one_are_returned_and_not_run(engine):
+    first = call("add", a=1)
+    options = script(f"{first}\n{call('add', a=123456789)}")
+    whole = engine.chat("a", tools=[add], max_steps=1, **options).result().usage.completion_tokens
+    cut = engine.chat("a", tools=[add], max_tokens=whole - 8, **options).result()
+    assert (cut.finish_reason, told(cut)) == ("length", [])
+    assert [made.arguments for made in cut.tool_calls] == [{"a": 1}]
+
+
+class Order(BaseModel):
+    """Place an order."""
+
+    count: int = Field(ge=0, le=9, description="How many.")
+    notes: list[str] = Field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Slip:
+    """Place an order.
+
+    Args:
+        count: How many.
+    """
+
+    count: Annotated[int, Field(ge=0, le=9)]
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+@pytest.mark.parametrize("kind", [Order, Slip])
+def test_a_class_is_described_by_its_fields(kind):
+    [tool] = checked_tools([kind])
+    count = {"type": "integer", "minimum": 0, "maximum": 9, "description": "How many."}
+    notes = {"type": "array", "items": {"type": "string"}}
+    assert tool.description["function"] == {
+        "name": kind.__name__,
+        "description": "Place an order.",
+        "parameters": {
+            "type": "object",
+            "properties": {"count": count, "notes": notes},
+            "required": ["count"],
+        },
+    }
+    assert tool.call({"count": 3}) == kind(count=3)
