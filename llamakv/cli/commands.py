@@ -89,6 +89,8 @@ def ask(
     message = "\n\n".join(part for part in (piped, prompt) if part.strip())
     if not message and docs:
         raise UsageError("The prompt is empty. Put it before --docs, which takes all that follows.")
+    if not message and " " in model and not os.path.exists(model):  # noqa: PTH110
+        raise UsageError("The model is missing. Write: llamakv ask MODEL PROMPT")
     if not message:
         raise UsageError("The prompt is empty. Give a PROMPT, or pipe text in.")
     texts = None if docs is None else read_documents(docs)

@@ -102,6 +102,8 @@ def answer_each(engine: "llamakv.BlockingEngine", rows: dict[int, Prompt], journ
         while unprinted and unprinted[-1] in ready:
             streams.write(json.dumps(ready.pop(unprinted.pop()), ensure_ascii=False) + "\n")
 
+    with engine.chat("?", max_tokens=1, cache=False):
+        pass  # A bad flag, such as a regex, fails here once, and not in every row.
     typed = "schema" in engine.config.defaults
     answers = engine.map((rows[n] for n in todo), ordered=False)
     with journal.writer() as keep, _bar(len(rows), len(ready)) as advance, answers:

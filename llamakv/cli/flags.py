@@ -139,19 +139,19 @@ def _help(name: str) -> str:
 def _value(name: str, given: Any) -> Any:
     kinds = dict(_kinds(_TYPES[name]))
     if name == "chat_template":
-        return _template(given)
+        return _source(name, given, "Jinja source", is_inline="{{" in given or "{%" in given)
     if name == "projector":
         return given != "none" and given
     if name == "adapter" and not given.lstrip().startswith("{"):
         return given
     if tuple in kinds:
         return given.split(",")
-    if name == "grammar" and os.path.isfile(given):  # noqa: PTH113
-        return decode(Path(given).read_bytes(), given)
+    if name == "grammar":
+        return _source(name, given, "a grammar", is_inline=":" in given)
     if Mapping in kinds:
         try:
-            inline = given.lstrip().startswith("{") or not os.path.exists(given)  # noqa: PTH110
-            return json.loads(given if inline else decode(Path(given).read_bytes(), given))
+            is_inline = given.lstrip().startswith(("{", "["))
+            return json.loads(_source(name, given, "a JSON object", is_inline=is_inline))
         except (ValueError, RecursionError) as error:
             raise UsageError(
                 f"--{name.replace('_', '-')} is not JSON: {error}. "
@@ -160,14 +160,14 @@ def _value(name: str, given: Any) -> Any:
     return given
 
 
-def _template(given: str) -> str:
-    """Text with no Jinja tag would render no message, so it must be meant as a path."""
-    if ("{{" in given or "{%" in given) and not os.path.isfile(given):  # noqa: PTH113
+def _source(name: str, given: str, kind: str, *, is_inline: bool) -> str:
+    """A flag's text, or that of the file it names. What cannot be inline is meant as a path."""
+    if is_inline and not os.path.isfile(given):  # noqa: PTH113
         return given
     try:
         return decode(Path(given).read_bytes(), given)
     except OSError as error:
         raise UsageError(
-            f"--chat-template {given!r:.80} is neither Jinja source nor a file that can be read "
-            f"({error.strerror})."
+            f"--{name.replace('_', '-')} {given!r:.80} is neither {kind} nor a file that can be "
+            f"read ({error.strerror})."
         ) from None

@@ -10,6 +10,7 @@ from llamakv.errors import ModelError
 _REPOSITORY = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[^:@\s]+))?(?:@(?P<revision>[^:@\s]+))?", re.ASCII
 )
+_URL = re.compile(r"https?://(?:(?:huggingface|hf)\.co/(?P<repo>[\w.-]{1,99}/[\w.-]{1,99}))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,13 @@ def _parse(model: object, text: str) -> Path | FolderName | HubName:
     if folder and quant and _absolute(folder).is_dir():
         return FolderName(_absolute(folder), quant)
 
+    if url := _URL.match(text):
+        instead = url["repo"] or "owner/repository"
+        raise ModelError(
+            f"{text!r:.200} is a URL. Name a Hugging Face repository, as {instead}[:quant], or "
+            "download the file and pass its path.",
+            "resolve",
+        )
     match = _REPOSITORY.fullmatch(text)
     is_file_name = text.lower().endswith(".gguf") and ":" not in text
     if match and isinstance(model, str) and not is_file_name:

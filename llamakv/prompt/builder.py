@@ -222,7 +222,7 @@ class PromptBuilder:
         if settings.max_context is not None:
             return (
                 context,
-                f"max_context is {context:,}. Raise it, or pass overflow=DropOldTurns().",
+                f"max_context is {context:,}. Raise it, or in Python pass overflow=DropOldTurns().",
             )
         return context, self._advice
 

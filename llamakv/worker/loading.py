@@ -60,7 +60,10 @@ class Loaded:
     def overflow_advice(self) -> str:
         if self.limit < self.context.sizes.n_ctx or self.limit == self.model.n_ctx_train:
             return f"the model's context is {self.limit:,}. Shorten the prompt."
-        return f"n_ctx is {self.limit:,}. Raise n_ctx, shorten the prompt, or pass overflow=."
+        return (
+            f"n_ctx is {self.limit:,}. Raise n_ctx, shorten the prompt, or in Python pass "
+            "overflow=DropMiddle()."
+        )
 
     def close(self) -> None:
         self.context.close()

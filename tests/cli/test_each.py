@@ -53,3 +53,9 @@ def test_a_terminal_gets_a_bar_while_rows_go_to_a_file(tiny, tmp_path):
     status, shown = finish(pexpect.spawn("sh", shell, cwd=tmp_path, timeout=120))
     assert (status, b"Answering" in shown, b"2/2" in shown) == (0, True, True)
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 2
+
+
+def test_a_bad_constraint_fails_once(tiny, tmp_path):
+    (tmp_path / "rows.txt").write_text("a\nb\n")
+    status, out, err = llamakv("ask", tiny, "--each", tmp_path / "rows.txt", "--regex", "(")
+    assert (status, out, err.count("cannot be compiled")) == (1, "", 1)

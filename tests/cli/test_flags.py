@@ -68,6 +68,8 @@ def test_every_kind_of_value_reaches_its_option():
     ("flags", "words"),
     [
         ("--logit-bias {7:1}", "--logit-bias is not JSON"),
+        ("--schema missing.json", "nor a file that can be read"),
+        ("--grammar missing.gbnf", "nor a file that can be read"),
         ("--chat-template-kwargs [1]", "chat_template_kwargs"),
         ("--chat-template missing.jinja", "neither Jinja source nor a file"),
         ("--tensor-split 1,x", "tensor_split"),

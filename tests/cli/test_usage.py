@@ -41,3 +41,9 @@ def test_a_refusal_is_one_line_and_comes_before_the_model_is_read(arguments, std
     actual, out, err = llamakv("ask", "./[red]missing.gguf", *arguments, stdin=stdin)
     assert (actual, out, err.count("\n")) == (status, "", 1)
     assert words in err
+
+
+def test_a_question_in_the_models_place_is_named():
+    status, _, err = llamakv("ask", "Why is the sky blue?")
+    assert status == 2
+    assert "The model is missing" in err

@@ -116,3 +116,8 @@ def test_importing_loads_no_heavy_library():
 def test_a_merged_model_that_kept_a_shards_name_runs(tiny, open_engine):
     engine = open_engine(tiny.rename(tiny.with_name("m-00001-of-00002.gguf")))
     assert engine.complete("a", max_tokens=1).result().usage.completion_tokens == 1
+
+
+def test_a_url_is_refused_with_the_name_to_use():
+    refused("https://huggingface.co/a/b-GGUF/blob/main/c.gguf", "resolve", "as a/b-GGUF")
+    refused("http://localhost/c.gguf", "resolve", "is a URL")
