@@ -8,6 +8,7 @@ from typing import Any
 from llamakv.api.manifest import common_fields, read_common_fields
 from llamakv.api.run import Entry
 from llamakv.prompt.builder import Prompt
+from llamakv.prompt.chat import Mark
 from llamakv.prompt.drops import Drops
 from llamakv.prompt.media.parts import to_json
 from llamakv.prompt.messages import normalize
@@ -40,7 +41,7 @@ def write(
             for m in messages
         ],
         "sampled": list(known.items()),
-        "marks": prompt.marks[: len(messages)] if prompt and prompt.window else [],
+        "marks": _marks(prompt, len(messages)),
         "head": prompt.head if prompt and prompt.window else "",
         **common_fields(options, now, prompt),
     }
@@ -55,5 +56,13 @@ def read(manifest: Mapping[str, Any], tokenizer: Tokenizer, same_model: bool) ->
     known = dict(manifest["sampled"]) if same_model else {}
     entries = [Entry(m, tokenizer.check(known.get(n, ()))) for n, m in enumerate(messages)]
     marks = [(str(role), int(start)) for role, start in manifest["marks"]]
-    drops = None if window is None else Drops(messages, marks, window, str(manifest["head"]))
+    marked = [*messages, {"role": "user", "content": ""}][: len(marks)]
+    drops = None if window is None else Drops(marked, marks, window, str(manifest["head"]))
     return Transcript(entries, drops, options, now)
+
+
+def _marks(prompt: Prompt | None, count: int) -> list[Mark]:
+    """Those of `count` messages. After a rewind, the window may hang on the next one's too."""
+    if prompt is None or prompt.window is None:
+        return []
+    return prompt.marks[: count + (("user", prompt.window.base) in prompt.marks[count:])]

@@ -382,3 +382,17 @@ def test_a_policy_that_cannot_work_says_why(open_engine, tiny_model):
             call()
     stubborn = {"max_context": 32, "overflow": lambda view: range(len(view.tokens)), **ENDLESS}
     assert engine.complete([1] * 9, **stubborn).result().finish_reason == "length"
+
+
+@pytest.mark.parametrize("turns", [3, 12])
+@pytest.mark.parametrize("back", [1, 2, 3])
+def test_a_rewound_chat_is_saved_with_the_drops_that_it_has(engine, tmp_path, turns, back):
+    chat = engine.conversation(system="S")
+    for turn in range(turns):
+        chat.send(f"Turn {turn}?", **saying("Reply.")).result()
+        chat.compact(SlidingWindow(keep=0.5))
+    chat.rewind(back)
+    again = engine.load_conversation(chat.save(tmp_path / "chat"))
+    twice = engine.load_conversation(again.save(tmp_path / "again"))
+    assert again.token_count == twice.token_count == chat.token_count
+    assert seen(engine, again, "send", "?") == seen(engine, chat, "send", "?")

@@ -34,7 +34,9 @@ async def discuss(scene, dice):
                 path.unlink()
             elif dice.chance(0.3):
                 chat = chat.fork()
-            kept, sent = [await scene.engine.tokenize(m) for m in (chat.messages, messages)]
+            # Under another salt, remembered replies could come and go between the two calls.
+            both = (chat.messages, messages)
+            kept, sent = [await scene.engine.tokenize(m, cache_salt="nobody") for m in both]
             expect(kept == sent, "A copy keeps the pictures", chat.messages)
 
 
