@@ -23,7 +23,7 @@ from llamakv.prompt.generic import write_calls
 from llamakv.worker.feed import Feed
 from llamakv.worker.generation import Generation
 
-_GROWTH, _NOISE, _ROUNDS = 10, 1.5, 3
+_GROWTH, _NOISE, _ROUNDS = 10, 1.5, 7
 _PROSE = "The tide came in, and the boats rose with it. "
 
 
@@ -125,7 +125,8 @@ def run(model: Path, threads: int) -> bool:
             ("One word in a prompt", jobs.word_asked, 20_000),
             ("One word in a reply", jobs.word_said, 4000),
         ):
-            (usual, held), (large, most) = (_measure(job, n) for n in (size, _GROWTH * size))
+            usual, large = _seconds(job, size)
+            held, most = (_peak(job, n) for n in (size, _GROWTH * size))
             worst = max(worst, large / usual, most / held)
             print(
                 f"| {title} | {size:,} | {1e3 * usual:,.1f} | {1e3 * large:,.1f} "
@@ -137,18 +138,24 @@ def run(model: Path, threads: int) -> bool:
     return met
 
 
-def _measure(job: Callable[[int], None], size: int) -> tuple[float, int]:
-    """The least CPU time of a few runs, and the peak of Python's memory."""
-    seconds = []
-    for _ in range(_ROUNDS):
+def _seconds(job: Callable[[int], None], size: int) -> tuple[float, float]:
+    """The least CPU time at each size. They take turns, because the machine's speed drifts."""
+
+    def timed(n: int) -> float:
         started = time.process_time()
-        job(size)
-        seconds.append(time.process_time() - started)
+        job(n)
+        return time.process_time() - started
+
+    usual, large = zip(*((timed(size), timed(_GROWTH * size)) for _ in range(_ROUNDS)), strict=True)
+    return min(usual), min(large)
+
+
+def _peak(job: Callable[[int], None], size: int) -> int:
     tracemalloc.start()
     job(size)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return min(seconds), peak
+    return peak
 
 
 def _repeated(text: str, characters: int) -> str:
