@@ -159,12 +159,12 @@ class Intake:
         except Exception as error:
             request.feed.fail(error)
             return
+        request.feed.accept()  # First, so that a failure on the worker is never a refusal.
         with self._lock:
             if request.lineage.is_reset:  # The worker will see it after the reset.
                 request.settings = replace(request.settings, cache=False)
             self._send(Chat(request))
         self._session.stepper.interrupt_for(request)
-        request.feed.accept()
 
     def _forget(self, request: Request) -> None:
         del self._requests[request]

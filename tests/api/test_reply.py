@@ -216,3 +216,19 @@ async def test_eight_threads_and_eight_tasks_each_get_their_own_answer(engine):
     in_threads = [asyncio.to_thread(asyncio.run, ask(n)) for n in range(8)]
     assert await asyncio.gather(*in_threads, *map(ask, range(8, 16))) == alone
     assert len(set(map(tuple, alone))) > 8
+
+
+def test_a_request_is_accepted_before_the_worker_can_fail_it(open_engine, monkeypatch):
+    """Or a server would answer the same failure now with a status, and now with an event."""
+    engine, accepted = open_engine(), []
+    intake = worker_of(engine).intake
+    send = intake._send
+
+    def spy(command):
+        accepted.append(command.request.feed.accepted.done())
+        send(command)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(intake, "_send", spy)
+        engine.chat("a", max_tokens=1).result()
+    assert accepted == [True]
