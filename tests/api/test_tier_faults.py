@@ -17,7 +17,7 @@ from benchmarks.valkey_server import Valkey
 from llamakv import StorageError
 from llamakv.cache.tiers import envelope, tier
 from llamakv.cache.tiers.disk import DiskStore
-from llamakv.worker.tiering import link
+from llamakv.worker.tiering import link, saver
 from tests.api.test_reuse import SCORED
 from tests.api.test_tiers import Own
 from tests.engines import assert_like_cold, check_cache, random_tokens, until, worker_of
@@ -251,6 +251,22 @@ def test_a_store_whose_writes_hang_holds_up_no_reset(open_engine, monkeypatch):
         with pytest.raises(StorageError, match="no answer"):
             engine.reset(cache_salt=None)
     leave.set()
+
+
+def test_what_waits_for_a_slow_store_is_bounded(open_engine, monkeypatch):
+    monkeypatch.setattr(saver, "_BACKLOG", 200_000)
+    monkeypatch.setattr(saver, "_MOST_BACKLOG", 500_000)
+    store, leave, written = Own(), threading.Event(), []
+    store.write = lambda _, data: leave.wait() and not written.append(len(data))
+    with open_engine(cache_store=store, n_ctx=1024) as engine:
+        try:
+            for seed in range(8):  # 358 kB each, and each pushes the one before out.
+                engine.prefill(random_tokens(700, seed)).result()
+            engine.reset()
+            assert engine.stats().tiers["own"].faults
+        finally:
+            leave.set()
+    assert 500_000 <= sum(written) < 700_000
 
 
 def test_work_that_ends_while_a_tier_rests_is_written_afterwards(open_engine, monkeypatch):

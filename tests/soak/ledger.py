@@ -62,12 +62,19 @@ class Ledger:
         await self._scene.engine.reset()
         stats = self._scene.engine.stats()
         expect(stats.used_cells == stats.used_sequences == 0, "No sequence leaks", stats)
+        while not await self._scene.engine.run(self._is_written):
+            await asyncio.sleep(0.02)
         for _ in range(20):  # Another thread may be about to let go of one.
             gc.collect()
             if not self._alive:
                 return
             await asyncio.sleep(0.02)
         expect(False, "No request leaks", len(self._alive))
+
+    def _is_written(self):
+        """Chunks that wait for a slow tier would look like a leak, or hide a later one."""
+        savers = self._worker.session.tiers._savers
+        return not any(s.jobs or s.link._is_writing() or s._backlog() for s in savers)
 
     def _is_at_rest(self):
         scheduler = self._worker.session.scheduler
