@@ -1,0 +1,1 @@
+"""CMake files for building llama.cpp. This package has no Python of its own."""
