@@ -21,9 +21,9 @@ from benchmarks import (
 )
 from benchmarks.build import build
 from benchmarks.shaped_model import shaped_model
+from llamakv.core.progress import LoadMonitor
 from llamakv.host import usable_cores
 from llamakv.models import resolve
-from llamakv.progress import LoadMonitor
 
 _SUITES = (
     "engine",

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.sdist import CACHE
 from llamakv.cache.tiers.ram import RamStore
-from llamakv.store import Chunk
+from llamakv.core.store import Chunk
 
 _URL = (
     "https://raw.githubusercontent.com/kvcache-ai/Mooncake/3b5a594133958449a1feaf1c9e0fc1b553e34a28"

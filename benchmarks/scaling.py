@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from llamakv import BlockingEngine
-from llamakv.events import Text
-from llamakv.options import check_options, combine
+from llamakv.core.events import Text
+from llamakv.core.feed import Feed
+from llamakv.core.options import check_options, combine
 from llamakv.output.partial import Partials
+from llamakv.output.processor import OutputProcessor
 from llamakv.output.sentences import Sentences
-from llamakv.prompt.generic import write_calls
-from llamakv.worker.feed import Feed
-from llamakv.worker.generation import Generation
+from llamakv.prompt.template.generic import write_calls
 
 _GROWTH, _NOISE, _ROUNDS = 10, 1.5, 7
 _PROSE = "The tide came in, and the boats rose with it. "
@@ -87,7 +87,7 @@ class _Jobs:
         compiler, form = self._session.compiler, self._session.prompts.reply_format
         vocabulary, feed = self._session.loaded.model.vocabulary, Feed()
         settings, wanted = combine({"temperature": 0}, check_options(options)), text.encode()
-        generation = Generation(
+        generation = OutputProcessor(
             settings,
             vocabulary,
             feed,

@@ -4,8 +4,8 @@ import importlib
 import logging
 from typing import TYPE_CHECKING
 
-from llamakv.config import EngineConfig, EngineOptions
-from llamakv.errors import (
+from llamakv.core.config import EngineConfig, EngineOptions
+from llamakv.core.errors import (
     BusyError,
     ContextOverflowError,
     EngineClosedError,
@@ -18,15 +18,24 @@ from llamakv.errors import (
     StorageError,
     WorkerError,
 )
-from llamakv.events import Done, Event, Partial, Reasoning, Sentence, Text, ToolCall, ToolResult
-from llamakv.options import LogitsProcessor, RequestOptions
-from llamakv.progress import Progress
+from llamakv.core.events import (
+    Done,
+    Event,
+    Partial,
+    Reasoning,
+    Sentence,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from llamakv.core.options import LogitsProcessor, RequestOptions
+from llamakv.core.progress import Progress
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.results import CacheReport, FinishReason, Logprob, Result, Timings, Usage
+from llamakv.core.stats import Health, RequestStats, Stats, TierStats
+from llamakv.core.store import Chunk, Store
+from llamakv.core.view import Policy, Span, View
 from llamakv.prompt.messages import Message
-from llamakv.reply_format import ReplyFormat
-from llamakv.results import CacheReport, FinishReason, Logprob, Result, Timings, Usage
-from llamakv.stats import Health, RequestStats, Stats, TierStats
-from llamakv.store import Chunk, Store
-from llamakv.view import Policy, Span, View
 
 if TYPE_CHECKING:
     from llamakv.api.blocking import (
@@ -36,7 +45,7 @@ if TYPE_CHECKING:
         BlockingReply,
         BlockingRows,
     )
-    from llamakv.api.conversation import Conversation
+    from llamakv.api.chat.conversation import Conversation
     from llamakv.api.documents import Documents
     from llamakv.api.embedding import Embeddings
     from llamakv.api.engine import Engine
@@ -51,7 +60,7 @@ else:
         for module, names in {
             "api.blocking": "BlockingConversation BlockingDocuments BlockingEngine BlockingReply "
             "BlockingRows",
-            "api.conversation": "Conversation",
+            "api.chat.conversation": "Conversation",
             "api.documents": "Documents",
             "api.embedding": "Embeddings",
             "api.engine": "Engine",

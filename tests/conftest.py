@@ -8,8 +8,8 @@ from hypothesis import settings
 
 from benchmarks.valkey_server import Valkey
 from llamakv import BlockingEngine
+from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
-from llamakv.progress import LoadMonitor
 from tests.engines import REAL_MODEL, check_cache
 from tests.media import ffmpeg, pair  # noqa: F401
 from tests.tiny_models import write_tiny

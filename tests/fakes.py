@@ -9,13 +9,13 @@ import numpy as np
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.ram import RamStore
 from llamakv.cache.tiers.tier import Tier
-from llamakv.options import Settings
+from llamakv.core.options import Settings
+from llamakv.output.processor import OutputProcessor
 from llamakv.prompt.builder import Prompt
-from llamakv.worker.errands import Errands
-from llamakv.worker.generation import Generation
 from llamakv.worker.request import Request
-from llamakv.worker.scheduler import Scheduler
-from llamakv.worker.stepper import Stepper
+from llamakv.worker.scheduling.jobs import Jobs
+from llamakv.worker.scheduling.scheduler import Scheduler
+from llamakv.worker.scheduling.stepper import Stepper
 from llamakv.worker.tiering.tiers import Tiers
 
 SIZE = 4
@@ -38,7 +38,7 @@ class FakeContext:
 
     interruptible = False
     native_seconds = 0.0
-    blend = ()
+    adapters = ()
 
     def __init__(self, capacity, can_roll_back=True):
         self.capacity, self.can_roll_back = capacity, can_roll_back
@@ -84,8 +84,8 @@ class FakeContext:
         assert self.used_cells() + len(tokens) <= self.capacity, "there is no room to load"
         cells += [(next(self._numbers), token) for token in tokens[start - first : end - first]]
 
-    def adapt(self, blend):
-        self.blend = blend
+    def adapt(self, adapters):
+        self.adapters = adapters
 
     def interrupt(self, on=True):
         pass
@@ -126,7 +126,7 @@ class Rig:
         self.pool = Pool(self.context, cells, sequences)
         tier = Tier(RamStore(ram), bytes(32), checkpoints=not can_roll_back, sealed=False)
         self.tiers = Tiers(self.pool, self.context, tier if ram else None, [], lambda: None)
-        self.scheduler = Scheduler(self.pool, self.tiers, Errands(lambda: None), parallel, n_batch)
+        self.scheduler = Scheduler(self.pool, self.tiers, Jobs(lambda: None), parallel, n_batch)
         self.faults = lambda: tier.faults
         self.scheduler.budget.learn = lambda *_: None
         self.stepper = Stepper(self.context, self.scheduler, None)
@@ -134,11 +134,11 @@ class Rig:
     def add(self, prompt, max_tokens=1, **options):
         request = Request(Settings(max_tokens=max_tokens, temperature=0, **options), chat=False)
         room = self.pool.capacity - len(prompt)
-        generation = Generation(
+        output = OutputProcessor(
             request.settings, FakeVocabulary(), request.feed, room=room, strip=False
         )
         request.prepare(
-            Prompt(list(prompt), stops=None if self.context.can_roll_back else ()), generation
+            Prompt(list(prompt), checkpoints=None if self.context.can_roll_back else ()), output
         )
         self.scheduler.waiting.append(request)
         return request

@@ -14,20 +14,20 @@ from typing import (
     Unpack,
 )
 
-from llamakv.api.conversation import Conversation
+from llamakv.api.chat.conversation import Conversation
 from llamakv.api.documents import Documents
 from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
 from llamakv.api.rows import Row
 from llamakv.api.waiting import block, blocking
-from llamakv.config import EngineConfig, EngineOptions
-from llamakv.events import Event, Sentence
-from llamakv.progress import Progress
-from llamakv.prompt.dialect import ToolSupport
+from llamakv.core.config import EngineConfig, EngineOptions
+from llamakv.core.events import Event, Sentence
+from llamakv.core.progress import Progress
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.results import Result
+from llamakv.core.stats import Health, Stats
 from llamakv.prompt.messages import Message
-from llamakv.reply_format import ReplyFormat
-from llamakv.results import Result
-from llamakv.stats import Health, Stats
+from llamakv.prompt.template.capabilities import ToolSupport
 
 if TYPE_CHECKING:
     import httpx2

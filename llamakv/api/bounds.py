@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import TypeVar
 
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 
 T = TypeVar("T")
 

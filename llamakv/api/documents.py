@@ -10,24 +10,29 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from llamakv.api import saved
-from llamakv.api.conversation import Conversation
+from llamakv.api.chat.conversation import Conversation
+from llamakv.api.chat.history import check_not_continued, check_one_system
 from llamakv.api.handle import Handle
-from llamakv.api.history import check_not_continued, check_one_system
-from llamakv.api.manifest import common_fields, merged_options, read_common_fields, well_formed
 from llamakv.api.reply import Reply
-from llamakv.api.run import Entry
+from llamakv.api.saved import kv as saved
+from llamakv.api.saved.manifest import (
+    common_fields,
+    merged_options,
+    read_common_fields,
+    well_formed,
+)
+from llamakv.api.tool_loop.loop import Entry
 from llamakv.api.waiting import in_thread, result_of
 from llamakv.cache.pool import Pin
 from llamakv.cache.tiers.container import Container
-from llamakv.errors import InvalidRequestError
-from llamakv.options import RequestOptions, Settings, check_options, merge
+from llamakv.cache.token_map import TokenMap
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import RequestOptions, Settings, check_options, merge
 from llamakv.prompt.builder import Prompt, ending_of
 from llamakv.prompt.chat import Memo
-from llamakv.prompt.documents import INSTRUCTION, Layout, lay_out, room_for_documents
+from llamakv.prompt.documents import INSTRUCTION, DocumentLayout, lay_out, room_for_documents
 from llamakv.prompt.drops import Drops
 from llamakv.prompt.messages import Message, normalize, snapshot
-from llamakv.prompt.window import Window
 
 _KIND = "documents"
 _LONGEST_NAME = 1024
@@ -37,13 +42,13 @@ Texts = dict[str, str]
 @dataclass(frozen=True, slots=True)
 class _Contents:
     texts: Texts = field(default_factory=dict)
-    layout: Layout = field(default_factory=Layout)
+    layout: DocumentLayout = field(default_factory=DocumentLayout)
     prompt: Prompt | None = None
     memo: Memo = field(default_factory=dict)
 
     @property
-    def window(self) -> Window | None:
-        return None if self.prompt is None else self.prompt.window
+    def token_map(self) -> TokenMap | None:
+        return None if self.prompt is None else self.prompt.token_map
 
 
 class Documents:
@@ -79,9 +84,9 @@ class Documents:
                 same = await saved.has_same_model(handle, file)
                 with well_formed(file.path):
                     texts = _checked(dict(file.manifest["documents"]))
-                    kept, now, window = read_common_fields(file.manifest, tokenizer, same)
+                    kept, now, token_map = read_common_fields(file.manifest, tokenizer, same)
                 documents = cls(handle, path, merged_options(handle, file, kept, options), now)
-                await documents._become(texts, window, file)
+                await documents._become(texts, token_map, file)
         await handle.on_worker(lambda: pool.pins.add(documents._pin))
         return documents
 
@@ -130,21 +135,21 @@ class Documents:
             known = {n: entry.ids for n, entry in enumerate(added, len(framed)) if entry.ids}
             whole = normalize([*framed, *(entry.message for entry in added)], None)
             prompt = prompts.unchecked(whole, own, ending_of(whole, own), known, contents.memo)
-            return prompts.checked(_through(contents.window, prompt), own)
+            return prompts.checked(_through(contents.token_map, prompt), own)
 
         return self._handle.reply(settings, build, chat=True)
 
     def conversation(self, **options: Unpack[RequestOptions]) -> Conversation:
         """A chat on top of the set, as it is at each turn. `system` is the instruction."""
         check_not_continued(options)
-        window = self._filled().window
+        token_map = self._filled().token_map
         instruction = self._settings(options).system or ""
 
         def frame(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
             return self._contents.layout.frame(messages, instruction)
 
         merged = merge(self._options, check_options(options))
-        drops = None if window is None else Drops([], [], window)
+        drops = None if token_map is None else Drops([], [], token_map)
         return Conversation(
             self._handle, merged, drops=drops, now=self._now, frame=frame, origin=drops
         )
@@ -180,22 +185,22 @@ class Documents:
     async def _change(self, edit: Callable[[Texts], Texts]) -> None:
         async with self._turn():
             if (texts := edit(self._contents.texts)) != self._contents.texts:
-                await self._become(texts, self._contents.window)
+                await self._become(texts, self._contents.token_map)
 
     async def _become(
-        self, texts: Texts, window: Window | None, file: Container | None = None
+        self, texts: Texts, token_map: TokenMap | None, file: Container | None = None
     ) -> None:
         handle, settings, prompts = self._handle, self._settings({}), self._handle.session.prompts
         layout, prompt = await handle.aside(lambda: lay_out(prompts, texts, settings))
         if prompt is not None and settings.cache:
-            prompt = _through(window, prompt)
+            prompt = _through(token_map, prompt)
             settings = replace(settings, max_context=room_for_documents(prompts, settings))
             if file is None:
                 request = await saved.prefill(handle, settings, prompt)
             else:
                 request, self.rebuilt = await saved.restore(handle, settings, prompt, file)
-            if (left := request.drops.window) is not None:
-                prompt = replace(prompt, stops=prompt.stops and ())
+            if (left := request.drops.token_map) is not None:
+                prompt = replace(prompt, checkpoints=prompt.checkpoints and ())
                 left.holders.shared = True
                 prompt = prompt.through(left)
         self._contents = _Contents(texts, layout, prompt)
@@ -226,8 +231,8 @@ async def _open_file(path: Path | None, create: bool) -> Container | None:
     return await in_thread(lambda: Container.open(path, _KIND), Container.close)
 
 
-def _through(window: Window | None, prompt: Prompt) -> Prompt:
-    return prompt if window is None else prompt.through(window.follow(prompt.tokens))
+def _through(token_map: TokenMap | None, prompt: Prompt) -> Prompt:
+    return prompt if token_map is None else prompt.through(token_map.follow(prompt.tokens))
 
 
 def _ordered(present: Texts, wanted: Texts) -> Texts:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from llamakv.api.bounds import MOST_TO_EMBED, at_most, is_collection
 from llamakv.api.handle import Handle
 from llamakv.api.waiting import result_of
-from llamakv.errors import ContextOverflowError, InvalidRequestError
-from llamakv.results import Usage
+from llamakv.core.errors import ContextOverflowError, InvalidRequestError
+from llamakv.core.results import Usage
 
 if TYPE_CHECKING:
     from llamakv.worker.session import Session
@@ -34,13 +34,13 @@ class Embeddings:
 async def embed(handle: Handle, texts: Texts, normalize: bool) -> Embeddings:
     session = handle.session
     # It imports llama.cpp, which an open engine has done.
-    from llamakv.worker.embedder import Job
+    from llamakv.worker.embedder import EmbeddingRequest
 
     if not isinstance(normalize, bool):
         raise InvalidRequestError(f"normalize is {normalize!r:.40}. Pass True or False.")
     if session.loaded.model.pooling == "rank":
         raise InvalidRequestError("This model scores pairs of texts. Choose an embedding model.")
-    inputs, job = _as_list(texts), Job([])
+    inputs, job = _as_list(texts), EmbeddingRequest([])
     for first in range(0, len(inputs), _GROUP):
         group = inputs[first : first + _GROUP]
         job.texts.extend(await handle.aside(functools.partial(_tokenize, session, group, first)))

@@ -8,25 +8,25 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from llamakv.api.bounds import MOST_TO_TOKENIZE, at_most, is_collection
-from llamakv.api.conversation import Conversation
+from llamakv.api.chat.conversation import Conversation
+from llamakv.api.chat.history import check_one_system, check_turn_options, opening
 from llamakv.api.documents import Documents
 from llamakv.api.embedding import Embeddings, Texts, embed
 from llamakv.api.handle import Handle
-from llamakv.api.history import check_one_system, check_turn_options, opening
 from llamakv.api.reply import Reply
 from llamakv.api.rows import Rows
-from llamakv.api.run import Entry
+from llamakv.api.tool_loop.loop import Entry
 from llamakv.api.waiting import result_of
-from llamakv.config import EngineConfig, EngineOptions, make_config
-from llamakv.errors import InvalidRequestError
-from llamakv.options import CHAT_ONLY, RequestOptions, Scope, Settings, check_options
-from llamakv.progress import LoadMonitor, Progress
+from llamakv.core.config import EngineConfig, EngineOptions, make_config
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import CHAT_ONLY, RequestOptions, Scope, Settings, check_options
+from llamakv.core.progress import LoadMonitor, Progress
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.results import Parsed
+from llamakv.core.stats import Health, Stats
 from llamakv.prompt.builder import Prompt
-from llamakv.prompt.dialect import ToolSupport
 from llamakv.prompt.messages import Message, normalize, snapshot
-from llamakv.reply_format import ReplyFormat
-from llamakv.results import Parsed
-from llamakv.stats import Health, Stats
+from llamakv.prompt.template.capabilities import ToolSupport
 from llamakv.worker.commands import Reset
 from llamakv.worker.worker import Worker
 

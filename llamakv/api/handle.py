@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from llamakv.api.reply import Reply
-from llamakv.api.run import Entry, Run
+from llamakv.api.tool_loop.loop import Entry, ToolLoop
 from llamakv.api.waiting import block, result_of
-from llamakv.config import refuse_engine_options
-from llamakv.errors import InvalidRequestError
-from llamakv.options import Settings, check_options, combine
+from llamakv.core.config import refuse_engine_options
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.feed import Feed
+from llamakv.core.options import Settings, check_options, combine
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.messages import snapshot
 from llamakv.worker.commands import Call
-from llamakv.worker.feed import Feed
 from llamakv.worker.request import Lineage, Request
 from llamakv.worker.worker import Worker
 
@@ -58,9 +58,9 @@ class Handle:
         if not self.worker.health.ok:
             raise self.worker.refusal()
 
-    def submit(self, request: Request, build: Callable[[], Prompt]) -> "LocalLeg":
+    def submit(self, request: Request, build: Callable[[], Prompt]) -> "LocalGeneration":
         self.intake.submit(request, build)
-        return LocalLeg(request, self.worker)
+        return LocalGeneration(request, self.worker)
 
     def reply(
         self, settings: Settings, build: Callable[[list[Entry], Settings], Prompt], *, chat: bool
@@ -68,11 +68,11 @@ class Handle:
         """`build` gets the messages that earlier steps have added."""
         lineage = Lineage()
 
-        def begin(added: list[Entry], own: Settings, feed: Feed) -> LocalLeg:
+        def begin(added: list[Entry], own: Settings, feed: Feed) -> LocalGeneration:
             request = Request(own, chat=chat, feed=feed, lineage=lineage)
             return self.submit(request, lambda: build(added, own))
 
-        return Reply(Run(settings, begin, self.check))
+        return Reply(ToolLoop(settings, begin, self.check))
 
     async def aside(self, function: Callable[[], T]) -> T:
         """Run a function that needs the vocabulary."""
@@ -87,8 +87,8 @@ class Handle:
 
 
 @dataclass(frozen=True, slots=True)
-class LocalLeg:
-    """Implements `llamakv.api.run.Leg`."""
+class LocalGeneration:
+    """Implements `llamakv.api.tool_loop.loop.Generation`."""
 
     request: Request
     worker: Worker

@@ -7,7 +7,7 @@ from llamakv.api.engine import Engine
 
 if TYPE_CHECKING:
     from llamakv.cache.pool import Pool
-    from llamakv.worker.loading import Loaded
+    from llamakv.worker.loading.load import Loaded
 
 
 def source_of(engine: Engine) -> str | os.PathLike[str]:

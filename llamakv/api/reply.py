@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from numbers import Integral
 from typing import Any, Generic, Self, TypeVar
 
-from llamakv.api.run import Run
+from llamakv.api.tool_loop.loop import ToolLoop
 from llamakv.api.waiting import raise_if_cancelled, result_of, wait
-from llamakv.errors import InvalidRequestError
-from llamakv.events import Done, Event, Partial, Sentence, Text, ToolCall, ToolResult
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.events import Done, Event, Partial, Sentence, Text, ToolCall, ToolResult
+from llamakv.core.results import Parsed, Result
 from llamakv.output.partial import Partials
 from llamakv.output.sentences import Sentences
-from llamakv.results import Parsed, Result
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Reply(Generic[Parsed]):
     leaving `async with reply`, by cancelling a task that waits on it, and by dropping it.
     """
 
-    def __init__(self, run: Run, on_truncate: Callable[[int], None] | None = None) -> None:
+    def __init__(self, run: ToolLoop, on_truncate: Callable[[int], None] | None = None) -> None:
         self._run, self._feed, self._on_truncate = run, run.feed, on_truncate
 
     @property
@@ -80,19 +80,21 @@ class Reply(Generic[Parsed]):
     def events(self, *, partials: bool = True) -> AsyncIterator[Event]:
         """Every event from the beginning, and `Done` last."""
         if self._run.settings.schema is None or not partials:
-            return _View(self, lambda event: (event,))
-        return _View(self, _WithPartials())
+            return _Reader(self, lambda event: (event,))
+        return _Reader(self, _WithPartials())
 
     def partials(self) -> AsyncIterator[Any]:
         """For `schema`, the plain JSON value each time that it has grown."""
         if self._run.settings.schema is None:
             raise InvalidRequestError("partials() needs typed output. Pass schema=.")
         select = _WithPartials()
-        return _View(self, lambda event: [e.value for e in select(event) if isinstance(e, Partial)])
+        return _Reader(
+            self, lambda event: [e.value for e in select(event) if isinstance(e, Partial)]
+        )
 
     def __aiter__(self) -> AsyncIterator[str]:
         """The text from the beginning, in pieces of whole characters."""
-        return _View(
+        return _Reader(
             self, lambda event: (event.text,) if isinstance(event, Text) and event.text else ()
         )
 
@@ -128,7 +130,7 @@ class Reply(Generic[Parsed]):
             step.resume()
 
 
-class _View(Generic[T]):
+class _Reader(Generic[T]):
     """A reader of a reply's events. Not a generator, so that it needs no closing."""
 
     def __init__(self, reply: Reply[Any], select: Callable[[Event], Sequence[T]]) -> None:
@@ -182,7 +184,7 @@ class _View(Generic[T]):
         self._reply._move(self._reader, None)
 
 
-class _Sentences(_View[Sentence]):
+class _Sentences(_Reader[Sentence]):
     def __init__(self, reply: Reply[Any], splitter: Sentences) -> None:
         def split(event: Event) -> list[Sentence]:
             if isinstance(event, Text):

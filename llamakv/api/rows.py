@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, Self
 
-from llamakv.api.caller import Caller
 from llamakv.api.reply import Reply
+from llamakv.api.tool_loop.caller import Caller
 from llamakv.api.waiting import raise_if_cancelled, wait
-from llamakv.errors import BusyError, EngineClosedError, InvalidRequestError
-from llamakv.results import Parsed, Result
+from llamakv.core.errors import BusyError, EngineClosedError, InvalidRequestError
+from llamakv.core.results import Parsed, Result
 
 # Behind one slow row, this many may finish before the batch runs empty.
 _MOST_AHEAD = 1024

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from llamakv.threads import spawn
+from llamakv.core.threads import spawn
 from llamakv.worker.commands import THREAD_NAME
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.errors import InvalidRequestError
-from llamakv.view import View
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.view import View
 
 Indices = NDArray[np.int64]
 Scores = NDArray[Any]

@@ -7,7 +7,7 @@ from weakref import WeakSet, WeakValueDictionary
 from llamakv.cache.memory import Memory
 from llamakv.cache.spans import whole
 from llamakv.cache.tree import PrefixTree, Sequence, require
-from llamakv.options import Scope
+from llamakv.core.options import Scope
 
 
 @dataclass(eq=False)
@@ -37,11 +37,13 @@ class Pool:
         self._trees = WeakValueDictionary()
         self._clock = 0
 
-    def tree(self, salt: str | None, private: bytes = b"", adapter: bytes = b"") -> PrefixTree:
+    def tree(
+        self, salt: str | None, private: bytes = b"", adapter_digest: bytes = b""
+    ) -> PrefixTree:
         """The tree that all requests under this salt and adapter share, or a private one."""
         return self._trees.setdefault(
-            (salt, private, adapter),
-            PrefixTree(keeps=True, salt=salt, private=private, adapter=adapter),
+            (salt, private, adapter_digest),
+            PrefixTree(keeps=True, salt=salt, private=private, adapter_digest=adapter_digest),
         )
 
     def trees(self, salt: str | None, private: bytes = b"") -> list[PrefixTree]:

@@ -56,13 +56,18 @@ class PrefixTree:
     """The sequences that may share cells."""
 
     def __init__(
-        self, *, keeps: bool, salt: str | None = None, private: bytes = b"", adapter: bytes = b""
+        self,
+        *,
+        keeps: bool,
+        salt: str | None = None,
+        private: bytes = b"",
+        adapter_digest: bytes = b"",
     ) -> None:
-        self.adapter = adapter
+        self.adapter_digest = adapter_digest
         """A digest of the adapters that shaped its KV, if any did."""
         self.salt, self.private = salt, private
         """A private tree holds KV that has survived a drop, which is approximate."""
-        self.variant = adapter + private
+        self.variant = adapter_digest + private
         """What sets its stored keys apart from those of the salt's other trees."""
         self.keeps = keeps
         """Whether sequences stay for reuse once their request has finished."""

@@ -6,7 +6,7 @@ import signal
 from llamakv.cli import streams
 from llamakv.cli.log import shown_warnings
 from llamakv.cli.usage import UsageError, run
-from llamakv.errors import LlamaKVError
+from llamakv.core.errors import LlamaKVError
 
 __all__ = ["main"]
 

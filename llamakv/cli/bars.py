@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from llamakv.cli import streams
-from llamakv.progress import Progress
-from llamakv.stats import Stats
+from llamakv.core.progress import Progress
+from llamakv.core.stats import Stats
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar

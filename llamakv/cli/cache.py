@@ -14,8 +14,8 @@ from pydantic import ByteSize
 from llamakv.cli import streams
 from llamakv.cli.log import show_log
 from llamakv.cli.usage import UsageError
-from llamakv.config import make_config
-from llamakv.errors import InvalidRequestError, StorageError
+from llamakv.core.config import make_config
+from llamakv.core.errors import InvalidRequestError, StorageError
 
 if TYPE_CHECKING:
     from llamakv.cache.tiers.disk import DiskStore

@@ -7,7 +7,7 @@ import sys
 import llamakv
 from llamakv.cli import stdin, streams
 from llamakv.cli.summary import turn_summary, why_cut_off
-from llamakv.errors import ContextOverflowError
+from llamakv.core.errors import ContextOverflowError
 
 _KEYS = "Ctrl-C stops a reply, /reset starts over, Ctrl-D or /exit leaves."
 

@@ -19,8 +19,8 @@ from llamakv.cli.log import show_log
 from llamakv.cli.serve import serve
 from llamakv.cli.summary import why_cut_off
 from llamakv.cli.usage import UsageError, make_app
-from llamakv.config import EngineConfig
-from llamakv.progress import LoadMonitor
+from llamakv.core.config import EngineConfig
+from llamakv.core.progress import LoadMonitor
 
 app = make_app("llamakv", "Run GGUF language models, and compute no token twice.")
 app.command(cache.app)

@@ -4,7 +4,7 @@ import codecs
 import re
 
 from llamakv.cli import streams
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 
 # UTF-32's little-endian mark starts with UTF-16's.
 _MARKS = (

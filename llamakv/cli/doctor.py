@@ -12,10 +12,10 @@ from llamakv.cli import streams
 from llamakv.cli.bars import progress_bars
 from llamakv.cli.flags import Verbose, make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
-from llamakv.config import EngineConfig
+from llamakv.core.config import EngineConfig
 
 if TYPE_CHECKING:
-    from llamakv.worker.loading import Loaded
+    from llamakv.worker.loading.load import Loaded
 
 Rows = Iterator[tuple[str, str]]
 _Model = Annotated[
@@ -117,7 +117,7 @@ def _model(engine: "llamakv.Engine") -> Rows:
 
 def _shifts(loaded: "Loaded", config: EngineConfig) -> bool:
     from llamakv.native import rope
-    from llamakv.native.side import Side
+    from llamakv.native.scratch import ScratchContexts
 
-    side = Side(loaded.model, config, loaded.context.sizes)
-    return loaded.context.can_save and rope.measure(side, loaded.limit) is not None
+    scratch = ScratchContexts(loaded.model, config, loaded.context.sizes)
+    return loaded.context.can_save and rope.measure(scratch, loaded.limit) is not None

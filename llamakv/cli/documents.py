@@ -7,7 +7,7 @@ from pathlib import Path
 from llamakv.cli import streams
 from llamakv.cli.decoding import decode
 from llamakv.cli.usage import UsageError
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 
 _MOST_BYTES = 64 << 20
 _SNIFF_BYTES = 8192

@@ -14,7 +14,7 @@ from llamakv.cli.bars import counting_bar
 from llamakv.cli.cache import default_folder
 from llamakv.cli.decoding import decode
 from llamakv.cli.usage import UsageError
-from llamakv.errors import OutputError
+from llamakv.core.errors import OutputError
 
 _MOST_BYTES = 1 << 30
 Prompt = str | list[Any]

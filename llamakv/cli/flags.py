@@ -15,9 +15,9 @@ from llamakv.cli.cache import default_folder
 from llamakv.cli.decoding import decode
 from llamakv.cli.request_help import REQUEST_HELP
 from llamakv.cli.usage import UsageError
-from llamakv.config import EngineConfig, make_config
-from llamakv.errors import InvalidRequestError
-from llamakv.options import RequestOptions, check_options
+from llamakv.core.config import EngineConfig, make_config
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import RequestOptions, check_options
 
 Command = TypeVar("Command", bound=Callable[..., int])
 Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]

@@ -12,10 +12,10 @@ from llamakv.cli.bars import progress_bars
 from llamakv.cli.flags import make_engine_config, with_option_flags
 from llamakv.cli.serve import SWITCH, ApiKeys, Repeated, listen, warn_if_open
 from llamakv.cli.usage import UsageError, make_app
-from llamakv.errors import InvalidRequestError, LlamaKVError
+from llamakv.core.errors import InvalidRequestError, LlamaKVError
+from llamakv.core.progress import LoadMonitor
 from llamakv.host import usable_cores
 from llamakv.models import resolve
-from llamakv.progress import LoadMonitor
 from llamakv.ray import application, cluster
 
 app = make_app("python -m llamakv.ray")

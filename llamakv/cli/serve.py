@@ -14,7 +14,7 @@ from llamakv.cli.bars import progress_bars
 from llamakv.cli.flags import make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
 from llamakv.cli.usage import UsageError
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 
 SWITCH = Parameter(negative=(), show_default=False)
 _REPEATED = Parameter(negative=(), json_list=False, metavar="TEXT")

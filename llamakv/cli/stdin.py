@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from llamakv.cli import streams
 from llamakv.cli.decoding import decode, wide_encoding
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 
 _SOURCE = "Standard input"
 # More than any context holds. Without a limit, an endless producer would fill the memory.

@@ -1,7 +1,7 @@
 """Say in a line how a reply went."""
 
-from llamakv.config import EngineConfig
-from llamakv.results import Result
+from llamakv.core.config import EngineConfig
+from llamakv.core.results import Result
 
 
 def turn_summary(result: Result) -> str:

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from llamakv.errors import LlamaKVError
+from llamakv.core.errors import LlamaKVError
 
 if TYPE_CHECKING:
     from cyclopts import App

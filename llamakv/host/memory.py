@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from pydantic import ByteSize, TypeAdapter
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
 from llamakv.host.cgroups import folders, read
 
 # For cgroup v2 and v1: the limit's file, and the statistic that cannot be evicted.

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
+from llamakv.core.shards import shard_names
 from llamakv.models.header import Header, read_header
-from llamakv.shards import shard_names
 
 _MAX_LAYERS = 512  # LLAMA_MAX_LAYERS
 _LOOKALIKES = {

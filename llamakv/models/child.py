@@ -20,8 +20,8 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from llamakv.errors import ModelError, Stage
-from llamakv.progress import LoadMonitor
+from llamakv.core.errors import ModelError, Stage
+from llamakv.core.progress import LoadMonitor
 
 _logger = logging.getLogger("llamakv.models")
 POLL_SECONDS = 0.05

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from llamakv.errors import ModelError
-from llamakv.shards import model_stem, shard_names
+from llamakv.core.errors import ModelError
+from llamakv.core.shards import model_stem, shard_names
 
 DEFAULT_QUANT = "Q4_K_M"
 _PROJECTOR_TAGS = ("F16", "Q8_0", "BF16", "F32")

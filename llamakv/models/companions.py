@@ -7,8 +7,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from llamakv.config import EngineConfig
-from llamakv.errors import ModelError
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import ModelError
 from llamakv.models.check import read_whole
 from llamakv.models.choice import choose_projector, is_quant
 from llamakv.models.sources import list_folder

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from pydantic import ByteSize
 
-from llamakv.config import EngineConfig
-from llamakv.errors import ModelError
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import ModelError
 from llamakv.models.shape import Shape
 from llamakv.native.context import Sizes
 from llamakv.native.devices import Gpu

@@ -10,11 +10,11 @@ import httpx2
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from llamakv.errors import ModelError, Stage
+from llamakv.core.errors import ModelError, Stage
+from llamakv.core.progress import LoadMonitor
 from llamakv.models import store
 from llamakv.models.names import HubName
 from llamakv.models.sources import list_folder
-from llamakv.progress import LoadMonitor
 
 _TIMEOUT_SECONDS = 10
 

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadMonitor
 from llamakv.models import store
 from llamakv.models.check import check_gguf
 from llamakv.models.child import run_in_child
 from llamakv.models.choice import choose_gguf
 from llamakv.models.names import FolderName, HubName, parse_name
 from llamakv.models.sources import default_quant, list_folder, source_files
-from llamakv.progress import LoadMonitor
 
 
 def resolve(

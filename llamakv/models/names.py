@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
 
 _REPOSITORY = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[^:@\s]+))?(?:@(?P<revision>[^:@\s]+))?", re.ASCII

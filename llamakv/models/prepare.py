@@ -10,14 +10,14 @@ import time
 import traceback
 from pathlib import Path
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadMonitor, Progress
 from llamakv.models.check import check_gguf
 from llamakv.models.choice import choose_gguf, choose_projector
 from llamakv.models.convert import Conversion, check_architecture
 from llamakv.models.hub import Repository
 from llamakv.models.names import HubName
 from llamakv.models.sources import description_files
-from llamakv.progress import LoadMonitor, Progress
 
 _CLEANUP_SECONDS = 5
 

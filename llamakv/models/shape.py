@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llamakv.core.shards import shard_paths
 from llamakv.models.header import read_header
 from llamakv.native.context import Sizes
 from llamakv.native.kernels.packing import is_packable
 from llamakv.native.sequences import ids_for
-from llamakv.shards import shard_paths
 
 _KV_BYTES = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")

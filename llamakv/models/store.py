@@ -9,7 +9,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from llamakv.errors import ModelError, Stage
+from llamakv.core.errors import ModelError, Stage
 from llamakv.models.names import HubName
 
 CONVERTER_VERSION = 1

@@ -13,8 +13,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from llamakv.config import EngineConfig
-from llamakv.errors import ModelError
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadMonitor
 from llamakv.host import usable_cores
 from llamakv.models import store
 from llamakv.models.check import read_whole
@@ -25,7 +26,6 @@ from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.library import bindings_version, build_folder
 from llamakv.native.media import Projector
 from llamakv.native.model import Model
-from llamakv.progress import LoadMonitor
 
 _logger = logging.getLogger("llamakv.models")
 

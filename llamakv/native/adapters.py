@@ -5,11 +5,11 @@ from ctypes import c_float, c_void_p, cast
 from pathlib import Path
 from typing import Any
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
 from llamakv.native.library import collect_errors, lib
 from llamakv.native.model import Model
 
-Blend = tuple[tuple[int, float], ...]
+AdapterSet = tuple[tuple[int, float], ...]
 """Adapters that apply together: the address of each, and its scale."""
 
 
@@ -24,9 +24,9 @@ def load_adapter(model: Model, path: Path) -> int:
     return cast(pointer, c_void_p).value or 0
 
 
-def apply_blend(context: Any, blend: Blend) -> None:
+def apply_adapters(context: Any, adapters: AdapterSet) -> None:
     """It holds for every sequence of the next steps."""
     kind = lib.llama_adapter_lora_p_ctypes
-    adapters = (kind * len(blend))(*(cast(address, kind) for address, _ in blend))
-    scales: Any = (c_float * len(blend))(*(scale for _, scale in blend))
-    lib.llama_set_adapters_lora(context, adapters, len(blend), scales)
+    pointers = (kind * len(adapters))(*(cast(address, kind) for address, _ in adapters))
+    scales: Any = (c_float * len(adapters))(*(scale for _, scale in adapters))
+    lib.llama_set_adapters_lora(context, pointers, len(adapters), scales)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from llamakv.native.adapters import Blend
+from llamakv.native.adapters import AdapterSet
 from llamakv.native.cells import Bytes, Floats, decode
-from llamakv.native.context import TokenRun
+from llamakv.native.context import TokenSlice
 from llamakv.native.library import ggml_function, lib
-from llamakv.native.side import Side
+from llamakv.native.scratch import ScratchContexts
 
 
 class _Tensor(ctypes.Structure):
@@ -33,7 +33,11 @@ _Tensor._fields_ = (
 
 
 def attention(
-    side: Side, states: Sequence[Bytes], start: int, tokens: list[int], blend: Blend = ()
+    scratch: ScratchContexts,
+    states: Sequence[Bytes],
+    start: int,
+    tokens: list[int],
+    adapters: AdapterSet = (),
 ) -> list[Floats]:
     """For each layer, the weights of `tokens`, which follow the `start` cells in `states`.
 
@@ -57,11 +61,11 @@ def attention(
     def install(params: Any) -> None:
         params.cb_eval = observe
 
-    with side.context(end, len(tokens), 1, observer=install) as context:
-        context.adapt(blend)
+    with scratch.context(end, len(tokens), 1, observer=install) as context:
+        context.adapt(adapters)
         for state in states:
             context.states.load(0, memoryview(state.data), 0, start)
-        context.decode([TokenRun(tokens, start)])
+        context.decode([TokenSlice(tokens, start)])
     if failures or not layers:
         raise ValueError(f"flash attention was not seen to run ({failures!r})")
     return layers

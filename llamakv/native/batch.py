@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from llamakv.native.library import lib
 
 
-class Run(Protocol):
+class Slice(Protocol):
     """Consecutive tokens of one sequence. The last `outputs` of them get logits."""
 
     @property
@@ -40,10 +40,10 @@ class Batch:
             logits=self._wants_logits,
         )
 
-    def fill(self, runs: Sequence[Run]) -> int:
+    def fill(self, slices: Sequence[Slice]) -> int:
         """Lay the runs out in order. Returns how many rows of logits they ask for."""
         at = outputs = 0
-        for run in runs:
+        for run in slices:
             tokens, count = run.tokens, len(run.tokens)
             end = at + count
             outputs += run.outputs

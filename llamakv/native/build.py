@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
 
 _logger = logging.getLogger("llamakv")
 

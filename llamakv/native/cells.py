@@ -19,7 +19,7 @@ from llamakv.native.library import ggml_address, ggml_function, lib
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
-Turn = Callable[[int, Floats, NDArray[np.int64]], None]
+Rotate = Callable[[int, Floats, NDArray[np.int64]], None]
 
 # Values and bytes in a block of each type.
 _BLOCKS = {lib.GGML_TYPE_F16: (1, 2), lib.GGML_TYPE_Q8_0: (32, 34), lib.GGML_TYPE_Q4_0: (32, 18)}
@@ -39,13 +39,13 @@ class CellRows:
     type: int
     data: Bytes
     hadamard: int
-    """The size of the Hadamard matrix by which llama.cpp turns rows that it quantizes, or 0."""
+    """The size of the Hadamard matrix by which llama.cpp rotates rows that it quantizes, or 0."""
 
     def floats(self, cells: slice = slice(None)) -> Floats:
-        return self._turned(decode(self.type, self.data[cells]))
+        return self._rotated(decode(self.type, self.data[cells]))
 
     def encode(self, floats: Floats) -> Bytes:
-        floats = np.ascontiguousarray(self._turned(floats))
+        floats = np.ascontiguousarray(self._rotated(floats))
         data = np.empty((len(floats), self.data.shape[1]), np.uint8)
         if self.type == lib.GGML_TYPE_F16:
             _converter("ggml_cpu_fp32_to_fp16")(floats.ctypes.data, data.ctypes.data, floats.size)
@@ -53,7 +53,7 @@ class CellRows:
             _quantize()(self.type, floats.ctypes.data, data.ctypes.data, 0, *floats.shape, None)
         return data
 
-    def _turned(self, floats: Floats) -> Floats:
+    def _rotated(self, floats: Floats) -> Floats:
         """The matrix is its own inverse."""
         if not (size := self.hadamard):
             return floats
@@ -104,7 +104,7 @@ def select(state: Bytes, kept: NDArray[np.bool_]) -> Bytes:
     return np.concatenate([np.frombuffer(part, np.uint8) for part in parts])
 
 
-def move(state: Bytes, places: NDArray[np.int64], turn: Turn) -> None:
+def move(state: Bytes, places: NDArray[np.int64], rotate: Rotate) -> None:
     """Put the cell of position n at `places[n]`, in a state that `select` has given."""
     layers = itertools.count()
     for section in parse(state):
@@ -113,7 +113,7 @@ def move(state: Bytes, places: NDArray[np.int64], turn: Turn) -> None:
         moved = slice(np.count_nonzero(distances == 0), None)  # Those that stay come first.
         for rows, layer in zip(section.keys, layers, strict=False):
             if len(keys := rows.floats(moved)):
-                turn(layer, keys, distances[moved])
+                rotate(layer, keys, distances[moved])
                 rows.data[moved] = rows.encode(keys)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from llamakv.config import ROPE_SCALINGS, EngineConfig
-from llamakv.errors import ModelError
-from llamakv.native.adapters import Blend, apply_blend
-from llamakv.native.batch import Batch, Run
+from llamakv.core.config import ROPE_SCALINGS, EngineConfig
+from llamakv.core.errors import ModelError
+from llamakv.native.adapters import AdapterSet, apply_adapters
+from llamakv.native.batch import Batch, Slice
 from llamakv.native.library import (
     bindings_version,
     collect_errors,
@@ -58,7 +58,7 @@ class Sizes:
 
 
 @dataclass(frozen=True, slots=True)
-class TokenRun:
+class TokenSlice:
     tokens: list[int]
     start: int = 0
     sequence_id: int = 0
@@ -77,7 +77,7 @@ class Context:
     ) -> None:
         """`observer` may set the parameters' graph callback, in place of the kernels."""
         self.sizes = sizes
-        self.blend: Blend = ()
+        self.adapters: AdapterSet = ()
         self.native_seconds = 0.0
         """How long the last `decode` spent inside llama.cpp."""
         self.on_gpu = model.n_gpu_layers > 0
@@ -125,27 +125,29 @@ class Context:
         """Touch the weights and buffers, and find out whether a tail can really be removed."""
         flag = self._flag
         expect_failure(lambda: bool(flag.value))
-        self.decode([TokenRun([0, 0])])
+        self.decode([TokenSlice([0, 0])])
         self.memory.try_rolling_back(0)
-        self.decode([TokenRun([0], start=self.memory.length(0))])
+        self.decode([TokenSlice([0], start=self.memory.length(0))])
         self.can_save = self.can_save or self.memory.can_roll_back
         if self.can_save:
             one, two = (len(self.states.save_cells(0, 0, end)) for end in (1, 2))
             self.cell_bytes = two - one
         self.memory.truncate(0, 0)
 
-    def decode(self, runs: Sequence[Run]) -> Logits | None:
+    def decode(self, slices: Sequence[Slice]) -> Logits | None:
         """Compute one step. Its rows of logits are valid until the next. None if interrupted."""
         if folds := self.memory.folds:
-            runs = [
-                TokenRun(r.tokens, folds.position(r.sequence_id, r.start), r.sequence_id, r.outputs)
+            slices = [
+                TokenSlice(
+                    r.tokens, folds.position(r.sequence_id, r.start), r.sequence_id, r.outputs
+                )
                 if r.sequence_id in folds
                 else r
-                for r in runs
+                for r in slices
             ]
-        return self._run(self._batch.struct, runs, self._batch.fill(runs))
+        return self._run(self._batch.struct, slices, self._batch.fill(slices))
 
-    def decode_media(self, run: Run, rows: MediaRows, start: int) -> Logits | None:
+    def decode_media(self, run: Slice, rows: MediaRows, start: int) -> Logits | None:
         """Like `decode`, for cells of the span that begins at `start`. It gives no logits."""
         if len(run.tokens) > self.sizes.n_batch:
             raise ValueError(f"A step holds at most {self.sizes.n_batch} cells.")
@@ -157,11 +159,11 @@ class Context:
         finally:
             lib.llama_set_causal_attn(self._pointer, True)
 
-    def adapt(self, blend: Blend) -> None:
-        apply_blend(self._pointer, blend)
-        self.blend = blend
+    def adapt(self, adapters: AdapterSet) -> None:
+        apply_adapters(self._pointer, adapters)
+        self.adapters = adapters
 
-    def _run(self, batch: Any, runs: Sequence[Run], outputs: int) -> Logits | None:
+    def _run(self, batch: Any, slices: Sequence[Slice], outputs: int) -> Logits | None:
         started = perf_counter()
         status = lib.llama_decode(self._pointer, batch)
         # A GPU is still at work when llama_decode returns, and asking for logits waits for it.
@@ -173,7 +175,7 @@ class Context:
             cause = _FAILURES.get(status, "the backend failed")
             raise RuntimeError(f"llama_decode returned {status}: {cause}")
         if self.memory.window:
-            for run in runs:
+            for run in slices:
                 self.memory.protect(run.sequence_id, run.start)
         if outputs and (address != self._logits_address or outputs > len(self._logits)):
             floats = (ctypes.c_float * (outputs * self._vocabulary_size)).from_address(address)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.config import EngineConfig
-from llamakv.native.batch import Run
-from llamakv.native.context import Context, TokenRun
+from llamakv.core.config import EngineConfig
+from llamakv.native.batch import Slice
+from llamakv.native.context import Context, TokenSlice
 from llamakv.native.library import lib
 from llamakv.native.model import Model
 
@@ -25,12 +25,12 @@ class EmbeddingContext(Context):
 
     def warm_up(self) -> None:
         self.memory.can_roll_back = False
-        self.hidden_states([TokenRun([0, 0], outputs=2)])
+        self.hidden_states([TokenSlice([0, 0], outputs=2)])
         self.clear()
 
-    def hidden_states(self, runs: Sequence[Run]) -> NDArray[np.float32]:
+    def hidden_states(self, slices: Sequence[Slice]) -> NDArray[np.float32]:
         """One row for each token. They are valid until the next call."""
-        count = self._batch.fill(runs)
+        count = self._batch.fill(slices)
         if status := lib.llama_decode(self._pointer, self._batch.struct):
             raise RuntimeError(f"llama_decode returned {status}")
         if not (address := cast(lib.llama_get_embeddings(self._pointer), c_void_p).value):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
 from llamakv.native.library import _log_callback, build_folder, collect_errors, lib
 from llamakv.native.model import Model
 from llamakv.native.rows import MediaRows

@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from llamakv.config import EngineConfig
-from llamakv.errors import ModelError
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadMonitor
+from llamakv.core.shards import shard_paths
 from llamakv.native.kernels import Kernels
 from llamakv.native.kernels.packing import tensors
 from llamakv.native.library import collect_errors, lib
 from llamakv.native.mapping import release_pages
 from llamakv.native.vocabulary import NativeVocabulary
-from llamakv.progress import LoadMonitor
-from llamakv.shards import shard_paths
 
 _LOAD_MODES = {
     (True, False): lib.LLAMA_LOAD_MODE_AUTO,
@@ -95,7 +95,7 @@ class Model:
         )
 
     def with_same_rope(self, cells: int, main: int) -> int:
-        """The cells that a second context needs, to turn keys as one of `main` cells does."""
+        """The cells that a second context needs, to rotate keys as one of `main` cells does."""
         return max(cells, self.n_ctx_original + 1) if self.uses_long_rope(main) else cells
 
     def release_file_pages(self) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import os
 from pathlib import Path
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
 from llamakv.native.library import collect_errors, lib
 
 

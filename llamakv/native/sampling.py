@@ -13,8 +13,8 @@ from ctypes import c_char, c_double, c_int32, c_void_p
 import numpy as np
 from numpy.typing import NDArray
 
+from llamakv.core.options import Settings
 from llamakv.native.kernels import binding
-from llamakv.options import Settings
 
 Logits = NDArray[np.float32]
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from ctypes import c_bool, c_char_p, c_int32, c_void_p
 from typing import Any
 
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.vocabulary import SpecialToken
 from llamakv.native.library import lib, quick
-from llamakv.vocabulary import SpecialToken
 
 _attributes = quick("llama_vocab_get_attr", c_int32, c_void_p, c_int32)
 _ends_generation = quick("llama_vocab_is_eog", c_bool, c_void_p, c_int32)
@@ -33,7 +33,7 @@ _LAST_WORD_END = re.compile(rf"(?s:.*)[^\W\d_](?=[ {_PUNCTUATION}\u3001\u3002\uf
 
 
 class NativeVocabulary:
-    """Implements `llamakv.vocabulary.Vocabulary`. Valid until its model is freed."""
+    """Implements `llamakv.core.vocabulary.Vocabulary`. Valid until its model is freed."""
 
     def __init__(self, pointer: Any) -> None:
         self._pointer = pointer

@@ -6,12 +6,12 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from llamakv.core.reply_format import ReplyFormat, fill
+from llamakv.core.results import ToolCall
+from llamakv.core.tools import Tool
 from llamakv.output.cursor import Cursor, Reading
 from llamakv.output.delimiters import Delimiters, Found
 from llamakv.output.values import read_bare, read_literal
-from llamakv.reply_format import ReplyFormat, fill
-from llamakv.results import ToolCall
-from llamakv.tools import Tool
 
 
 def new_call_id() -> str:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from llamakv.errors import InvalidRequestError
-from llamakv.options import CONSTRAINTS, Settings
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import CONSTRAINTS, Settings
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.schema import MOST_CHARACTERS
+from llamakv.core.threads import spawn
+from llamakv.core.vocabulary import Vocabulary
 from llamakv.output.grammar import answer_grammar, call_grammar
-from llamakv.reply_format import ReplyFormat
-from llamakv.schema import MOST_CHARACTERS
-from llamakv.threads import spawn
-from llamakv.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

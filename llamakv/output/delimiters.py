@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from llamakv.reply_format import SLOT, TAG, units
-from llamakv.tools import NAME
+from llamakv.core.reply_format import SLOT, TAG, units
+from llamakv.core.tools import NAME
 
 _GAP = r"\s{0,16}+"
 _SLOTS = {

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from llamakv.options import Settings
+from llamakv.core.options import Settings
+from llamakv.core.reply_format import SLOT, ReplyFormat, fill
+from llamakv.core.schema import alternatives, check_pattern, modernized, rewritten
+from llamakv.core.tools import Tool
 from llamakv.output.values import types_of
-from llamakv.reply_format import SLOT, ReplyFormat, fill
-from llamakv.schema import alternatives, check_pattern, modernized, rewritten
-from llamakv.tools import Tool
 
 _SLOTS = {
     "id": "/[A-Za-z0-9]{9}/",

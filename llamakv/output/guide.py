@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 from llamakv.output.compiler import Grammars
 from llamakv.output.stream import ReplyStream
 
@@ -68,7 +68,7 @@ class Guide:
             self._check(matcher)
             if self._stream.section != "start":
                 return True
-        kind, text = self._stream.turn(token) or ("", "")
+        kind, text = self._stream.would_begin(token) or ("", "")
         if kind == "reasoning":
             if self._closed and matcher is None:
                 return False

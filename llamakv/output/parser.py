@@ -4,16 +4,16 @@ import functools
 from collections.abc import Sequence
 from typing import Literal
 
+from llamakv.core.reply_format import TAG, ReplyFormat, fill, units
+from llamakv.core.results import ToolCall
+from llamakv.core.tools import Tool
 from llamakv.output.calls import CallReader
 from llamakv.output.cursor import Cursor, Reading
 from llamakv.output.delimiters import Delimiters, Found
-from llamakv.reply_format import TAG, ReplyFormat, fill, units
-from llamakv.results import ToolCall
-from llamakv.tools import Tool
 
 Section = Literal["start", "reasoning", "text", "call"]
 """At the `start`, a reply may still become any of the others."""
-Part = tuple[Literal["reasoning", "text"], str] | ToolCall
+Fragment = tuple[Literal["reasoning", "text"], str] | ToolCall
 
 
 class _Watch:
@@ -71,19 +71,19 @@ class Parser:
         self.section = section
         self._watch = _watch(form, tuple(tool.name for tool in tools), stray)
         self._verbatim, self._cursor = verbatim, Cursor()
-        self._parts: list[Part] = []
+        self._parts: list[Fragment] = []
         self._has_text = False
         self._calls = CallReader(form, tools, self._cursor, self._parts.append)
         self._reading = self._read()
 
-    def push(self, text: str) -> list[Part]:
+    def push(self, text: str) -> list[Fragment]:
         self._cursor.add(text)
         next(self._reading, None)
         parts = self._parts[:]
         self._parts.clear()
         return parts
 
-    def finish(self, *, cut: bool) -> list[Part]:
+    def finish(self, *, cut: bool) -> list[Fragment]:
         """A call that was `cut` off is left out. One that is merely malformed becomes text."""
         cursor = self._cursor
         if cut and self.section != "call" and len(cursor.text) - cursor.at > 2:
@@ -91,7 +91,7 @@ class Parser:
         cursor.ended, self._calls.cut = True, cut
         return self.push("")
 
-    def turn(self, text: str) -> tuple[str, str] | None:
+    def would_begin(self, text: str) -> tuple[str, str] | None:
         """What this text would begin: `reasoning`, a `call` or the `answer`, and with what text."""
         whole, found = self._cursor.text[self._cursor.at :] + text, None
         if self.section == "start":

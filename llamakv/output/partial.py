@@ -4,7 +4,7 @@ import contextlib
 
 from pydantic_core import from_json
 
-from llamakv.events import Partial
+from llamakv.core.events import Partial
 
 
 class Partials:

@@ -2,7 +2,7 @@
 
 import re
 
-from llamakv.events import Sentence
+from llamakv.core.events import Sentence
 
 LONGEST = 400
 _SHORTEST_CLAUSE = 12

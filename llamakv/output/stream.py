@@ -3,9 +3,9 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from llamakv.output.parser import Parser, Part, Section
+from llamakv.core.vocabulary import Vocabulary
+from llamakv.output.parser import Fragment, Parser, Section
 from llamakv.output.text import OuterWhitespace, StopStrings
-from llamakv.vocabulary import Vocabulary
 
 
 class ReplyStream:
@@ -37,31 +37,31 @@ class ReplyStream:
     def between_characters(self) -> bool:
         return not self._decoder.getstate()[0]
 
-    def turn(self, token: int) -> tuple[str, str] | None:
-        """See `Parser.turn`."""
+    def would_begin(self, token: int) -> tuple[str, str] | None:
+        """See `Parser.would_begin`."""
         if self._parser is None or token in self._hidden:
             return None
         data = self._decoder.getstate()[0] + self._piece(token)
-        return self._parser.turn(data.decode(errors="replace"))
+        return self._parser.would_begin(data.decode(errors="replace"))
 
-    def push(self, token: int) -> list[Part]:
+    def push(self, token: int) -> list[Fragment]:
         text = "" if token in self._hidden else self._decoder.decode(self._piece(token))
         if self._parser is None:
             return [("text", text)] if (text := self._shown(text)) else []
         self.reasoning_tokens += self._parser.section == "reasoning"
         return self._filter(self._parser.push(text))
 
-    def finish(self, *, cut: bool) -> list[Part]:
+    def finish(self, *, cut: bool) -> list[Fragment]:
         """What was held back. `cut` says that the model had not ended the reply."""
         text = self._decoder.decode(b"", True)
-        parts: list[Part] = [("text", text)]
+        parts: list[Fragment] = [("text", text)]
         if self._parser is not None:
             parts = self._parser.push(text) + self._parser.finish(cut=cut)
         parts = self._filter(parts)
         return [*parts, ("text", text)] if (text := self._shown("", last=True)) else parts
 
-    def _filter(self, parts: list[Part]) -> list[Part]:
-        kept: list[Part] = []
+    def _filter(self, parts: list[Fragment]) -> list[Fragment]:
+        kept: list[Fragment] = []
         for part in parts if self.stop_string is None else ():
             if not isinstance(part, tuple):
                 kept += [("text", held)] if (held := self._shown("", last=True)) else []

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from llamakv.schema import alternatives
+from llamakv.core.schema import alternatives
 
 # One that is never closed matches too, or each quote in it would start another search.
 _STRINGS = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""

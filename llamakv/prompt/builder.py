@@ -7,21 +7,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from llamakv.cache.spans import whole
-from llamakv.errors import ContextOverflowError, InvalidRequestError
-from llamakv.options import Settings
+from llamakv.cache.token_map import TokenMap
+from llamakv.core.errors import ContextOverflowError, InvalidRequestError
+from llamakv.core.options import Settings
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.vocabulary import Vocabulary
 from llamakv.output.parser import Section
 from llamakv.prompt.chat import ChatEncoder, Ending, Mark, Memo
-from llamakv.prompt.dialect import ToolSupport
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.media.items import Item, MediaSpan, Reader, place
 from llamakv.prompt.media.parts import PARTS
 from llamakv.prompt.messages import Message, normalize
 from llamakv.prompt.replies import RecentReplies, Remember
-from llamakv.prompt.template import ChatTemplate
+from llamakv.prompt.template.capabilities import ToolSupport
+from llamakv.prompt.template.render import ChatTemplate
 from llamakv.prompt.tokenizer import Tokenizer
-from llamakv.prompt.window import Window
-from llamakv.reply_format import ReplyFormat
-from llamakv.vocabulary import Vocabulary
 
 _logger = logging.getLogger("llamakv")
 
@@ -34,11 +34,11 @@ _MOST_BEFORE_DROPPING = 1 << 20
 class Prompt:
     tokens: list[int]
     remember: Remember | None = None
-    stops: tuple[int, ...] | None = None
+    checkpoints: tuple[int, ...] | None = None
     """Where later prompts are likely to part from it. None if the model needs no checkpoints."""
     marks: list[Mark] = field(default_factory=list)
     """Each message's role and logical position, where those are needed."""
-    window: Window | None = None
+    token_map: TokenMap | None = None
     """Set if `tokens` are what is left after drops."""
     continued: list[int] = field(default_factory=list)
     """Its last tokens, if they are the start of the reply."""
@@ -50,22 +50,24 @@ class Prompt:
 
     @property
     def private(self) -> bytes:
-        return b"" if self.window is None else self.window.private
+        return b"" if self.token_map is None else self.token_map.private
 
     def cut(self, count: int) -> Self:
         """Without its last tokens."""
-        if (window := self.window) is None:
+        if (token_map := self.token_map) is None:
             return replace(self, tokens=self.tokens[: len(self.tokens) - count])
-        window = window.follow(window.logical[: len(window.logical) - count])
-        return replace(self, tokens=list(window.tokens), window=window)
+        token_map = token_map.follow(token_map.logical[: len(token_map.logical) - count])
+        return replace(self, tokens=list(token_map.tokens), token_map=token_map)
 
-    def through(self, window: Window) -> Self:
+    def through(self, token_map: TokenMap) -> Self:
         if self.spans:
             raise InvalidRequestError(
                 f"{NO_DROPS}, and this conversation has lost some. Send media in a new one."
             )
-        stops = self.stops and tuple(map(window.resident, self.stops))
-        return replace(self, tokens=list(window.tokens), stops=stops, window=window)
+        checkpoints = self.checkpoints and tuple(map(token_map.resident, self.checkpoints))
+        return replace(
+            self, tokens=list(token_map.tokens), checkpoints=checkpoints, token_map=token_map
+        )
 
 
 def ending_of(messages: Sequence[Message], settings: Settings) -> Ending:
@@ -97,7 +99,7 @@ class PromptBuilder:
         self._media = media
         self.tokenizer = Tokenizer(vocabulary)
         self.replies = RecentReplies()
-        self.limit, self.checkpoints, self._advice = limit, checkpoints, advice
+        self.limit, self.needs_checkpoints, self._advice = limit, checkpoints, advice
         self._chat: ChatEncoder | None = None
         self._no_chat = (
             "This model has no chat template. Pass one as Jinja source with "
@@ -111,9 +113,11 @@ class PromptBuilder:
             except InvalidRequestError as error:  # The model is still good for complete().
                 self._no_chat = str(error)
                 _logger.warning("%s", error)
-        dialect = self._chat and self._chat.dialect
-        self.reply_format = dialect.format if dialect else ReplyFormat()
-        self.tool_support: ToolSupport = dialect.tool_support if dialect else "unsupported"
+        capabilities = self._chat and self._chat.capabilities
+        self.reply_format = capabilities.format if capabilities else ReplyFormat()
+        self.tool_support: ToolSupport = (
+            capabilities.tool_support if capabilities else "unsupported"
+        )
 
     def chat(self, prompt: str | Sequence[Message], settings: Settings) -> Prompt:
         messages = normalize(prompt, settings.system)
@@ -149,16 +153,16 @@ class PromptBuilder:
         media = {name: item.layout.tokens for name, item in items.items()}
         tokens, marks = self._chat.encode(rendered, memo, media)
         spans, ends = place(tokens, items.values()) if items else ([], [])
-        stops: tuple[int, ...] | None = None
-        if self.checkpoints:
+        checkpoints: tuple[int, ...] | None = None
+        if self.needs_checkpoints:
             partings = self._chat.partings(messages, settings, ending, known, tokens, memo, media)
-            stops = (*partings, *ends)
+            checkpoints = (*partings, *ends)
         first = next((start for role, start in marks if role == "user"), -1)
         head = hashlib.sha256(repr(tokens[:first]).encode()).hexdigest() if first >= 0 else ""
         return Prompt(
             tokens,
             rendered.remember,
-            stops,
+            checkpoints,
             marks,
             None,
             rendered.continued,
@@ -176,8 +180,10 @@ class PromptBuilder:
             self._check_characters(len(prompt), settings)
             tokens = self.tokenizer.encode(prompt, parse_special=parse_special, add_bos=add_bos)
         # Text that is continued may end in another token, and a repeat needs the last one's logits.
-        stops = (len(tokens) - 1,) if settings.max_tokens != 0 else ()
-        built = Prompt(tokens if prompt else [], stops=stops if self.checkpoints else None)
+        checkpoints = (len(tokens) - 1,) if settings.max_tokens != 0 else ()
+        built = Prompt(
+            tokens if prompt else [], checkpoints=checkpoints if self.needs_checkpoints else None
+        )
         return self.checked(built, settings)
 
     def context(self, settings: Settings) -> int:

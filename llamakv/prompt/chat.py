@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from llamakv.cache.tree import common_length
-from llamakv.errors import InvalidRequestError
-from llamakv.options import Settings
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import Settings
+from llamakv.core.reply_format import ReplyFormat
 from llamakv.output.parser import Section
-from llamakv.prompt.dialect import Dialect
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.media.parts import PLACEHOLDER
 from llamakv.prompt.replies import RecentReplies, Remember, chain
 from llamakv.prompt.sampled import Sampled, align, respell
-from llamakv.prompt.template import ChatTemplate
+from llamakv.prompt.template.capabilities import Capabilities
+from llamakv.prompt.template.render import ChatTemplate
 from llamakv.prompt.tokenizer import Tokenizer
-from llamakv.reply_format import ReplyFormat
 
 Ending = Literal["reply", "closed", "unfinished"]
 """Whether a prompt opens a reply, ends after its last message, or ends inside it."""
@@ -62,7 +62,7 @@ class ChatEncoder:
             for name, token in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
         }
         ends = [vocabulary.piece(t).decode(errors="replace") for t in vocabulary.end_of_generation]
-        self.dialect = Dialect(
+        self.capabilities = Capabilities(
             template, constants, vocabulary.specials, [*filter(None, ends)], form
         )
 
@@ -78,13 +78,13 @@ class ChatEncoder:
             *messages, begun = messages
             ending = "reply"
         if settings.tools:
-            self.dialect.check_tools()
+            self.capabilities.check_tools()
         tools = self._tokenizer.markers.escape([tool.description for tool in settings.tools])
         escaped = [self._escape(message) for message in messages]
         if ending == "unfinished":
             escaped[-1]["content"] = escaped[-1]["content"].rstrip() + _END
         variables = {"add_generation_prompt": ending == "reply", **self._variables(settings)}
-        text = self.dialect.render(escaped, tools, variables)
+        text = self.capabilities.render(escaped, tools, variables)
         sampled, rewritten, remember = self._recall(messages, settings, known)
         roles = [message["role"] for message in messages]
         around = {m for n in rewritten for m in (n - 1, n + 1)}
@@ -97,13 +97,13 @@ class ChatEncoder:
                 _mark(message, n) if n in marked else message for n, message in enumerate(escaped)
             ]
             with contextlib.suppress(InvalidRequestError):
-                attempt = self.dialect.render(shown, tools, variables)
+                attempt = self.capabilities.render(shown, tools, variables)
                 if _STARTS.sub("", attempt) == text:  # The marks must not sway the template.
                     text = attempt
                     break
         if ending == "unfinished":
             text = text.partition(_END)[0].rstrip(" ")
-        pair = self.dialect.format.reasoning
+        pair = self.capabilities.format.reasoning
         section: Section = (
             "reasoning" if pair and text.rstrip().endswith(pair[0].strip()) else "start"
         )
@@ -202,7 +202,7 @@ class ChatEncoder:
             ids = (known or {}).get(n) or (settings.cache and self._replies.recall(salt, history))
             if not ids or message["role"] != "assistant":
                 continue
-            if self.dialect.format.text_openers or message.keys() & {
+            if self.capabilities.format.text_openers or message.keys() & {
                 "tool_calls",
                 "reasoning_content",
             }:
@@ -227,7 +227,7 @@ class ChatEncoder:
         """An unfinished reply's tokens, and the section that they end in."""
         if message.get("tool_calls"):
             raise InvalidRequestError("A reply with tool calls is over. Send the calls' results.")
-        form, escape = self.dialect.format, self._tokenizer.markers.escape
+        form, escape = self.capabilities.format, self._tokenizer.markers.escape
         content, thought, lead = message["content"], message.get("reasoning_content", ""), ""
         if form.reasoning and (thought or (content and section == "reasoning")):
             lead = form.reasoning[0] * (section != "reasoning") + escape(thought)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llamakv.cache.tree import common_length
-from llamakv.errors import ContextOverflowError, InvalidRequestError
-from llamakv.options import Settings
+from llamakv.core.errors import ContextOverflowError, InvalidRequestError
+from llamakv.core.options import Settings
 from llamakv.prompt.builder import Prompt, PromptBuilder
 from llamakv.prompt.media.parts import PARTS
 from llamakv.prompt.messages import Message, normalize
@@ -23,7 +23,7 @@ _ROOM_TO_ANSWER = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class DocumentLayout:
     """The documents come first and the instruction after them, so either can change alone."""
 
     body: str = ""
@@ -47,14 +47,14 @@ class Layout:
 
 def lay_out(
     builder: PromptBuilder, texts: Mapping[str, str], settings: Settings
-) -> tuple[Layout, Prompt | None]:
+) -> tuple[DocumentLayout, Prompt | None]:
     """The layout, and the tokens that every question will start with."""
     instruction = settings.system or ""
     most = room_for_documents(builder, settings) if settings.overflow is None else sys.maxsize
     option = "n_ctx" if settings.max_context is None else "max_context"
     settings = replace(settings, system=None, cache=False, max_tokens=0, max_context=None)
     blocks = [_block(name, text) for name, text in texts.items()]
-    layout = Layout("".join(blocks), _takes_system(builder, settings))
+    layout = DocumentLayout("".join(blocks), _takes_system(builder, settings))
     if not texts:
         return layout, None
 
@@ -71,8 +71,10 @@ def lay_out(
     if whole is None or len(whole) > most:
         raise _too_much(builder, texts, len(whole or ()), min(most, builder.limit), option)
     # The last document is the likeliest to change, as a changed one moves there.
-    stops = (start("".join(blocks[:-1]), whole),) if builder.checkpoints else None
-    return layout, Prompt(whole[: start(layout.body, whole)], stops=stops, marks=[("system", 0)])
+    checkpoints = (start("".join(blocks[:-1]), whole),) if builder.needs_checkpoints else None
+    return layout, Prompt(
+        whole[: start(layout.body, whole)], checkpoints=checkpoints, marks=[("system", 0)]
+    )
 
 
 def room_for_documents(builder: PromptBuilder, settings: Settings) -> int:

@@ -1,17 +1,17 @@
 """A conversation's next prompt, with its earlier drops kept.
 
-After a drop only the last turns are rendered, and the rest comes from the window. So a turn costs
-the same however long the conversation has become.
+After a drop only the last turns are rendered, and the rest comes from the token map. So a turn
+costs the same however long the conversation has become.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from llamakv.options import Settings
+from llamakv.cache.token_map import TokenMap
+from llamakv.core.options import Settings
 from llamakv.prompt.builder import Prompt, PromptBuilder
 from llamakv.prompt.chat import Ending, Mark, Memo
 from llamakv.prompt.messages import Message, has_system, normalize
-from llamakv.prompt.window import Window
 
 # Templates rewrite the last turn once another follows, and some of them its opening too.
 _RENDERED_TURNS = 3
@@ -23,7 +23,7 @@ class Drops:
 
     messages: Sequence[Message]
     marks: list[Mark]
-    window: Window
+    token_map: TokenMap
     head: str = ""
 
     def before(self, n: int) -> "Drops | None":
@@ -31,11 +31,11 @@ class Drops:
         starts = [start for _, start in self.marks[n:] if start >= 0]
         if not starts:
             return self
-        if (kept := starts[0] - self.window.base) < 0:
+        if (kept := starts[0] - self.token_map.base) < 0:
             return None
-        window = self.window.follow(self.window.logical[:kept])
+        token_map = self.token_map.follow(self.token_map.logical[:kept])
         return replace(
-            self, messages=self.messages[: n + 1], marks=self.marks[: n + 1], window=window
+            self, messages=self.messages[: n + 1], marks=self.marks[: n + 1], token_map=token_map
         )
 
 
@@ -56,16 +56,18 @@ def next_prompt(
         short = builder.unchecked(recent, settings, ending, ids, memo)
         if (head := short.marks[lead][1]) >= 0 and short.head == drops.head:
             base = drops.marks[first][1]
-            window = drops.window.rebased(base).follow(short.tokens[head:])
+            token_map = drops.token_map.rebased(base).follow(short.tokens[head:])
             marks = [(role, at - head + base if at >= 0 else at) for role, at in short.marks[lead:]]
-            stops = short.stops and tuple(stop - head + base for stop in short.stops if stop > head)
-            prompt = replace(short, marks=drops.marks[:first] + marks, stops=stops)
-            return prompt.through(window)
+            checkpoints = short.checkpoints and tuple(
+                stop - head + base for stop in short.checkpoints if stop > head
+            )
+            prompt = replace(short, marks=drops.marks[:first] + marks, checkpoints=checkpoints)
+            return prompt.through(token_map)
     # After a change further back the drops are forgotten, and the policy chooses anew.
     prompt = builder.unchecked(normalize(list(messages), None), settings, ending, known, memo)
-    if drops is None or drops.window.base:
+    if drops is None or drops.token_map.base:
         return prompt
-    return prompt.through(drops.window.follow(prompt.tokens))
+    return prompt.through(drops.token_map.follow(prompt.tokens))
 
 
 def _anchor(drops: Drops, messages: Sequence[Message]) -> int:
@@ -75,9 +77,9 @@ def _anchor(drops: Drops, messages: Sequence[Message]) -> int:
         role, start = drops.marks[n]
         turns += role == "user"
         if (
-            (turns >= _RENDERED_TURNS or start == drops.window.base)
+            (turns >= _RENDERED_TURNS or start == drops.token_map.base)
             and role == "user"
-            and start >= drops.window.base
+            and start >= drops.token_map.base
             and n < len(messages)
             and messages[n]["role"] == "user"
             and messages[:n] == drops.messages[:n]

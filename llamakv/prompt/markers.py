@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from llamakv.vocabulary import Vocabulary
+from llamakv.core.vocabulary import Vocabulary
 
 # A rare but printable character, so that `tojson`, `repr` and `trim` leave it alone.
 ESCAPE = "\u2e3b"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llamakv.errors import DEEPEST, InvalidRequestError, too_deep
+from llamakv.core.errors import DEEPEST, InvalidRequestError, too_deep
 from llamakv.prompt.media.parts import PARTS, Part, join, rejoin
 
 Message = Mapping[str, Any]

@@ -9,8 +9,8 @@ from array import array
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from llamakv.options import Scope
-from llamakv.recent import Recent
+from llamakv.core.options import Scope
+from llamakv.core.recent import Recent
 
 Remember = Callable[[Mapping[str, Any], list[int], Callable[[], bool]], None]
 """Takes a reply, its ids, and the `wanted` of `Recent.keep`."""

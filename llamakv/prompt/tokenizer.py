@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Iterable
 
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.vocabulary import Vocabulary
 from llamakv.prompt.markers import Markers, unescape
-from llamakv.vocabulary import Vocabulary
 
 _WHITESPACE = " \t\n\v\f\r"
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from llamakv.events import Done, Event, Reasoning, Text, ToolCall
+from llamakv.core.events import Done, Event, Reasoning, Text, ToolCall
+from llamakv.core.results import Logprob, Result
 from llamakv.protocol.choices import ChoiceWriter, Extras, finish_reason, read_extras, read_n
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import (
@@ -22,7 +23,6 @@ from llamakv.protocol.sampling import (
     read_options,
     read_tool,
 )
-from llamakv.results import Logprob, Result
 
 
 def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:

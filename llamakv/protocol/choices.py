@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass
 
+from llamakv.core.results import Result
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import Job, Json, Writer, data, dumps, new_id
-from llamakv.results import Result
 
 MAX_CHOICES = 128
 

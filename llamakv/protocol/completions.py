@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
-from llamakv.events import Done, Event, Text
+from llamakv.core.events import Done, Event, Text
+from llamakv.core.results import Logprob, Result
 from llamakv.protocol.choices import ChoiceWriter, Extras, finish_reason, read_extras, read_n
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import Job, Json, Writer, dumps, finite, token_name
 from llamakv.protocol.sampling import ignore_openai_bookkeeping, put, read_format, read_options
-from llamakv.results import Logprob, Result
 
 
 def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
-from llamakv.errors import (
+from llamakv.core.errors import (
     BusyError,
     ContextOverflowError,
     EngineClosedError,

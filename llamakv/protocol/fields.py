@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from llamakv.errors import DEEPEST, too_deep
+from llamakv.core.errors import DEEPEST, too_deep
 from llamakv.protocol.failures import WireError
 
 MAX_BYTES = 32 << 20

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llamakv.events import Event, ToolCall
+from llamakv.core.events import Event, ToolCall
+from llamakv.core.results import Logprob, Result
 from llamakv.protocol.failures import WireError
-from llamakv.results import Logprob, Result
 
 Json = dict[str, Any]
 

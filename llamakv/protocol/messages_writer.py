@@ -1,9 +1,9 @@
 """Anthropic's messages: write the answer as content blocks."""
 
-from llamakv.events import Event, Reasoning, Text, ToolCall
+from llamakv.core.events import Event, Reasoning, Text, ToolCall
+from llamakv.core.results import Result, Usage
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.job import Json, Writer, arguments_of, dumps, named, new_id
-from llamakv.results import Result, Usage
 
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
 

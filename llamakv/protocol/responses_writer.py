@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from llamakv.events import Event, Reasoning, Text, ToolCall
+from llamakv.core.events import Event, Reasoning, Text, ToolCall
+from llamakv.core.results import Logprob, Result, Usage
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.job import Json, Writer, arguments_of, dumps, logprob_shapes, named, new_id
 from llamakv.protocol.stored import StoredResponses
-from llamakv.results import Logprob, Result, Usage
 
 
 class ResponseWriter(Writer):

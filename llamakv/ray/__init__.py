@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Unpack
 
-from llamakv.config import EngineConfig, EngineOptions, make_config
-from llamakv.errors import InvalidRequestError, LlamaKVError
+from llamakv.core.config import EngineConfig, EngineOptions, make_config
+from llamakv.core.errors import InvalidRequestError, LlamaKVError
 
 if TYPE_CHECKING:
     from ray.serve import Application

@@ -10,12 +10,12 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Message
 
 from llamakv.protocol.failures import WireError
-from llamakv.ray.call import REPLICA_HEADER, Call
+from llamakv.ray.call import REPLICA_HEADER, Forwarded
 
 BROADCAST = ("/reset", "/metrics")
 
 
-async def ask_all(replicas: DeploymentHandle[Any], call: Call, route: str) -> list[Message]:
+async def ask_all(replicas: DeploymentHandle[Any], call: Forwarded, route: str) -> list[Message]:
     """The worst of the answers, or all replicas' metrics together."""
     try:
         results = await replicas.broadcast("answer", call).results_async(return_exceptions=True)

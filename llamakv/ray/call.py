@@ -7,7 +7,7 @@ REPLICA_HEADER = b"x-llamakv-replica"
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
-class Call:
+class Forwarded:
     scope: dict[str, Any]
     body: bytes
     keys: list[bytes]

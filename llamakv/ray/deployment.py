@@ -7,7 +7,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from llamakv.cache.tiers.secret import default_secret
-from llamakv.config import EngineConfig
+from llamakv.core.config import EngineConfig
 from llamakv.models.store import home
 from llamakv.ray.cluster import stay_on_loopback
 from llamakv.ray.gateway import Gateway

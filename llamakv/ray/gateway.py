@@ -14,7 +14,7 @@ from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import MAX_BYTES
 from llamakv.ray.answer import Answer
 from llamakv.ray.broadcast import BROADCAST, ask_all
-from llamakv.ray.call import REPLICA_HEADER, Call
+from llamakv.ray.call import REPLICA_HEADER, Forwarded
 from llamakv.ray.prefixes import prefix_keys
 from llamakv.server.access import Access
 
@@ -54,7 +54,7 @@ class Gateway:
         except ClientDisconnect:
             return
 
-    def _call(self, scope: Scope, route: str, caller: bytes, body: bytes) -> Call:
+    def _call(self, scope: Scope, route: str, caller: bytes, body: bytes) -> Forwarded:
         keys: list[bytes] = []
         home: str | bytes = route.removeprefix("/v1/responses/").partition("/")[0]
         if route == "/cache":
@@ -67,9 +67,9 @@ class Gateway:
             except (ValueError, AttributeError, RecursionError):
                 pass  # Any replica can say what is wrong with it.
         plain = {name: scope[name] for name in _SCOPE if name in scope}
-        return Call(plain, body, keys, self._homes.get(home))
+        return Forwarded(plain, body, keys, self._homes.get(home))
 
-    async def _relay(self, call: Call, caller: bytes, answer: Answer) -> None:
+    async def _relay(self, call: Forwarded, caller: bytes, answer: Answer) -> None:
         """Ray's proxy cancels this when the client leaves."""
         # Only once more, in case it is this request that kills replicas.
         for _ in range(2):

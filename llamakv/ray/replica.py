@@ -8,8 +8,8 @@ from ray import serve
 from starlette.types import Message
 
 from llamakv.api.engine import Engine
-from llamakv.config import EngineConfig
-from llamakv.ray.call import REPLICA_HEADER, Call
+from llamakv.core.config import EngineConfig
+from llamakv.ray.call import REPLICA_HEADER, Forwarded
 from llamakv.ray.cluster import stay_on_loopback
 from llamakv.server import create_app
 
@@ -23,7 +23,7 @@ class Replica:
         self._engine = await Engine.open(model, config=config)
         self._app = create_app(self._engine, **server)
 
-    async def stream(self, call: Call) -> AsyncIterator[list[Message]]:
+    async def stream(self, call: Forwarded) -> AsyncIterator[list[Message]]:
         """The app's ASGI messages. Those that are ready go together, since each trip costs."""
         incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
         incoming.put_nowait({"type": "http.request", "body": call.body})
@@ -44,7 +44,7 @@ class Replica:
         finally:
             task.cancel()
 
-    async def answer(self, call: Call) -> list[Message]:
+    async def answer(self, call: Forwarded) -> list[Message]:
         return [message async for messages in self.stream(call) for message in messages]
 
     async def record_routing_stats(self) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from llamakv.ray.call import Call
+from llamakv.ray.call import Forwarded
 from llamakv.ray.placement import Placement
 
 
@@ -29,7 +29,7 @@ class PrefixRouter(RequestRouter):
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
-        call: Call = pending_request.args[0]
+        call: Forwarded = pending_request.args[0]
         request = pending_request.metadata.internal_request_id
         self._unfinished.pop(request, None)
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ray import serve
 
-from llamakv.errors import LlamaKVError
+from llamakv.core.errors import LlamaKVError
 
 
 def serve_until_stopped(

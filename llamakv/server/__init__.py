@@ -1,6 +1,6 @@
 """The HTTP server: OpenAI's and Anthropic's protocols over engines, as an ASGI app."""
 
-from llamakv.errors import LlamaKVError
+from llamakv.core.errors import LlamaKVError
 
 
 class MissingExtraError(LlamaKVError, ImportError):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
-from llamakv.errors import InvalidRequestError
-from llamakv.options import check_options
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import check_options
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.stored import StoredResponses
 

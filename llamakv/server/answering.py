@@ -7,10 +7,10 @@ from typing import Any
 
 from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
-from llamakv.errors import OutputError
-from llamakv.events import Done, Event
+from llamakv.core.errors import OutputError
+from llamakv.core.events import Done, Event
+from llamakv.core.results import Result
 from llamakv.protocol.job import Job, Writer
-from llamakv.results import Result
 from llamakv.server.exchange import Exchange
 
 # Proxies and clients give up on a silent stream, and a long prompt is silent for minutes.

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from llamakv.api.engine import Engine
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import MAX_BYTES
 from llamakv.server.access import Access

@@ -14,7 +14,7 @@ from importlib.resources import files
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.datastructures import QueryParams
 
-from llamakv.progress import Progress
+from llamakv.core.progress import Progress
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.job import Json, data
 from llamakv.server.exchange import Exchange

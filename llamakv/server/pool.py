@@ -13,14 +13,14 @@ from typing import Self
 from llamakv.api.engine import Engine
 from llamakv.api.inspection import loaded_by, source_of
 from llamakv.api.waiting import in_thread
-from llamakv.config import EngineConfig
-from llamakv.errors import BusyError, EngineClosedError, InvalidRequestError, ModelError
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import BusyError, EngineClosedError, InvalidRequestError, ModelError
+from llamakv.core.progress import LoadMonitor, Progress
+from llamakv.core.shards import model_stem, shard_paths
 from llamakv.host import free_memory
 from llamakv.models import resolve
 from llamakv.models.names import FolderName, HubName, parse_name
-from llamakv.progress import LoadMonitor, Progress
 from llamakv.protocol.failures import WireError
-from llamakv.shards import model_stem, shard_paths
 
 Source = str | os.PathLike[str]
 

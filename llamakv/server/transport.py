@@ -32,7 +32,7 @@ def blocking_client(engine: Engine) -> httpx2.Client:
     return httpx2.Client(transport=_Transport(engine), **_CLIENT)
 
 
-class _Call:
+class _AppCall:
     """One request to the app, on one asyncio loop."""
 
     def __init__(self, app: ASGIApp, request: httpx2.Request) -> None:
@@ -120,7 +120,7 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         self, request: httpx2.Request, loop: asyncio.AbstractEventLoop | None
     ) -> httpx2.Response:
         async def begin() -> httpx2.Response:
-            call = _Call(self._app, request)
+            call = _AppCall(self._app, request)
             start = await call.next()
             body = _Body(call, loop, self)
             return httpx2.Response(start["status"], headers=start["headers"], stream=body)
@@ -140,7 +140,7 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """Closing it, or dropping it, cancels the request. It keeps its transport's loop alive."""
 
     def __init__(
-        self, call: _Call, loop: asyncio.AbstractEventLoop | None, transport: _Transport
+        self, call: _AppCall, loop: asyncio.AbstractEventLoop | None, transport: _Transport
     ) -> None:
         self._call, self._loop, self._transport = call, loop, transport
         self._more = True

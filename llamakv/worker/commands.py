@@ -4,8 +4,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from llamakv.options import Scope
-from llamakv.threads import Task
+from llamakv.core.options import Scope
+from llamakv.core.threads import Task
 from llamakv.worker.request import Request
 
 THREAD_NAME = "llamakv-worker"

@@ -9,16 +9,16 @@ from time import perf_counter as _clock
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.config import EngineConfig
-from llamakv.errors import BusyError, LlamaKVError, ModelError, WorkerError
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import BusyError, LlamaKVError, ModelError, WorkerError
+from llamakv.core.threads import fail
 from llamakv.host import free_memory
 from llamakv.models.fit import size_text
 from llamakv.native import devices
-from llamakv.native.context import Sizes, TokenRun
+from llamakv.native.context import Sizes, TokenSlice
 from llamakv.native.embedding import EmbeddingContext
-from llamakv.threads import fail
-from llamakv.worker.loading import Loaded
-from llamakv.worker.step import PromptBudget
+from llamakv.worker.loading.load import Loaded
+from llamakv.worker.scheduling.step import PromptBudget
 
 Vectors = NDArray[np.float32]
 
@@ -30,7 +30,7 @@ _FEWEST_CELLS = 512
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Job:
+class EmbeddingRequest:
     """Cancelling `done` stops it after the slice that is running."""
 
     texts: list[list[int]]
@@ -44,7 +44,7 @@ class Embedder:
         self.budget = PromptBudget()
         self.budget.seed(loaded.pace)
         self._loaded, self._config = loaded, config
-        self._jobs: deque[tuple[Job, Generator[bool, None, Vectors]]] = deque()
+        self._jobs: deque[tuple[EmbeddingRequest, Generator[bool, None, Vectors]]] = deque()
         self._context = loaded.context if isinstance(loaded.context, EmbeddingContext) else None
         self._tokens = 0
 
@@ -52,7 +52,7 @@ class Embedder:
     def has_jobs(self) -> bool:
         return bool(self._jobs)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: EmbeddingRequest) -> None:
         if sum(not other.done.done() for other, _ in self._jobs) > self._config.max_queue:
             raise BusyError(
                 f"The queue of embed() calls is full, with max_queue={self._config.max_queue}. "
@@ -101,17 +101,17 @@ class Embedder:
                 while part := texts[at][start : start + self._room(context)]:
                     if start:
                         yield False
-                    rows = self._compute(context, [TokenRun(part, start, 0, len(part))])
+                    rows = self._compute(context, [TokenSlice(part, start, 0, len(part))])
                     self._pool(vectors[at], rows, start, len(texts[at]))
                     start += len(part)
                 at += 1
                 continue
-            runs: list[TokenRun] = []
+            runs: list[TokenSlice] = []
             room = self._room(context)
             for tokens in texts[at : at + context.sizes.n_seq_max]:
                 if runs and len(tokens) > room:
                     break
-                runs.append(TokenRun(tokens, 0, len(runs), len(tokens)))
+                runs.append(TokenSlice(tokens, 0, len(runs), len(tokens)))
                 room -= len(tokens)
             rows = self._compute(context, runs)
             for run in runs:
@@ -122,7 +122,7 @@ class Embedder:
     def _room(self, context: EmbeddingContext) -> int:
         return min(self._tokens, context.sizes.n_batch, _ENCODER_SLICE)
 
-    def _compute(self, context: EmbeddingContext, runs: list[TokenRun]) -> Vectors:
+    def _compute(self, context: EmbeddingContext, runs: list[TokenSlice]) -> Vectors:
         started = _clock()
         rows = context.hidden_states(runs)
         self.budget.learn(len(rows), _clock() - started)

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from llamakv.errors import BusyError, InvalidRequestError, LlamaKVError
+from llamakv.core.errors import BusyError, InvalidRequestError, LlamaKVError
+from llamakv.core.stats import RequestStats
+from llamakv.core.threads import Executor, fail
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.media.items import checking
-from llamakv.stats import RequestStats
-from llamakv.threads import Lane, fail
 from llamakv.worker import report
 from llamakv.worker.commands import Call, Chat, Command, Reset
 from llamakv.worker.preparation import compiles, prepare
@@ -27,10 +27,10 @@ _MEDIA_THREADS = 4
 
 
 class _Move(Exception):
-    """Unwinds a request that must be prepared on another lane."""
+    """Unwinds a request that must be prepared on another executor."""
 
-    def __init__(self, lane: Lane) -> None:
-        self.lane = lane
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
 
 
 class Intake:
@@ -41,11 +41,11 @@ class Intake:
         self._lock = threading.RLock()
         self._requests: dict[Request, None] = {}
         self._control: set[Future[Any]] = set()
-        self._in_order = Lane("llamakv-prompts")
-        self._compiling = Lane("llamakv-grammars")
-        self._aside = Lane("llamakv-tokenizer")
-        self._blocking = Lane("llamakv-counter")
-        self._media = Lane("llamakv-media", _MEDIA_THREADS)
+        self._in_order = Executor("llamakv-prompts")
+        self._compiling = Executor("llamakv-grammars")
+        self._aside = Executor("llamakv-tokenizer")
+        self._blocking = Executor("llamakv-counter")
+        self._media = Executor("llamakv-media", _MEDIA_THREADS)
         self._salts: WeakKeyDictionary[Lineage, str | None] = WeakKeyDictionary()
         """Of the calls that are ahead of the next reset."""
         self._refusal: Callable[[], LlamaKVError] | None = None
@@ -133,12 +133,12 @@ class Intake:
         alike = (request for request in list(self._requests) if request.background == background)
         return sum(not (r.unwanted or r.feed.outcome.done()) for r in alike)
 
-    def _prepare(self, request: Request, build: Callable[[], Prompt], lane: Lane) -> None:
+    def _prepare(self, request: Request, build: Callable[[], Prompt], executor: Executor) -> None:
         """Compiling and reading media can take seconds, so such a request starts over elsewhere."""
 
         def before_media() -> None:
             self._check_open()
-            if request.unwanted or lane is not self._media:
+            if request.unwanted or executor is not self._media:
                 raise _Move(self._media)
 
         with self._lock:
@@ -148,13 +148,13 @@ class Intake:
             if request.unwanted:
                 report.finish(request, "cancelled")
                 return
-            if lane is self._in_order and compiles(request):
+            if executor is self._in_order and compiles(request):
                 raise _Move(self._compiling)
             with checking(before_media):
                 prepare(self._session, request, build)
         except _Move as move:
             with self._lock:
-                move.lane.put(functools.partial(self._prepare, request, build, move.lane))
+                move.executor.put(functools.partial(self._prepare, request, build, move.executor))
             return
         except Exception as error:
             request.feed.fail(error)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 from llamakv.output.compiler import PLAIN
+from llamakv.output.processor import OutputProcessor
 from llamakv.prompt.builder import Prompt
-from llamakv.worker.generation import Generation
 from llamakv.worker.request import Request
 from llamakv.worker.session import Session
 
@@ -16,7 +16,7 @@ def compiles(request: Request) -> bool:
 
 def prepare(session: Session, request: Request, build: Callable[[], Prompt]) -> None:
     settings, loaded = request.settings, session.loaded
-    request.batch_key, request.adapter = session.adapters.choose(settings.adapter)
+    request.adapters, request.adapter_digest = session.adapters.choose(settings.adapter)
     form = session.prompts.reply_format if request.chat else PLAIN
     limited = form.reasoning and (
         settings.thinking is False or settings.thinking_budget is not None
@@ -32,7 +32,7 @@ def prepare(session: Session, request: Request, build: Callable[[], Prompt]) -> 
         room = settings.max_tokens or loaded.limit
     if prompt.section == "text" and settings.constrained and request.samples:
         raise InvalidRequestError("A constraint cannot begin in mid-reply. Ask anew.")
-    generation = Generation(
+    output = OutputProcessor(
         settings,
         loaded.model.vocabulary,
         request.feed,
@@ -44,4 +44,4 @@ def prepare(session: Session, request: Request, build: Callable[[], Prompt]) -> 
         section=prompt.section,
         grammars=grammars,
     )
-    request.prepare(prompt, generation, context)
+    request.prepare(prompt, output, context)

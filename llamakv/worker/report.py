@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import groupby
 
 from llamakv.cache.spans import FIRST_CELL
-from llamakv.events import Reasoning
-from llamakv.results import CacheReport, FinishReason, Result, Timings, Usage
-from llamakv.stats import RequestState, RequestStats
+from llamakv.core.events import Reasoning
+from llamakv.core.results import CacheReport, FinishReason, Result, Timings, Usage
+from llamakv.core.stats import RequestState, RequestStats
 from llamakv.worker.request import EXCERPT, Request
 
 
 def progress(request: Request) -> RequestStats:
-    sampled = 0 if request.prompt is None else len(request.generation.token_ids)
+    sampled = 0 if request.prompt is None else len(request.output.token_ids)
     state: RequestState = "generating" if sampled else "prefilling"
     if request.sequence is None:
         state = "queued" if request.tree is None else "parked"
@@ -32,7 +32,7 @@ def usage(request: Request) -> Usage:
         cached_tokens=request.account.cached,
         dropped_tokens=request.account.dropped,
         completion_tokens=len(request.sampled),
-        reasoning_tokens=0 if prompt is None else request.generation.stream.reasoning_tokens,
+        reasoning_tokens=0 if prompt is None else request.output.stream.reasoning_tokens,
     )
 
 
@@ -40,7 +40,7 @@ def finish(request: Request, reason: FinishReason) -> None:
     """End the request's feed with its result."""
     prompt = request.prompt
     if prompt is not None:
-        request.generation.flush(reason)
+        request.output.flush(reason)
     feed, ids, message = request.feed, request.sampled, request.feed.message()
     request.cancel_requested |= reason == "cancelled"  # A cancel_event may be cleared again.
     if ids and prompt is not None and prompt.remember is not None:
@@ -49,11 +49,11 @@ def finish(request: Request, reason: FinishReason) -> None:
         text=feed.text(),
         reasoning=feed.text(Reasoning),
         tool_calls=feed.calls(),
-        stop_string=None if prompt is None else request.generation.stream.stop_string,
+        stop_string=None if prompt is None else request.output.stream.stop_string,
         finish_reason="tool_calls" if reason == "stop" and "tool_calls" in message else reason,
         token_ids=ids,
         messages=[message] if request.chat and ids else [],
-        logprobs=None if prompt is None else request.generation.logprobs,
+        logprobs=None if prompt is None else request.output.logprobs,
         usage=usage(request),
         timings=_timings(request, len(ids)),
         cache=_cache(request),
@@ -63,7 +63,7 @@ def finish(request: Request, reason: FinishReason) -> None:
 
 def _timings(request: Request, sampled: int) -> Timings:
     now, called = time.perf_counter(), request.called_at
-    first = request.generation.first_token_at if sampled else None
+    first = request.output.first_token_at if sampled else None
     return Timings(
         queued=(request.started_at or now) - called,
         first_token=None if first is None else first - called,
@@ -83,6 +83,6 @@ def _cache(request: Request) -> CacheReport:
 
 
 def _spell(request: Request, tokens: list[int]) -> str:
-    piece, runs = request.generation.vocabulary.piece, groupby(tokens, FIRST_CELL.__le__)
+    piece, runs = request.output.vocabulary.piece, groupby(tokens, FIRST_CELL.__le__)
     pieces = (b"[media]" if media else b"".join(map(piece, run)) for media, run in runs)
     return b"".join(pieces).decode(errors="replace")

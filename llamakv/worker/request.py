@@ -7,24 +7,22 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from llamakv.cache.spans import whole
+from llamakv.cache.token_map import TokenMap
 from llamakv.cache.tree import PrefixTree, Sequence
-from llamakv.options import Settings
+from llamakv.core.feed import Feed
+from llamakv.core.options import MOST_FORCED, Settings
 from llamakv.prompt.builder import Prompt
 from llamakv.prompt.chat import Mark
 from llamakv.prompt.media.items import MediaSpan
-from llamakv.prompt.window import Window
-from llamakv.worker.accounts import Account
 from llamakv.worker.dropping.state import DropState
-from llamakv.worker.feed import Feed
-from llamakv.worker.media.spans import Spans
+from llamakv.worker.media.spans import MediaSpans
+from llamakv.worker.scheduling.accounts import Account
 
 if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
-    from llamakv.native.adapters import Blend
-    from llamakv.worker.generation import Generation
+    from llamakv.native.adapters import AdapterSet
+    from llamakv.output.processor import OutputProcessor
     from llamakv.worker.tiering.link import Link
 
-MOST_FORCED = 64
-"""The most tokens that one step adds to a request. Only a grammar makes it more than one."""
 EXCERPT = 24
 """How many tokens `explain_cache` shows."""
 # A checkpoint costs a step and a copy of the state, so it must save more tokens than this.
@@ -42,7 +40,7 @@ class Lineage:
 class Request:
     """Made by the caller, given its prompt by the intake, and from then on the worker's."""
 
-    generation: "Generation"
+    output: "OutputProcessor"
 
     def __init__(
         self,
@@ -62,11 +60,11 @@ class Request:
         """It runs only while no other request can."""
         self.superseded = False
         """Ends it like a cancel, but lets a step that is under way finish."""
-        self.batch_key: Blend = ()
+        self.adapters: AdapterSet = ()
         """Its adapters. They hold for a whole step, so only requests with the same share one."""
-        self.adapter = b""
+        self.adapter_digest = b""
         """A digest of their content and scales."""
-        self.media = Spans()
+        self.media = MediaSpans()
         self.tokens: list[int] = []
         """The prompt, then everything sampled, less what has been dropped."""
         self.prompt_length = 0
@@ -75,13 +73,13 @@ class Request:
         self.drops = DropState()
         self.tree: PrefixTree | None = None
         self.sequence: Sequence | None = None
-        self.stops: set[int] = set()
+        self.checkpoints: set[int] = set()
         """Positions at which a step must end, for a checkpoint."""
         self.source: Link | None = None
         """A saved file to restore from, ahead of the tiers."""
         self.last_step = 0
         """When it was last in a step, or began to run."""
-        self.last_turn = 0
+        self.last_eligible_step = 0
         """When a step was last open to it."""
         self.chat = chat
         self.prompt: Prompt | None = None
@@ -95,13 +93,17 @@ class Request:
         request.background = request.drops.handed_on = True
         return request
 
-    def prepare(self, prompt: Prompt, generation: "Generation", context: int = sys.maxsize) -> None:
-        self.generation, self.context, self.drops.window = generation, context, prompt.window
+    def prepare(
+        self, prompt: Prompt, output: "OutputProcessor", context: int = sys.maxsize
+    ) -> None:
+        self.output, self.context, self.drops.token_map = output, context, prompt.token_map
         self.tokens, self.prompt_length = list(prompt.tokens), len(prompt.tokens)
         self.prompt = prompt
-        self.media = Spans([span for span in prompt.spans if span.end <= len(prompt.tokens)])
-        if prompt.stops is not None and self.settings.cache:
-            self.stops = {stop for stop in prompt.stops if 0 < stop < len(prompt.tokens)}
+        self.media = MediaSpans([span for span in prompt.spans if span.end <= len(prompt.tokens)])
+        if prompt.checkpoints is not None and self.settings.cache:
+            self.checkpoints = {
+                stop for stop in prompt.checkpoints if 0 < stop < len(prompt.tokens)
+            }
 
     @property
     def cancelled(self) -> bool:
@@ -113,7 +115,7 @@ class Request:
 
     @property
     def sampled(self) -> list[int]:
-        return [] if self.prompt is None else self.generation.token_ids[:]
+        return [] if self.prompt is None else self.output.token_ids[:]
 
     @property
     def computed(self) -> int:
@@ -143,7 +145,7 @@ class Request:
     def marks(self) -> list[Mark]:
         """The prompt's messages, and the reply so far."""
         assert self.prompt is not None
-        prompt, before = self.prompt, self.prompt.window
+        prompt, before = self.prompt, self.prompt.token_map
         end = len(prompt.tokens) if before is None else before.base + len(before.logical)
         replying = prompt.marks and (self.sampled or prompt.continued)
         return (
@@ -152,30 +154,33 @@ class Request:
             else prompt.marks
         )
 
-    def keep(self, window: Window, indices: list[int]) -> None:
+    def keep(self, token_map: TokenMap, indices: list[int]) -> None:
         """Go on with only these of the tokens."""
         self.account.keep(indices, len(self.tokens))
         self.prompt_length = bisect_left(indices, self.prompt_length)
-        self.stops = {bisect_left(indices, stop) for stop in self.stops}
-        self.tokens = list(window.tokens)
-        self.drops.window, self.drops.sampled_in_window = window, len(self.sampled)
+        self.checkpoints = {bisect_left(indices, stop) for stop in self.checkpoints}
+        self.tokens = list(token_map.tokens)
+        self.drops.token_map, self.drops.sampled_in_map = token_map, len(self.sampled)
 
     @property
-    def until_stop(self) -> int:
+    def until_boundary(self) -> int:
         """How many tokens the next step may take."""
         computed = self.computed
-        stops = [*self.stops, *self.media.edges()]
-        return min(len(self.tokens), self.context, *(s for s in stops if s > computed)) - computed
+        checkpoints = [*self.checkpoints, *self.media.edges()]
+        return (
+            min(len(self.tokens), self.context, *(s for s in checkpoints if s > computed))
+            - computed
+        )
 
-    def stop_near(self, position: int) -> int | None:
+    def checkpoint_near(self, position: int) -> int | None:
         """Have a checkpoint taken at `position`, or just before, because prompts part there."""
-        if self.prompt is None or self.prompt.stops is None:
+        if self.prompt is None or self.prompt.checkpoints is None:
             return None
         position = whole(self.tokens, min(position, self.prompt_length - 1))
-        planned = max((s for s in self.stops if self.computed < s <= position), default=None)
+        planned = max((s for s in self.checkpoints if self.computed < s <= position), default=None)
         if position - (planned or self.computed) < _CHECKPOINT_GAP:
             return planned
-        self.stops.add(position)
+        self.checkpoints.add(position)
         return position
 
     def note_lookup(self) -> None:
@@ -193,7 +198,7 @@ class Request:
         untouched = len(self.tokens) == self.prompt_length and not account.dropped
         if untouched and length > account.nearest[0]:
             account.nearest = (length, going_on)
-            self.stop_near(length)
+            self.checkpoint_near(length)
 
     def note_restored(self, tier: str) -> None:
         self.account.restore(tier, min(self.computed, self.prompt_length))

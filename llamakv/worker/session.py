@@ -8,27 +8,27 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from llamakv.cache.pool import Pool
-from llamakv.config import EngineConfig
+from llamakv.core.config import EngineConfig
+from llamakv.core.options import Scope
+from llamakv.core.progress import LoadMonitor
+from llamakv.core.stats import RequestStats, Stats, TierStats
 from llamakv.models.companions import check_companions, companion_bytes, find_projector
-from llamakv.native.side import Side
-from llamakv.options import Scope
+from llamakv.native.scratch import ScratchContexts
 from llamakv.output.compiler import Compiler
-from llamakv.progress import LoadMonitor
 from llamakv.prompt.builder import PromptBuilder
-from llamakv.prompt.template import ChatTemplate
-from llamakv.stats import RequestStats, Stats, TierStats
-from llamakv.worker.adapters import Adapters
-from llamakv.worker.draft_model import DraftModel
+from llamakv.prompt.template.render import ChatTemplate
+from llamakv.worker.drafting.draft_model import DraftModel
+from llamakv.worker.drafting.speculation import Speculation
 from llamakv.worker.dropping.dropper import Dropper
 from llamakv.worker.embedder import Embedder
-from llamakv.worker.errands import Errands
-from llamakv.worker.loading import Loaded, load
+from llamakv.worker.loading.adapters import Adapters
+from llamakv.worker.loading.load import Loaded, load
 from llamakv.worker.media.encoder import Encoder
+from llamakv.worker.media.projector import LoadedProjector, load_projector
 from llamakv.worker.media.reader import MediaReader
-from llamakv.worker.media.senses import Senses, load_senses
-from llamakv.worker.scheduler import Scheduler
-from llamakv.worker.speculation import Speculation
-from llamakv.worker.stepper import Stepper
+from llamakv.worker.scheduling.jobs import Jobs
+from llamakv.worker.scheduling.scheduler import Scheduler
+from llamakv.worker.scheduling.stepper import Stepper
 from llamakv.worker.tiering.stores import Stores
 from llamakv.worker.tiering.tiers import Tiers
 
@@ -62,12 +62,12 @@ class Session:
         model, context, sizes = loaded.model, loaded.context, loaded.context.sizes
         self.adapters = Adapters(model, config.adapters, monitor)
         self.adapters.choose(config.defaults.get("adapter"))
-        projector = find_projector(model.files[0], config)
-        senses = load_senses(projector, loaded, config, monitor, cleanup)
-        self.media = MediaReader(senses, config, sizes.n_batch)
+        projector_path = find_projector(model.files[0], config)
+        projector = load_projector(projector_path, loaded, config, monitor, cleanup)
+        self.media = MediaReader(projector, config, sizes.n_batch)
         self.encoder = None
-        if isinstance(senses, Senses):
-            self.encoder = cleanup.enter_context(contextlib.closing(Encoder(senses, wake)))
+        if isinstance(projector, LoadedProjector):
+            self.encoder = cleanup.enter_context(contextlib.closing(Encoder(projector, wake)))
         self.defaults = {**loaded.sampling_defaults(), **config.defaults}
         template = config.chat_template or model.metadata("tokenizer.chat_template")
         self.prompts = PromptBuilder(
@@ -85,12 +85,12 @@ class Session:
         ram, lasting = self.stores.tiers(loaded, monitor.check)
         self.tiers = Tiers(pool, context.states, ram, lasting, wake, self.stores.unused(loaded))
         cleanup.callback(self.tiers.close)
-        states, errands = context.states if context.can_save else None, Errands(wake)
-        side = cleanup.enter_context(contextlib.closing(Side(model, config, sizes)))
-        dropper = Dropper(pool, states, side, loaded.limit, wake)
-        cleanup.callback(errands.end_all)
-        needs = [dropper.errand_for, *([self.encoder.errand_for] if self.encoder else [])]
-        self.scheduler = Scheduler(pool, self.tiers, errands, loaded.parallel, sizes.n_batch, needs)
+        states, jobs = context.states if context.can_save else None, Jobs(wake)
+        scratch = cleanup.enter_context(contextlib.closing(ScratchContexts(model, config, sizes)))
+        dropper = Dropper(pool, states, scratch, loaded.limit, wake)
+        cleanup.callback(jobs.end_all)
+        needs = [dropper.job_for, *([self.encoder.job_for] if self.encoder else [])]
+        self.scheduler = Scheduler(pool, self.tiers, jobs, loaded.parallel, sizes.n_batch, needs)
         self.scheduler.budget.seed(loaded.pace)
         self.draft_model = self.speculation = None
         self._tidy_at = _TIDY_EVERY_TOKENS

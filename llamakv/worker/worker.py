@@ -11,10 +11,10 @@ import time
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from llamakv.config import EngineConfig
-from llamakv.errors import EngineClosedError, LlamaKVError, ModelError, WorkerError
-from llamakv.progress import LoadCancelled, LoadMonitor
-from llamakv.stats import Health
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import EngineClosedError, LlamaKVError, ModelError, WorkerError
+from llamakv.core.progress import LoadCancelled, LoadMonitor
+from llamakv.core.stats import Health
 from llamakv.worker.commands import THREAD_NAME, Call, Chat, ChatStream, Command, Reset
 from llamakv.worker.request import Request
 

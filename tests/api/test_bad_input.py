@@ -14,7 +14,7 @@ from llamakv import (
     ModelError,
     RequestOptions,
 )
-from llamakv.options import Settings
+from llamakv.core.options import Settings
 from tests.engines import ENDLESS, held, random_tokens
 from tests.tiny_models import KINDS, TOKENS, write_tiny
 

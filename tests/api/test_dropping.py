@@ -18,7 +18,7 @@ from llamakv import (
     SnapKV,
 )
 from llamakv.native import rope
-from llamakv.prompt.template import ChatTemplate
+from llamakv.prompt.template.render import ChatTemplate
 from tests.api.test_conversation import assistant, idle, saying
 from tests.api.test_documents import SCORED, assert_same, seen
 from tests.engines import ENDLESS, assert_like_cold, check_cache, held, random_tokens, until
@@ -305,7 +305,7 @@ def test_compacting_harms_neither_a_fork_nor_the_exact_cache(engine):
         assert result.usage.cached_tokens >= before - len(header)
         assert_same(result, expected)
         expected = chat.fork().send("?", **SCORED).result()
-    resident = chat._inner._drops.window.tokens
+    resident = chat._inner._drops.token_map.tokens
     assert engine.prefill(resident).result().usage.cached_tokens < 3
 
 

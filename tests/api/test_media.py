@@ -242,7 +242,7 @@ def test_a_failed_encoding_fails_its_request_alone(pair, open_engine, monkeypatc
     engine = open_engine(pair())
     with monkeypatch.context() as patch:
         patch.setattr(
-            worker_of(engine).session.encoder._senses.projector._api,
+            worker_of(engine).session.encoder._projector.native._api,
             "mtmd_encode_chunk",
             lambda *_: 1,
         )

@@ -25,7 +25,7 @@ def during_step(engine, monkeypatch, number, action):
     decode = session.loaded.context.decode
     monkeypatch.setattr(session.scheduler.budget, "seconds_per_token", 0.004)
     monkeypatch.setattr(session.scheduler.budget, "learn", lambda *_: None)
-    monkeypatch.setattr("llamakv.worker.stepper._clock", lambda: 0.0)
+    monkeypatch.setattr("llamakv.worker.scheduling.stepper._clock", lambda: 0.0)
 
     def hooked(runs):
         if len(completed) == number:

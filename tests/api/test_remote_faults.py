@@ -22,8 +22,8 @@ from llamakv import (
 from llamakv.api.remote.answer import Answer
 from llamakv.api.remote.chunks import EventSplitter
 from llamakv.api.waiting import block
-from llamakv.options import Settings
-from llamakv.worker.feed import Feed
+from llamakv.core.feed import Feed
+from llamakv.core.options import Settings
 from tests.engines import until
 
 HANG = object()

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from llamakv import ContextOverflowError, Engine, EngineClosedError
-from llamakv.worker.feed import MAX_LAG
+from llamakv.core.feed import MAX_LAG
 from tests.engines import ENDLESS, held, random_tokens, worker_of
 
 pytestmark = pytest.mark.anyio

@@ -19,7 +19,7 @@ from llamakv import (
     ToolCall,
     ToolResult,
 )
-from llamakv.tools import checked_tools
+from llamakv.core.tools import checked_tools
 from tests.engines import saying, until
 from tests.output.templates import FOLDER
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from llamakv import BlockingEngine, InvalidRequestError, ModelError, StorageError
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.container import Container
+from llamakv.core.store import Chunk
 from llamakv.models.check import check_gguf
 from llamakv.models.header import read_header
 from llamakv.models.shape import read_shape
-from llamakv.store import Chunk
 from tests.engines import check_cache
 from tests.fuzz.generated import damaged, examples
 from tests.test_formats import MODEL, V1

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamakv import InvalidRequestError
+from llamakv.core.schema import Schema
+from llamakv.core.tools import checked_tools
 from llamakv.output.values import read_bare
-from llamakv.prompt.generic import write_calls
-from llamakv.schema import Schema
-from llamakv.tools import checked_tools
+from llamakv.prompt.template.generic import write_calls
 from tests.fuzz.generated import SCALE, examples, mutated
 from tests.fuzz.hard_grammars import CASES, FORMATS, SCHEMAS, follow
 from tests.output.templates import model

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from llamakv import LlamaKVError, RemoteError
 from llamakv.api.remote.answer import Answer
 from llamakv.api.remote.chunks import EventSplitter
-from llamakv.options import Settings
+from llamakv.core.feed import Feed
+from llamakv.core.options import Settings
 from llamakv.output.partial import Partials
 from llamakv.output.sentences import Sentences
 from llamakv.output.values import read_literal
-from llamakv.prompt.generic import write_calls
-from llamakv.worker.feed import Feed
+from llamakv.prompt.template.generic import write_calls
 from tests.fuzz.generated import damaged, examples, mutated
 from tests.output.test_parser import FORMATS, read
 

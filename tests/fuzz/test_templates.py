@@ -4,7 +4,7 @@ import pytest
 
 from llamakv import InvalidRequestError
 from llamakv.prompt.markers import ESCAPE, Markers, unescape
-from llamakv.prompt.template import ChatTemplate
+from llamakv.prompt.template.render import ChatTemplate
 from tests.fuzz.generated import SCALE
 from tests.output.templates import NAMES, TagVocabulary, model
 

@@ -3,9 +3,9 @@
 import gguf
 import pytest
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
-from llamakv.progress import LoadMonitor
 
 
 def get(model, callback=None, **options):

@@ -1,6 +1,6 @@
 import pytest
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
 from llamakv.models.choice import choose_gguf
 
 SHARDS = ["Q4_K_M/m-Q4_K_M-00001-of-00002.gguf", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"]

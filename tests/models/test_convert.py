@@ -13,10 +13,10 @@ import gguf
 import numpy as np
 import pytest
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.models import store
 from llamakv.models.prepare import prepare_folder
-from llamakv.progress import LoadCancelled, LoadMonitor
 from tests.models.checkpoints import (
     PROMPT,
     TEXTS,

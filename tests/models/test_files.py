@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
 from tests.models.loaded import Loaded
 from tests.models.resolving import get, refused, split
 from tests.tiny_models import TOKENS, write_tiny

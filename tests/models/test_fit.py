@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from llamakv import EngineConfig, ModelError
+from llamakv.core.progress import LoadMonitor
 from llamakv.models.fit import Machine, choose_plan
 from llamakv.models.shape import Layer, Shape, read_shape
 from llamakv.native.devices import Gpu
-from llamakv.progress import LoadMonitor
-from llamakv.worker import loading, sizing
+from llamakv.worker.loading import load as loading
+from llamakv.worker.loading import sizing
 from tests.models.resolving import split
 from tests.tiny_models import KINDS
 

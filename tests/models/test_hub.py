@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from llamakv import EngineConfig
+from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.models import resolve
 from llamakv.models.companions import find_projector
-from llamakv.progress import LoadCancelled, LoadMonitor
 from tests.models.checkpoints import update_json, write_checkpoint
 from tests.models.resolving import assert_complete, get, refused, split
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from llamakv import ModelError
+from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.models import trial
 from llamakv.models.shape import read_shape
-from llamakv.progress import LoadCancelled, LoadMonitor
 from tests.tiny_models import write_tiny
 from tests.tiny_projectors import write_projector
 

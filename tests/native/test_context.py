@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from llamakv import EngineConfig
+from llamakv.core.progress import LoadMonitor
 from llamakv.native.library import _on_log
-from llamakv.progress import LoadMonitor
-from llamakv.worker import loading
+from llamakv.worker.loading import load as loading
 
 
 def run(tokens, sequence_id=0, start=0, outputs=1):

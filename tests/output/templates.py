@@ -7,14 +7,14 @@ import numpy as np
 
 from benchmarks.sdist import llama_cpp_source
 from llamakv.cache.tree import common_length
-from llamakv.options import check_options, combine
+from llamakv.core.feed import Feed
+from llamakv.core.options import check_options, combine
+from llamakv.core.reply_format import TAG
+from llamakv.core.vocabulary import SpecialToken
 from llamakv.output.compiler import Compiler
+from llamakv.output.processor import OutputProcessor
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.prompt.messages import normalize
-from llamakv.reply_format import TAG
-from llamakv.vocabulary import SpecialToken
-from llamakv.worker.feed import Feed
-from llamakv.worker.generation import Generation
 
 FOLDER = llama_cpp_source() / "models" / "templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
@@ -88,7 +88,7 @@ class Model:
         settings = combine({"temperature": 0}, check_options(options))
         prompt = self.builder.chat("Go.", settings)
         feed, tokens, outcome = Feed(), [], None
-        generation = Generation(
+        generation = OutputProcessor(
             settings,
             self.vocabulary,
             feed,

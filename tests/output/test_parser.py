@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamakv import ReplyFormat, ToolCall
+from llamakv.core.tools import checked_tools
 from llamakv.output.parser import Parser
-from llamakv.prompt.generic import write_calls
-from llamakv.tools import checked_tools
+from llamakv.prompt.template.generic import write_calls
 from tests.output.templates import model
 
 TOOLS = checked_tools(

@@ -4,11 +4,11 @@ import pytest
 
 from benchmarks.sdist import llama_cpp_source
 from llamakv import InvalidRequestError
-from llamakv.options import Settings
+from llamakv.core.options import Settings
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.replies import RecentReplies, chain
-from llamakv.prompt.template import ChatTemplate
+from llamakv.prompt.template.render import ChatTemplate
 from tests.tiny_models import CHATML
 
 QWEN3 = "Qwen-Qwen3-0.6B.jinja"

@@ -56,11 +56,11 @@ async def _check_prompt(scene, chat, reply, messages):
     """However a history came about, the model reads what a plain chat would give it."""
     prompt, engine = reply._run.steps[0].request.prompt, scene.engine
     if prompt is not None and chat._frame is None:
-        window, plain = prompt.window, await engine.tokenize(messages, cache_salt="nobody")
-        tokens = prompt.tokens if window is None else window.logical
+        token_map, plain = prompt.token_map, await engine.tokenize(messages, cache_salt="nobody")
+        tokens = prompt.tokens if token_map is None else token_map.logical
         # Sampled ids bring back the outer whitespace of replies.
         ours, whole = ["".join((await engine.detokenize(t)).split()) for t in (tokens, plain)]
-        right = whole.endswith(ours) if window and window.base else whole == ours
+        right = whole.endswith(ours) if token_map and token_map.base else whole == ours
         expect(right, "The prompt spells the history", ours, whole)
 
 

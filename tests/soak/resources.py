@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from llamakv.threads import Lane
+from llamakv.core.threads import Executor
 from tests.soak.scene import expect
 
 
@@ -27,7 +27,7 @@ class Held:
         memory = process.memory_info()
         resident = (memory.rss - getattr(memory, "shared", 0) - stored) >> 20
         # A lane starts its few threads as jobs come, which would look like growth.
-        lanes = (lane for lane in gc.get_objects() if type(lane) is Lane)
+        lanes = (lane for lane in gc.get_objects() if type(lane) is Executor)
         threads = process.num_threads() + sum(lane._most - len(lane._threads) for lane in lanes)
         return cls(resident, sys.getallocatedblocks(), threads, process.num_fds())
 

@@ -18,8 +18,8 @@ from benchmarks.valkey_server import Valkey
 from llamakv import BusyError, Engine
 from llamakv.cache.tiers import tier
 from llamakv.cache.tiers.ram import RamStore
+from llamakv.core import feed
 from llamakv.server import create_app
-from llamakv.worker import feed
 from tests.engines import worker_of
 from tests.server.serving import listening
 from tests.soak import calls, clients, histories, pictures, tiers

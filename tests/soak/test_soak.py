@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import pytest
 
-from llamakv.api.history import History
+from llamakv.api.chat.history import History
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers import keys
+from llamakv.core.feed import Feed
 from llamakv.native import sequences
-from llamakv.worker.feed import Feed
-from llamakv.worker.scheduler import Scheduler
+from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.worker import Worker
 from tests.soak import calls, histories
 from tests.soak.run import Plan, soak

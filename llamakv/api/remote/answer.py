@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from llamakv.api.remote.chunks import (
-    Call,
+    CallDelta,
     Choice,
     Chunk,
     Counts,
@@ -17,18 +17,26 @@ from llamakv.api.remote.chunks import (
     error_of,
     logprob_of,
 )
-from llamakv.errors import (
+from llamakv.core.errors import (
     InvalidRequestError,
     OutputError,
     RemoteError,
 )
-from llamakv.events import Reasoning, Text
-from llamakv.options import Settings
+from llamakv.core.events import Reasoning, Text
+from llamakv.core.feed import Feed
+from llamakv.core.options import Settings
+from llamakv.core.results import (
+    CacheReport,
+    FinishReason,
+    Logprob,
+    Result,
+    Timings,
+    ToolCall,
+    Usage,
+)
 from llamakv.output.calls import new_call_id
 from llamakv.output.text import OuterWhitespace
 from llamakv.output.values import read_literal
-from llamakv.results import CacheReport, FinishReason, Logprob, Result, Timings, ToolCall, Usage
-from llamakv.worker.feed import Feed
 
 MOST_REPLY_BYTES = 1 << 30
 _MOST_CALLS = 4096
@@ -51,7 +59,7 @@ class Answer:
             [] if settings.logprobs or settings.top_logprobs else None
         )
         self._emitted, self._received = (0, 0), 0
-        self._calls: list[tuple[Call, list[str]]] = []
+        self._calls: list[tuple[CallDelta, list[str]]] = []
 
     def read(self, event: bytes) -> None:
         self._received += len(event)
@@ -157,7 +165,7 @@ class Answer:
             own = None if self._logprobs is None else tuple(self._logprobs[logprobs:])
             self._feed.add(kind(text, tuple(self.token_ids[ids:]), own))
 
-    def _add_to_call(self, piece: Call) -> None:
+    def _add_to_call(self, piece: CallDelta) -> None:
         """Some servers give no index, or 0 to every call, so a new id also begins a call."""
         function = piece.function or Function()
         alike = (c for c in reversed(self._calls) if piece.index in (None, c[0].index))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from llamakv.errors import InvalidRequestError
-from llamakv.options import Settings
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import Settings
 
 _AS_THEY_ARE = [
     "max_tokens",

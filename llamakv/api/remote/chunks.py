@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from llamakv.errors import (
+from llamakv.core.errors import (
     BusyError,
     ContextOverflowError,
     InvalidRequestError,
     LlamaKVError,
     RemoteError,
 )
-from llamakv.results import Logprob
+from llamakv.core.results import Logprob
 
 MOST_BYTES = 64 << 20
 """In one event, or in a body that is not streamed."""
@@ -57,7 +57,7 @@ class Function(BaseModel):
     arguments: str | dict[str, Any] | None = None
 
 
-class Call(BaseModel):
+class CallDelta(BaseModel):
     index: int | None = None
     id: str | None = None
     function: Function | None = None
@@ -68,7 +68,7 @@ class Delta(BaseModel):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: list[CallDelta] | None = None
 
 
 class Token(BaseModel):

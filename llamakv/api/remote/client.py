@@ -14,9 +14,9 @@ import httpx2
 
 from llamakv.api.remote.answer import Answer
 from llamakv.api.remote.chunks import EventSplitter, error_of
-from llamakv.errors import EngineClosedError, InvalidRequestError, LlamaKVError, RemoteError
-from llamakv.options import Settings
-from llamakv.worker.feed import Feed
+from llamakv.core.errors import EngineClosedError, InvalidRequestError, LlamaKVError, RemoteError
+from llamakv.core.feed import Feed
+from llamakv.core.options import Settings
 
 _RETRIED = (408, 429, 500, 502, 503, 504)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
@@ -41,8 +41,8 @@ class _Again(Exception):
         self.error, self.pause = error, pause
 
 
-class RemoteLeg:
-    """Implements `llamakv.api.run.Leg`."""
+class RemoteGeneration:
+    """Implements `llamakv.api.tool_loop.loop.Generation`."""
 
     def __init__(self, feed: Feed, answer: Answer, loop: asyncio.AbstractEventLoop) -> None:
         self.feed, self.answer, self._loop = feed, answer, loop
@@ -66,7 +66,7 @@ class Client:
     def __init__(self, server: Server) -> None:
         self.ended: Future[None] = Future()
         self._server, self._loop = server, asyncio.new_event_loop()
-        self._steps: set[RemoteLeg] = set()
+        self._steps: set[RemoteGeneration] = set()
         self._refused: set[str] = set()
         self._closed, self._closing, self._lock = False, asyncio.Event(), threading.RLock()
         threading.Thread(target=self._run, name="llamakv-remote", daemon=True).start()
@@ -75,12 +75,14 @@ class Client:
         if self._closed:
             raise EngineClosedError("The engine is closed. Open a new one.")
 
-    def begin(self, path: str, body: dict[str, Any], settings: Settings, feed: Feed) -> RemoteLeg:
+    def begin(
+        self, path: str, body: dict[str, Any], settings: Settings, feed: Feed
+    ) -> RemoteGeneration:
         try:
             json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"The request cannot be sent as JSON: {error}.") from None
-        step = RemoteLeg(feed, Answer(feed, settings, chat="messages" in body), self._loop)
+        step = RemoteGeneration(feed, Answer(feed, settings, chat="messages" in body), self._loop)
         with self._lock:
             self.check()
             self._steps.add(step)
@@ -121,7 +123,7 @@ class Client:
             await self._http.aclose()
 
     async def _serve(
-        self, step: RemoteLeg, path: str, body: dict[str, Any], settings: Settings
+        self, step: RemoteGeneration, path: str, body: dict[str, Any], settings: Settings
     ) -> None:
         event = settings.cancel_event
         work, stop = (
@@ -147,7 +149,7 @@ class Client:
         finally:
             self._steps.discard(step)
 
-    async def _ask(self, step: RemoteLeg, path: str, body: dict[str, Any]) -> None:
+    async def _ask(self, step: RemoteGeneration, path: str, body: dict[str, Any]) -> None:
         failures = 0
         while True:
             sent = {key: value for key, value in body.items() if key not in self._refused}
@@ -165,7 +167,7 @@ class Client:
                 await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
                 failures += 1
 
-    async def _attempt(self, step: RemoteLeg, path: str, body: dict[str, Any]) -> None:
+    async def _attempt(self, step: RemoteGeneration, path: str, body: dict[str, Any]) -> None:
         url, answer, splitter = self._server.url, step.answer, EventSplitter()
         if isinstance(self._http, Exception):
             raise RemoteError(

@@ -8,20 +8,20 @@ from typing import Any, Self, Unpack
 
 import httpx2
 
+from llamakv.api.chat.history import History, check_one_system, opening
+from llamakv.api.chat.turn import Turn
 from llamakv.api.engine import check_completion
 from llamakv.api.handle import layered
-from llamakv.api.history import History, check_one_system, opening
 from llamakv.api.remote.bodies import RemoteSettings, chat_body, completion_body
 from llamakv.api.remote.client import Client, Server
 from llamakv.api.reply import Reply
-from llamakv.api.run import Entry, Leg, Run
-from llamakv.api.turn import Turn
+from llamakv.api.tool_loop.loop import Entry, Generation, ToolLoop
 from llamakv.api.waiting import result_of
-from llamakv.errors import InvalidRequestError
-from llamakv.options import RequestOptions, Settings, check_options
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.feed import Feed
+from llamakv.core.options import RequestOptions, Settings, check_options
+from llamakv.core.results import Parsed
 from llamakv.prompt.messages import Message, has_system, normalize, snapshot
-from llamakv.results import Parsed
-from llamakv.worker.feed import Feed
 
 
 class RemoteEngine:
@@ -84,10 +84,10 @@ class RemoteEngine:
         if settings.system is not None and not has_system(given):
             given.insert(0, {"role": "system", "content": settings.system})
 
-        def begin(added: list[Entry], own: Settings, feed: Feed) -> Leg:
+        def begin(added: list[Entry], own: Settings, feed: Feed) -> Generation:
             return self._chat([*given, *(entry.message for entry in added)], own, feed)
 
-        return Reply(Run(settings, begin, self._check))
+        return Reply(ToolLoop(settings, begin, self._check))
 
     def complete(
         self, prompt: str | Iterable[int], **options: Unpack[RequestOptions[Parsed]]
@@ -99,11 +99,11 @@ class RemoteEngine:
         except TypeError as error:
             raise InvalidRequestError(f"Token ids must be integers: {error}.") from None
 
-        def begin(_: list[Entry], own: Settings, feed: Feed) -> Leg:
+        def begin(_: list[Entry], own: Settings, feed: Feed) -> Generation:
             body = completion_body(given, own) | self._extra
             return self._client.begin("/completions", body, own, feed)
 
-        return Reply(Run(replace(self._settings(options), tools=()), begin, self._check))
+        return Reply(ToolLoop(replace(self._settings(options), tools=()), begin, self._check))
 
     def conversation(
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
@@ -120,7 +120,7 @@ class RemoteEngine:
         layers = self._defaults, owner or {}, check_options(options)
         return RemoteSettings.of(layered(*layers, owned=owner is not None), *layers)
 
-    def _chat(self, messages: list[dict[str, Any]], settings: Settings, feed: Feed) -> Leg:
+    def _chat(self, messages: list[dict[str, Any]], settings: Settings, feed: Feed) -> Generation:
         body = chat_body(messages, settings) | self._extra
         return self._client.begin("/chat/completions", body, settings, feed)
 
@@ -148,7 +148,7 @@ class RemoteConversation(History):
     def _check(self) -> None:
         self._engine._check()
 
-    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Leg:
+    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Generation:
         messages = [entry.message for entry in (*turn.asked, *turn.joined(added))]
         own = replace(settings, continue_final_message=turn.begun is not None and not added)
         return self._engine._chat(messages, own, feed)

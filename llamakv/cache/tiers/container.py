@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, Self
 
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.ram import RamStore
-from llamakv.errors import StorageError
-from llamakv.store import Chunk
+from llamakv.core.errors import StorageError
+from llamakv.core.store import Chunk
 
 _MAGIC, _VERSION = b"\x89LLAMAKV", 1
 _HEADER = struct.Struct("<8sHQ32s")

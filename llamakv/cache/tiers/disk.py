@@ -13,7 +13,7 @@ from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.disk_index import Index, name_of
 from llamakv.cache.tiers.folder import Folder
 from llamakv.cache.tiers.keys import TENANT
-from llamakv.store import Chunk
+from llamakv.core.store import Chunk
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llamakv.cache.tiers.keys import last_with
 from llamakv.cache.tiers.ram import TICK
-from llamakv.store import Chunk
+from llamakv.core.store import Chunk
 
 _BUSY_SECONDS = 10
 # In pages of the default size, every key would spill into a page of its own.

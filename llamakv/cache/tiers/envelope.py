@@ -5,7 +5,7 @@ import struct
 
 from blake3 import blake3
 
-from llamakv.store import Chunk
+from llamakv.core.store import Chunk
 
 _MAGIC, _VERSION = b"LKVC", 1
 _FIXED = struct.Struct("<4sHHHI")

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.disk_index import Index, name_of
-from llamakv.store import Chunk
+from llamakv.core.store import Chunk
 
 _logger = logging.getLogger("llamakv")
 

@@ -10,7 +10,7 @@ import struct
 from functools import cached_property
 
 from llamakv.cache.tree import common_length
-from llamakv.store import Chunk
+from llamakv.core.store import Chunk
 
 BLOCK = 256
 TENANT = slice(0, 16)

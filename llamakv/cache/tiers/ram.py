@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llamakv.cache.tiers.keys import last_with
-from llamakv.store import Chunk
+from llamakv.core.store import Chunk
 
 TICK = 1e-9
 """What a use adds to a store's clock, so that uses with no write between them are ordered."""

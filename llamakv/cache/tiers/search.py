@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 
 from llamakv.cache.tiers.keys import BLOCK, Keys, block_start, end_of, shared_tokens
-from llamakv.store import Chunk, Store
+from llamakv.core.store import Chunk, Store
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Hit:
     """A chunk, whose tokens are the prompt's up to `end`. It may go on with others."""
 
     chunk: Chunk
     end: int
 
 
-def find_cells(store: Store, keys: Keys, position: int) -> list[Part]:
+def find_cells(store: Store, keys: Keys, position: int) -> list[Hit]:
     """Consecutive parts, from the one that holds `position` to where the store has no more."""
-    parts: list[Part] = []
+    parts: list[Hit] = []
     for first in range(block_start(position), len(keys.tokens), BLOCK):
         found = _cover(store, keys.of(min(first + BLOCK, len(keys.tokens))), first)
         parts += [part for part in found if part.end > position]
@@ -25,24 +25,24 @@ def find_cells(store: Store, keys: Keys, position: int) -> list[Part]:
     return parts
 
 
-def find_checkpoint(store: Store, keys: Keys, after: int, end: int) -> Part | None:
+def find_checkpoint(store: Store, keys: Keys, after: int, end: int) -> Hit | None:
     """The last checkpoint that is past `after`, and not past `end`."""
     while end > after:
         key, first = keys.of(end, checkpoint=True), block_start(end - 1)
         below = next((chunk for chunk in store.around(key) if chunk.key <= key), None)
         end = first + (0 if below is None else shared_tokens(key, below.key))
         if below is not None and key.startswith(below.key):
-            return Part(below, end) if end > after else None
+            return Hit(below, end) if end > after else None
     return None
 
 
-def _cover(store: Store, key: bytes, first: int) -> list[Part]:
+def _cover(store: Store, key: bytes, first: int) -> list[Hit]:
     """The parts of one block: the nearest chunk, and those of its ancestors that start earlier."""
     near = store.around(key)
     best = max(near, key=lambda chunk: (shared_tokens(key, chunk.key), -chunk.start), default=None)
     if best is None:
         return []
-    parts: list[Part] = []
+    parts: list[Hit] = []
     chunk: Chunk | None = best
     end = first + shared_tokens(key, best.key)
     for _ in range(BLOCK + 1):
@@ -51,7 +51,7 @@ def _cover(store: Store, key: bytes, first: int) -> list[Part]:
         if chunk is None or chunk.start < first or first + shared_tokens(key, chunk.key) < end:
             break
         if chunk.start < end <= end_of(chunk):
-            parts.append(Part(chunk, end))
+            parts.append(Hit(chunk, end))
             end = chunk.start
         if end > first:
             chunk = _parent(store, chunk)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.keys import Keys, is_checkpoint, tenant_of
-from llamakv.cache.tiers.search import Part, find_cells, find_checkpoint
-from llamakv.options import Scope
-from llamakv.store import Chunk, Store
+from llamakv.cache.tiers.search import Hit, find_cells, find_checkpoint
+from llamakv.core.options import Scope
+from llamakv.core.store import Chunk, Store
 
 _logger = logging.getLogger("llamakv")
 
@@ -19,7 +19,7 @@ _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 2.0, 60.0
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Hit] = field(default_factory=list)
     """What to restore, in order. The last one ends where the model can resume."""
     matched: int = 0
     """Where the prompt leaves the nearest stored one."""
@@ -83,7 +83,7 @@ class Tier:
             if (last := find_checkpoint(self._store, keys, position, matched)) is None:
                 return Found([], matched)
             needed = (part for part in parts if part.chunk.start < last.end)
-            return Found([*(Part(p.chunk, min(p.end, last.end)) for p in needed), last], matched)
+            return Found([*(Hit(p.chunk, min(p.end, last.end)) for p in needed), last], matched)
         return Found()
 
     def read(self, chunk: Chunk) -> memoryview | None:
@@ -100,7 +100,7 @@ class Tier:
                 self.discard(chunk, str(error))
         return None
 
-    def held(self, keys: Keys, *, touch: bool) -> list[Part] | None:
+    def held(self, keys: Keys, *, touch: bool) -> list[Hit] | None:
         """All that it has of these tokens, and their checkpoint. None if it cannot be written."""
         with self._guard(self.writing):
             parts, end = find_cells(self._store, keys, 0), len(keys.tokens)
@@ -160,7 +160,7 @@ class Extension:
         self.lacks_checkpoint = tier.checkpoints
         self.refused = False
         self._tier, self._keys = tier, keys
-        self._parts: list[Part] = []
+        self._parts: list[Hit] = []
 
     @property
     def is_whole(self) -> bool:
@@ -177,7 +177,7 @@ class Extension:
 
     def add_cells(self, start: int, end: int, state: bytes) -> None:
         if end > self.length and (chunk := self._add(self._keys.of(end), start, start, state)):
-            self._parts.append(Part(chunk, end))
+            self._parts.append(Hit(chunk, end))
             self.length = end
 
     def add_checkpoint(self, state: bytes) -> None:

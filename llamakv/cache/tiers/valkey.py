@@ -8,8 +8,8 @@ from typing import Any
 
 from llamakv.cache.tiers.keys import last_with
 from llamakv.cache.tiers.ram import TICK
-from llamakv.errors import StorageError
-from llamakv.store import Chunk
+from llamakv.core.errors import StorageError
+from llamakv.core.store import Chunk
 
 _TIMEOUT_SECONDS = 1.0
 _UPLOAD_SECONDS = 14.0

@@ -11,7 +11,8 @@ from pathlib import Path
 import gguf
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from llamakv.errors import ModelError
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadMonitor
 from llamakv.host import usable_cores
 from llamakv.models import store
 from llamakv.models.check import check_gguf
@@ -31,7 +32,6 @@ from llamakv.models.convert.llama import llama_layout
 from llamakv.models.convert.tokenizer import vocabulary
 from llamakv.models.convert.writer import match_tensors, write_gguf
 from llamakv.models.sources import default_quant, source_files
-from llamakv.progress import LoadMonitor
 
 _LAYOUTS = {
     "LlamaForCausalLM": llama_layout,

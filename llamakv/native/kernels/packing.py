@@ -8,9 +8,9 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamakv.core.shards import shard_paths
 from llamakv.host import free_memory
 from llamakv.native.library import ggml_address, ggml_function, lib
-from llamakv.shards import shard_paths
 
 _logger = logging.getLogger("llamakv")
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from llamakv.cache.spans import FIRST_CELL
-from llamakv.errors import InvalidRequestError
-from llamakv.options import Settings
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import Settings
 from llamakv.prompt.media.parts import Kind, Part
 
 _check: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class MediaLayout:
     """An item as tokens: its cells, and the model's own tokens around them."""
 
     tokens: list[int]
@@ -29,7 +29,7 @@ class Item:
     kind: Kind
     data: bytes
     digest: bytes
-    layout: Layout
+    layout: MediaLayout
     chunks: Any = None
     """The encoder's, while it works through the spans."""
 

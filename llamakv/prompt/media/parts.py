@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from llamakv.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError
 
 Kind = Literal["image", "audio", "video"]
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from llamakv.core.threads import spawn
 from llamakv.prompt.media.parts import Part, is_inline
-from llamakv.threads import spawn
 
 MOST_BYTES = 64 << 20
 FETCH_SECONDS = 30

@@ -1,7 +1,7 @@
 """Ask a request's policy what to keep, and give the request a sequence that holds just that.
 
 llama.cpp's own shift would move cells for every sequence that shares them, and rewrite all keys in
-the pool. So the kept cells are saved, turned, and loaded into a tree of their own.
+the pool. So the kept cells are saved, rotated, and loaded into a tree of their own.
 """
 
 import concurrent.futures
@@ -20,19 +20,19 @@ import numpy as np
 
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.keys import BLOCK
+from llamakv.cache.token_map import TokenMap
 from llamakv.cache.tree import PrefixTree
-from llamakv.errors import ContextOverflowError, InvalidRequestError
+from llamakv.core.errors import ContextOverflowError, InvalidRequestError
+from llamakv.core.results import FinishReason
+from llamakv.core.threads import Task, spawn
+from llamakv.core.view import Policy, View
 from llamakv.native import cells, rope
-from llamakv.native.side import Side
+from llamakv.native.scratch import ScratchContexts
 from llamakv.native.state import States
 from llamakv.prompt.builder import NO_DROPS
-from llamakv.prompt.window import Window
-from llamakv.results import FinishReason
-from llamakv.threads import Task, spawn
-from llamakv.view import Policy, View
 from llamakv.worker.dropping.view import Fetch, NothingComputed, RequestView
-from llamakv.worker.errands import Steps
 from llamakv.worker.request import Request
+from llamakv.worker.scheduling.jobs import Job
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +48,18 @@ class Dropper:
     """Each policy runs on a thread of its own, so other streams keep flowing."""
 
     def __init__(
-        self, pool: Pool, states: States | None, side: Side, limit: int, wake: Callable[[], None]
+        self,
+        pool: Pool,
+        states: States | None,
+        scratch: ScratchContexts,
+        limit: int,
+        wake: Callable[[], None],
     ) -> None:
-        self._pool, self._states, self._side, self._wake = pool, states, side, wake
-        self._measure = functools.cache(lambda: rope.measure(side, limit))
+        self._pool, self._states, self._scratch, self._wake = pool, states, scratch, wake
+        self._measure = functools.cache(lambda: rope.measure(scratch, limit))
         self._measuring = threading.Lock()
 
-    def errand_for(self, request: Request) -> Steps[FinishReason | None] | None:
+    def job_for(self, request: Request) -> Job[FinishReason | None] | None:
         """A prompt that is too long is shown to the policy at once, which may spare reading it."""
         if len(request.tokens) > request.context:
             due = not request.drops.asked_policy or request.computed >= request.context
@@ -62,13 +67,13 @@ class Dropper:
             due = request.drops.compacts and not request.pending
         return self._drop(request) if due else None
 
-    def _drop(self, request: Request) -> Steps[FinishReason | None]:
+    def _drop(self, request: Request) -> Job[FinishReason | None]:
         policy, compacts = request.settings.overflow, len(request.tokens) <= request.context
         assert policy is not None
         if request.media:
             raise InvalidRequestError(f"{NO_DROPS}. Remove the media from the messages first.")
         drops, cuts = request.drops, self._cuts(request.computed)
-        window = drops.current(request.tokens, request.sampled)
+        token_map = drops.current(request.tokens, request.sampled)
         needs, gone = queue.SimpleQueue[Task[cells.Bytes]](), threading.Event()
 
         fetched: dict[tuple[int, int], cells.Bytes] = {}
@@ -83,9 +88,9 @@ class Dropper:
                 state = fetched[start, end] = call.done.result()
             return state
 
-        most = len(window.tokens) if compacts else request.context
+        most = len(token_map.tokens) if compacts else request.context
         view = RequestView(
-            window, request.marks(), most, cuts, fetch, self._side, request.batch_key
+            token_map, request.marks(), most, cuts, fetch, self._scratch, request.adapters
         )
         job = spawn("llamakv-policy", lambda: self._edit(policy, view, cuts, fetch, fetched))
         job.add_done_callback(lambda _: self._wake())
@@ -107,8 +112,8 @@ class Dropper:
                 f"The overflow policy keeps {len(edit.kept):,} tokens but only "
                 f"{request.context:,} fit. Raise max_context, or use a policy that drops more."
             )
-        if len(edit.kept) < len(window.tokens):
-            self._apply(request, window, edit)
+        if len(edit.kept) < len(token_map.tokens):
+            self._apply(request, token_map, edit)
         return None
 
     def _cuts(self, end: int) -> list[int]:
@@ -134,7 +139,7 @@ class Dropper:
             kept += range(view.computed, len(view.tokens))
         survivors = np.array([index for index in kept if index < cuts[-1]], np.int64)
         count = len(survivors)
-        if not count or survivors[-1] == count - 1 or (turning := self._rope()) is None:
+        if not count or survivors[-1] == count - 1 or (rotation := self._rope()) is None:
             return _Edit(kept, count, None)
         places = np.full(cuts[-1], -1)
         places[survivors] = np.arange(count)
@@ -144,7 +149,7 @@ class Dropper:
                 trimmed = start + int(inside[0]), start + int(inside[-1]) + 1
                 state = fetch(start, end) if (start, end) in fetched else fetch(*trimmed)
                 states.append(cells.select(state, places >= 0))
-                cells.move(states[-1], places, turning.turn)
+                cells.move(states[-1], places, rotation.rotate)
         return _Edit(kept, count, states)
 
     def _rope(self) -> rope.Rope | None:
@@ -153,21 +158,23 @@ class Dropper:
         with self._measuring:
             return self._measure()
 
-    def _apply(self, request: Request, window: Window, edit: _Edit) -> None:
+    def _apply(self, request: Request, token_map: TokenMap, edit: _Edit) -> None:
         pool, old, tree = self._pool, request.sequence, request.tree
         needed = request.drops.is_needed(ended=False)
         assert old is not None
         assert tree is not None
         unmoved = not edit.computed or edit.kept[edit.computed - 1] == edit.computed - 1
-        private = os.urandom(16) if edit.states else window.private if unmoved else b""
-        request.keep(window.keep(edit.kept, private), edit.kept)
+        private = os.urandom(16) if edit.states else token_map.private if unmoved else b""
+        request.keep(token_map.keep(edit.kept, private), edit.kept)
         pool.release(old)
         if private != tree.private:
             if not (needed and tree.keeps):
                 pool.drop_idle(tree)
             salt = request.settings.cache_salt
-            fresh = PrefixTree(keeps=False, salt=salt, private=private, adapter=tree.adapter)
-            request.tree = pool.tree(salt, private, tree.adapter) if tree.keeps else fresh
+            fresh = PrefixTree(
+                keeps=False, salt=salt, private=private, adapter_digest=tree.adapter_digest
+            )
+            request.tree = pool.tree(salt, private, tree.adapter_digest) if tree.keeps else fresh
         assert request.tree is not None
         request.sequence = sequence = pool.acquire(request.tree, request.reusable)
         if edit.states and self._states is not None and pool.make_room(edit.computed):

@@ -8,15 +8,15 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.errors import InvalidRequestError
+from llamakv.cache.token_map import TokenMap
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.view import Span
 from llamakv.native import cells
-from llamakv.native.adapters import Blend
+from llamakv.native.adapters import AdapterSet
 from llamakv.native.attention import attention
 from llamakv.native.cells import Floats
-from llamakv.native.side import Side
+from llamakv.native.scratch import ScratchContexts
 from llamakv.prompt.chat import Mark
-from llamakv.prompt.window import Window
-from llamakv.view import Span
 
 Fetch = Callable[[int, int], cells.Bytes]
 
@@ -45,23 +45,23 @@ class _Layers(Sequence[Floats]):
 
 
 class RequestView:
-    """Implements `llamakv.view.View`. `fetch` gives the cells between two of the `cuts`."""
+    """Implements `llamakv.core.view.View`. `fetch` gives the cells between two of the `cuts`."""
 
     def __init__(
         self,
-        window: Window,
+        token_map: TokenMap,
         marks: list[Mark],
         max_context: int,
         cuts: list[int],
         fetch: Fetch,
-        side: Side,
-        blend: Blend,
+        scratch: ScratchContexts,
+        adapters: AdapterSet,
     ) -> None:
-        self.tokens: NDArray[np.int64] = np.array(window.tokens, np.int64)
+        self.tokens: NDArray[np.int64] = np.array(token_map.tokens, np.int64)
         self.tokens.flags.writeable = False
         self.computed, self.max_context = cuts[-1], max_context
-        self._window, self._marks, self._cuts = window, marks, cuts
-        self._fetch, self._side, self._blend = fetch, side, blend
+        self._window, self._marks, self._cuts = token_map, marks, cuts
+        self._fetch, self._scratch, self._adapters = fetch, scratch, adapters
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -84,7 +84,7 @@ class RequestView:
     def attention(self, last: int = 32) -> Sequence[Floats]:
         if not isinstance(last, int) or not 0 < last <= 512:
             raise InvalidRequestError(f"attention(last={last!r}) takes from 1 to 512 tokens.")
-        if self._side.recurrent:
+        if self._scratch.recurrent:
             raise _unavailable("attention scores", "it has recurrent layers")
         if not self.computed:
             raise NothingComputed
@@ -94,7 +94,7 @@ class RequestView:
         try:
             states = [cells.select(self._fetch(a, b), earlier) for a, b in pieces]
             tokens = self._window.tokens[start : self.computed]
-            return attention(self._side, states, start, tokens, self._blend)
+            return attention(self._scratch, states, start, tokens, self._adapters)
         except ValueError as error:
             raise _unavailable("attention scores", str(error)) from error
 
@@ -109,7 +109,7 @@ class RequestView:
         layers = [(n, m) for n, found in sections for m in range(len(getattr(found, f"{kind}s")))]
         if not layers:
             raise _unavailable(f"{kind}s", "it keeps none")
-        heads = self._side.head_sizes[kind]
+        heads = self._scratch.head_sizes[kind]
 
         def read(layer: int) -> Floats:
             n, m = layers[layer]

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from llamakv.errors import WorkerError
+from llamakv.core.errors import WorkerError
+from llamakv.core.recent import Recent
+from llamakv.core.threads import Executor, Task
 from llamakv.native.media import Shape
 from llamakv.native.rows import MediaRows
 from llamakv.prompt.media.items import MediaSpan, checking
-from llamakv.recent import Recent
-from llamakv.threads import Lane, Task
-from llamakv.worker.errands import Steps
-from llamakv.worker.media.senses import Senses
+from llamakv.worker.media.projector import LoadedProjector
 from llamakv.worker.request import Request
+from llamakv.worker.scheduling.jobs import Job
 
 _REMEMBERED_BYTES = 128 << 20
 
@@ -22,17 +22,17 @@ class _Unwanted(Exception):
 class Encoder:
     """`recent` serves a picture that comes after other text than before, so that its KV differs."""
 
-    def __init__(self, senses: Senses, wake: Callable[[], None]) -> None:
+    def __init__(self, projector: LoadedProjector, wake: Callable[[], None]) -> None:
         self.count = 0
         self.recent = Recent[MediaRows](_REMEMBERED_BYTES, lambda rows: rows.values.nbytes)
-        self._senses, self._wake = senses, wake
-        self._lane = Lane("llamakv-encoder")
+        self._projector, self._wake = projector, wake
+        self._executor = Executor("llamakv-encoder")
         self._closed = False
 
-    def errand_for(self, request: Request) -> Steps[None] | None:
+    def job_for(self, request: Request) -> Job[None] | None:
         return self._encode(request) if request.media.lacks_rows(request.computed) else None
 
-    def _encode(self, request: Request) -> Steps[None]:
+    def _encode(self, request: Request) -> Job[None]:
         """Leaves the rows with the request."""
         tree, span = request.tree, request.span
         assert span is not None
@@ -49,7 +49,7 @@ class Encoder:
 
         job = Task(rows)
         job.done.add_done_callback(lambda _: self._wake())
-        self._lane.put(job.run)
+        self._executor.put(job.run)
         try:
             while not job.done.done() or request.unwanted:
                 yield False
@@ -63,15 +63,15 @@ class Encoder:
     def close(self) -> None:
         """Waits for the span that is being encoded: mtmd cannot be interrupted."""
         self._closed = True
-        self._lane.close()
+        self._executor.close()
 
     def _run(self, span: MediaSpan) -> MediaRows:
         """Pixels are prepared again here, or every queued request would hold its own as floats."""
         item = span.item
-        chunks = item.chunks or self._senses.prepare(item.kind, item.data)
+        chunks = item.chunks or self._projector.prepare(item.kind, item.data)
         shapes = [(n, shape) for n, shape in enumerate(chunks.layout) if isinstance(shape, Shape)]
         if [shape.cells for _, shape in shapes] != [b - a for a, b, _, _ in item.layout.spans]:
             raise ValueError("it decoded differently the second time")
         item.chunks = chunks if span.index + 1 < len(shapes) else None
         self.count += 1
-        return self._senses.projector.encode(chunks, shapes[span.index][0])
+        return self._projector.native.encode(chunks, shapes[span.index][0])

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from llamakv.cache.spans import FEWEST_CELLS, cell_ids
-from llamakv.config import EngineConfig
-from llamakv.errors import LlamaKVError
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import LlamaKVError
+from llamakv.core.options import Settings
+from llamakv.core.recent import Recent
 from llamakv.models.store import home
 from llamakv.native.media import Shape
-from llamakv.options import Settings
-from llamakv.prompt.media.items import Item, Layout, check
+from llamakv.prompt.media.items import Item, MediaLayout, check
 from llamakv.prompt.media.parts import Kind, Part
 from llamakv.prompt.media.sources import Sources
-from llamakv.recent import Recent
-from llamakv.worker.media.senses import Senses, overflow
+from llamakv.worker.media.projector import LoadedProjector, overflow
 
 MOST_ITEMS, MOST_TOTAL_BYTES = 256, 512 << 20
 _REMEMBERED_TOKENS = 1 << 18
@@ -26,23 +26,32 @@ _NOUNS = {"image": "images", "audio": "audio", "video": "video"}
 
 
 class MediaReader:
-    """Implements `llamakv.prompt.media.items.Reader`. A text for `senses` says why it has none."""
+    """Implements `llamakv.prompt.media.items.Reader`.
 
-    def __init__(self, senses: Senses | str, config: EngineConfig, n_batch: int) -> None:
-        self.layouts = Recent[Layout](_REMEMBERED_TOKENS, lambda layout: len(layout.tokens) + 64)
-        self._senses, self._n_batch = senses, n_batch
+    `projector` is the loaded projector, or a text that says why the model has none.
+    """
+
+    def __init__(
+        self, projector: LoadedProjector | str, config: EngineConfig, n_batch: int
+    ) -> None:
+        self.layouts = Recent[MediaLayout](
+            _REMEMBERED_TOKENS, lambda layout: len(layout.tokens) + 64
+        )
+        self._projector, self._n_batch = projector, n_batch
         self._sources = Sources(config.media_dirs, config.media_hosts)
         self._kinds: list[Kind] = []
-        if isinstance(senses, Senses):
-            self._digest = functools.cache(lambda: senses.fingerprint.digest([home()], check))
-            self._kinds += ["image"] if senses.projector.sees else []
-            self._kinds += ["audio"] if senses.projector.sample_rate else []
-            self._kinds += ["video"] if senses.projector.sees and not senses.numbers_images else []
+        if isinstance(projector, LoadedProjector):
+            self._digest = functools.cache(lambda: projector.fingerprint.digest([home()], check))
+            self._kinds += ["image"] if projector.native.sees else []
+            self._kinds += ["audio"] if projector.native.sample_rate else []
+            self._kinds += (
+                ["video"] if projector.native.sees and not projector.numbers_images else []
+            )
         self.kinds = tuple(k for k in self._kinds if k != "video" or shutil.which("ffmpeg"))
 
     def read(self, parts: Mapping[str, Part], settings: Settings, most: int) -> dict[str, Item]:
         for count, part in enumerate(parts.values(), 1):
-            senses = self._accept(part, part.kind)
+            projector = self._accept(part, part.kind)
             if count > MOST_ITEMS:
                 raise part.error(f"is beyond the {MOST_ITEMS} that a prompt may have. Send fewer")
         items: dict[str, Item] = {}
@@ -55,12 +64,12 @@ class MediaReader:
             if part.kind is None and part.kind_of(data) == "video" and self._kinds == ["audio"]:
                 part = replace(part, kind="audio")  # Browsers record sound as WebM or MP4.
             self._accept(part, kind := part.kind_of(data))
-            if senses.numbers_images and kind == "image" in (i.kind for i in items.values()):
+            if projector.numbers_images and kind == "image" in (i.kind for i in items.values()):
                 raise part.error("is a second image, which this projector cannot take. Send one")
             content = hashlib.sha256(data).digest()
-            how = f"{kind}{senses.most_cells or ''}".encode()
+            how = f"{kind}{projector.most_cells or ''}".encode()
             digest = hashlib.sha256(_VERSION + self._digest() + how + content).digest()
-            lay_out = functools.partial(self._lay_out, senses, part, data, digest, most)
+            lay_out = functools.partial(self._lay_out, projector, part, data, digest, most)
             layout = self.layouts.get(settings.cache_salt, digest, lay_out, lambda: settings.cache)
             if (tokens := tokens + len(layout.tokens)) > most:
                 raise overflow(tokens, most)
@@ -68,25 +77,27 @@ class MediaReader:
             items[placeholder] = Item(part.name, kind, data, digest, layout)
         return items
 
-    def _accept(self, part: Part, kind: Kind | None) -> Senses:
-        if isinstance(self._senses, str):
-            raise part.error(f"cannot be used: this model takes only text, {self._senses}")
+    def _accept(self, part: Part, kind: Kind | None) -> LoadedProjector:
+        if isinstance(self._projector, str):
+            raise part.error(f"cannot be used: this model takes only text, {self._projector}")
         if kind is not None and kind not in self._kinds:
             takes = " and ".join(_NOUNS[own] for own in self._kinds) or "no media"
             raise part.error(
                 f"cannot be used: this model takes {takes}, and no {_NOUNS[kind]}. "
                 "Remove it, or choose another model"
             )
-        return self._senses
+        return self._projector
 
-    def _lay_out(self, senses: Senses, part: Part, data: bytes, digest: bytes, most: int) -> Layout:
+    def _lay_out(
+        self, projector: LoadedProjector, part: Part, data: bytes, digest: bytes, most: int
+    ) -> MediaLayout:
         try:
-            chunks = senses.prepare(part.kind_of(data), data, most)
+            chunks = projector.prepare(part.kind_of(data), data, most)
         except LlamaKVError:
             raise
         except ValueError as error:
             raise part.error(str(error)) from error
-        layout = Layout([], [])
+        layout = MediaLayout([], [])
         for piece in chunks.layout:
             start = len(layout.tokens)
             if not isinstance(piece, Shape):

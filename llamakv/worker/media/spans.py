@@ -10,10 +10,10 @@ if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event
     from llamakv.native.context import Context
     from llamakv.native.rows import MediaRows
     from llamakv.native.sampling import Logits
-    from llamakv.worker.step import Piece
+    from llamakv.worker.scheduling.step import RequestSlice
 
 
-class Spans:
+class MediaSpans:
     """False if there are none."""
 
     def __init__(self, spans: Sequence[MediaSpan] = ()) -> None:
@@ -41,11 +41,11 @@ class Spans:
             if start < span.end and span.start < end:
                 memory.fold(sequence_id, span.start, span.end, span.positions, min(end, span.end))
 
-    def decode(self, context: "Context", piece: "Piece") -> "Logits | None":
-        """Compute a piece that lies within the encoded span."""
+    def decode(self, context: "Context", part: "RequestSlice") -> "Logits | None":
+        """Compute a part that lies within the encoded span."""
         assert self.encoded is not None
-        (span, rows), end = self.encoded, piece.start + len(piece.tokens)
+        (span, rows), end = self.encoded, part.start + len(part.tokens)
         if end == span.end:
             self.encoded = None
-        self.fold(context.memory, piece.sequence_id, piece.start, end)
-        return context.decode_media(piece, rows, span.start)
+        self.fold(context.memory, part.sequence_id, part.start, end)
+        return context.decode_media(part, rows, span.start)

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from llamakv.cache.tiers.tier import Tier
-from llamakv.options import Scope
-from llamakv.threads import Lane, Task
+from llamakv.core.options import Scope
+from llamakv.core.threads import Executor, Task
 
 T = TypeVar("T")
 
@@ -25,8 +25,8 @@ class Link:
         self.tier, self._wake = tier, wake
         self.erasure: Future[None] | None = None
         """The last reset. Reads have threads of their own, and must not overtake it."""
-        self._readers = Lane(f"llamakv-{tier.name}-reader", READERS)
-        self._writer = Lane(f"llamakv-{tier.name}-writer")
+        self._readers = Executor(f"llamakv-{tier.name}-reader", READERS)
+        self._writer = Executor(f"llamakv-{tier.name}-writer")
         self._progress = dict.fromkeys((self._readers, self._writer), 0.0)
         self._writes: deque[Future[Any]] = deque()
 
@@ -75,10 +75,10 @@ class Link:
             self._writes.popleft()
         return bool(self._writes)
 
-    def _run(self, lane: Lane, function: Callable[[], T]) -> Future[T]:
+    def _run(self, executor: Executor, function: Callable[[], T]) -> Future[T]:
         def run() -> None:
             task.run()
-            self._progress[lane] = time.monotonic()
+            self._progress[executor] = time.monotonic()
             if self._wake is not None:
                 self._wake()
 
@@ -86,5 +86,5 @@ class Link:
         if self._wake is None:
             task.run()
         else:
-            lane.put(run)
+            executor.put(run)
         return task.done

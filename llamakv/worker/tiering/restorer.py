@@ -12,10 +12,10 @@ from llamakv.cache.memory import States
 from llamakv.cache.pool import Pool
 from llamakv.cache.spans import whole
 from llamakv.cache.tiers.keys import end_of, is_checkpoint
-from llamakv.cache.tiers.search import Part
+from llamakv.cache.tiers.search import Hit
 from llamakv.cache.tree import common_length
-from llamakv.worker.errands import Steps
 from llamakv.worker.request import Request
+from llamakv.worker.scheduling.jobs import Job
 from llamakv.worker.tiering.link import READERS, Link
 
 T = TypeVar("T")
@@ -38,18 +38,18 @@ class Restorer:
     def has_sources(self, request: Request) -> bool:
         return bool(self._tiers) or request.source is not None
 
-    def restore(self, request: Request) -> Steps[None]:
+    def restore(self, request: Request) -> Job[None]:
         """Ends when the tiers have no more, or the request needs no more."""
         wanted, earlier = len(request.reusable), list(self._restoring)
         self._restoring.append(request)
         try:
-            with contextlib.closing(self._restore(request, earlier)) as steps:
-                while request.computed < wanted and (worked := next(steps, None)) is not None:
+            with contextlib.closing(self._restore(request, earlier)) as job:
+                while request.computed < wanted and (worked := next(job, None)) is not None:
                     yield worked
         finally:
             self._restoring.remove(request)
 
-    def _restore(self, request: Request, earlier: list[Request]) -> Steps[None]:
+    def _restore(self, request: Request, earlier: list[Request]) -> Job[None]:
         for leader in earlier:  # One request reads a common prefix, and the others share it.
             common = common_length(leader.tokens, request.tokens) * (leader.tree is request.tree)
             while leader in self._restoring and common > request.computed + _WORTH_WAITING_FOR:
@@ -67,7 +67,7 @@ class Restorer:
                     link.tier.fail(link.tier.reading, "it does not answer")
                 self._pool.trim(request.sequence)
 
-    def _from(self, link: Link, request: Request) -> Steps[None]:
+    def _from(self, link: Link, request: Request) -> Job[None]:
         tier = link.tier
         if link.erasure is not None:
             yield from _until_done(link, link.erasure)
@@ -81,7 +81,7 @@ class Restorer:
             if to_read > _READ_PER_TOKEN_SAVED * (found.parts[-1].end - position):
                 return
         unread, reads = iter(found.parts), deque[Future[memoryview | None]]()
-        arrived: list[tuple[Part, memoryview]] = []
+        arrived: list[tuple[Hit, memoryview]] = []
         try:
             for part in found.parts:
                 _read_ahead(link, unread, reads)
@@ -99,7 +99,7 @@ class Restorer:
             for read in reads:
                 read.cancel()
 
-    def _place(self, link: Link, request: Request, parts: list[tuple[Part, memoryview]]) -> bool:
+    def _place(self, link: Link, request: Request, parts: list[tuple[Hit, memoryview]]) -> bool:
         sequence, start, end = request.sequence, request.computed, parts[-1][0].end
         assert sequence is not None
         if not (parts := [(part, state) for part, state in parts if part.end > start]):
@@ -129,14 +129,12 @@ class Restorer:
         return True
 
 
-def _read_ahead(
-    link: Link, unread: Iterator[Part], reads: deque[Future[memoryview | None]]
-) -> None:
+def _read_ahead(link: Link, unread: Iterator[Hit], reads: deque[Future[memoryview | None]]) -> None:
     while len(reads) < _READ_AHEAD and (part := next(unread, None)) is not None:
         reads.append(link.read(functools.partial(link.tier.read, part.chunk)))
 
 
-def _until_done(link: Link, future: Future[T]) -> Steps[None]:
+def _until_done(link: Link, future: Future[T]) -> Job[None]:
     since = time.monotonic()
     while not future.done():
         if link.reads_stalled(since):
@@ -144,6 +142,6 @@ def _until_done(link: Link, future: Future[T]) -> Steps[None]:
         yield False
 
 
-def _result(link: Link, future: Future[T]) -> Steps[T]:
+def _result(link: Link, future: Future[T]) -> Job[T]:
     yield from _until_done(link, future)
     return future.result()

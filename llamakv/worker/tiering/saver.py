@@ -9,7 +9,7 @@ from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.keys import BLOCK, block_start
 from llamakv.cache.tiers.tier import Extension
 from llamakv.cache.tree import PrefixTree, Sequence, common_length
-from llamakv.options import Scope
+from llamakv.core.options import Scope
 from llamakv.worker.tiering.link import Link
 
 # Bytes that may wait for the tier: normally, and when the pool is about to lose them.
@@ -18,7 +18,7 @@ _MOST_JOBS = 256
 
 
 @dataclass(eq=False, slots=True)
-class _Job:
+class _Save:
     tree: PrefixTree
     tokens: list[int]
     extension: Extension
@@ -33,7 +33,7 @@ class Saver:
 
     def __init__(self, link: Link, pool: Pool, states: States) -> None:
         self.link, self._pool, self._states = link, pool, states
-        self.jobs: deque[_Job] = deque()
+        self.jobs: deque[_Save] = deque()
         self._sent: deque[tuple[Future[None], int]] = deque()
 
     def want(
@@ -53,7 +53,7 @@ class Saver:
         if len(self.jobs) == _MOST_JOBS:
             self._end(self.jobs[0])
         extension = Extension(tier, tier.keys(tree.salt, tokens, tree.variant))
-        self.jobs.append(_Job(tree, tokens, extension, touch, done=done))
+        self.jobs.append(_Save(tree, tokens, extension, touch, done=done))
 
     def advance(self) -> bool:
         """Do a little. False if there is nothing to do, or the tier must answer or rest first."""
@@ -83,12 +83,12 @@ class Saver:
         for job in [job for job in self.jobs if scope in (..., job.tree.salt)]:
             self._end(job)
 
-    def _look(self, job: _Job) -> Future[None]:
+    def _look(self, job: _Save) -> Future[None]:
         if job.looked is None:
             job.looked = self.link.write(lambda: job.extension.look(touch=job.touch))
         return job.looked
 
-    def _copy(self, job: _Job) -> None:
+    def _copy(self, job: _Save) -> None:
         extension, source = job.extension, self._source(job)
         start, length = max(job.position, extension.length), len(job.tokens)
         try:
@@ -109,11 +109,11 @@ class Saver:
             self.link.tier.fail(self.link.tier.writing, repr(error))
             self._end(job)
 
-    def _source(self, job: _Job) -> Sequence | None:
+    def _source(self, job: _Save) -> Sequence | None:
         length, source = self._pool.best(job.tree, job.tokens)
         return source if length == len(job.tokens) else None
 
-    def _end(self, job: _Job) -> None:
+    def _end(self, job: _Save) -> None:
         self.jobs.remove(job)
         if (done := job.done) is not None:
             self.link.write(lambda: done.set_result(job.extension.is_whole))

@@ -12,11 +12,11 @@ from llamakv.cache.tiers.ram import RamStore
 from llamakv.cache.tiers.secret import signing_key
 from llamakv.cache.tiers.tier import Tier
 from llamakv.cache.tiers.valkey import ValkeyStore
-from llamakv.config import EngineConfig
+from llamakv.core.config import EngineConfig
+from llamakv.core.store import Store
 from llamakv.host import free_memory
 from llamakv.models.store import home
-from llamakv.store import Store
-from llamakv.worker.loading import Loaded
+from llamakv.worker.loading.load import Loaded
 
 _logger = logging.getLogger("llamakv")
 

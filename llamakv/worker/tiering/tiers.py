@@ -8,8 +8,8 @@ from llamakv.cache.memory import States
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.tier import Tier
 from llamakv.cache.tree import Sequence
-from llamakv.errors import StorageError
-from llamakv.options import Scope
+from llamakv.core.errors import StorageError
+from llamakv.core.options import Scope
 from llamakv.prompt.builder import Prompt
 from llamakv.worker.tiering.link import PATIENCE_SECONDS, Link
 from llamakv.worker.tiering.restorer import Restorer
@@ -68,11 +68,13 @@ class Tiers:
                 busy = saver.advance() or busy
         return busy
 
-    def export(self, tier: Tier, salt: str | None, adapter: bytes, prompt: Prompt) -> Future[bool]:
+    def export(
+        self, tier: Tier, salt: str | None, adapter_digest: bytes, prompt: Prompt
+    ) -> Future[bool]:
         """Copy a prompt from the pool to a tier that is used for nothing else, if it is there."""
         saver, done = Saver(self.link(tier), self._pool, self._states), Future[bool]()
         done.add_done_callback(lambda _: saver.link.close(0))
-        saver.want(self._pool.tree(salt, prompt.private, adapter), prompt.tokens, done=done)
+        saver.want(self._pool.tree(salt, prompt.private, adapter_digest), prompt.tokens, done=done)
         self._savers = [*(s for s in self._savers if s.jobs or s.link in self.links), saver]
         return done
 

@@ -12,7 +12,7 @@ from llamakv.cache.tiers.ram import RamStore
 from llamakv.cache.tiers.tier import Extension, Tier
 from llamakv.cache.tiers.valkey import ValkeyStore
 from llamakv.cache.tree import common_length
-from llamakv.store import Chunk, Store
+from llamakv.core.store import Chunk, Store
 
 
 @pytest.fixture(params=["ram", "disk", "valkey"])

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
 from llamakv.native.kernels import Kernels, binding, packing
 from llamakv.native.library import lib
 from llamakv.native.quantize import quantize
-from llamakv.progress import LoadMonitor
 from tests.tiny_models import KINDS, write_tiny
 
 Run = tuple[int, Sequence[int]]

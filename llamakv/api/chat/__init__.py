@@ -1,0 +1,1 @@
+"""Conversations: a history of messages that grows by one turn at a time."""

@@ -1,0 +1,1 @@
+"""Saved conversations and document sets: their manifests and their KV."""

@@ -1,0 +1,80 @@
+"""Run one step's tool calls together, and say what the model is to be told."""
+
+import functools
+import queue
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from llamakv.api.tool_loop.caller import Caller
+from llamakv.core.events import ToolCall, ToolResult
+from llamakv.core.options import Settings
+
+# A cancel_event, and an engine that closes, can only be polled.
+_POLL_SECONDS = 0.02
+
+
+def runnable(calls: Sequence[ToolCall], settings: Settings) -> list[ToolCall]:
+    names = {tool.name for tool in settings.tools if tool.call is not None}
+    return [call for call in calls if call.name in names]
+
+
+def results(
+    calls: Sequence[ToolCall], settings: Settings, caller: Caller, wanted: Callable[[], bool]
+) -> Iterator[ToolResult]:
+    """In the order in which they end, for as long as they are `wanted`. It blocks."""
+    functions = {tool.name: tool.call for tool in settings.tools if tool.call is not None}
+    deadline = time.monotonic() + settings.tool_timeout
+    ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    running: dict[Future[Any], ToolCall] = {}
+    try:
+        for call in calls:
+            running[
+                future := caller.start(functools.partial(functions[call.name], call.arguments))
+            ] = call
+            future.add_done_callback(ended.put)
+        while running and wanted():
+            try:
+                future = ended.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                for late in list(running) if time.monotonic() > deadline else ():
+                    late.cancel()
+                continue
+            yield _result(running.pop(future), future, settings.tool_timeout)
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def _result(call: ToolCall, future: Future[Any], timeout: float) -> ToolResult:
+    try:
+        if future.cancelled():
+            raise TimeoutError(f"the tool was stopped, as it may take {timeout:g} seconds")
+        value = future.result()
+        text = (
+            value
+            if isinstance(value, str)
+            else to_json(value, fallback=str, bytes_mode="base64").decode()
+        )
+        return ToolResult(call, _whole(text), value)
+    except BaseException as error:  # The tool's own, whatever it is.
+        return ToolResult(
+            call, _whole(f"Error: {type(error).__name__}: {describe(error)}"), None, error
+        )
+
+
+def describe(error: BaseException) -> str:
+    """Pydantic's own text has links, and repeats the input."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    return "; ".join(
+        f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in error.errors()[:8]
+    )
+
+
+def _whole(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,227 @@
+"""The steps of one reply: generate, run the tools that were called, generate again, validate."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field, fields, replace
+from time import perf_counter
+from typing import Any, Protocol
+
+from llamakv.api.tool_loop import calls as tool_calls
+from llamakv.api.tool_loop.caller import Caller
+from llamakv.core.errors import ContextOverflowError, OutputError
+from llamakv.core.events import ToolResult
+from llamakv.core.feed import Feed
+from llamakv.core.options import Settings
+from llamakv.core.results import Result, Usage
+
+_TOO_LONG = "The tool has run, but there was no room in the context for its result."
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A message of a history. It is never changed in place, so forks and threads can share it."""
+
+    message: dict[str, Any]
+    ids: list[int] | None = None
+    """The tokens that a reply was sampled in."""
+    replies: Mapping[str, int] = field(default_factory=dict)
+    """Its place in each reply that wrote it, by id, in order: more than one after a `resume`."""
+
+
+class Generation(Protocol):
+    """One generation of a reply, here or on a server. It ends by finishing or failing its feed."""
+
+    @property
+    def feed(self) -> Feed: ...
+    @property
+    def sampled(self) -> list[int]: ...
+    @property
+    def continued(self) -> list[int]:
+        """The tokens of the unfinished message that it goes on from."""
+
+    def cancel(self) -> None: ...
+    def resume(self) -> None:
+        """Go on, after the feed has paused it."""
+
+
+Begin = Callable[[list[Entry], Settings, Feed], Generation]
+"""Starts a step, after the messages that earlier steps have added."""
+
+
+class ToolLoop:
+    """It has a thread only while the user's code runs. `check` raises if the engine is closed."""
+
+    def __init__(self, settings: Settings, begin: Begin, check: Callable[[], object]) -> None:
+        self.settings, self.feed = settings, Feed()
+        self.steps: list[Generation] = []
+        self.cancel_requested = False
+        # These keep the engine open, so they go when the run ends.
+        self._engine: tuple[Begin, Callable[[], object]] | None = begin, check
+        self._caller = Caller() if any(tool.call for tool in settings.tools) else None
+        self._results: list[dict[str, ToolResult]] = []
+        """For each step, by the id of the call."""
+        self._called_at = perf_counter()
+        self._start(settings)
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancel_requested or self.settings.cancel_is_set
+
+    def cancel(self) -> None:
+        self.cancel_requested = True
+        self.steps[-1].cancel()
+
+    def entries(self, characters: int | None = None) -> list[Entry]:
+        """The new messages so far, with only the first `characters` of the text."""
+        entries, own = list[Entry](), self.feed.id
+        for step, results in zip(self.steps[:], self._results, strict=False):
+            feed = step.feed
+            if feed.outcome.done() and (error := feed.outcome.exception()):
+                # What the tools did stays on record, in a form that leaves room to go on.
+                return (
+                    list(map(_shortened, entries))
+                    if isinstance(error, ContextOverflowError)
+                    else entries
+                )
+            message, ids = feed.message(characters), [*step.continued, *step.sampled]
+            characters = characters and max(0, characters - len(feed.text()))
+            calls = feed.calls()
+            # A call with no result would leave a history that templates refuse.
+            unanswered = (
+                {c.id: "Error: cancelled" for c in calls}
+                if self.cancelled and not self._ended_well()
+                else {}
+            )
+            told = unanswered | {key: result.content for key, result in results.copy().items()}
+            entries.append(Entry(message, ids or None, {own: len(entries)}))
+            for call in (call for call in calls if call.id in told):
+                result = {"role": "tool", "tool_call_id": call.id, "content": told[call.id]}
+                entries.append(Entry(result, None, {own: len(entries)}))
+        return entries
+
+    @property
+    def has_acted(self) -> bool:
+        """Whether a tool has run."""
+        return any(self._results)
+
+    def _ended_well(self) -> bool:
+        outcome = self.feed.outcome
+        ended = outcome.done() and outcome.exception() is None
+        return ended and outcome.result().finish_reason != "cancelled"
+
+    def _start(self, settings: Settings) -> None:
+        assert self._engine is not None
+        step = self._engine[0](self.entries(), settings, Feed(self.feed))
+        self._results.append({})
+        self.steps.append(step)
+        if self.cancel_requested:
+            step.cancel()
+        step.feed.accepted.add_done_callback(
+            lambda done: None if done.exception() else self.feed.accept()
+        )
+        step.feed.outcome.add_done_callback(self._step_ended)
+
+    def _step_ended(self, outcome: Future[Result]) -> None:
+        """On the worker, as a rule."""
+        if (error := outcome.exception()) is not None:
+            self._end(error)
+        elif self.settings.schema is None and (
+            self._caller is None or not outcome.result().tool_calls
+        ):
+            self._end(self._checked(self._whole(outcome.result())))
+        else:
+            arguments = (outcome.result(),)
+            threading.Thread(
+                target=self._go_on, args=arguments, name="llamakv-run", daemon=True
+            ).start()
+
+    def _go_on(self, last: Result) -> None:
+        try:
+            if last.finish_reason == "tool_calls" and len(self.steps) < self.settings.max_steps:
+                last = self._call(last)
+            if last.finish_reason == "tool_calls" and not last.tool_calls:
+                # A choice that held for every step would never let the model answer.
+                self._start(
+                    replace(self.settings, tool_choice="auto", continue_final_message=False)
+                )
+            else:
+                self._end(self._checked(self._whole(last), last.text))
+        except BaseException as error:  # It may be from the user's validators.
+            self._end(error)
+
+    def _call(self, last: Result) -> Result:
+        """The step's result, with only the calls that are left."""
+        assert self._engine is not None
+        check, done = self._engine[1], self._results[-1]
+
+        def wanted() -> bool:
+            check()
+            return not self.cancelled
+
+        if self._caller is not None and wanted():
+            calls = tool_calls.runnable(last.tool_calls, self.settings)
+            for result in tool_calls.results(calls, self.settings, self._caller, wanted):
+                done[result.call.id] = result
+                self.feed.events.append(result)
+                self.feed.notify()
+        if self.cancelled:
+            return replace(last, finish_reason="cancelled")
+        return replace(last, tool_calls=[call for call in last.tool_calls if call.id not in done])
+
+    def _whole(self, last: Result) -> Result:
+        if cancelled := last.finish_reason == "cancelled":
+            self.cancel_requested, last = True, replace(last, tool_calls=[])
+        if len(self.steps) == 1 and not (self._results[0] or (cancelled and self.feed.calls())):
+            return last
+        parts = [step.feed.outcome.result() for step in self.steps]
+        counts = {f.name: sum(getattr(p.usage, f.name) for p in parts) for f in fields(Usage)}
+        return replace(
+            last,
+            text="".join(part.text for part in parts),
+            reasoning="".join(part.reasoning for part in parts),
+            token_ids=[token for part in parts for token in part.token_ids],
+            logprobs=last.logprobs and [entry for part in parts for entry in part.logprobs or ()],
+            messages=[entry.message for entry in self.entries()],
+            usage=Usage(**counts),
+            timings=replace(
+                parts[0].timings,
+                total=perf_counter() - self._called_at,
+                tokens_per_second=last.timings.tokens_per_second,
+            ),
+        )
+
+    def _checked(self, result: Result, text: str = "") -> Result | OutputError:
+        """`text` is the last step's, for a schema."""
+        settings, reason = self.settings, result.finish_reason
+        if reason in ("cancelled", "tool_calls") or settings.max_tokens == 0:
+            return result
+        if reason == "length" and settings.constrained:
+            return OutputError(
+                f"The output was cut off after {result.usage.completion_tokens:,} tokens. Raise "
+                "max_tokens or n_ctx, or bound the constraint's strings, lists and repeats.",
+                result,
+            )
+        if settings.schema is None:
+            return result
+        try:
+            return replace(result, parsed=settings.schema.parse(text))
+        except ValueError as error:
+            raise OutputError(
+                f"The output does not fit the schema: {tool_calls.describe(error):.400}. Say in "
+                "the prompt what is valid, or ask again.",
+                result,
+            ) from error
+
+    def _end(self, outcome: Result | BaseException) -> None:
+        self._engine = self._caller = None
+        if isinstance(outcome, BaseException):
+            self.feed.fail(outcome)
+        else:
+            self.feed.finish(outcome)
+
+
+def _shortened(entry: Entry) -> Entry:
+    if entry.message["role"] != "tool" or len(entry.message["content"]) < 2 * len(_TOO_LONG):
+        return entry
+    return replace(entry, message={**entry.message, "content": _TOO_LONG})

@@ -1,0 +1,1 @@
+"""The plain types that every layer shares: options, results, events and errors."""

@@ -1,0 +1,271 @@
+"""Engine options."""
+
+import re
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypedDict, get_args
+
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import RequestOptions, Scale, check_options, explain
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.store import Store
+
+RopeScaling = Literal["none", "linear", "yarn", "longrope"]
+ROPE_SCALINGS = get_args(RopeScaling)
+"""By llama.cpp's number for each."""
+KvType = Literal["f16", "q8_0", "q4_0"]
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?")
+_PathName = str | PathLike[str]
+_MOST_BYTES = 1 << 60
+_Share = Annotated[float, Field(ge=0)]
+
+
+class EngineConfig(BaseModel):
+    """Every engine option. None picks a value that fits the model and the machine."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        use_attribute_docstrings=True,
+    )
+
+    n_ctx: int | None = Field(default=None, ge=0, le=1 << 24)
+    """KV cells shared by all requests. 0 is the model's context. Default: what fits, to 16,384."""
+    parallel: int | None = Field(default=None, ge=1, le=255)
+    """The most requests that run together. Default 16, or 4 for a recurrent or hybrid model."""
+    max_queue: int = Field(default=1024, ge=0)
+    """The most requests that wait. One more raises BusyError."""
+    n_batch: int = Field(default=512, ge=1, le=1 << 16)
+    """The most tokens in one step."""
+    n_seq_max: int | None = Field(default=None, ge=1, le=255)
+    """The most running and cached sequences. Default 64; sliding window 32; recurrent 12."""
+    n_threads: int | None = Field(default=None, ge=1, le=512)
+    """CPU threads. Default: the physical cores that this process may use."""
+    n_gpu_layers: int | None = Field(default=None, ge=-1, le=(1 << 31) - 1)
+    """Layers to run on the GPU, or -1 for all. Default: as many as fit."""
+    tensor_split: tuple[_Share, ...] | None = Field(default=None, min_length=1, max_length=16)
+    """Each GPU's share of the model."""
+    use_mmap: bool = True
+    """Map the weights instead of reading them."""
+    use_mlock: bool = False
+    """Keep the weights from being swapped out."""
+    trial_run: bool = True
+    """Try a new model or projector once in a child process, where a crash does no harm."""
+    rope_scaling_type: RopeScaling | None = None
+    """How positions are scaled. RoPE options default to the model's own."""
+    rope_freq_base: float | None = Field(default=None, ge=0)
+    """RoPE base frequency."""
+    rope_freq_scale: float | None = Field(default=None, ge=0)
+    """RoPE frequency scale. 0.5 doubles the model's context."""
+    yarn_ext_factor: float | None = None
+    """YaRN extrapolation mix."""
+    yarn_attn_factor: float | None = None
+    """YaRN magnitude scale."""
+    yarn_beta_fast: float | None = None
+    """YaRN low correction dimension."""
+    yarn_beta_slow: float | None = None
+    """YaRN high correction dimension."""
+    yarn_orig_ctx: int | None = Field(default=None, ge=0, le=1 << 24)
+    """The context that the model had before YaRN."""
+    chat_template: str | None = None
+    """Jinja source to use in place of the model's chat template."""
+    reply_format: ReplyFormat | None = None
+    """How replies lay out reasoning and tool calls. Default: derived from the chat template."""
+    kernels: Literal["auto", "llama.cpp"] = "auto"
+    """'llama.cpp' turns llamakv's own CPU kernels off."""
+    speculation: bool = True
+    """Draft tokens and verify them in one step, whenever that is measured to pay."""
+    draft_model: str | None = None
+    """A small model with the same vocabulary, to draft with."""
+    projector: Path | Literal[False] | None = None
+    """The mmproj file for images, audio and video, or False. Default: the one beside the model."""
+    image_max_tokens: int | None = Field(default=None, ge=4, le=1 << 16)
+    """The most cells of a picture, where the projector can scale. Default: the projector's."""
+    media_dirs: tuple[Path, ...] = ()
+    """Folders whose files a part's URL may name."""
+    media_hosts: tuple[str, ...] = ()
+    """Hosts that a part's URL may be fetched from, each as host or host:port."""
+    adapters: Mapping[str, tuple[Path, Scale]] = {}
+    """LoRA adapters for requests to choose from: by name, a GGUF file, or a file and a scale."""
+    kv_type: KvType = "f16"
+    """How the KV pool and the tiers hold keys and values. q8_0 takes about half the bytes."""
+    cache_ram_size: ByteSize | None = Field(default=None, le=_MOST_BYTES)
+    """RAM for what leaves the pool, such as 2GB, or 0. Default: a quarter of the free, to 4GiB."""
+    cache_dir: Path | None = None
+    """A folder to keep KV in, across restarts. Processes may share it."""
+    cache_dir_size: ByteSize = Field(default=ByteSize(8 << 30), le=_MOST_BYTES)
+    """The most that the folder holds, such as 20GB. 0 turns it off."""
+    cache_url: str | None = Field(default=None, repr=False)
+    """A Valkey server to keep KV on, across machines: valkey://host:port/0."""
+    cache_url_size: ByteSize = Field(default=ByteSize(8 << 30), ge=1, le=_MOST_BYTES)
+    """The most that the server holds."""
+    cache_store: Store | None = None
+    """A store of your own, as the last tier."""
+    cache_secret: str | None = Field(default=None, repr=False)
+    """Signs what goes to cache_url and cache_store. Engines share KV if they share this."""
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    """Request options for every request that does not set them."""
+
+    @field_validator("defaults", mode="before")
+    @classmethod
+    def _check_defaults(cls, value: Any) -> Any:
+        return check_options(value) if isinstance(value, Mapping) else value or {}
+
+    @field_validator("cache_dir", mode="before")
+    @classmethod
+    def _check_folder(cls, value: Any) -> Any:
+        if isinstance(value, str) and (not value or "://" in value or "\0" in value):
+            raise ValueError("cache_dir must be a folder's path. A server goes in cache_url.")
+        return value
+
+    @field_validator("projector", mode="before")
+    @classmethod
+    def _check_projector(cls, value: Any) -> Any:
+        if not (value is None or value is False or _is_path(value)):
+            raise ValueError("projector takes an mmproj file's path, or False for none.")
+        return value
+
+    @field_validator("media_dirs", mode="before")
+    @classmethod
+    def _check_media_dirs(cls, value: Any) -> Any:
+        if not (isinstance(value, list | tuple | set) and all(map(_is_path, value))):
+            raise ValueError("media_dirs takes a list of folders, as in ['photos'].")
+        return value
+
+    @field_validator("media_hosts")
+    @classmethod
+    def _check_media_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        for host in hosts:
+            if not _HOST.fullmatch(host):
+                raise ValueError(
+                    f"media_hosts has {host!r:.60}. Write example.com or example.com:8080, "
+                    "with no scheme, path or wildcard."
+                )
+        return hosts
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _add_scales(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            raise ValueError("adapters takes names and files, as in {'sql': 'sql-lora.gguf'}.")
+        return {name: (given, 1) if _is_path(given) else given for name, given in value.items()}
+
+    @field_validator("cache_secret", mode="before")
+    @classmethod
+    def _check_secret(cls, value: Any) -> Any:
+        if value is not None and not (isinstance(value, str) and len(value) >= 16):
+            raise ValueError("cache_secret must be text of 16 characters or more. Make it random.")
+        return value
+
+    @field_validator("cache_store")
+    @classmethod
+    def _check_store_name(cls, store: Store | None) -> Store | None:
+        if store is not None and store.name in ("pool", "ram", "disk", "valkey", "file"):
+            raise ValueError(f"cache_store is named {store.name!r}, like a built-in. Rename it.")
+        return store
+
+    @field_validator("draft_model", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        return value.__fspath__() if isinstance(value, PathLike) else value
+
+    @field_validator("rope_scaling_type", mode="before")
+    @classmethod
+    def _accept_llama_cpp_constants(cls, value: Any) -> Any:
+        numbered = {-1: None, **dict(enumerate(ROPE_SCALINGS))}
+        return numbered.get(value, value) if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for name, limit in (("n_seq_max", self.n_seq_max), ("n_batch", self.n_batch)):
+            if self.parallel and limit and self.parallel > limit:
+                raise ValueError(
+                    f"parallel is {self.parallel} but {name} is {limit}. "
+                    f"Lower parallel, or raise {name}."
+                )
+        if self.tensor_split is not None and not any(self.tensor_split):
+            raise ValueError("tensor_split gives no GPU a share. Make one of its values positive.")
+        if self.draft_model and not self.speculation:
+            raise ValueError("draft_model has no effect with speculation=False. Remove one.")
+        return self
+
+
+class EngineOptions(TypedDict, total=False):
+    """`EngineConfig`'s fields as keywords, for editors and type checkers."""
+
+    n_ctx: int | None
+    parallel: int | None
+    max_queue: int
+    n_batch: int
+    n_seq_max: int | None
+    n_threads: int | None
+    n_gpu_layers: int | None
+    tensor_split: Sequence[float] | None
+    use_mmap: bool
+    use_mlock: bool
+    trial_run: bool
+    rope_scaling_type: RopeScaling | int | None
+    rope_freq_base: float | None
+    rope_freq_scale: float | None
+    yarn_ext_factor: float | None
+    yarn_attn_factor: float | None
+    yarn_beta_fast: float | None
+    yarn_beta_slow: float | None
+    yarn_orig_ctx: int | None
+    chat_template: str | None
+    reply_format: ReplyFormat | Mapping[str, Any] | None
+    kernels: Literal["auto", "llama.cpp"]
+    speculation: bool
+    draft_model: str | PathLike[str] | None
+    projector: _PathName | Literal[False] | None
+    image_max_tokens: int | None
+    media_dirs: Sequence[_PathName]
+    media_hosts: Sequence[str]
+    adapters: Mapping[str, _PathName | tuple[_PathName, float]]
+    kv_type: KvType
+    cache_ram_size: int | str | None
+    cache_dir: str | PathLike[str] | None
+    cache_dir_size: int | str
+    cache_url: str | None
+    cache_url_size: int | str
+    cache_store: Store | None
+    cache_secret: str | None
+    defaults: RequestOptions | None
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, PathLike) or (isinstance(value, str) and "\0" not in value != "")
+
+
+def refuse_engine_options(options: Mapping[str, Any]) -> None:
+    """For a request's options."""
+    if misplaced := sorted(options.keys() & EngineOptions.__annotations__.keys()):
+        raise InvalidRequestError(f"{misplaced[0]!r} is an engine option. Pass it to Engine().")
+
+
+def make_config(base: EngineConfig | None, options: Mapping[str, Any]) -> EngineConfig:
+    """`base` with `options` applied, or a typed error that names the bad option."""
+    if not isinstance(base, EngineConfig | None):
+        raise InvalidRequestError("config must be an EngineConfig. Pass a dict as **keywords.")
+    if misplaced := sorted(options.keys() & RequestOptions.__annotations__.keys()):
+        raise InvalidRequestError(
+            f"{misplaced[0]!r} is a request option. Pass it to chat() or complete(), "
+            f"or give the engine defaults={{{misplaced[0]!r}: ...}}."
+        )
+    try:
+        return EngineConfig.model_validate({**dict(base or ()), **options})
+    except ValidationError as error:
+        raise InvalidRequestError(explain(error, EngineConfig.model_fields)) from None

@@ -1,0 +1,71 @@
+"""The errors that llamakv raises. Each message names the cause and the fix."""
+
+from typing import Any, Literal
+
+from llamakv.core.results import Result
+
+Stage = Literal["resolve", "download", "convert", "load", "warmup"]
+"""The steps from a model's name to a ready engine, in order."""
+
+
+class LlamaKVError(Exception):
+    """The base of every error that llamakv raises."""
+
+
+class ModelError(LlamaKVError):
+    """A model could not be made ready. `stage` is the step that failed."""
+
+    def __init__(self, message: str, stage: Stage = "load") -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
+class InvalidRequestError(LlamaKVError, ValueError):
+    """An option, a message or a prompt is not valid."""
+
+
+class ContextOverflowError(InvalidRequestError):
+    """A prompt does not fit in the context."""
+
+
+class OutputError(LlamaKVError):
+    """Typed output was cut off, or is not valid. `result` holds what was generated."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.result)
+
+
+class BusyError(LlamaKVError):
+    """The engine cannot take this request now. It may be sent again later."""
+
+
+class StorageError(LlamaKVError):
+    """A saved file or a tier could not be used, where computing again is no remedy."""
+
+
+class WorkerError(LlamaKVError):
+    """Generation failed. `__cause__` holds the original exception."""
+
+
+class RemoteError(WorkerError):
+    """A server could not be reached, refused us, or broke off. `status` is any HTTP status."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class EngineClosedError(LlamaKVError):
+    """The engine is not open."""
+
+
+DEEPEST = 64
+"""The most levels of lists and objects in any input."""
+
+
+def too_deep(what: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{what} is nested over {DEEPEST} levels deep. Flatten it.")

@@ -1,0 +1,259 @@
+"""Request options: their names and ranges, their defaults, and how layers of them combine."""
+
+import difflib
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from inspect import iscoroutinefunction
+from types import EllipsisType, UnionType
+from typing import Annotated, Any, Generic, _SpecialForm
+
+from pydantic import ConfigDict, Field, SkipValidation, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.results import Parsed
+from llamakv.core.schema import MOST_CHARACTERS, Schema
+from llamakv.core.tools import Tool, checked_tools
+from llamakv.core.view import Policy
+
+LogitsProcessor = Callable[[Any, Any], Any]
+"""Takes numpy arrays of all token ids so far and of the next token's logits. Returns logits."""
+
+MOST_FORCED = 64
+"""The most tokens that one step adds to a request. Only a grammar makes it more than one."""
+
+Scope = str | EllipsisType | None
+"""What a reset covers: one salt, None for requests with no salt, or `...` for all."""
+
+_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
+Scale = Annotated[float, Field(ge=-100, le=100)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Bias = Annotated[float, Field(le=1e6, allow_inf_nan=True)]
+_Source = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
+
+
+@with_config(ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False))
+class RequestOptions(TypedDict, Generic[Parsed], total=False):
+    """The keywords of `chat`, `complete` and `prefill`. None means the same as leaving one out."""
+
+    system: str | None
+    thinking: bool | None
+    thinking_budget: Annotated[int, Field(ge=0)] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    tools: Sequence[SkipValidation[Callable[..., Any] | Mapping[str, Any]]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    max_steps: Annotated[int, Field(ge=1)] | None
+    tool_timeout: Annotated[float, Field(gt=0)] | None
+    schema: SkipValidation[type[Parsed] | Mapping[str, Any] | UnionType | _SpecialForm | None]
+    regex: _Source | None
+    choices: Annotated[Sequence[_Source], Field(min_length=1, max_length=10_000)] | None
+    grammar: _Source | None
+    max_tokens: Annotated[int, Field(ge=1)] | None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None
+    top_k: Annotated[int, Field(ge=0)] | None
+    top_p: _Probability | None
+    min_p: _Probability | None
+    min_keep: Annotated[int, Field(ge=0)] | None
+    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None
+    frequency_penalty: _Penalty | None
+    presence_penalty: _Penalty | None
+    penalty_last_n: Annotated[int, Field(ge=-1)] | None
+    seed: int | None
+    logit_bias: Mapping[int, _Bias] | None
+    logits_processor: LogitsProcessor | None
+    stop: _Stop | Annotated[Sequence[_Stop], Field(max_length=256)] | None
+    ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    logprobs: bool | None
+    top_logprobs: Annotated[int, Field(ge=0, le=100)] | None
+    adapter: str | Mapping[str, Scale] | None
+    cache: bool | None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None
+    explain_cache: bool | None
+    max_context: Annotated[int, Field(ge=8)] | None
+    overflow: Policy | None
+    priority: int | None
+    cancel_event: threading.Event | None
+
+
+CHAT_ONLY = (
+    "system", "thinking", "thinking_budget", "chat_template_kwargs", "continue_final_message",
+    "tools", "tool_choice", "parallel_tool_calls", "max_steps", "tool_timeout",
+)  # fmt: skip
+CONSTRAINTS = ("schema", "regex", "choices", "grammar")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """One request's options, with every layer applied. The values here are the last resort."""
+
+    system: str | None = None
+    thinking: bool | None = None
+    thinking_budget: int | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    tools: tuple[Tool, ...] = ()
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
+    max_steps: int = 8
+    tool_timeout: float = 60.0
+    schema: Schema | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
+    max_tokens: int | None = None
+    temperature: float = 0.7
+    top_k: int = 0
+    top_p: float = 0.9
+    min_p: float = 0.0
+    min_keep: int = 1
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    penalty_last_n: int = 64
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logits_processor: LogitsProcessor | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: bool = False
+    top_logprobs: int = 0
+    adapter: str | Mapping[str, float] | None = None
+    cache: bool = True
+    cache_salt: str | None = None
+    explain_cache: bool = False
+    max_context: int | None = None
+    overflow: Policy | None = None
+    priority: int = 0
+    cancel_event: threading.Event | None = None
+    now: datetime | None = None
+    """The time that the template sees. A conversation keeps its own, or midnight would miss."""
+
+    @property
+    def cancel_is_set(self) -> bool:
+        return self.cancel_event is not None and self.cancel_event.is_set()
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.schema or self.regex or self.choices or self.grammar)
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        if self.tool_choice in ("auto", "required"):
+            return self.tools
+        return tuple(tool for tool in self.tools if tool.name == self.tool_choice != "none")
+
+
+_VARIABLES = "chat_template_kwargs"
+_NO_POLICY = "overflow takes a policy, as in DropOldTurns(), or a plain `def`."
+_adapter: TypeAdapter[RequestOptions] = TypeAdapter(RequestOptions)
+
+
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set, validated and ready to be passed to `Settings`."""
+    try:
+        valid = _adapter.validate_python(options)
+    except ValidationError as error:
+        raise InvalidRequestError(explain(error, RequestOptions.__annotations__)) from None
+    checked: dict[str, Any] = {name: value for name, value in valid.items() if value is not None}
+    if (stop := checked.get("stop")) is not None:
+        checked["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
+    if isinstance(policy := checked.get("overflow"), type) or iscoroutinefunction(policy):
+        raise InvalidRequestError(_NO_POLICY)
+    if len(given := [name for name in CONSTRAINTS if name in checked]) > 1:
+        raise InvalidRequestError(f"{' and '.join(given)} each constrain the text. Pass one.")
+    if sum(map(len, checked.get("choices", ()))) > MOST_CHARACTERS:
+        raise InvalidRequestError(f"choices has over {MOST_CHARACTERS:,} characters. Use fewer.")
+    for name, convert in _CONVERSIONS.items():
+        if name in checked:
+            checked[name] = convert(checked[name])
+    return checked
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked options, of which each layer overrides those before it.
+
+    A constraint replaces one of any kind, and the template's variables add up.
+    """
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if not layer.keys().isdisjoint(CONSTRAINTS):
+            merged = {name: value for name, value in merged.items() if name not in CONSTRAINTS}
+        variables = {**merged.get(_VARIABLES, {}), **layer.get(_VARIABLES, {})}
+        merged |= {**layer, _VARIABLES: variables} if variables else layer
+    return merged
+
+
+def combine(*layers: Mapping[str, Any]) -> Settings:
+    merged = merge(*layers)
+    if not merged.keys().isdisjoint(CONSTRAINTS):
+        merged.pop("stop", None)  # It would cut the answer where the constraint does not end.
+    settings = Settings(**merged)
+    if settings.tool_choice not in ("auto", "none") and not settings.callable_tools:
+        names = ", ".join(tool.name for tool in settings.tools) or "none"
+        raise InvalidRequestError(
+            f"tool_choice is {settings.tool_choice!r:.80}, but the tools are: {names:.400}. "
+            "Pass 'auto', 'none', 'required', or one of the tools' names."
+        )
+    return settings
+
+
+def _choice(given: str | Mapping[str, Any]) -> str:
+    named = given if isinstance(given, str) else given.get("function", given)
+    if not isinstance(name := named.get("name") if isinstance(named, Mapping) else named, str):
+        raise InvalidRequestError("tool_choice names no function. Pass a tool's name.")
+    return name
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "tools": checked_tools,
+    "tool_choice": _choice,
+    "schema": Schema.of,
+    "choices": tuple,
+}
+
+
+_ELSEWHERE = {
+    "stream": "Iterate the reply to stream it.",
+    "response_format": "Pass schema=, with a pydantic model or a JSON Schema.",
+    "chat_format": "None is needed. To replace the model's own, give the engine chat_template=.",
+    "chat_handler": "None is needed. For media, give the engine projector=.",
+    "embedding": "None is needed. Call embed().",
+    "lora_path": "Give the engine adapters={name: path}.",
+    "verbose": "Set the level of the 'llamakv' logger.",
+}
+"""What to do about the names that people bring from `llama_cpp.Llama`."""
+
+
+def _instead_of(name: str, known: Collection[str]) -> str:
+    if name in _ELSEWHERE:
+        return _ELSEWHERE[name]
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    return f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
+
+
+def explain(error: ValidationError, known: Collection[str]) -> str:
+    """One sentence for each bad option in a pydantic error."""
+    sentences: dict[str, str] = {}
+    # Of a union's errors, the one about a value's type says the least.
+    for detail in sorted(error.errors(), key=lambda d: d["type"].endswith(("_type", "_str"))):
+        name = str(detail["loc"][0]) if detail["loc"] else ""
+        if detail["type"] == "extra_forbidden":
+            sentences[name] = f"Unknown option {name!r}. {_instead_of(name, known)}"
+        elif name == "cancel_event":
+            sentences[name] = (
+                "cancel_event must be a threading.Event. In a task, use reply.cancel()."
+            )
+        elif name == "overflow":
+            sentences[name] = _NO_POLICY
+        elif detail["type"] == "value_error":
+            sentences[name] = str(detail["ctx"]["error"])
+        else:
+            sentences.setdefault(name, f"Bad {name} {detail['input']!r:.60}: {detail['msg']}.")
+    return " ".join(sentences.values())

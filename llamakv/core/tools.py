@@ -1,0 +1,166 @@
+"""What `tools=` takes: Python functions and OpenAI-shaped descriptions."""
+
+import functools
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
+from typing_extensions import is_typeddict
+
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.schema import MOST_CHARACTERS, alternatives, checked_json, rewritten
+
+NAME = r"[A-Za-z0-9_.\-]{1,128}"
+_MOST = 512
+_Call = Callable[[Mapping[str, Any]], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    description: dict[str, Any]
+    """OpenAI-shaped, in the caller's key order."""
+    call: _Call | None = None
+    """Validates the arguments and calls the function. None if the caller runs the tool."""
+
+    @property
+    def name(self) -> str:
+        return str(self.description["function"]["name"])
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        schema = dict(self.description["function"]["parameters"])
+        if (reference := schema.pop("$ref", None)) is not None:
+            schema |= alternatives({"$ref": reference}, schema)[0]
+        return schema
+
+
+def checked_tools(given: Sequence[Any]) -> tuple[Tool, ...]:
+    if len(given) > _MOST:
+        raise InvalidRequestError(f"There are {len(given):,} tools. Pass at most {_MOST}.")
+    tools: dict[str, Tool] = {}
+    for n, item in enumerate(given):
+        tool = _tool(item, f"tools[{n}]")
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InvalidRequestError(f"Two tools are named {tool.name!r}. Rename one.")
+    if sum(len(json.dumps(tool.description)) for tool in tools.values()) > 4 * MOST_CHARACTERS:
+        raise InvalidRequestError(
+            f"The tools take over {4 * MOST_CHARACTERS:,} characters. Use fewer."
+        )
+    return tuple(tools.values())
+
+
+def _tool(given: Any, where: str) -> Tool:
+    if isinstance(given, Tool):
+        return given
+    call = None
+    if callable(given):
+        given, call = _from_function(given, where)
+    if not isinstance(given, Mapping) or given.get("type", "function") != "function":
+        raise InvalidRequestError(
+            f"{where} must be a function, or a dict such as "
+            "{'type': 'function', 'function': {'name': ..., 'parameters': ...}}."
+        )
+    copy = checked_json(given, where)
+    function = copy.get("function", {key: v for key, v in copy.items() if key != "type"})
+    name = function.get("name") if isinstance(function, dict) else None
+    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+        raise InvalidRequestError(
+            f"{where} is named {name!r:.60}. Use up to 128 letters, digits, '_', '-' and '.'."
+        )
+    for other in function.keys() & {"input_schema", "inputSchema"}:  # Anthropic's name, and MCP's.
+        function["parameters"] = function.pop(other)
+    # Templates take these for granted.
+    function["description"] = function.get("description") or ""
+    parameters = function["parameters"] = function.get("parameters") or {}
+    tool = Tool({"type": "function", "function": function}, call)
+    if isinstance(parameters, dict):
+        parameters.setdefault("type", "object")
+        parameters.setdefault("properties", {})
+    if not (_is_object(parameters) and _is_object(tool.parameters)):
+        raise InvalidRequestError(f"The parameters of {name!r} must be an object's JSON Schema.")
+    return tool
+
+
+def _is_object(schema: Any) -> bool:
+    return (
+        isinstance(schema, dict)
+        and schema["type"] == "object"
+        and isinstance(schema["properties"], dict)
+        and isinstance(schema.get("required", []), list)
+    )
+
+
+def _from_function(function: Callable[..., Any], where: str) -> tuple[dict[str, Any], _Call]:
+    import docstring_parser
+
+    inner, bound = function, set[str]()
+    while isinstance(inner, functools.partial):  # What the program has bound is not the model's.
+        bound |= inner.keywords.keys()
+        inner = inner.func
+    name = getattr(inner, "__name__", type(inner).__name__)
+    if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
+        raise InvalidRequestError(f"{where}, {name}, is a generator. Make it return its result.")
+    has_fields = isinstance(function, type) and (
+        issubclass(function, BaseModel) or is_dataclass(function) or is_typeddict(function)
+    )
+    doc = docstring_parser.parse((function.__doc__ if has_fields else inspect.getdoc(inner)) or "")
+    try:
+        schema, call = _by_fields(function) if has_fields else _by_signature(function, inner, bound)
+    except (PydanticUserError, NameError, TypeError, ValueError) as error:
+        raise InvalidRequestError(
+            f"{where}, {name}, cannot be described to a model: {str(error).splitlines()[0]} Give "
+            "its parameters JSON-like types, and bind any others with functools.partial."
+        ) from None
+    for told in doc.params:
+        if told.description and told.arg_name in schema.get("properties", ()):
+            schema["properties"][told.arg_name].setdefault("description", told.description)
+    schema.pop("description", None)
+    description, parameters = (doc.description or "").strip(), rewritten(schema, _untitled)
+    return {"name": name, "description": description, "parameters": parameters}, call
+
+
+def _by_fields(kind: Any) -> tuple[dict[str, Any], _Call]:
+    adapter = TypeAdapter[Any](kind)
+    return adapter.json_schema(), lambda arguments: adapter.validate_json(json.dumps(arguments))
+
+
+def _by_signature(
+    function: Callable[..., Any], inner: Any, bound: set[str]
+) -> tuple[dict[str, Any], _Call]:
+    """`inner` is the function without the partials around it."""
+    annotated = inner if inspect.isroutine(inner) or inspect.isclass(inner) else inner.__call__
+    hints = typing.get_type_hints(annotated, include_extras=True)
+    taken = {
+        f"p{n}": p  # A parameter's own name may be one that pydantic reserves.
+        for n, p in enumerate(inspect.signature(function).parameters.values())
+        if p.name not in bound and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    }
+    fields: dict[str, Any] = {}
+    for key, p in taken.items():
+        hint = Annotated[hints.get(p.name, Any), Field(alias=p.name)]  # type: ignore[valid-type]
+        fields[key] = (hint, ... if p.default is p.empty else p.default)
+    name = getattr(inner, "__name__", "arguments")
+    model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+
+    def call(arguments: Mapping[str, Any]) -> Any:
+        valid = model.model_validate_json(json.dumps(arguments))
+        values = [(p, getattr(valid, key)) for key, p in taken.items()]
+        return function(
+            *(value for p, value in values if p.kind is p.POSITIONAL_ONLY),
+            **{p.name: value for p, value in values if p.kind is not p.POSITIONAL_ONLY},
+        )
+
+    schema = model.model_json_schema()
+    del schema["additionalProperties"]
+    return schema, call
+
+
+def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
+    """Titles only repeat the names, and cost tokens. `type` leads, as models are used to."""
+    first = {"type": schema["type"]} if "type" in schema else {}
+    return first | {key: value for key, value in schema.items() if key != "title"}

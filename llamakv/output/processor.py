@@ -1,0 +1,140 @@
+"""One request's output: sample a token, turn it into events, and decide when to stop."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.events import Reasoning, Text
+from llamakv.core.feed import Feed
+from llamakv.core.options import MOST_FORCED, Settings
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.results import FinishReason, Logprob
+from llamakv.core.vocabulary import Vocabulary
+from llamakv.native.sampling import Logits
+from llamakv.output.compiler import PLAIN, Grammars
+from llamakv.output.guide import Guide
+from llamakv.output.parser import Fragment, Parser, Section
+from llamakv.output.sampler import Sampler, log_softmax, most_likely
+from llamakv.output.stream import ReplyStream
+
+
+class OutputProcessor:
+    """Has its own sampler, random numbers and byte buffer. `room` caps the tokens generated.
+
+    `markers` are the special tokens of `form`, and `section` is where the prompt leaves the reply.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        vocabulary: Vocabulary,
+        feed: Feed,
+        *,
+        room: int,
+        strip: bool,
+        started: bool = False,
+        form: ReplyFormat = PLAIN,
+        markers: Mapping[str, int] | None = None,
+        section: Section = "start",
+        grammars: Grammars | None = None,
+    ) -> None:
+        for token in settings.logit_bias:
+            if not 0 <= token < vocabulary.size:
+                raise InvalidRequestError(
+                    f"logit_bias names token {token}, outside the vocabulary of "
+                    f"{vocabulary.size:,} tokens. Use ids from 0 to {vocabulary.size - 1:,}."
+                )
+        self.token_ids: list[int] = []
+        wants_logprobs = settings.logprobs or settings.top_logprobs > 0
+        self.logprobs: list[Logprob] | None = [] if wants_logprobs else None
+        self.first_token_at: float | None = None
+        self.remaining = room if settings.max_tokens is None else min(room, settings.max_tokens)
+        self._settings, self.vocabulary, self._feed = settings, vocabulary, feed
+        self._ends = ends = vocabulary.end_of_generation
+        self._sampler = Sampler(
+            settings, vocabulary.suppressed.union(ends if settings.ignore_eos else ())
+        )
+        self.stream = _stream(settings, vocabulary, form, markers or {}, section, strip, started)
+        self._guide = None
+        if grammars is not None:
+            budget = 0 if settings.thinking is False else settings.thinking_budget
+            self._guide = Guide(grammars, self.stream, ends, budget)
+        self._emitted = 0
+
+    def step(self, logits: Logits, tokens: list[int]) -> FinishReason | None:
+        """Append the next token to `tokens`, and any that must follow it, and emit their events."""
+        guide = self._guide
+        logprobs = None if self.logprobs is None else log_softmax(logits)
+        if guide is None or (token := guide.forced()) is None:
+            token = self._sampler.sample(logits, tokens, guide)
+        if self.logprobs is not None and logprobs is not None:
+            top = most_likely(logprobs, self._settings.top_logprobs)
+            others = tuple(self._logprob(other, logprobs) for other in top)
+            self.logprobs.append(self._logprob(token, logprobs, others))
+        if not self.token_ids:
+            self.first_token_at = time.perf_counter()
+        outcome = self._add(token, tokens)
+        if guide is not None and logprobs is None:  # A logprob takes a step for each token.
+            for _ in range(MOST_FORCED - 1):
+                if outcome or (token := guide.forced()) is None:
+                    break
+                outcome = self._add(token, tokens)
+        return outcome
+
+    def flush(self, reason: FinishReason) -> None:
+        """Emit what was held back, and the ids of last tokens that showed nothing."""
+        for part in self.stream.finish(cut=reason != "stop"):
+            self._emit(part)
+        if self._emitted < len(self.token_ids):
+            self._emit(("text", ""))
+
+    def _add(self, token: int, tokens: list[int]) -> FinishReason | None:
+        tokens.append(token)
+        self.token_ids.append(token)
+        self.remaining -= 1
+        for part in self.stream.push(token):
+            self._emit(part)
+        done = token in self._ends or (self._guide is not None and self._guide.finished)
+        if done or self.stream.stop_string is not None:
+            return "stop"
+        return None if self.remaining else "length"
+
+    def _emit(self, part: Fragment) -> None:
+        start, self._emitted = self._emitted, len(self.token_ids)
+        ids = tuple(self.token_ids[start:])
+        logprobs = None if self.logprobs is None else tuple(self.logprobs[start:])
+        if isinstance(part, tuple):
+            self._feed.add((Text if part[0] == "text" else Reasoning)(part[1], ids, logprobs))
+        else:
+            self._feed.add(replace(part, token_ids=ids, logprobs=logprobs))
+
+    def _logprob(self, token: int, logprobs: Logits, top: tuple[Logprob, ...] = ()) -> Logprob:
+        piece = self.vocabulary.piece(token)
+        return Logprob(token, piece.decode(errors="replace"), float(logprobs[token]), top, piece)
+
+
+def _stream(
+    settings: Settings,
+    vocabulary: Vocabulary,
+    form: ReplyFormat,
+    markers: Mapping[str, int],
+    section: Section,
+    strip: bool,
+    started: bool,
+) -> ReplyStream:
+    tools = settings.tools if form.call_openers else ()
+    markup, parser = form.markup(calls=bool(tools)), None
+    used = {
+        text: token for text, token in markers.items() if settings.constrained or text in markup
+    }
+    hidden = vocabulary.end_of_generation | vocabulary.control
+    if not settings.skip_special_tokens:
+        hidden = vocabulary.end_of_generation if settings.constrained or tools else frozenset()
+    if markup:
+        stray = tuple(text for text, token in used.items() if token in hidden)
+        parser = Parser(form, tools, section, stray=stray, verbatim=settings.constrained)
+    # Whitespace that a regex or a grammar asks for is part of the answer.
+    strip = strip and not (settings.constrained and settings.schema is None)
+    hidden = hidden.difference(used.values()) if used else hidden
+    return ReplyStream(vocabulary, hidden, settings.stop, parser, strip=strip, started=started)

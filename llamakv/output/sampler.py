@@ -1,0 +1,105 @@
+"""Choose the next token: bias, penalties, top-k, top-p and min-p, temperature, a seeded draw."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from llamakv.cache.spans import FIRST_CELL
+from llamakv.core.errors import InvalidRequestError, WorkerError
+from llamakv.core.options import Settings
+from llamakv.native.sampling import NO_WINNER, Chain, Logits, fastest_draw
+from llamakv.output.guide import Guide
+
+_FEW = 16
+
+
+class Sampler:
+    """One request's chain. It draws one random number per token, however tokens are batched."""
+
+    def __init__(self, settings: Settings, banned: Collection[int]) -> None:
+        self._settings = settings
+        self._chain, self._draw = Chain.of(settings), fastest_draw()
+        self._random = random.Random(None if settings.seed is None else str(settings.seed))
+        bias = {**settings.logit_bias, **dict.fromkeys(banned, -math.inf)}
+        self._biased = np.array(list(bias), np.intp)
+        self._bias = np.array([-math.inf if b < -1e30 else b for b in bias.values()], np.float32)
+        self._few = list(zip(bias, self._bias.tolist()[:_FEW], strict=False))
+        self._penalizes = settings.penalty_last_n != 0 and bool(
+            settings.repeat_penalty != 1 or settings.frequency_penalty or settings.presence_penalty
+        )
+        self._counts: Counter[int] = Counter()
+        self._counted, self._tokens = range(0), list[int]()
+
+    def sample(self, logits: Logits, tokens: list[int], guide: Guide | None = None) -> int:
+        """The token after `tokens`, a list that only ever grows. `logits` is overwritten."""
+        if len(self._biased) > _FEW:
+            logits[self._biased] += self._bias
+        elif self._few:  # After a step the CPU's caches are cold, and each numpy call is slow.
+            values = logits.data
+            for token, amount in self._few:
+                values[token] += amount
+        if self._penalizes:
+            self._penalize(logits, tokens)
+        if self._settings.logits_processor is not None:
+            logits = self._process(logits, tokens)
+        if guide is not None:
+            guide.restrict(logits)
+        token = self._draw(logits, self._chain, self._random.random())
+        while guide is not None and token != NO_WINNER and not guide.accept(token):
+            logits[token] = -math.inf
+            token = self._draw(logits, self._chain, self._random.random())
+        if token == NO_WINNER:
+            raise WorkerError(
+                f"No token can be sampled, because the best logit is {logits.max()}. Check "
+                "logit_bias, logits_processor, any constraint, the RoPE options and the model file."
+            )
+        return token
+
+    def _penalize(self, logits: Logits, tokens: list[int]) -> None:
+        settings, counts = self._settings, self._counts
+        if tokens is not self._tokens:  # A drop makes a new list.
+            counts.clear()
+            self._counted, self._tokens = range(0), tokens
+        start = max(0, len(tokens) - settings.penalty_last_n) if settings.penalty_last_n > 0 else 0
+        counts.update(t for t in tokens[max(start, self._counted.stop) :] if t < FIRST_CELL)
+        for token in tokens[self._counted.start : min(start, self._counted.stop)]:
+            counts[token] -= 1
+            if counts[token] <= 0:
+                del counts[token]
+        self._counted = range(start, len(tokens))
+        ids = np.fromiter(counts, np.intp, len(counts))
+        seen = logits[ids]
+        seen = np.where(seen > 0, seen / settings.repeat_penalty, seen * settings.repeat_penalty)
+        times = np.fromiter(counts.values(), np.float32, len(counts))
+        logits[ids] = seen - times * settings.frequency_penalty - settings.presence_penalty
+
+    def _process(self, logits: Logits, tokens: list[int]) -> Logits:
+        assert self._settings.logits_processor is not None
+        # The user's code gets a copy: `logits` points into memory that llama.cpp will free.
+        ids = np.array(tokens, np.int64)
+        given = self._settings.logits_processor(
+            ids[ids < FIRST_CELL].astype(np.intc), logits.copy()
+        )
+        result = np.array(given, np.float32, order="C")
+        if result.shape != logits.shape:
+            raise InvalidRequestError(
+                f"logits_processor returned shape {result.shape}. "
+                f"It must return the logits, of shape {logits.shape}."
+            )
+        return result
+
+
+def log_softmax(logits: Logits) -> Logits:
+    gaps: Logits = logits - logits.max()
+    gaps -= np.log(np.exp(gaps).sum())
+    return gaps
+
+
+def most_likely(logprobs: Logits, count: int) -> list[int]:
+    if not count:
+        return []
+    ids = np.argpartition(logprobs, -min(count, len(logprobs)))[-count:]
+    return sorted(ids.tolist(), key=lambda token: (-logprobs[token], token))

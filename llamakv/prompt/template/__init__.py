@@ -1,0 +1,1 @@
+"""Render a chat template in a sandbox, and probe what it can do."""

@@ -1,0 +1,228 @@
+"""What one template wants of its messages, and the format that its model replies in."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Any, Literal
+
+from llamakv.core.errors import InvalidRequestError
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.prompt.markers import ESCAPE
+from llamakv.prompt.template.budget import Exhausted
+from llamakv.prompt.template.generic import Messages, with_calls_as_text, with_tools_listed
+from llamakv.prompt.template.probing import NAME, QUESTION, TEXT, THOUGHT, TOOLS, Probe, calling
+from llamakv.prompt.template.render import ChatTemplate
+
+ToolSupport = Literal["native", "generic", "unsupported"]
+
+_SPLICE = f"{ESCAPE}@;"
+_ASKED = {"role": "user", "content": QUESTION}
+
+
+class Capabilities:
+    """All of it is found by trying: a template's source says little about what it does.
+
+    `constants` go into every rendering. `specials` are the vocabulary's special tokens, and `ends`
+    those among them that end a reply.
+    """
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        constants: Mapping[str, str],
+        specials: Collection[str],
+        ends: Collection[str],
+        override: ReplyFormat | None = None,
+    ) -> None:
+        self._template, self._constants = template, constants
+        self._quirks: set[str] = set()
+        self.format = ReplyFormat()
+        self.tool_support: ToolSupport = "native"
+        self.tool_support = self._find_quirks()
+        probe = Probe(self._after_question, ends)
+        self.format = probe.text_format(lambda text: text in template.source or text in specials)
+        if self.tool_support == "native":
+            derived = probe.with_calls(self.format)
+            self.format = derived or self.format
+            self.tool_support = "native" if derived else "unsupported"
+        if override is not None:
+            shown = self._after_question(calling({"qza": "Qzva"}), True) or ""
+            start = "".join(override.call_openers[:1]).partition("{name}")[0].split()
+            native = self.tool_support != "generic" and "".join(start) in "".join(shown.split())
+            self.format, self.tool_support = override, "native" if native else "generic"
+            if not override.call_openers:
+                self.tool_support = "unsupported"
+
+    def check_tools(self) -> None:
+        if self.tool_support == "unsupported":
+            raise InvalidRequestError(
+                "This model's chat template writes tool calls in an unsupported format. Pass "
+                "Engine(..., reply_format=ReplyFormat()) to use the generic one."
+            )
+
+    def render(self, messages: Messages, tools: list[Any], variables: Mapping[str, Any]) -> str:
+        if self.tool_support == "generic" and any(map(_is_about_tools, messages)):
+            messages = with_calls_as_text(messages, self.format)
+        if tools and (self.tool_support == "generic" or "hides tools" in self._quirks):
+            takes_system = "no system" not in self._quirks
+            messages = with_tools_listed(messages, tools, self.format, takes_system=takes_system)
+            tools = []
+        return self._render(messages, tools, variables)
+
+    def _render(self, messages: Messages, tools: list[Any], variables: Mapping[str, Any]) -> str:
+        given: dict[str, Any] = {"tools": tools} if tools else {}
+        if "functions" in self._quirks:  # FireFunction's names.
+            today = variables.get("strftime_now", datetime.now().strftime)("%b %d %Y")
+            listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False, indent=4)
+            given |= {"functions": listed, "datetime": today}
+        elif "always tools" in self._quirks:
+            given["tools"] = tools
+        messages = self._adapted(messages)
+        text = self._template.render(
+            {**self._constants, **given, **variables, "messages": messages}
+        )
+        return self._spliced(text, messages) if "text spliced" in self._quirks else text
+
+    def _spliced(self, text: str, messages: Messages) -> str:
+        """Mistral's templates have no place for text beside calls. It goes where it was said."""
+        opener = "".join(self.format.call_openers[:1]).partition("{name}")[0]
+        said = (m["content"] for m in messages if m.get("tool_calls") and m["content"])
+        *parts, last = text.split(_SPLICE)
+        cuts = (part.rpartition(opener or "\0") for part in parts)
+        return "".join(a + next(said, "") + b + c for a, b, c in cuts) + last
+
+    def _adapted(self, messages: Messages) -> Messages:
+        adapted: Messages = []
+        names: dict[Any, str] = {}
+        waiting: Messages = []
+        for message in messages:
+            if message["role"] == "assistant":
+                adapted += waiting
+                first, waiting = self._assistant(message, names)
+                adapted += first
+            elif message["role"] == "tool":
+                own = message.get("tool_call_id", "")
+                if waiting and adapted[-1]["role"] == "tool":
+                    adapted.append(waiting.pop(0))
+                adapted.append(
+                    {"name": names.get(own, ""), **message, "tool_call_id": self._id(own)}
+                )
+            else:
+                adapted += waiting
+                waiting = []
+                if "answer first" in self._quirks and adapted and _is_about_tools(adapted[-1]):
+                    adapted.append({"role": "assistant", "content": "..."})
+                adapted.append(message)
+        return adapted + waiting
+
+    def _assistant(
+        self, message: dict[str, Any], names: dict[Any, str]
+    ) -> tuple[Messages, Messages]:
+        """The message, and any calls of it that must each wait for the result before."""
+        quirks, message = self._quirks, dict(message)
+        thought, calls = message.get("reasoning_content", ""), message.get("tool_calls", [])
+        if calls and message["content"] and thought and "text or reasoning" in quirks:
+            thought, message["content"] = f"{thought}\n\n{message['content']}", ""
+        if thought or "always reasoning" in quirks:
+            message |= {"reasoning_content": thought, "thinking": thought}
+        if not calls:
+            return [message], []
+        names |= {call.get("id", ""): call["function"]["name"] for call in calls}
+        calls = message["tool_calls"] = [self._call(call) for call in calls]
+        lead = []
+        if message["content"] and "text apart" in quirks:
+            lead, message["content"] = [{"role": "assistant", "content": message["content"]}], ""
+        elif message["content"] and "text spliced" in quirks:
+            calls[0]["function"]["name"] = _SPLICE + calls[0]["function"]["name"]
+        if "one call" not in quirks:
+            return [*lead, message], []
+        later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+        return [*lead, {**message, "tool_calls": calls[:1]}], later
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        given = call["function"]["arguments"]
+        if "text arguments" in self._quirks:
+            given = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        elif not isinstance(given, dict) and "parsed arguments" in self._quirks:  # It was cut off.
+            given = {"arguments": given}
+        function = {**call["function"], "arguments": given}
+        return {
+            **call,
+            "type": "function",
+            "id": self._id(call.get("id", "")),
+            "function": function,
+        }
+
+    def _id(self, given: str) -> str:
+        if "short ids" in self._quirks and not re.fullmatch("[A-Za-z0-9]{9}", str(given)):
+            return hashlib.sha256(repr(given).encode()).hexdigest()[:9]
+        return given
+
+    def _try(self, *messages: dict[str, Any], tools: bool = True, **variables: Any) -> str | None:
+        listed = [tool.description for tool in TOOLS] if tools else []
+        try:
+            return self._render(
+                list(messages), listed, {"add_generation_prompt": False, **variables}
+            )
+        except InvalidRequestError as error:
+            if isinstance(error.__cause__, Exhausted):  # Each later trial would take as long.
+                raise
+            return None
+
+    def _after_question(self, reply: dict[str, Any] | None, thinking: bool) -> str | None:
+        switches = {
+            "enable_thinking": thinking,
+            "thinking": thinking,
+            "add_generation_prompt": not reply,
+        }
+        tools = self.tool_support != "generic"
+        text = self._try(_ASKED, *([reply] if reply else []), tools=tools, **switches)
+        return text and text.rpartition(QUESTION)[2]
+
+    def _find_quirks(self) -> ToolSupport:
+        def needs(
+            quirk: str, *messages: dict[str, Any], shows: str = "", tools: bool = True
+        ) -> None:
+            """Keep a quirk if only with it the messages are rendered, and show some text."""
+
+            def works() -> bool:
+                text = self._try(_ASKED, *messages, tools=tools)
+                return text is not None and all(word in text for word in shows.split())
+
+            if not works():
+                self._quirks.add(quirk)
+                if not works():
+                    self._quirks.remove(quirk)
+
+        one, result = {"qza": "Qzva"}, {"role": "tool", "content": "x", "tool_call_id": "Qzid0000a"}
+        for quirk in ("functions", "always tools"):
+            needs(quirk, tools=False)
+        needs("always reasoning", calling(content=TEXT), tools=False)
+        if TEXT not in (self._try({"role": "system", "content": TEXT}, _ASKED, tools=False) or ""):
+            self._quirks.add("no system")
+        needs("text arguments", calling(one))
+        if (shown := self._after_question(calling(one), True)) is None:
+            return "generic" if "tool_calls" not in self._template.source else "unsupported"
+        if NAME not in shown:
+            return "generic"
+        if "Qzpurpose" not in (self._try(_ASKED) or ""):
+            self._quirks.add("hides tools")
+        foreign = calling(one)
+        foreign["tool_calls"][0]["id"] = "call_0"
+        needs("short ids", foreign)
+        foreign["tool_calls"][0]["function"]["arguments"] = TEXT
+        needs("parsed arguments", foreign, shows=TEXT)
+        needs("one call", calling(one, {"qza": "Qzvb"}), result, result, shows="Qzvb")
+        needs("text or reasoning", calling(one, content=TEXT, reasoning_content=THOUGHT))
+        answered = (calling(one, content=TEXT), result, calling(content="x"))
+        needs("text apart", *answered, shows=f"{TEXT} Qzva")
+        if TEXT not in (self._try(_ASKED, *answered) or TEXT):
+            self._quirks.add("text spliced")
+        needs("answer first", calling(one), result, _ASKED)
+        return "native"
+
+
+def _is_about_tools(message: Mapping[str, Any]) -> bool:
+    return message["role"] == "tool" or "tool_calls" in message

@@ -1,0 +1,1 @@
+"""Speculative decoding: guess tokens, so that one step can verify several."""

@@ -1,0 +1,64 @@
+"""Work out a context's dimensions from the options, the model and the machine."""
+
+from typing import Protocol
+
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import ModelError
+from llamakv.host import free_memory, usable_cores
+from llamakv.models.fit import Machine, Plan, choose_plan
+from llamakv.models.shape import Shape
+from llamakv.native import devices
+from llamakv.native.context import Sizes
+from llamakv.native.kernels import would_pack
+from llamakv.native.sequences import MOST_IDS, ids_for
+
+_DEFAULT_N_CTX = 16384
+_OUTPUTS = 48
+
+
+class Traits(Protocol):
+    """What a header suggests, and the loaded model then settles."""
+
+    @property
+    def n_ctx_train(self) -> int: ...
+    @property
+    def window(self) -> int: ...
+    @property
+    def recurrent(self) -> bool: ...
+    @property
+    def generates(self) -> bool: ...
+
+
+def this_machine(config: EngineConfig) -> Machine:
+    return Machine(free_memory(), devices.gpus(), config.kernels == "auto" and would_pack())
+
+
+def plan_for(shape: Shape, config: EngineConfig, extra_bytes: int = 0) -> Plan:
+    return choose_plan(shape, config, sizes_for(shape, config), this_machine(config), extra_bytes)
+
+
+def sizes_for(model: Traits, config: EngineConfig) -> Sizes:
+    """The dimensions that there would be with memory to spare."""
+    n_ctx = min(model.n_ctx_train, _DEFAULT_N_CTX) if config.n_ctx is None else config.n_ctx
+    n_ctx = n_ctx or model.n_ctx_train
+    # Recurrent state is allocated for every sequence id, at tens of megabytes each.
+    sequences = 12 if model.recurrent else 32 if model.window else 64
+    sequences = config.n_seq_max or max(sequences, config.parallel or 0)
+    threads = config.n_threads or usable_cores()
+    if not model.generates:  # It reads a text in one step, and every token is an output.
+        n_ctx = min(n_ctx, model.n_ctx_train)
+        return Sizes(n_ctx, n_ctx, n_ctx, sequences, threads)
+    outputs = max(config.parallel or 0, _OUTPUTS)
+    return Sizes(n_ctx, min(config.n_batch, n_ctx), outputs, sequences, threads)
+
+
+def check_sequences(model: Traits, sizes: Sizes) -> None:
+    if ids_for(sizes.n_seq_max, model.window) > MOST_IDS:
+        raise ModelError(
+            f"A sliding-window model can have {MOST_IDS // 2 - 1} sequences, not "
+            f"{sizes.n_seq_max}. Lower n_seq_max and parallel."
+        )
+
+
+def parallel_for(model: Traits, config: EngineConfig, sizes: Sizes) -> int:
+    return config.parallel or min(4 if model.recurrent else 16, sizes.n_seq_max, config.n_batch)

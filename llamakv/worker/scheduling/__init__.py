@@ -1,0 +1,1 @@
+"""Decide which tokens go into each decode step, and run it."""

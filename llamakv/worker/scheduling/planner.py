@@ -1,0 +1,98 @@
+"""Decide which tokens of the running requests go into the next step.
+
+There is no prefill mode and no decode mode: a request has tokens that are not computed yet, and
+a step spends one budget on them.
+"""
+
+from dataclasses import replace
+
+from llamakv.cache.memory import Memory
+from llamakv.worker.request import Request
+from llamakv.worker.scheduling.following import is_being_computed
+from llamakv.worker.scheduling.grouping import Grouping
+from llamakv.worker.scheduling.step import PromptBudget, RequestSlice
+
+# A prompt counts as this much shorter for every step that passes it over.
+_AGEING = 0.9
+# Beside ordinary requests, those of negative priority get one step in this many.
+_LOW_PRIORITY_PERIOD = 32
+
+
+class Planner:
+    def __init__(self, memory: Memory, budget: PromptBudget, n_batch: int) -> None:
+        self.steps = 0
+        self._memory, self._budget, self._n_batch, self._grouping = (
+            memory,
+            budget,
+            n_batch,
+            Grouping(),
+        )
+
+    def steady(self, running: list[Request]) -> list[RequestSlice]:
+        """The commonest step, planned in one pass. Empty unless everyone just generates."""
+        slices: list[RequestSlice] = []
+        for request in running:
+            sequence, tokens = request.sequence, request.tokens
+            if (
+                sequence is None
+                or len(tokens) != len(sequence.tokens) + 1
+                or len(tokens) > request.context
+                or not request.samples
+                or request.adapters != running[0].adapters
+                or (request.settings.priority < 0) != (running[0].settings.priority < 0)
+                or request.cancelled
+                or request.feed.should_pause()
+            ):
+                return []
+            slices.append(RequestSlice(request, sequence.id, len(tokens) - 1, tokens[-1:], 1))
+        return slices
+
+    def choose(self, ready: list[Request]) -> list[RequestSlice]:
+        """Generating requests first, then prompts: the highest priority, then the shortest."""
+        if not ready:
+            return []
+        if self.steps % _LOW_PRIORITY_PERIOD:
+            ready = [r for r in ready if r.settings.priority >= 0] or ready
+        group = self._grouping.group(ready, self.steps)
+        if group[0].span is not None:
+            request = min(group, key=self._rank)
+            assert request.span is not None
+            most = self._budget.shared() if len(ready) > len(group) else self._budget.lone()
+            most = min(most, self._n_batch) if request.span.causal else self._n_batch
+            return [
+                replace(_slice(request, min(request.until_boundary, most)), media=request.media)
+            ]
+        slices, prompts, room = [], [], self._n_batch - sum(r.generates for r in group)
+        for request in group:
+            if request.generates:
+                slices.append(_slice(request, min(request.until_boundary, room + 1)))
+                room -= len(slices[-1].tokens) - 1
+            else:
+                prompts.append(request)
+        prompts.sort(key=self._rank)
+        budget = self._budget.shared()
+        for request in prompts:
+            count = min(
+                request.until_boundary,
+                room,
+                budget if slices or len(ready) > len(group) else self._budget.lone(),
+            )
+            if is_being_computed(request, slices, self._memory):
+                request.last_step = self.steps
+            elif count > 0:
+                slices.append(_slice(request, count))
+                room, budget = room - count, budget - count
+        return slices
+
+    def _rank(self, request: Request) -> tuple[int, float]:
+        passed_over = self.steps - request.last_step
+        return -request.settings.priority, request.pending * _AGEING**passed_over
+
+
+def _slice(request: Request, count: int) -> RequestSlice:
+    assert request.sequence is not None
+    start = request.computed
+    outputs = int(request.samples and count == request.pending)
+    return RequestSlice(
+        request, request.sequence.id, start, request.tokens[start : start + count], outputs
+    )

@@ -1,0 +1,236 @@
+"""Decide which requests run, and give each its place in the pool. Nothing here needs a model."""
+
+from collections.abc import Sequence
+
+from llamakv.cache.pool import Pool
+from llamakv.cache.tree import PrefixTree, common_length
+from llamakv.core.results import FinishReason
+from llamakv.worker import report
+from llamakv.worker.commands import Reset
+from llamakv.worker.request import Request
+from llamakv.worker.scheduling.accounts import Totals
+from llamakv.worker.scheduling.following import awaits_media
+from llamakv.worker.scheduling.jobs import Jobs, Need
+from llamakv.worker.scheduling.planner import Planner
+from llamakv.worker.scheduling.step import PromptBudget, RequestSlice
+from llamakv.worker.tiering.tiers import Tiers
+
+
+class Scheduler:
+    def __init__(
+        self,
+        pool: Pool,
+        tiers: Tiers,
+        jobs: Jobs,
+        parallel: int,
+        n_batch: int,
+        needs: Sequence[Need] = (),
+    ) -> None:
+        self.pool = pool
+        self._tiers, self._jobs, self._needs = tiers, jobs, needs
+        self.budget = PromptBudget()
+        self.totals = Totals()
+        self._planner = Planner(pool.memory, self.budget, n_batch)
+        self.waiting: list[Request | Reset] = []
+        self.running: list[Request] = []
+        self.paused: list[Request] = []
+        """Parked until their readers catch up."""
+        self.background: list[Request] = []
+        """Waiting until nothing else is left to do."""
+        self.parallel = parallel
+
+    def requests(self) -> list[Request]:
+        waiting = (entry for entry in self.waiting if isinstance(entry, Request))
+        return [*self.running, *self.paused, *self.background, *waiting]
+
+    def resume(self, request: Request) -> None:
+        if request in self.paused:
+            self.paused.remove(request)
+            self.waiting.insert(0, request)
+
+    def plan(self) -> list[RequestSlice]:
+        """The next step, with room made for it in the pool. Empty if there is nothing to do."""
+        self._planner.steps += 1
+        for request in self.background and [r for r in self.background if r.unwanted]:
+            self.finish(request, "cancelled")  # Steady steps would let them pile up.
+        if not (self.waiting or self.paused or self._jobs):
+            slices = self._planner.steady(self.running)
+            if slices and self.pool.make_room(len(slices)):
+                return slices
+        for request in self.requests():
+            if request.unwanted:
+                self.finish(request, "cancelled")
+        for request in [r for r in self.running if r.feed.should_pause()]:
+            self._preempt(request)
+            self.paused.append(request)
+        while True:
+            self._put_background_last()
+            self._admit()
+            if not self.running and self.background:
+                continue
+            if not self.running:
+                return []
+            self._catch_up()
+            slices = self._choose()
+            while not self.pool.make_room(
+                sum(len(part.tokens) for part in slices), pinned=len(self.running) == 1
+            ):
+                youngest = min(reversed(self.running), key=lambda r: r.settings.priority)
+                self._preempt(youngest)
+                self.waiting.insert(0, youngest)
+                slices = self._choose()
+            if slices or self._jobs:
+                return slices
+
+    def record(self, part: RequestSlice) -> None:
+        """Note that a part's tokens are now in the pool."""
+        request = part.request
+        assert request.sequence is not None
+        self.pool.extend(request.sequence, part.tokens)
+        request.note_computed(part.start, len(part.tokens))
+        request.last_step = self._planner.steps
+        if request.checkpoints and request.computed in request.checkpoints:
+            self.pool.checkpoint(request.sequence)
+
+    def finish(self, request: Request, outcome: FinishReason | BaseException) -> None:
+        """End a request wherever it is. What it computed stays cached."""
+        if request.sequence is not None:
+            self._preempt(request)
+        else:
+            for queue in (self.paused, self.background, self.waiting):
+                if request in queue:
+                    queue.remove(request)
+        tree, request.tree = request.tree, None
+        if tree is not None and not (tree.keeps and request.drops.is_needed(ended=True)):
+            self.pool.drop_idle(tree)
+        if not request.background:
+            self.totals.add(report.usage(request), request.account.served())
+        if isinstance(outcome, BaseException):
+            request.feed.fail(outcome)
+        else:
+            report.finish(request, outcome)
+
+    def _preempt(self, request: Request) -> None:
+        """Take a request's place away. Its cells are ordinary cache, and may be evicted."""
+        assert request.sequence is not None
+        self.running.remove(request)
+        self._jobs.end(request)
+        sequence, request.sequence, request.media.encoded = request.sequence, None, None
+        self.pool.release(sequence, lasting=not request.background)
+
+    def _put_background_last(self) -> None:
+        """Let the latest background request run alone, or make it give way."""
+        if self.waiting:
+            for request in [r for r in self.running if r.background]:
+                self._preempt(request)
+                self.background.append(request)
+        elif self.background and not self.running:
+            self.waiting.append(self.background.pop())
+
+    def _admit(self) -> None:
+        """Start waiting requests by priority, then by arrival."""
+        while ahead := self._apply_resets():
+            request = max(ahead, key=lambda r: r.settings.priority)
+            settings = request.settings
+            if len(self.running) >= self.parallel and not self._give_way_to(request):
+                return
+            salt, private = settings.cache_salt, request.drops.private
+            tree = request.tree or (
+                self.pool.tree(salt, private, request.adapter_digest)
+                if settings.cache
+                else PrefixTree(keeps=False, private=private, adapter_digest=request.adapter_digest)
+            )
+            while self.running and not self._fits(request, tree):
+                if not self._give_way_to(request):
+                    return
+            self.waiting.remove(request)
+            self.running.append(request)
+            request.tree, request.last_step = tree, self._planner.steps - 1
+            request.last_eligible_step = request.last_step
+            request.note_lookup()
+            request.sequence = self.pool.acquire(tree, request.reusable)
+            request.note_computed(request.computed, 0)
+            if tree.keeps and self._tiers.restorer.has_sources(request):
+                self._jobs[request] = self._tiers.restorer.restore(request)
+            if not self.pool.memory.can_roll_back:
+                self._plan_checkpoints(request)
+
+    def _give_way_to(self, newcomer: Request) -> bool:
+        """Park a request of negative priority, if the newcomer's is higher."""
+        lowest = min(reversed(self.running), key=lambda r: r.settings.priority)
+        if lowest.settings.priority >= min(0, newcomer.settings.priority):
+            return False
+        self._preempt(lowest)
+        self.waiting.insert(0, lowest)
+        return True
+
+    def _plan_checkpoints(self, newcomer: Request) -> None:
+        """Let a checkpoint be taken where the newcomer parts from each running request."""
+        for other in self.running:
+            if other is not newcomer and other.tree is newcomer.tree:
+                common = common_length(other.reusable, newcomer.reusable)
+                if other.checkpoint_near(common) is not None:
+                    newcomer.checkpoint_near(common)
+
+    def _apply_resets(self) -> list[Request]:
+        """Apply the resets whose turn has come. Returns the requests that none holds back."""
+        free: list[Request] = []
+        unstarted: list[Request] = []
+        barriers: list[Reset] = []
+        for entry in list(self.waiting):
+            if isinstance(entry, Request):
+                if entry.tree is None:
+                    unstarted.append(entry)
+                if not (barriers and any(reset.covers(entry) for reset in barriers)):
+                    free.append(entry)
+            elif any(map(entry.covers, unstarted)):
+                barriers.append(entry)
+            else:
+                self.waiting.remove(entry)
+                self._tiers.reset(entry.scope, entry.done)
+        return free
+
+    def _fits(self, newcomer: Request, tree: PrefixTree) -> bool:
+        """Whether the pool holds one more request, with room to spare so that it is not parked."""
+        pinned = [(held.tree, held.tokens[:n]) for held, n in self.pool.pinned().items()]
+        group = [*pinned, *((r.tree, r.tokens[: r.context]) for r in self.running)]
+        group.append((tree, newcomer.tokens[: newcomer.context]))
+        spare = min(32 * len(group), self.pool.capacity // 8)
+        excess = sum(len(tokens) for _, tokens in group) + spare - self.pool.capacity
+        if excess > 0:
+            for n, (own_tree, tokens) in enumerate(group):
+                sources = group[: n if self.pool.memory.can_roll_back else min(n, len(pinned))]
+                shared = (common_length(tokens, t) for other, t in sources if other is own_tree)
+                excess -= max(shared, default=0)
+        return excess <= 0
+
+    def _catch_up(self) -> None:
+        """Let prompts take over what other requests have computed, and what the tiers have sent."""
+        for request in self.running:
+            if request.sequence is not None and request.pending and not request.generates:
+                request.note_lookup()
+                self.pool.catch_up(request.sequence, request.reusable)
+                request.note_computed(request.computed, 0)
+        self._run_jobs()
+        for need in self._needs:
+            while due := {r: job for r in self._free() if (job := need(r)) is not None}:
+                self._jobs.update(due)
+                self._run_jobs()
+        for request in [r for r in self.running if not r.pending and r not in self._jobs]:
+            self.finish(request, "stop")
+
+    def _run_jobs(self) -> None:
+        for request, outcome in self._jobs.advance():
+            self.finish(request, outcome)
+
+    def _free(self) -> list[Request]:
+        """The running requests that wait for no job, and for nobody else's media."""
+        free = (request for request in self.running if request not in self._jobs)
+        return [
+            r for r in free if not (r.media and awaits_media(r, self.running, self.pool.memory))
+        ]
+
+    def _choose(self) -> list[RequestSlice]:
+        """Parking a leader frees its followers, who have yet to be sent on their jobs."""
+        ready = [r for r in self._free() if all(need(r) is None for need in self._needs)]
+        return self._planner.choose(ready)

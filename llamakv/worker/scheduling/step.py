@@ -1,0 +1,63 @@
+"""A step: the tokens of one decode call, and how many it may hold."""
+
+from dataclasses import dataclass
+
+from llamakv.worker.loading.pace import Pace
+from llamakv.worker.media.spans import MediaSpans
+from llamakv.worker.request import Request
+
+_SHARED_SECONDS = 0.08
+_LONE_SECONDS = 0.5
+# Where a plain step is slow, a budget is this many of them, so that little goes to its fixed cost.
+_SHARED_STEPS = 2
+_LONE_STEPS = 8
+_SHARED_FEWEST = 16
+_LONE_FEWEST = 64
+_ROUND = 16
+
+
+@dataclass(slots=True)
+class RequestSlice:
+    """One request's part of a step. Its last `drafted` tokens are guesses."""
+
+    request: Request
+    sequence_id: int
+    start: int
+    tokens: list[int]
+    outputs: int
+    drafted: int = 0
+    media: MediaSpans | None = None
+    """Set if its tokens are cells of media. It then has the step to itself."""
+
+
+class PromptBudget:
+    """Turns time into prompt tokens, at the speed that recent steps had."""
+
+    def __init__(self) -> None:
+        self.seconds_per_token = _LONE_SECONDS / _LONE_FEWEST
+        self._step_seconds = 0.0
+
+    def seed(self, pace: Pace | None) -> None:
+        if pace is not None:
+            self._step_seconds, self.seconds_per_token = pace.step_seconds, pace.token_seconds
+
+    def shared(self) -> int:
+        """Prompt tokens for a step that someone else's next token waits for."""
+        return self._tokens(_SHARED_SECONDS, _SHARED_STEPS, _SHARED_FEWEST)
+
+    def lone(self) -> int:
+        """Prompt tokens for a step that holds nobody up. Larger steps cost less per token."""
+        return self._tokens(_LONE_SECONDS, _LONE_STEPS, _LONE_FEWEST)
+
+    def learn(self, tokens: int, seconds: float) -> None:
+        if tokens >= _SHARED_FEWEST:
+            self._step_seconds = min(self._step_seconds, seconds)
+            # Charged to its tokens, a GPU's fixed cost would keep small steps small.
+            speed = max(seconds - self._step_seconds, seconds / 4) / tokens
+            # A slow step is often just a busy machine, so it counts for less than a fast one.
+            weight = 0.9 if speed < self.seconds_per_token else 0.4
+            self.seconds_per_token += weight * (speed - self.seconds_per_token)
+
+    def _tokens(self, seconds: float, steps: int, fewest: int) -> int:
+        spare = max(seconds, steps * self._step_seconds) - self._step_seconds
+        return max(fewest, int(spare / max(self.seconds_per_token, 1e-9)) // _ROUND * _ROUND)

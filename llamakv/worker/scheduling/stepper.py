@@ -1,0 +1,165 @@
+"""Run one step: draft, decode, sample, emit."""
+
+import logging
+import math
+from dataclasses import dataclass
+from time import perf_counter as _clock
+
+from llamakv.cache.tree import common_length
+from llamakv.core.errors import WorkerError
+from llamakv.core.results import FinishReason
+from llamakv.native.context import Context
+from llamakv.native.sampling import Logits
+from llamakv.worker.drafting.speculation import Speculation
+from llamakv.worker.request import Request
+from llamakv.worker.scheduling.scheduler import Scheduler
+from llamakv.worker.scheduling.step import RequestSlice
+from llamakv.worker.scheduling.wakeups import Wakeups
+
+_logger = logging.getLogger("llamakv")
+
+_FAILURES_IN_A_ROW = 3
+_WORTH_INTERRUPTING_SECONDS = 0.05
+
+
+@dataclass(slots=True)
+class Work:
+    steps: int = 0
+    decoded_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    decode_seconds: float = 0.0
+    busy_seconds: float = 0.0
+
+
+class Stepper:
+    """`interrupt_for` may be called from any thread, and the rest only from the worker."""
+
+    def __init__(
+        self, context: Context, scheduler: Scheduler, speculation: Speculation | None
+    ) -> None:
+        self.work, self.wakeups = Work(), Wakeups()
+        self._context, self._scheduler, self._speculation = context, scheduler, speculation
+        self._long_step: list[RequestSlice] = []
+        self._interruptible_until = 0.0
+        self._interrupted = False
+        self._failures = 0
+        self._last_seconds = 0.0
+
+    def step(self) -> bool:
+        """Returns False if there was nothing to do."""
+        slices = self._scheduler.plan()
+        if not slices:
+            self.wakeups.send()
+            return False
+        prompts = [part for part in slices if part.outputs < len(part.tokens)]
+        if self._speculation is not None and not prompts:  # Prompts make better use of the time.
+            self._speculation.add_drafts(slices)
+        if (logits := self._decode(slices, len(prompts))) is not None:
+            row = 0
+            for part in slices:
+                self._scheduler.record(part)
+                self._sample(part, logits, row)
+                row += part.outputs
+        return True
+
+    def interrupt_for(self, request: Request) -> None:
+        """Stop a long step that a cancel has made useless, or that holds a newcomer up.
+
+        The step's work is lost, so a newcomer stops only one that has most of its way to go, and
+        never two in a row.
+        """
+        if not (slices := self._long_step):
+            return
+        first = slices[0]
+        if all(part.request.cancelled for part in slices) or (
+            not request.cancelled
+            and not self._interrupted
+            and _clock() < self._interruptible_until
+            and (
+                len(self._scheduler.running) < self._scheduler.parallel
+                or first.request.settings.priority < 0 <= request.settings.priority
+            )
+            and request.settings.priority >= first.request.settings.priority
+            and common_length(request.tokens, first.request.tokens) < first.start + 32
+            and len(request.tokens) < len(first.request.tokens) * 2
+        ):
+            self._context.interrupt()
+
+    def _decode(self, slices: list[RequestSlice], prompts: int) -> Logits | None:
+        context, budget, work, count = self._context, self._scheduler.budget, self.work, 0
+        for part in slices:
+            count += len(part.tokens)
+        context.interrupt(False)
+        reading = prompts and sum(not part.request.generates for part in slices)
+        media = slices[0].media
+        # Half a span could not be taken back.
+        if reading == len(slices) and context.interruptible and not media:
+            half = count * budget.seconds_per_token / 2
+            worth = half > _WORTH_INTERRUPTING_SECONDS
+            self._interruptible_until = _clock() + half if worth else 0.0
+            self._long_step = slices
+        self.wakeups.send_if_due_in(math.inf if reading else self._last_seconds)
+        started = _clock()
+        try:
+            if slices[0].request.adapters != context.adapters:
+                context.adapt(slices[0].request.adapters)
+            logits = media.decode(context, slices[0]) if media else context.decode(slices)
+        except Exception as error:
+            self._fail(slices, error)
+            return None
+        finally:
+            self._long_step = []
+        self._last_seconds = _clock() - started
+        work.decode_seconds += context.native_seconds
+        self._interrupted, self._failures = logits is None, 0
+        if logits is None:
+            for part in slices:
+                assert part.request.sequence is not None
+                self._scheduler.pool.roll_back(part.request.sequence)
+            return None
+        work.steps += 1
+        work.decoded_tokens += count
+        if prompts:
+            budget.learn(count, self._last_seconds)
+        elif self._speculation is not None:
+            self._speculation.learn_cost(self._last_seconds)
+        return logits
+
+    def _sample(self, part: RequestSlice, logits: Logits, row: int) -> None:
+        """Sample a token from each of its rows, for as long as the draft had guessed the last."""
+        request, tokens, at = part.request, part.request.tokens, 0
+        outcome: FinishReason | BaseException | None = None
+        self.wakeups.owe(request.feed)
+        try:
+            while part.outputs:
+                known = len(tokens)
+                outcome = request.output.step(logits[row + at], tokens)
+                end = at + len(tokens) - known
+                if outcome or end > part.drafted or tokens[known:] != part.tokens[at + 1 : end + 1]:
+                    break
+                at = end
+        except BaseException as error:  # From the request's own options or code: it fails alone.
+            outcome = error
+        if part.drafted:
+            assert request.sequence is not None
+            self._scheduler.pool.truncate(request.sequence, part.start + at + 1)
+            self.work.drafted_tokens += part.drafted
+            self.work.accepted_tokens += at
+        if outcome is not None:
+            if self._speculation is not None:
+                self._speculation.remember(request)
+            self._scheduler.finish(request, outcome)
+
+    def _fail(self, slices: list[RequestSlice], cause: Exception) -> None:
+        """Fail the step's requests and go on, unless steps keep failing."""
+        self._failures += 1
+        if self._failures == _FAILURES_IN_A_ROW:
+            raise cause
+        _logger.error("A step failed, and with it %d requests: %s", len(slices), cause)
+        for part in slices:
+            assert part.request.sequence is not None
+            self._scheduler.pool.truncate(part.request.sequence, 0)  # Its state is unknown.
+            error = WorkerError(f"The step that held this request failed: {cause}. Send it again.")
+            error.__cause__ = cause
+            self._scheduler.finish(part.request, error)
