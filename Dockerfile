@@ -3,15 +3,14 @@ FROM python:3.12-bookworm AS build
 RUN pip install --no-cache-dir uv
 # The image may run on another CPU than the one that builds it. Pass ON for this machine only.
 ARG NATIVE=OFF
-ENV CMAKE_ARGS="-DGGML_NATIVE=${NATIVE}" VIRTUAL_ENV=/opt/llamakv UV_COMPILE_BYTECODE=1
+ENV CMAKE_ARGS="-DGGML_NATIVE=${NATIVE}" UV_PROJECT_ENVIRONMENT=/opt/llamakv UV_PYTHON_DOWNLOADS=never
 WORKDIR /source
 # llama.cpp takes minutes to compile, so it gets a layer that a change to llamakv leaves alone.
 COPY pyproject.toml uv.lock ./
-RUN python -m venv --without-pip "$VIRTUAL_ENV" \
-    && uv export --quiet --frozen --no-dev --extra all --no-emit-project --output-file locked.txt \
-    && uv pip install --requirements locked.txt
+COPY cmake/recipe cmake/recipe
+RUN uv sync --frozen --extra all --no-install-project
 COPY . .
-RUN uv pip install --no-deps .
+RUN uv sync --frozen --extra all --no-editable
 
 FROM python:3.12-slim-bookworm
 RUN apt-get update \

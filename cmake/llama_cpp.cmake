@@ -46,6 +46,7 @@ FetchContent_Declare(llama_cpp
   DOWNLOAD_EXTRACT_TIMESTAMP ON
   SOURCE_SUBDIR vendor/llama.cpp
 )
+set(CMAKE_PROJECT_llama.cpp_INCLUDE ${CMAKE_CURRENT_LIST_DIR}/recipe/llamakv_recipe/LlamakvRecipe.cmake)
 set(BUILD_SHARED_LIBS ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(LLAMA_BUILD_MTMD ON CACHE BOOL "")

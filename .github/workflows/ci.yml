@@ -48,7 +48,7 @@ jobs:
       - name: The tests that need no more than Python
         if: runner.os != 'Linux'
         run: >-
-          uv run --locked pytest
+          uv run --locked --group dev pytest
           tests/test_portability.py tests/test_formats.py tests/output tests/prompt tests/worker
           tests/cache/test_pool.py tests/cache/test_policies.py tests/models/test_fit.py
           tests/api/test_generation.py tests/api/test_reuse.py tests/api/test_reply.py
@@ -87,5 +87,5 @@ jobs:
         with:
           python-version: "3.11"
           enable-cache: true
-      - run: uv run --locked cmake --workflow --preset ${{ matrix.preset }}
+      - run: uv run --locked --group build cmake --workflow --preset ${{ matrix.preset }}
       - run: uv run --locked llamakv doctor | tee /dev/stderr | grep share/llamakv

@@ -21,7 +21,7 @@ from llamakv import Engine
 from llamakv.server import create_app
 from llamakv.server.picture import picture
 from tests.engines import until
-from tests.native.kernels.conftest import require
+from tests.programs import require
 from tests.tiny_models import CHATML, TOKENS
 
 END = TOKENS.index("<|im_end|>")
@@ -67,7 +67,7 @@ def server(tiny_model):
 
 @pytest.fixture(scope="module")
 def browser(server):
-    require({"chromium": "chromium"})
+    require("chromium")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)

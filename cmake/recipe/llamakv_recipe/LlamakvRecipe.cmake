@@ -2,6 +2,13 @@
 # Pass it as CMAKE_PROJECT_llama.cpp_INCLUDE.
 include(${CMAKE_CURRENT_LIST_DIR}/RepairAmx.cmake)
 
+# uv and pip hide a build's output, so the notice goes straight to the terminal, if there is one.
+# The empty lines are for uv's spinner, which erases the last lines when it draws itself again.
+if(SKBUILD AND CMAKE_HOST_UNIX)
+  set(notice "Compiling llama.cpp for this CPU. This happens once, and takes about five minutes on two cores.")
+  execute_process(COMMAND sh -c "printf '\\n%s\\n\\n\\n\\n' \"$0\" >/dev/tty" "${notice}" ERROR_QUIET)
+endif()
+
 # llama-cpp-python forces the cache entry on. A plain variable hides it.
 set(LLAMA_BUILD_COMMON OFF)
 

@@ -2,22 +2,20 @@
 
 import functools
 import os
-import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
-from benchmarks.sdist import CACHE
 from llamakv.native.kernels import binding
 from tests.native.kernels.driver import Driver
+from tests.programs import require
 
 ROOT = Path(__file__).parents[3]
 HOST_PRESET = os.environ.get("LLAMAKV_TEST_PRESET", "kernels")
-HOST_TOOLS = {"cmake": "cmake", "make": "make", "c++": "g++"}
-CROSS_TOOLS = {"aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu", "qemu-aarch64": "qemu-user"}
+HOST_TOOLS = ("cmake", "make", "c++")
+CROSS_TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64")
 
 
 @functools.cache
@@ -30,29 +28,16 @@ def host_isas() -> list[str]:
 
 
 def run(*command: str | Path) -> None:
-    environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         pytest.fail(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
-
-
-def require(tools: dict[str, str]) -> None:
-    """Install the Debian packages of the programs that are missing, or say how to."""
-    missing = [package for program, package in tools.items() if not shutil.which(program)]
-    if not missing:
-        return
-    if os.geteuid() != 0 or not shutil.which("apt-get"):
-        pytest.fail(f"These tests need: sudo apt-get install {' '.join(missing)}")
-    with FileLock(CACHE / "apt.lock"):  # A second apt-get would fail, and not wait.
-        run("apt-get", "update")
-        run("apt-get", "install", "--yes", "--no-install-recommends", *missing)
 
 
 @pytest.fixture(scope="session")
 def build(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], str]:
     @functools.cache
     def driver_for(preset: str) -> str:
-        require(HOST_TOOLS | (CROSS_TOOLS if "aarch64" in preset else {}))
+        require(*HOST_TOOLS, *(CROSS_TOOLS if "aarch64" in preset else ()))
         folder = tmp_path_factory.mktemp(preset)
         run("cmake", "--preset", preset, "-B", folder)
         run("cmake", "--build", folder, "--target", "driver", "--parallel", "2")
