@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 
 import pytest
 from hypothesis import settings
@@ -10,12 +11,19 @@ from benchmarks.valkey_server import Valkey
 from llamakv import BlockingEngine
 from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
+from llamakv.native.kernels import binding
 from tests.engines import REAL_MODEL, check_cache
 from tests.media import ffmpeg, pair  # noqa: F401
 from tests.tiny_models import write_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Our kernels run in every test, whichever a timing on this machine would choose."""
+    with contextlib.suppress(binding.Unavailable):  # The kernels' own tests report that.
+        os.environ["LLAMAKV_ISA"] = binding.choose_isa(binding.load())
 
 
 @pytest.fixture(autouse=True)

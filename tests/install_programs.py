@@ -23,7 +23,7 @@ FROM_CONDA_FORGE = {"make": ("make", "make")}
 if platform.machine() not in ("aarch64", "arm64"):
     FROM_CONDA_FORGE |= {
         "aarch64-linux-gnu-g++": ("aarch64-conda-linux-gnu-g++", "gxx_impl_linux-aarch64"),
-        "qemu-aarch64": ("qemu-aarch64", "qemu-execve-aarch64"),
+        "qemu-aarch64": ("qemu-execve-aarch64", "qemu-execve-aarch64"),
     }
 
 

@@ -66,7 +66,8 @@ def test_the_voice_agent_hears_is_interrupted_and_answers():
     assert len(found[2]) == int(found[1]) > 0
 
 
-def test_the_readmes_first_command_answers():
+def test_the_readmes_first_command_answers(monkeypatch):
+    monkeypatch.delenv("LLAMAKV_ISA")
     command = re.search(r"^uv run (llamakv ask .*)$", README, re.MULTILINE)[1]
     assert (
         len(output_of("-m", *shlex.split(command), "--stop", ".", "--temperature", "0").split()) > 3

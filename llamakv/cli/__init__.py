@@ -1,5 +1,7 @@
 """The `llamakv` command: run it, and turn whatever ends it into an exit status."""
 
+import contextlib
+import faulthandler
 import importlib
 import signal
 
@@ -14,6 +16,9 @@ __all__ = ["main"]
 def main(module: str = "llamakv.cli.commands") -> int:
     """Run the module's `app`. 130 and 141 are what shells report for SIGINT and SIGPIPE."""
     streams.prepare()
+    # Native code that crashes despite its trial is named, with the signal and the call.
+    with contextlib.suppress(OSError, ValueError):  # A replaced stderr may have no descriptor.
+        faulthandler.enable(all_threads=False)
     try:
         # Imported here, so that a Ctrl-C during the import is handled too.
         return run(importlib.import_module(module).app)

@@ -28,7 +28,7 @@ Folder = Annotated[
 
 
 def default_folder() -> Path:
-    from llamakv.models.store import home
+    from llamakv.host.notes import home
 
     return Path(os.environ.get("LLAMAKV_CACHE_DIR") or home() / "kv")
 

@@ -15,6 +15,7 @@ from llamakv.cli.log import show_log
 from llamakv.core.config import EngineConfig
 
 if TYPE_CHECKING:
+    from llamakv.models.trial.survey import Survey
     from llamakv.worker.loading.load import Loaded
 
 Rows = Iterator[tuple[str, str]]
@@ -34,7 +35,9 @@ def doctor(model: _Model = None, /, *, verbose: Verbose = False, **flags: Any) -
     show_log(verbose)
     config = make_engine_config(flags).model_copy(update={"cache_dir": None})
     _show(_machine(config))
-    if model is not None:
+    if model is None:
+        _show(_kernels(config))
+    else:
         with progress_bars() as draw:
             engine = llamakv.BlockingEngine(model, config=config, on_progress=draw)
         with engine:
@@ -67,25 +70,43 @@ def _machine(config: EngineConfig) -> Rows:
         yield "GPU", f"{gpu.name}, {gpu.description}: {memory}{', in RAM' * gpu.shares_ram}"
     if not gpus:
         yield "GPU", "none in use"
-    yield "Kernels", _kernels(config)
-    for warning in advice.warnings_for(advice.hardware(), features, backends, uses_gpu=bool(gpus)):
+    machine = advice.hardware()
+    cuda = advice.cuda_version() if machine.preset == "cuda" else None
+    yield "Prebuilt", advice.wheel_command(machine.preset, cuda)
+    for warning in advice.warnings_for(machine, features, backends, uses_gpu=bool(gpus)):
         yield "Warning", warning
 
 
-def _kernels(config: EngineConfig) -> str:
-    from llamakv.native.kernels import binding, packing
+def _kernels(config: EngineConfig) -> Rows:
+    """What would run on the CPU for a typical model."""
+    from llamakv.core.progress import LoadMonitor
+    from llamakv.models.trial.survey import Q4_K_M, survey
+    from llamakv.native.kernels import would_pack
 
+    ours = config.kernels == "auto"
+    found = survey(Q4_K_M, LoadMonitor(""), experts=False, kernels=ours, packs=would_pack())
+    yield from _choice(found, config, ", for a model in Q4_K_M")
+
+
+def _choice(found: "Survey", config: EngineConfig, scope: str = "") -> Rows:
+    from llamakv.models.trial.choice import crash_warning
+    from llamakv.native.kernels import binding, usable_isas
+
+    chosen = found.code_paths[0]
     if config.kernels != "auto":
-        return "llama.cpp's, as asked"
-    try:
-        library = binding.load()
-        isa = binding.choose_isa(library)
-        library.llamakv_destroy(binding.create_hook(library, isa))
-    except binding.Unavailable as reason:
-        return f"llama.cpp's: {reason}"
-    if obstacle := packing.obstacle(isa):
-        return f"llamakv's attention for {isa}; llama.cpp multiplies, because {obstacle}"
-    return f"llamakv's attention and matmul for {isa}"
+        yield "Kernels", "llama.cpp's, as asked"
+    else:
+        try:
+            usable_isas()
+            yield "Kernels", f"{chosen}{scope}"
+        except binding.Unavailable as reason:
+            yield "Kernels", f"llama.cpp's: {reason}"
+    for code_path, seconds in sorted(found.seconds.items(), key=lambda item: item[1]):
+        yield "Timing", f"{seconds / min(found.seconds.values()):.2f}x: {code_path}"
+    for crash in found.crashes:
+        yield "Crash", str(crash)
+    if found.crashes:
+        yield "Warning", crash_warning(found.crashes, embeds=chosen.embeds)
 
 
 def _model(engine: "llamakv.Engine") -> Rows:
@@ -98,6 +119,13 @@ def _model(engine: "llamakv.Engine") -> Rows:
     yield "GPU layers", f"{stats.n_gpu_layers} of {model.n_layers}"
     for need in loaded.plan.needs:
         yield "Memory", str(need)
+    yield from _choice(loaded.survey, engine.config)
+    if model.code_path.packs:
+        ours, total = (
+            sum(layer.packable for layer in loaded.shape.layers),
+            sum(loaded.shape.weights.values()),
+        )
+        yield "Weights", f"{ours / total:.0%} are in types that llamakv multiplies"
     yield "Kernels used", ", ".join(stats.kernels) or "llama.cpp's"
     yield "Embeddings", f"{model.width:,} numbers, {model.pooling} pooling"
     if not model.generates:

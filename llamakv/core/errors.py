@@ -20,6 +20,20 @@ class ModelError(LlamaKVError):
         self.stage = stage
 
 
+class ModelChangedError(ModelError):
+    """One of a model's files changed under the engine."""
+
+    def __init__(self, path: object) -> None:
+        super().__init__(
+            f"{path} changed while it was in use. Open a new engine. To replace a model safely, "
+            "write the new file under another name, and then rename it."
+        )
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path,)
+
+
 class InvalidRequestError(LlamaKVError, ValueError):
     """An option, a message or a prompt is not valid."""
 

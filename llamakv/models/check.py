@@ -91,7 +91,7 @@ def _check_model(path: Path, values: dict[str, Any], tensor_count: int) -> None:
             path, "lacks an architecture, weights or a vocabulary. Name a language model's file"
         )
 
-    # The commonest of the faults that `trial.py` would find, with plainer words.
+    # The commonest of the faults that `trial/` would find, with plainer words.
     def number(key: str) -> int:
         value = values.get(f"{architecture}.{key}")
         return value if isinstance(value, int) else 0

@@ -22,23 +22,10 @@ from pathlib import Path
 
 from llamakv.core.errors import ModelError, Stage
 from llamakv.core.progress import LoadMonitor
+from llamakv.host.isolation import POLL_SECONDS, start_module
 
 _logger = logging.getLogger("llamakv.models")
-POLL_SECONDS = 0.05
 _CLEANUP_SECONDS = 2
-
-
-def start_module(module: str, *arguments: str) -> subprocess.Popen[bytes]:
-    """Run one of our modules as a program, with all its output on one pipe."""
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        # What Ctrl-C means is for the program to decide.
-        start_new_session=True,
-    )
 
 
 def run_in_child(monitor: LoadMonitor, *job: str | bool | None) -> Path:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from llamakv.core.errors import ModelChangedError
+
 _PIECE = 16 << 20
 
 
@@ -36,6 +38,13 @@ class Fingerprint:
                 any(_write(note, hasher.digest()) for note in notes)
                 return hasher.digest()
         return os.urandom(32)  # The loaded weights are gone from the disk, so nothing may match.
+
+    def check_unchanged(self) -> None:
+        """After the load. Another file's weights must not be known by this one's digest."""
+        with contextlib.suppress(OSError):
+            if self._current_state() == self._state:
+                return
+        raise ModelChangedError(self._files[0])
 
     def _pieces(self) -> Iterator[bytes]:
         for path in self._files:

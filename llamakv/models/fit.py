@@ -71,6 +71,18 @@ class Plan:
     def fits(self) -> bool:
         return all(need.total <= need.free for need in self.needs)
 
+    def without_packing(self, config: EngineConfig) -> "Plan":
+        """For when llama.cpp turns out to multiply. It never needs more."""
+        ram, *gpus = self.needs
+        mapped = ram.packed if is_evictable(config) else 0
+        ram = replace(ram, weights=ram.weights + mapped, packed=0)
+        return replace(self, packs=False, needs=[ram, *gpus])
+
+
+def is_evictable(config: EngineConfig) -> bool:
+    """Whether the file's pages give way to a packed copy."""
+    return config.use_mmap and not config.use_mlock
+
 
 def size_text(count: int) -> str:
     return ByteSize(count).human_readable(decimal=True, separator=" ")
@@ -105,7 +117,7 @@ def estimate(
     ram = Need("RAM", machine.free_ram, _RAM_RESERVE, shape.table.weights)
     gpus = [Need(gpu.name, gpu.free, _GPU_RESERVE) for gpu in machine.gpus]
     homes = [ram if n is None else gpus[n] for n in _placement(shape, config, layers, machine)]
-    evictable = config.use_mmap and not config.use_mlock
+    evictable = is_evictable(config)
     for layer, home in zip(shape.layers, homes, strict=True):
         packed = layer.packable if machine.packs and home is ram else 0
         home.packed += packed

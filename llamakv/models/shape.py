@@ -1,6 +1,8 @@
 """How many bytes each part of a model needs, from its header alone."""
 
 import re
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,9 @@ class Shape:
     """The most activations that are alive together, for one token."""
     digest: bytes = field(default=b"", compare=False)
     """Of the headers."""
+    weights: Mapping[int, int] = field(default_factory=dict, compare=False)
+    """The bytes of each ggml type, leaving out a table that is only looked up in."""
+    experts: bool = False
 
     def kv_bytes(self, layer: Layer, sizes: Sizes, kv_type: str) -> int:
         cells = layer.cell_values * _KV_BYTES[kv_type] * sizes.cells
@@ -77,11 +82,15 @@ def read_shape(path: Path) -> Shape:
     table, layers = Layer(), [Layer() for _ in range(count + 1)]
     parts: list[set[str]] = [set() for _ in layers]
     sizes = {}
+    weights: Counter[int] = Counter()
+    untied = any(name == "output.weight" for header in headers for name, _, _ in header.tensors)
     for name, kind, size in (tensor for header in headers for tensor in header.tensors):
         block = _BLOCK.fullmatch(name)
         index = min(int(block[1]), count) if block else count
         layer = table if not block and "embd" in name and "norm" not in name else layers[index]
         layer.weights += size
+        if layer is not table or (name == "token_embd.weight" and not untied):
+            weights[kind] += size
         layer.packable += size * is_packable(name.encode(), kind)
         parts[index].add(block[2] if block else name)
         sizes[name] = size, size * is_packable(name.encode(), kind)
@@ -110,6 +119,8 @@ def read_shape(path: Path) -> Shape:
         n_vocabulary=len(headers[0].values["tokenizer.ggml.tokens"]),
         token_values=keys.token_values(),
         digest=b"".join(header.digest for header in headers),
+        weights=weights,
+        experts=any("_exps" in name for name in sizes),
     )
 
 

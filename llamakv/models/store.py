@@ -3,28 +3,16 @@
 import contextlib
 import hashlib
 import json
-import os
 import shutil
-import sys
 import uuid
 from pathlib import Path
 
 from llamakv.core.errors import ModelError, Stage
+from llamakv.host.notes import home
 from llamakv.models.names import HubName
 
 CONVERTER_VERSION = 1
 """Raise this whenever the same sources would convert to a different file."""
-
-
-def home() -> Path:
-    """`LLAMAKV_HOME`, or the user's cache folder."""
-    if chosen := os.environ.get("LLAMAKV_HOME"):
-        return Path(chosen).expanduser().absolute()
-    variable, default = {
-        "win32": ("LOCALAPPDATA", "AppData/Local"),
-        "darwin": ("XDG_CACHE_HOME", "Library/Caches"),
-    }.get(sys.platform, ("XDG_CACHE_HOME", ".cache"))
-    return Path(os.environ.get(variable) or Path.home() / default).absolute() / "llamakv"
 
 
 def conversion_path(origin: str, title: str, sources: list[Path], quant: str) -> Path:

@@ -1,15 +1,17 @@
 """Compare what the machine has with what llama.cpp was built for."""
 
 import contextlib
-import importlib
+import importlib.metadata
 import platform
+import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamakv.native.library import bindings_version
+from llamakv.host.cpu import cpu_features
 
 # numpy's name for each set of vector instructions, and ggml's.
 _VECTORS = {
@@ -24,6 +26,9 @@ _VECTORS = {
     "SVE": "SVE",
 }
 _BACKENDS = {"cuda": "CUDA", "metal": "MTL", "vulkan": "Vulkan"}
+_WHEELS = "https://abetlen.github.io/llama-cpp-python/whl"
+# Those that llama-cpp-python's README lists, newest first.
+_CUDA_WHEELS = ((13, 2), (13, 0), (12, 5), (12, 4), (12, 3), (12, 2), (12, 1), (11, 8))
 _PCI_VENDORS = {"0x1002": "an AMD GPU", "0x8086": "an Intel GPU"}
 
 
@@ -36,8 +41,8 @@ class Hardware:
 
 
 def hardware() -> Hardware:
-    has = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    vectors = [theirs for ours, theirs in _VECTORS.items() if has.get(ours)]
+    has = cpu_features()
+    vectors = [theirs for ours, theirs in _VECTORS.items() if ours in has]
     if sys.platform == "darwin" and platform.machine() == "arm64":
         return Hardware(vectors, "Apple's GPU", "metal")
     if _has_nvidia_gpu():
@@ -66,23 +71,59 @@ def warnings_for(
                 f"Run: {build_command(machine.preset)}"
             )
     if unused := [name for name in machine.vectors if name not in features]:
-        built = (preset for preset, name in _BACKENDS.items() if uses_gpu and name in backends)
+        preset = preset_of(backends) if uses_gpu else machine.preset
         found.append(
             f"This CPU has {', '.join(unused)}, which llama.cpp was built without. "
-            f"Run: {build_command(next(built, machine.preset))}"
+            f"Run: {build_command(preset)}"
         )
     return found
 
 
+def preset_of(backends: Collection[str]) -> str:
+    """The one that builds these backends."""
+    return next((preset for preset, name in _BACKENDS.items() if name in backends), "cpu")
+
+
 def build_command(preset: str) -> str:
     """The preset in a clone, and otherwise the same build by way of pip."""
-    if (Path(__file__).parents[2] / "CMakePresets.json").is_file():
-        return f"uv run cmake --workflow --preset {preset}"
-    flags = "-DGGML_NATIVE=ON" + ("" if preset == "cpu" else f";-DGGML_{preset.upper()}=ON")
+    root = Path(__file__).parents[2]
+    if (root / "CMakePresets.json").is_file():
+        return f"uv run --group build cmake --workflow --preset {preset}"
+    recipe = root / "llamakv_recipe" / "LlamakvRecipe.cmake"
+    flags = ["-DGGML_NATIVE=ON", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={recipe.as_posix()}"]
+    if preset != "cpu":
+        flags.append(f"-DGGML_{preset.upper()}=ON")
     return (
         "pip install --force-reinstall --no-deps --no-cache-dir --no-binary llama-cpp-python "
-        f'-C "cmake.args={flags}" llama-cpp-python=={bindings_version}'
+        f'-C "cmake.args={";".join(flags)}" {_bindings()}'
     )
+
+
+def wheel_command(preset: str, cuda: tuple[int, int] | None = None) -> str:
+    """Installs llama-cpp-python's own prebuilt wheel. `cuda` is the newest that the driver runs."""
+    index = preset
+    if preset == "cuda":
+        runs = (version for version in _CUDA_WHEELS if cuda is not None and version <= cuda)
+        index = next((f"cu{major}{minor}" for major, minor in runs), "cpu")
+    in_clone = (Path(__file__).parents[2] / "CMakePresets.json").is_file()
+    return (
+        f"{'uv pip' if in_clone else 'pip'} install --force-reinstall --no-deps "
+        f"--only-binary :all: --index-url {_WHEELS}/{index} {_bindings()}"
+    )
+
+
+def cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that NVIDIA's driver runs."""
+    try:
+        shown = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(r"CUDA (?:UMD )?Version *: (\d+)\.(\d+)", shown)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _bindings() -> str:
+    return f"llama-cpp-python=={importlib.metadata.version('llama-cpp-python')}"
 
 
 def _has_nvidia_gpu() -> bool:

@@ -4,17 +4,24 @@ import contextlib
 import ctypes
 import importlib
 import importlib.metadata
+import importlib.util
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from llamakv.core.errors import ModelError
+from llamakv.host.cpu import cpu_identity
+from llamakv.host.isolation import is_isolated, run_isolated
+from llamakv.host.notes import Note
+from llamakv.native import advice
 
 _logger = logging.getLogger("llamakv")
 
 _LLAMA, _MTMD = "LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"
+_LIBRARY = re.compile(r"\.(so|dylib|dll)\b")
 _NAMES_END = 8 << 20  # An ELF file names the libraries that it needs near its start.
 
 
@@ -31,6 +38,8 @@ def import_bindings() -> None:
     """Import `llama_cpp` on the chosen build. Without one, it is left to load its own."""
     named = os.environ.get(_LLAMA)
     if (folder := Path(named).absolute() if named else preset_folder()) is None:
+        if "llama_cpp.llama_cpp" not in sys.modules and (own := _bindings_folder()):
+            _check_first_load(own, "")
         return
     if (imported := sys.modules.get("llama_cpp.llama_cpp")) is not None:
         if Path(imported._base_path).absolute() != folder:
@@ -39,7 +48,8 @@ def import_bindings() -> None:
     way_back = f"unset {_LLAMA}" if named else "delete that folder"
     try:
         _check_sanitizer(folder)
-        with _environment({_LLAMA: str(folder), _MTMD: os.environ.get(_MTMD) or str(folder)}):
+        _check_first_load(folder, f"To use the build that llama-cpp-python came with, {way_back}. ")
+        with _environment(variables_for(folder)):
             importlib.import_module("llama_cpp")
             if any(folder.glob("*mtmd*")):
                 importlib.import_module("llama_cpp.mtmd_cpp")
@@ -48,6 +58,48 @@ def import_bindings() -> None:
             f"The llama.cpp build in {folder} does not load: {error}. {_remedy(error)}, "
             f"or {way_back} to use the build that llama-cpp-python came with."
         ) from error
+
+
+def variables_for(folder: Path) -> dict[str, str]:
+    """Those that make the bindings load this build."""
+    return {_LLAMA: str(folder), _MTMD: os.environ.get(_MTMD) or str(folder)}
+
+
+def libraries_in(folder: Path) -> list[Path]:
+    """Of llama.cpp, each once: a folder may hold other files, and several links to one."""
+    found = (
+        path.resolve() for name in ("llama", "ggml", "mtmd") for path in folder.glob(f"*{name}*")
+    )
+    return sorted({path for path in found if path.is_file() and _LIBRARY.search(path.name)})
+
+
+def _bindings_folder() -> Path | None:
+    spec = importlib.util.find_spec("llama_cpp")
+    return Path(spec.origin).with_name("lib") if spec and spec.origin else None
+
+
+def _check_first_load(folder: Path, way_back: str) -> None:
+    """A build for another CPU dies as it fills its tables, before any model is involved."""
+    if is_isolated():
+        return
+    files = [(str(path), path.stat()) for path in libraries_in(folder)]
+    build = [
+        (name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files
+    ]
+    note = Note("probed", cpu_identity(), build)
+    if note.read():
+        return
+    outcome = run_isolated(
+        f"{__package__}.first_load:load", None, variables_for(folder), lambda: None
+    )
+    if outcome.finished:
+        note.write(True)
+    elif outcome.crash is not None:
+        command = advice.build_command(advice.hardware().preset)
+        raise ModelError(
+            f"The llama.cpp build in {folder} crashes as it loads ({outcome.crash}), as one for "
+            f"another CPU does. {way_back}To build it on this machine, run: {command}"
+        )
 
 
 def _check_sanitizer(folder: Path) -> None:

@@ -81,6 +81,7 @@ class Context:
         self.native_seconds = 0.0
         """How long the last `decode` spent inside llama.cpp."""
         self.on_gpu = model.n_gpu_layers > 0
+        self._guard = model.guard
         self._vocabulary_size = model.vocabulary.size
         self._flag = ctypes.create_string_buffer(2)
         self._logits_address = 0
@@ -164,11 +165,13 @@ class Context:
         self.adapters = adapters
 
     def _run(self, batch: Any, slices: Sequence[Slice], outputs: int) -> Logits | None:
+        self._guard.check()
         started = perf_counter()
         status = lib.llama_decode(self._pointer, batch)
         # A GPU is still at work when llama_decode returns, and asking for logits waits for it.
         address = (_logits_when_ready if self.on_gpu else _logits_now)(self._pointer)
         self.native_seconds = perf_counter() - started
+        self._guard.check()  # Cells from other weights must not be kept.
         if status == _ABORTED:
             return None
         if status:

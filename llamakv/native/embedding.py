@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamakv.core.config import EngineConfig
+from llamakv.core.errors import ModelError
 from llamakv.native.batch import Slice
 from llamakv.native.context import Context, TokenSlice
 from llamakv.native.library import lib
@@ -31,7 +32,10 @@ class EmbeddingContext(Context):
     def hidden_states(self, slices: Sequence[Slice]) -> NDArray[np.float32]:
         """One row for each token. They are valid until the next call."""
         count = self._batch.fill(slices)
-        if status := lib.llama_decode(self._pointer, self._batch.struct):
+        self._guard.check()
+        status = lib.llama_decode(self._pointer, self._batch.struct)
+        self._guard.check()
+        if status:
             raise RuntimeError(f"llama_decode returned {status}")
         if not (address := cast(lib.llama_get_embeddings(self._pointer), c_void_p).value):
             raise RuntimeError("llama.cpp gave no hidden states")
@@ -42,6 +46,11 @@ class EmbeddingContext(Context):
         lib.llama_memory_clear(lib.llama_get_memory(self._pointer), False)
 
     def _params(self, model: Model, config: EngineConfig) -> Any:
+        if not model.code_path.embeds:
+            raise ModelError(
+                "This build of llama.cpp crashes when it computes embeddings with this model. "
+                "Use another build, or another model. `llamakv doctor MODEL` says more."
+            )
         self._width = model.width
         params = super()._params(model, config)
         params.embeddings, params.pooling_type = True, lib.LLAMA_POOLING_TYPE_NONE

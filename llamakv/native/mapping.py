@@ -1,28 +1,82 @@
-"""Let go of a mapped model file's pages once the kernels have their own copy of the weights."""
+"""Find and change this process's mappings of a file. Only Linux lists them."""
 
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterable
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+_MAP_FIXED = 0x10
 
 
-def release_pages(files: Iterable[Path]) -> None:
-    """Take the files' pages out of this process. Any that is read again comes back by itself."""
+@dataclass(frozen=True, slots=True)
+class Mapping:
+    start: int
+    size: int
+    offset: int
+    file: tuple[bytes, bytes]
+    """Its device and inode, which on Btrfs and overlayfs are not those of `stat`."""
+
+
+def mappings_of(descriptor: int) -> list[Mapping]:
+    """Only read-only, shared ones: they hold nothing that is not in the file. Raises OSError."""
+    if sys.platform != "linux":
+        return []
+    # A page of our own shows how the list names this file.
+    marker = _map(None, mmap.PAGESIZE, mmap.MAP_SHARED, descriptor, 0)
+    try:
+        found = _shared_mappings()
+    finally:
+        _libc("munmap", c_int, c_void_p, c_size_t)(marker, mmap.PAGESIZE)
+    files = {each.file for each in found if each.start == marker}
+    return [each for each in found if each.file in files and each.start != marker]
+
+
+def release_pages(mappings: list[Mapping]) -> None:
+    """Take their pages out of this process. Any that is read again comes back by itself."""
     if sys.platform != "linux":
         return
-    names = tuple(b" " + bytes(file.resolve()) for file in files)
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):  # glibc keeps what parsing the file's header took.
-        libc.malloc_trim(0)
-    madvise = libc.madvise
-    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    try:
-        mappings = Path("/proc/self/maps").read_bytes().splitlines()
-    except OSError:
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)  # glibc keeps what parsing the file's header took.
+    madvise = _libc("madvise", c_int, c_void_p, c_size_t, c_int)
+    for each in mappings:
+        madvise(each.start, each.size, mmap.MADV_DONTNEED)
+
+
+def remap(mappings: list[Mapping], descriptor: int | None) -> None:
+    """Put another file behind the same addresses, or zeros. A thread may be reading them."""
+    if sys.platform != "linux":
         return
-    for line in mappings:
-        # Only read-only, shared mappings: they hold nothing that is not in the file.
-        if line.endswith(names) and line.split()[1] == b"r--s":
-            start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
-            madvise(start, end - start, mmap.MADV_DONTNEED)
+    for each in mappings:
+        if descriptor is None:
+            _map(each.start, each.size, _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        else:
+            _map(each.start, each.size, _MAP_FIXED | mmap.MAP_SHARED, descriptor, each.offset)
+
+
+def _shared_mappings() -> list[Mapping]:
+    found = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, access, offset, device, inode = line.split()[:5]
+        if access == b"r--s":
+            start, end = (int(address, 16) for address in addresses.split(b"-"))
+            found.append(Mapping(start, end - start, int(offset, 16), (device, inode)))
+    return found
+
+
+def _map(address: int | None, size: int, flags: int, descriptor: int, offset: int) -> int:
+    if sys.platform != "linux":
+        raise NotImplementedError
+    call = _libc("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
+    start: int = call(address, size, mmap.PROT_READ, flags, descriptor, offset)
+    if start == c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), "mmap failed")
+    return start
+
+
+def _libc(name: str, result: type, *arguments: type) -> Any:
+    if sys.platform != "linux":
+        raise NotImplementedError
+    return ctypes.CFUNCTYPE(result, *arguments, use_errno=True)((name, ctypes.CDLL(None)))

@@ -63,11 +63,17 @@ class Projector:
     """One thread at a time may `encode`, and any may call the rest. They raise ValueError."""
 
     def __init__(
-        self, path: Path, model: Model, n_threads: int, most_cells: int | None = None
+        self,
+        path: Path,
+        model: Model,
+        n_threads: int,
+        most_cells: int | None = None,
+        *,
+        use_gpu: bool = False,
     ) -> None:
         self._api = api = _mtmd()
         params = api.mtmd_context_params_default()
-        params.use_gpu, params.n_threads = model.n_gpu_layers > 0, n_threads
+        params.use_gpu, params.n_threads = use_gpu, n_threads
         if most_cells is not None:
             params.image_max_tokens = most_cells
             if most_cells < 1024:  # mtmd refuses a maximum under its own minimum.

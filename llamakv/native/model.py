@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.core.progress import LoadMonitor
 from llamakv.core.shards import shard_paths
+from llamakv.native.code_path import CodePath
+from llamakv.native.file_guard import FileGuard
 from llamakv.native.kernels import Kernels
 from llamakv.native.kernels.packing import tensors
 from llamakv.native.library import collect_errors, lib
-from llamakv.native.mapping import release_pages
 from llamakv.native.vocabulary import NativeVocabulary
 
 _LOAD_MODES = {
@@ -33,22 +35,25 @@ class Model:
         config: EngineConfig,
         n_gpu_layers: int,
         monitor: LoadMonitor,
+        code_path: CodePath,
         *,
-        packs: bool = True,
-        repacks: bool = True,
         generates: bool = True,
     ) -> None:
-        """`packs` and `repacks` let our kernels and llama.cpp's copy the weights.
-
-        `generates` says that it is not just an encoder.
-        """
-        self.generates, self._packs, self._repacks = generates, packs, repacks
-        wanted = config.kernels == "auto" and n_gpu_layers >= 0
-        self.kernels = Kernels.create() if wanted else None
+        """`generates` says that it is not just an encoder."""
+        self.generates, self.code_path = generates, code_path
         self.pointer: Any = None
         self.files = shard_paths(path)
+        self.guard = FileGuard(self.files)
+        self.kernels = None if code_path.isa is None else Kernels.create(code_path.isa)
         try:
-            self.pointer = self._load(path, config, n_gpu_layers, monitor)
+            with self.guard.remapping_held():
+                self.guard.check_loading()
+                self.pointer = self._load(path, config, n_gpu_layers, monitor)
+                # Asked now, because the file may be another by the time that it matters.
+                self._has_long_rope = self._has_tensor(b"rope_factors_long")
+                self.guard.check_loading()
+            if sys.platform == "linux" or not config.use_mmap:
+                self.guard.close_unless_mapped()
             self._check_runs(path)
             self.vocabulary = NativeVocabulary(lib.llama_model_get_vocab(self.pointer))
         except BaseException:
@@ -90,9 +95,7 @@ class Model:
 
     def uses_long_rope(self, cells: int) -> bool:
         """LongRoPE has two sets of factors, and the size of the context picks one."""
-        return cells > self.n_ctx_original and any(
-            b"rope_factors_long" in name for name, _, _ in tensors(self.files[0])
-        )
+        return self._has_long_rope and cells > self.n_ctx_original
 
     def with_same_rope(self, cells: int, main: int) -> int:
         """The cells that a second context needs, to rotate keys as one of `main` cells does."""
@@ -101,12 +104,14 @@ class Model:
     def release_file_pages(self) -> None:
         """After the warm-up, so that weights which the kernels have packed are not held twice."""
         if self.kernels is not None and any("matmul" in name for name in self.kernels.running()):
-            release_pages(self.files)
+            self.guard.release_pages()
 
     def close(self) -> None:
         if self.pointer:
-            lib.llama_model_free(self.pointer)
+            with self.guard.remapping_held():
+                lib.llama_model_free(self.pointer)
             self.pointer = None
+        self.guard.close()
         if self.kernels is not None:
             self.kernels.close()
 
@@ -114,12 +119,12 @@ class Model:
         self, path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMonitor
     ) -> Any:
         params = lib.llama_model_default_params()
-        params.n_gpu_layers, params.use_extra_bufts = n_gpu_layers, self._repacks
+        params.n_gpu_layers, params.use_extra_bufts = n_gpu_layers, self.code_path.repacks
         params.load_mode = _LOAD_MODES[config.use_mmap, config.use_mlock]
         if config.tensor_split:
             params.tensor_split = (ctypes.c_float * lib.llama_max_devices())(*config.tensor_split)
-        if self.kernels is not None and self._packs:
-            self.kernels.configure_model(params, path)
+        if self.kernels is not None and self.code_path.packs:
+            self.kernels.configure_model(params, path, repacks=self.code_path.repacks)
 
         total = sum(file.stat().st_size for file in self.files)
         stopped: list[BaseException] = []
@@ -127,6 +132,7 @@ class Model:
         def on_progress(fraction: float, _: object) -> bool:
             try:
                 monitor.report("load", round(fraction * total), total)
+                self.guard.check_loading()
             except BaseException as error:  # ctypes would print it and carry on.
                 stopped.append(error)
             return not stopped
@@ -140,12 +146,16 @@ class Model:
                 lib.llama_model_free(pointer)
             raise stopped[0]
         if not pointer:
+            self.guard.check_loading()
             raise ModelError(
                 f"llama.cpp could not load {path}: {errors[0] if errors else 'it gave no cause'}. "
                 "Check that the file is whole, fits in memory, and has an architecture that this "
                 "llama.cpp knows."
             )
         return pointer
+
+    def _has_tensor(self, part: bytes) -> bool:
+        return any(part in name for name, _, _ in tensors(self.files[0]))
 
     def _declared_pooling(self) -> str | None:
         key = f"{self.metadata('general.architecture')}.pooling_type"

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from llamakv.cache.tiers.secret import default_secret
 from llamakv.core.config import EngineConfig
-from llamakv.models.store import home
+from llamakv.host.notes import home
 from llamakv.ray.cluster import stay_on_loopback
 from llamakv.ray.gateway import Gateway
 from llamakv.ray.replica import Replica

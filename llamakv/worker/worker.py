@@ -12,7 +12,13 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from llamakv.core.config import EngineConfig
-from llamakv.core.errors import EngineClosedError, LlamaKVError, ModelError, WorkerError
+from llamakv.core.errors import (
+    EngineClosedError,
+    LlamaKVError,
+    ModelChangedError,
+    ModelError,
+    WorkerError,
+)
 from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.core.stats import Health
 from llamakv.worker.commands import THREAD_NAME, Call, Chat, ChatStream, Command, Reset
@@ -78,7 +84,9 @@ class Worker:
 
     def refusal(self) -> LlamaKVError:
         """Why the engine takes no request now."""
-        if (cause := self.health.error) is not None:
+        if isinstance(cause := self.health.error, ModelChangedError):
+            return ModelChangedError(cause.path)
+        if cause is not None:
             error = WorkerError(f"The engine's worker has died: {cause!r}. Open a new engine.")
             error.__cause__ = cause
             return error

@@ -280,6 +280,7 @@ def test_longropes_two_sets_of_factors_share_nothing(open_engine, tiny_model, tm
 
 def test_weights_are_known_by_content_and_hashed_once(open_engine, tmp_path, monkeypatch):
     pieces, hashed = fingerprint.Fingerprint._pieces, []
+    open_engine()  # A process's first engine also hashes llama.cpp's libraries.
     monkeypatch.setattr(fingerprint.Fingerprint, "_pieces", lambda f: hashed.append(1) or pieces(f))
     monkeypatch.setenv("LLAMAKV_HOME", str(tmp_path / "home"))
 

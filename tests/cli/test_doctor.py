@@ -1,7 +1,9 @@
 import pytest
 
+from benchmarks.sdist import llama_cpp_source
 from llamakv.native import advice
 from llamakv.native.advice import Hardware, warnings_for
+from llamakv.native.quantize import quantize
 from tests.cli.command import llamakv
 
 
@@ -60,3 +62,35 @@ def test_outside_a_clone_the_fix_is_a_pip_command(tmp_path, monkeypatch):
     command = advice.build_command("cuda")
     assert command.startswith("pip install")
     assert "-DGGML_CUDA=ON" in command
+    assert f"INCLUDE={tmp_path}/llamakv_recipe/LlamakvRecipe.cmake" in command
+    assert advice.wheel_command("cpu").startswith("pip install")
+
+
+@pytest.mark.parametrize(
+    ("preset", "cuda", "index"),
+    [
+        ("cpu", None, "cpu"),
+        ("metal", None, "metal"),
+        ("vulkan", None, "vulkan"),
+        ("cuda", (13, 0), "cu130"),
+        ("cuda", (12, 8), "cu125"),
+        ("cuda", (11, 4), "cpu"),
+        ("cuda", None, "cpu"),
+    ],
+)
+def test_the_prebuilt_wheel_fits_the_machine(preset, cuda, index):
+    assert f"/whl/{index} llama-cpp-python==" in advice.wheel_command(preset, cuda)
+    readme = (llama_cpp_source().parents[1] / "README.md").read_text("utf-8")
+    assert f"`{index}`" in readme or f"/whl/{index}\n" in readme
+
+
+def test_it_claims_our_matmul_only_where_that_runs(tiny_model, tmp_path):
+    _, rows, _ = doctor(tiny_model())
+    assert "and llama.cpp's matmul" in rows["Kernels"]
+    assert "matmul" not in rows["Kernels used"]
+    for quant, least, most in (("Q8_0", 95, 100), ("Q4_1", 1, 50)):  # Its output stays in Q8_0.
+        quantize(tiny_model(), tmp_path / f"{quant}.gguf", quant, 1)
+        _, rows, _ = doctor(tmp_path / f"{quant}.gguf")
+        assert rows["Kernels"].startswith("llamakv's attention and matmul")
+        assert "matmul" in rows["Kernels used"]
+        assert least <= int(rows["Weights"].partition("%")[0]) <= most

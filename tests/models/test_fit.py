@@ -141,7 +141,7 @@ def test_an_engine_shrinks_its_default_context_and_says_so(
 
 
 def test_fewer_gpu_layers_are_tried_if_the_plan_was_too_hopeful(tiny, monkeypatch):
-    def load(path, shape, config, plan, monitor):
+    def load(path, shape, config, plan, *_):
         if not 0 <= plan.n_gpu_layers <= 1:
             raise ModelError("unable to allocate CUDA0 buffer")
         return plan.n_gpu_layers

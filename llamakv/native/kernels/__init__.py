@@ -8,15 +8,23 @@ from pathlib import Path
 from llamakv.native.kernels import binding, packing
 from llamakv.native.library import lib
 
-__all__ = ["Kernels", "would_pack"]
+__all__ = ["Kernels", "usable_isas", "would_pack"]
 
 _logger = logging.getLogger("llamakv")
+
+
+def usable_isas() -> list[str]:
+    """The instruction sets that may run here, newest first. Raises `binding.Unavailable`."""
+    library = binding.load()
+    isas = binding.choose_isas(library)
+    library.llamakv_destroy(binding.create_hook(library, isas[0]))
+    return isas
 
 
 def would_pack() -> bool:
     """Whether the kernels copy the weights that they can multiply, given the memory."""
     try:
-        return packing.obstacle(binding.choose_isa(binding.load())) is None
+        return bool(usable_isas()) and packing.obstacle() is None
     except binding.Unavailable:
         return False
 
@@ -33,22 +41,23 @@ class Kernels:
         self._hook: int | None = binding.create_hook(library, isa)
 
     @classmethod
-    def create(cls) -> "Kernels | None":
+    def create(cls, isa: str | None = None) -> "Kernels | None":
         """Return kernels for this CPU, or log why llama.cpp's must do and return None."""
         try:
             library = binding.load()
-            return cls(library, binding.choose_isa(library))
+            return cls(library, isa or binding.choose_isa(library))
         except binding.Unavailable as reason:
             _logger.info("Using llama.cpp's CPU kernels: %s", reason)
             return None
 
-    def configure_model(self, params: lib.llama_model_params, path: Path) -> None:
-        """Settle who repacks the weights. Without this call, only attention is taken over."""
+    def configure_model(
+        self, params: lib.llama_model_params, path: Path, *, repacks: bool = False
+    ) -> None:
+        """Have the weights packed, except those that llama.cpp takes first if it `repacks`."""
         mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
-        choice = packing.choose(path, self._isa, evictable=params.load_mode in mapped)
-        self.packs_nearly_all = choice.nearly_all
-        if choice.instead_of_llama_cpp:
-            params.use_extra_bufts = False
+        choice = packing.choose(path, evictable=params.load_mode in mapped)
+        self.packs_nearly_all = choice.nearly_all and not repacks
+        params.use_extra_bufts = repacks
         self._library.llamakv_allow_packing(self._open_hook(), choice.budget)
 
     def configure_context(self, params: lib.llama_context_params) -> None:

@@ -13,7 +13,6 @@ KERNELS = ("attention", "matmul")
 """In the order of the bits of `llamakv_running`."""
 
 ISAS = ("avx512", "avx2", "neon")
-_MEASURED_TO_WIN = ("avx512", "avx2")
 _FILE = "libllamakv_kernels.so"
 _Lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
@@ -55,18 +54,22 @@ def load(path: Path | None = None) -> ctypes.CDLL:
     return library
 
 
-def choose_isa(library: ctypes.CDLL) -> str:
+def choose_isas(library: ctypes.CDLL) -> list[str]:
+    """The one that `LLAMAKV_ISA` forces, or all that this CPU runs. Never none."""
     supported = [isa for isa in ISAS if library.llamakv_supports(isa.encode())]
     if forced := os.environ.get("LLAMAKV_ISA"):
         if forced not in supported:
             runs = ", ".join(supported) or "none of them"
             raise Unavailable(f"LLAMAKV_ISA is {forced!r}, but this CPU runs {runs}.")
-        return forced
-    for isa in _MEASURED_TO_WIN:
-        if isa in supported:
-            return isa
-    hint = f" Set LLAMAKV_ISA={supported[0]} to try that one." if supported else ""
-    raise Unavailable(f"no variant is measured to be faster on this CPU.{hint}")
+        return [forced]
+    if not supported:
+        raise Unavailable(f"this CPU runs none of {', '.join(ISAS)}.")
+    return supported
+
+
+def choose_isa(library: ctypes.CDLL) -> str:
+    """For where no timing decides."""
+    return choose_isas(library)[0]
 
 
 def create_hook(library: ctypes.CDLL, isa: str) -> int:

@@ -1,4 +1,4 @@
-"""Decide who repacks a model's weights for multiplication: our kernels or llama.cpp."""
+"""Decide how much of a model's weights our kernels may keep a packed copy of."""
 
 import ctypes
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llamakv.core.shards import shard_paths
 from llamakv.host import free_memory
-from llamakv.native.library import ggml_address, ggml_function, lib
+from llamakv.native.library import ggml_function, lib
 
 _logger = logging.getLogger("llamakv")
 
@@ -24,15 +24,13 @@ _SHARE_OF_MEMORY = 0.75  # The rest is for the KV cache and the host program.
 class Choice:
     budget: int
     """Bytes that our packed copies may take. Weights beyond it stay with llama.cpp."""
-    instead_of_llama_cpp: bool
-    """Whether to stop llama.cpp's repacking, which hides a tensor from our kernels."""
     nearly_all: bool = False
     """Whether so little of the file is still read that its pages are cheap to let go of."""
 
 
-def choose(path: Path, isa: str, *, evictable: bool = True) -> Choice:
+def choose(path: Path, *, evictable: bool = True) -> Choice:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
-    if reason := obstacle(isa):
+    if reason := obstacle():
         return _leave(reason)
     ours = theirs = total = 0
     for name, kind, size in tensors(path):
@@ -44,23 +42,19 @@ def choose(path: Path, isa: str, *, evictable: bool = True) -> Choice:
     budget = int(free_memory() * _SHARE_OF_MEMORY) - theirs - (0 if evictable else ours)
     if ours > budget:
         return _leave("there is too little memory for a packed copy of the weights")
-    # llama.cpp's repacking is all or nothing, and ours is not measured against its AMX path.
-    instead = ours > 4 * theirs and not _has("amx_int8")
-    return Choice(budget, instead, nearly_all=instead and ours > 0.99 * total)
+    return Choice(budget, nearly_all=ours > 0.99 * total)
 
 
 def is_packable(name: bytes, kind: int) -> bool:
     return kind in _OUR_TYPES and b"_exps" not in name  # Experts go through MUL_MAT_ID.
 
 
-def obstacle(isa: str) -> str | None:
+def obstacle() -> str | None:
     """Why llama.cpp multiplies the weights of every model, if it does."""
     if _has_accelerator():
         # BLAS and its like compute in the CPU's buffers, so the hook cannot tell their nodes from
         # the CPU's, and they abort on an op that they do not know.
         return "this build has an accelerator backend"
-    if isa == "avx2" and _has("avx_vnni") and not _has("avx512_vnni"):
-        return "it can use AVX-VNNI, which ours cannot"
     return None
 
 
@@ -70,12 +64,7 @@ def _has_accelerator() -> bool:
 
 def _leave(reason: str) -> Choice:
     _logger.info("Leaving weight multiplication to llama.cpp: %s", reason)
-    return Choice(budget=0, instead_of_llama_cpp=False)
-
-
-def _has(feature: str) -> bool:
-    name = f"ggml_cpu_has_{feature}"  # Absent when the CPU backend is a plug-in.
-    return bool(ggml_address(name.encode()) and ggml_function(name, c_int)())
+    return Choice(budget=0)
 
 
 class _GgufParams(ctypes.Structure):

@@ -21,6 +21,7 @@ class Adapters:
             path = path.expanduser()
             fingerprint, address = Fingerprint([path]), load_adapter(model, path)
             self._loaded[name] = (fingerprint.digest([], monitor.check), address, scale)
+            fingerprint.check_unchanged()
 
     def choose(self, choice: str | Mapping[str, float] | None) -> tuple[AdapterSet, bytes]:
         """What to apply, and a digest of its content and scales. Both are empty for none."""

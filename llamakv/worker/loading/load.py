@@ -17,7 +17,9 @@ from llamakv.models import resolve
 from llamakv.models.fingerprint import Fingerprint
 from llamakv.models.fit import Plan, choose_plan
 from llamakv.models.shape import Shape, read_shape
-from llamakv.models.trial import try_out
+from llamakv.models.trial.choice import choose_code_path
+from llamakv.models.trial.files import CrashError
+from llamakv.models.trial.survey import Survey
 from llamakv.native.context import Context
 from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.model import Model
@@ -54,6 +56,7 @@ class Loaded:
     shape: Shape
     plan: Plan
     pace: Pace | None
+    survey: Survey
 
     def sampling_defaults(self) -> dict[str, Any]:
         """The request options that the model's file recommends."""
@@ -84,37 +87,56 @@ def load(
 ) -> Loaded:
     """`extra_bytes` gets the model's file, and says how much will be loaded beside it."""
     path = resolve(name, monitor, projector=config.projector is None)
+    fingerprint = Fingerprint(shard_paths(path))
     shape = read_shape(path)
     plan = plan_for(shape, config, extra_bytes(path))
-    if config.trial_run:
-        try_out(path, shape, monitor)
     if config.n_gpu_layers not in (None, 0, -1) and plan.n_gpu_layers == 0:
         _logger.warning("n_gpu_layers has no effect: this llama.cpp build found no GPU.")
     if plan.sizes.n_ctx < sizes_for(shape, config).n_ctx:
         _logger.warning("n_ctx is %s, as no more fits in memory.", f"{plan.sizes.n_ctx:,}")
     while True:
         try:
-            return _load(path, shape, config, plan, monitor)
+            return _load(path, shape, config, plan, monitor, fingerprint)
         except ModelError as error:
-            # A plan is an estimate, and another program may have taken memory since.
-            short = "alloc" in str(error).lower() or "memory" in str(error).split(". ")[0]
-            if not short or config.n_gpu_layers is not None or plan.n_gpu_layers == 0:
+            fingerprint.check_unchanged()  # That would be the real cause.
+            layers = _fewer_layers(error, shape, plan) if config.n_gpu_layers is None else None
+            if layers is None:
                 raise
-            _logger.warning("Trying fewer GPU layers, because: %s", error)
-        layers = (len(shape.layers) if plan.n_gpu_layers < 0 else plan.n_gpu_layers) * 3 // 4
+            _logger.warning("Trying %s GPU layers, because: %s", "fewer" if layers else "no", error)
         fewer = config.model_copy(update={"n_gpu_layers": layers})
         plan = choose_plan(shape, fewer, plan.sizes, this_machine(config), extra_bytes(path))
 
 
+def _fewer_layers(error: ModelError, shape: Shape, plan: Plan) -> int | None:
+    """How many to try on the GPU next, if the error may be its doing."""
+    if plan.n_gpu_layers == 0:
+        return None
+    if isinstance(error, CrashError):
+        return 0
+    # A plan is an estimate, and another program may have taken memory since.
+    if "alloc" in str(error).lower() or "memory" in str(error).split(". ")[0]:
+        return (len(shape.layers) if plan.n_gpu_layers < 0 else plan.n_gpu_layers) * 3 // 4
+    return None
+
+
 def _load(
-    path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
+    path: Path,
+    shape: Shape,
+    config: EngineConfig,
+    plan: Plan,
+    monitor: LoadMonitor,
+    fingerprint: Fingerprint,
 ) -> Loaded:
+    survey = choose_code_path(path, shape, config, plan, monitor)
+    code_path = survey.code_paths[0]
+    if not code_path.packs:
+        plan = plan.without_packing(config)
     with contextlib.ExitStack() as undo:
-        fingerprint = Fingerprint(shard_paths(path))
         model = Model(
-            path, config, plan.n_gpu_layers, monitor, packs=plan.packs, generates=shape.generates
+            path, config, plan.n_gpu_layers, monitor, code_path, generates=shape.generates
         )
         undo.callback(model.close)
+        fingerprint.check_unchanged()
         # A header may name a window that llama.cpp does not use, so the model has the last word.
         sizes = plan.sizes
         if not shape.recurrent:
@@ -136,7 +158,7 @@ def _load(
         context.sizes = sizes = replace(sizes, n_seq_max=min(sizes.n_seq_max, fewer))
     limit = min(sizes.n_ctx, _model_limit(model, config))
     parallel = parallel_for(model, config, sizes)
-    return Loaded(model, context, fingerprint, parallel, limit, shape, plan, pace)
+    return Loaded(model, context, fingerprint, parallel, limit, shape, plan, pace, survey)
 
 
 def _pays_for_idle_cells(model: Model, context: Context) -> bool:

@@ -12,7 +12,7 @@ from llamakv.core.errors import ContextOverflowError, ModelError
 from llamakv.core.progress import LoadMonitor
 from llamakv.models.companions import check_projector
 from llamakv.models.fingerprint import Fingerprint
-from llamakv.models.trial import try_out
+from llamakv.models.trial.files import try_projector
 from llamakv.native.media import Chunks, Projector
 from llamakv.prompt.media.items import check
 from llamakv.prompt.media.parts import Kind
@@ -71,15 +71,19 @@ def load_projector(
     model, n_threads = loaded.model, loaded.context.sizes.n_threads
     try:
         kind, fingerprint = check_projector(path), Fingerprint([path])
-        if config.trial_run:
-            try_out(model.files[0], loaded.shape, monitor, path)
         most = config.image_max_tokens
         if most is None and kind.startswith("gemma4") and config.n_batch < _GEMMA4_CELLS:
             most = config.n_batch  # Its cells may attend to each other, and then share one step.
+        use_gpu = model.n_gpu_layers > 0
+        if config.trial_run:
+            try_projector(
+                path, model.files[0], loaded.shape, monitor, most_cells=most, use_gpu=use_gpu
+            )
         with contextlib.ExitStack() as undo:
             projector = undo.enter_context(
-                contextlib.closing(Projector(path, model, n_threads, most))
+                contextlib.closing(Projector(path, model, n_threads, most, use_gpu=use_gpu))
             )
+            fingerprint.check_unchanged()
             if kind == _ALIGNS_IMAGES or (projector.has_axes and model.window):
                 raise ModelError(f"llamakv cannot place the cells of {path}. Pass projector=False.")
             cleanup.push(undo.pop_all())

@@ -11,7 +11,7 @@ from llamakv.core.config import EngineConfig
 from llamakv.core.errors import LlamaKVError
 from llamakv.core.options import Settings
 from llamakv.core.recent import Recent
-from llamakv.models.store import home
+from llamakv.host.notes import home
 from llamakv.native.media import Shape
 from llamakv.prompt.media.items import Item, MediaLayout, check
 from llamakv.prompt.media.parts import Kind, Part

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter as _clock
 
 from llamakv.cache.tree import common_length
-from llamakv.core.errors import WorkerError
+from llamakv.core.errors import ModelChangedError, WorkerError
 from llamakv.core.results import FinishReason
 from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
@@ -154,7 +154,7 @@ class Stepper:
     def _fail(self, slices: list[RequestSlice], cause: Exception) -> None:
         """Fail the step's requests and go on, unless steps keep failing."""
         self._failures += 1
-        if self._failures == _FAILURES_IN_A_ROW:
+        if self._failures == _FAILURES_IN_A_ROW or isinstance(cause, ModelChangedError):
             raise cause
         _logger.error("A step failed, and with it %d requests: %s", len(slices), cause)
         for part in slices:

@@ -15,7 +15,7 @@ from llamakv.cache.tiers.valkey import ValkeyStore
 from llamakv.core.config import EngineConfig
 from llamakv.core.store import Store
 from llamakv.host import free_memory
-from llamakv.models.store import home
+from llamakv.host.notes import home
 from llamakv.worker.loading.load import Loaded
 
 _logger = logging.getLogger("llamakv")

@@ -232,30 +232,29 @@ def test_a_missing_library_or_isa_is_logged(
         assert "without its kernel library" in caplog.text
 
 
-def test_neon_runs_only_when_asked_for(monkeypatch: pytest.MonkeyPatch) -> None:
-    arm = SimpleNamespace(llamakv_supports=lambda isa: isa == b"neon")
+def test_every_isa_of_the_cpu_is_offered_unless_one_is_forced(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    def cpu(*isas: bytes) -> SimpleNamespace:
+        return SimpleNamespace(llamakv_supports=lambda isa: isa in isas)
+
     monkeypatch.delenv("LLAMAKV_ISA", raising=False)
-    with pytest.raises(binding.Unavailable, match="LLAMAKV_ISA=neon"):
-        binding.choose_isa(arm)
-    monkeypatch.setenv("LLAMAKV_ISA", "neon")
-    assert binding.choose_isa(arm) == "neon"
+    assert binding.choose_isas(cpu(b"neon")) == ["neon"]
+    assert binding.choose_isas(cpu(b"avx2", b"avx512")) == ["avx512", "avx2"]
+    with pytest.raises(binding.Unavailable, match="runs none of"):
+        binding.choose_isas(cpu())
+    monkeypatch.setenv("LLAMAKV_ISA", "avx2")
+    assert binding.choose_isas(cpu(b"avx2", b"avx512")) == ["avx2"]
 
 
-def test_llama_cpp_keeps_repacking_what_we_cannot(
-    tiny: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+def test_weights_are_packed_only_if_the_copy_fits(
+    tiny: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
-    monkeypatch.setattr(packing, "_has", lambda feature: False)
-    quantize(tiny / "llama.gguf", tmp_path / "Q4_0.gguf", "Q4_0", 1)
-    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
-    assert packing.choose(tiny / "llama-Q8_0.gguf", "avx2").instead_of_llama_cpp
-    assert not packing.choose(tmp_path / "Q4_0.gguf", "avx2").instead_of_llama_cpp
-    assert not packing.choose(tmp_path / "broken.gguf", "avx2").instead_of_llama_cpp
-    size = (tiny / "llama-Q8_0.gguf").stat().st_size
+    path = tiny / "llama-Q8_0.gguf"
+    size = path.stat().st_size
     monkeypatch.setattr(packing, "free_memory", lambda: 2 * size)
-    assert packing.choose(tiny / "llama-Q8_0.gguf", "avx2").instead_of_llama_cpp
-    assert packing.choose(tiny / "llama-Q8_0.gguf", "avx2", evictable=False) == packing.Choice(
-        0, False
-    )
+    assert packing.choose(path).budget > size
+    assert packing.choose(path, evictable=False).budget == 0
     monkeypatch.setattr(packing, "free_memory", lambda: size // 2)
-    assert packing.choose(tiny / "llama-Q8_0.gguf", "avx2") == packing.Choice(0, False)
+    assert packing.choose(path).budget == 0

@@ -4,20 +4,28 @@ import sys
 
 import pytest
 
-from llamakv import ModelError
+from llamakv import EngineConfig, ModelError
 from llamakv.core.progress import LoadCancelled, LoadMonitor
-from llamakv.models import trial
+from llamakv.host import isolation
 from llamakv.models.shape import read_shape
+from llamakv.models.trial import files, machine
+from llamakv.native.code_path import CodePath
 from tests.tiny_models import write_tiny
 from tests.tiny_projectors import write_projector
 
 
 @pytest.fixture(autouse=True)
-def children(tmp_path, monkeypatch):
-    """Those that were started, with no trial on record."""
-    monkeypatch.setenv("LLAMAKV_HOME", str(tmp_path / "home"))
-    started, start = [], trial.start_module
-    monkeypatch.setattr(trial, "start_module", lambda *a: started.append(start(*a)) or started[-1])
+def children(monkeypatch):
+    """Those that were started on a file of the test's, with no trial on record."""
+    started, start = [], isolation.start_module
+
+    def spy(module, generator, job, **options):
+        child = start(module, generator, job, **options)
+        if "stand-in" not in job:
+            started.append(child)
+        return child
+
+    monkeypatch.setattr(isolation, "start_module", spy)
     return started
 
 
@@ -62,6 +70,20 @@ def test_a_header_is_tried_once_wherever_its_file_is(open_engine, tmp_path, chil
     assert len(children) == 2
 
 
+def test_a_pass_holds_only_for_its_cpu_and_survives_no_damage(
+    open_engine, home, children, monkeypatch
+):
+    open_engine()
+    (note,) = (home / "tried").iterdir()
+    note.write_text(note.read_text().replace("false", "true"))
+    open_engine()
+    assert len(children) == 2
+    monkeypatch.setattr(machine, "cpu_identity", lambda: "another")
+    monkeypatch.setattr(files, "machine_identity", machine.machine_identity.__wrapped__)
+    open_engine()
+    assert len(children) == 3
+
+
 @pytest.mark.parametrize("python", ["missing", "true", "false"])
 def test_a_host_that_cannot_start_python_loads_untried(open_engine, tmp_path, monkeypatch, python):
     monkeypatch.setattr(sys, "executable", python)
@@ -73,5 +95,7 @@ def test_cancelling_the_load_ends_the_child(tiny_model, children):
     monitor = LoadMonitor("tiny")
     monitor.cancelled.set()
     with pytest.raises(LoadCancelled):
-        trial.try_out(tiny_model(), read_shape(tiny_model()), monitor)
+        files.try_model(
+            tiny_model(), read_shape(tiny_model()), EngineConfig(), 0, [CodePath()], monitor
+        )
     assert children[0].returncode not in (None, 0)

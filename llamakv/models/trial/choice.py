@@ -1,0 +1,52 @@
+"""Choose a model's code path, and warn once about those that crashed."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from llamakv.core.config import EngineConfig
+from llamakv.core.progress import LoadMonitor
+from llamakv.models.fit import Plan, is_evictable
+from llamakv.models.shape import Shape
+from llamakv.models.trial.crash import Crash, remedy
+from llamakv.models.trial.files import try_model
+from llamakv.models.trial.survey import Survey, survey
+from llamakv.native.kernels import packing
+
+_logger = logging.getLogger("llamakv")
+
+
+def choose_code_path(
+    path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
+) -> Survey:
+    """Its first code path is the one to load on."""
+    found = survey(
+        shape.weights,
+        monitor,
+        experts=shape.experts,
+        kernels=config.kernels == "auto" and plan.n_gpu_layers >= 0,
+        packs=plan.packs and packing.choose(path, evictable=is_evictable(config)).budget > 0,
+    )
+    if config.trial_run:
+        chosen, crashes = try_model(
+            path, shape, config, plan.n_gpu_layers, found.code_paths, monitor
+        )
+        found = Survey([chosen], [*found.crashes, *crashes], found.seconds)
+    if found.crashes:
+        _warn_once(crash_warning(found.crashes, embeds=found.code_paths[0].embeds))
+    _logger.info("Using %s.", found.code_paths[0])
+    return found
+
+
+def crash_warning(crashes: Sequence[Crash], *, embeds: bool) -> str:
+    """It names llama.cpp's own path if that crashed, since ours run on top of it."""
+    named = next((crash for crash in crashes if crash.code_path.isa is None), crashes[0])
+    result = "another path is used" if embeds else "embeddings are refused"
+    return f"In a trial on this machine, {named}, so {result}. {remedy(crashes)}"
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    """A draft model, and every other engine of the process, finds the same."""
+    _logger.warning("%s", warning)

@@ -1,0 +1,130 @@
+"""Try a model or a projector in a child process, the first time that its header is seen.
+
+llama.cpp aborts on many headers that contradict themselves: while it loads, builds a graph or
+tokenizes. No list of checks keeps up with its architectures, so a child takes the risk.
+"""
+
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+
+from llamakv.core.config import EngineConfig
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadMonitor
+from llamakv.host.notes import Note
+from llamakv.models.check import read_whole
+from llamakv.models.shape import Shape
+from llamakv.models.trial.crash import Crash, rebuild_advice, remedy
+from llamakv.models.trial.machine import machine_identity, rehearse
+from llamakv.native.code_path import CodePath
+
+# Those that choose buffers, kernels or a graph. Sizes do not, and the trial has its own.
+_OPTIONS = {
+    "kv_type",
+    "use_mmap",
+    "use_mlock",
+    "tensor_split",
+    *(name for name in EngineConfig.model_fields if name.startswith(("rope_", "yarn_"))),
+}
+_DAMAGED = "Download it again, or use another build of it."
+
+
+class CrashError(ModelError):
+    """A model crashes on every code path."""
+
+
+def try_model(
+    path: Path,
+    shape: Shape,
+    config: EngineConfig,
+    n_gpu_layers: int,
+    code_paths: Sequence[CodePath],
+    monitor: LoadMonitor,
+) -> tuple[CodePath, list[Crash]]:
+    """The first of `code_paths` that does not crash, and the crashes of those before it."""
+    options = config.model_dump(mode="json", include=_OPTIONS)
+    adapters = [file.expanduser() for file, _ in config.adapters.values()]
+    headers = [shape.digest, *sorted(read_whole(file).digest for file in adapters)]
+    # How many layers a GPU takes changes with its free memory, but the code that runs does not.
+    offload = min(n_gpu_layers, 1)
+    job = {
+        "model": str(path),
+        "generates": shape.generates,
+        "layers": n_gpu_layers,
+        "options": options | {"n_threads": config.n_threads},
+        "adapters": [str(file) for file in adapters],
+    }
+    note = Note("tried", machine_identity(), headers, options, offload, code_paths)
+    if (found := note.read()) is not None:
+        return CodePath(*found[0]), [Crash.from_json(fields) for fields in found[1]]
+
+    crashes: list[Crash] = []
+    untried = list(code_paths)
+    while untried:
+        code_path = untried.pop(0)
+        outcome = rehearse("run_model", job | {"code_paths": [astuple(code_path)]}, monitor)
+        if outcome.crash is None:
+            if outcome.finished:
+                note.write([astuple(code_path), [crash.to_json() for crash in crashes]])
+            return code_path, crashes
+        stage = outcome.reports[-1][1] if outcome.reports else "loading"
+        crashes.append(Crash(code_path, stage, outcome.crash))
+        untried = [each for each in untried if not _shares_crashed_parts(each, crashes)]
+    for crash in crashes:
+        if crash.stage == "embeddings":
+            code_path = replace(crash.code_path, embeds=False)
+            note.write([astuple(code_path), [crash.to_json() for crash in crashes]])
+            return code_path, crashes
+    raise CrashError(_blame(path, crashes, on_gpu=n_gpu_layers != 0, adapted=bool(adapters)))
+
+
+def _shares_crashed_parts(code_path: CodePath, crashes: Sequence[Crash]) -> bool:
+    """After two crashes that say the same, only llama.cpp's own paths are still worth a child."""
+    causes = [crash.cause for crash in crashes]
+    return code_path.isa is not None and causes.count(causes[-1]) > 1
+
+
+def _blame(path: Path, crashes: Sequence[Crash], *, on_gpu: bool, adapted: bool) -> str:
+    """The probe has passed on the CPU with the same types, so what is new is mostly the file."""
+    last = crashes[-1]
+    if last.cause == "SIGILL":
+        return (
+            f"This build of llama.cpp crashes on this CPU (SIGILL) with {path}. {remedy(crashes)}"
+        )
+    said = f"{path} crashes llama.cpp ({last.cause})."
+    if on_gpu:
+        return f"{said} Pass n_gpu_layers=0, to see whether the GPU's backend is at fault."
+    if last.stage == "loading":
+        return f"{said} {_DAMAGED}"
+    # It may be a header that contradicts itself, or a fault in one of llama.cpp's operations.
+    adapters = "Leave the adapters out, or use" if adapted else "Use"
+    return f"{said} It loads, but does not run. {adapters} another build of it or of llama.cpp."
+
+
+def try_projector(
+    path: Path,
+    model: Path,
+    shape: Shape,
+    monitor: LoadMonitor,
+    *,
+    most_cells: int | None,
+    use_gpu: bool,
+) -> None:
+    """Raise CrashError if llama.cpp dies while it loads the projector or reads media with it."""
+    options = {"most_cells": most_cells, "use_gpu": use_gpu, "generates": shape.generates}
+    note = Note("tried", machine_identity(), shape.digest, read_whole(path).digest, options)
+    if note.read():
+        return
+    outcome = rehearse(
+        "run_projector", {"model": str(model), "projector": str(path), **options}, monitor
+    )
+    if outcome.finished:
+        note.write(True)
+    if outcome.crash == "SIGILL":
+        raise CrashError(
+            f"This build of llama.cpp crashes on this CPU (SIGILL) with {path}. {rebuild_advice()}"
+        )
+    if outcome.crash is not None:
+        loading = outcome.reports == ["loading"] and not use_gpu
+        fix = _DAMAGED if loading else "Use another build of it or of llama.cpp."
+        raise CrashError(f"{path} crashes llama.cpp ({outcome.crash}). {fix}")

@@ -1,0 +1,33 @@
+"""What a finding depends on besides the model: the CPU, llama.cpp's build, and our kernels."""
+
+import contextlib
+import functools
+import os
+
+from llamakv.core.progress import LoadMonitor
+from llamakv.host.cpu import cpu_identity
+from llamakv.host.isolation import Outcome, run_isolated
+from llamakv.host.notes import home
+from llamakv.models.fingerprint import Fingerprint
+from llamakv.native.build import libraries_in, variables_for
+from llamakv.native.kernels import binding
+from llamakv.native.library import bindings_version, build_folder
+
+_REHEARSAL_VERSION = 1
+"""Raise this whenever `rehearsal.py` or the stand-in would find something else."""
+
+
+@functools.cache
+def machine_identity() -> tuple[object, ...]:
+    files = libraries_in(build_folder())
+    with contextlib.suppress(binding.Unavailable):
+        files.append(binding.library_path())
+    build = Fingerprint(files).digest([home()])
+    preloaded = os.environ.get("LD_PRELOAD", "")
+    return _REHEARSAL_VERSION, cpu_identity(), bindings_version, build, preloaded
+
+
+def rehearse(function: str, job: object, monitor: LoadMonitor) -> Outcome:
+    """Run a function of `rehearsal.py` in a child that loads the same build as this process."""
+    generator = f"{__package__}.rehearsal:{function}"
+    return run_isolated(generator, job, variables_for(build_folder()), monitor.check)

@@ -1,0 +1,95 @@
+"""The code paths that work on this machine for some weight types, the fastest first."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from llamakv.core.errors import ModelError
+from llamakv.core.progress import LoadMonitor
+from llamakv.models.trial import timing
+from llamakv.models.trial.crash import Crash, remedy
+from llamakv.models.trial.probe import probe
+from llamakv.models.trial.stand_in import StandIn
+from llamakv.native import devices
+from llamakv.native.code_path import CodePath
+from llamakv.native.kernels import binding, usable_isas
+from llamakv.native.kernels.packing import is_packable
+from llamakv.native.library import lib
+
+_logger = logging.getLogger("llamakv")
+
+Q4_K_M = {lib.GGML_TYPE_Q4_K: 3 << 30, lib.GGML_TYPE_Q6_K: 1 << 30}
+"""The commonest mix of weights, for when there is no model to ask."""
+
+_PLAIN, _REPACKED = CodePath(), CodePath(repacks=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    code_paths: list[CodePath]
+    """Best first, and never empty."""
+    crashes: list[Crash]
+    seconds: dict[CodePath, float]
+    """Of those that were timed."""
+
+
+def survey(
+    weights: Mapping[int, int], monitor: LoadMonitor, *, experts: bool, kernels: bool, packs: bool
+) -> Survey:
+    """`weights` has the bytes of each type. `kernels` and `packs` say what we may use of ours."""
+    isas = _isas() if kernels else []
+    parts = [*(CodePath(isa, packs=True) for isa in isas), _REPACKED, _PLAIN]
+    crashes = probe(StandIn.with_each(weights, experts), parts, monitor)
+    if crashes is None:
+        crashes = []
+        if "AMX_INT8" in devices.cpu_features():  # The one part that is known to be miscompiled.
+            parts.remove(_REPACKED)
+    sound, embeds = _sound(parts, crashes)
+
+    ours = {kind for kind in weights if is_packable(b"", kind)}
+    foreign = weights.keys() - ours - {lib.GGML_TYPE_F32}
+    rivals, spares = _combine(sound, packs=packs and bool(ours), mixed=bool(foreign))
+    seconds = {}
+    forced = bool(os.environ.get("LLAMAKV_ISA"))
+    if len(rivals) > 1 and not forced and (stand_in := StandIn.with_mix(weights, experts)):
+        seconds = timing.measure(stand_in, rivals, monitor)
+    ranked = timing.fastest_first([*rivals, *spares], seconds)
+    return Survey([replace(each, embeds=embeds) for each in ranked], crashes, seconds)
+
+
+def _isas() -> list[str]:
+    try:
+        return usable_isas()
+    except binding.Unavailable as reason:
+        _logger.info("Using llama.cpp's CPU kernels: %s", reason)
+        return []
+
+
+def _sound(parts: Sequence[CodePath], crashes: Sequence[Crash]) -> tuple[list[CodePath], bool]:
+    """The parts that work, and whether embeddings do."""
+    crashed = {crash.code_path for crash in crashes}
+    if sound := [part for part in parts if part not in crashed]:
+        return sound, True
+    if sound := [crash.code_path for crash in crashes if crash.stage == "embeddings"]:
+        return sound, False
+    raise ModelError(
+        f"This build of llama.cpp crashes on this CPU ({crashes[-1].cause}), also on a test model "
+        f"with the same types of weights. {remedy(crashes)}"
+    )
+
+
+def _combine(
+    sound: Sequence[CodePath], *, packs: bool, mixed: bool
+) -> tuple[list[CodePath], list[CodePath]]:
+    """The code paths that may be the fastest, and those that are only for when the rest crash."""
+    isas = [part.isa for part in sound if part.isa is not None]
+    theirs = [part for part in sound if part.isa is None]
+    repacks = _REPACKED in sound
+    ours = [CodePath(isa, packs=True) for isa in isas if packs]
+    rivals = ours[:2]
+    if ours and mixed and repacks:
+        rivals.append(replace(ours[0], repacks=True))
+    attention = [CodePath(isa, repacks=repacks) for isa in isas]
+    rivals += [*attention[:1], *theirs[:1]]
+    return rivals, [*(ours[2:] if ours else attention[1:]), *theirs[1:]]

@@ -1,0 +1,26 @@
+"""The ways in which a model can be computed on a CPU."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class CodePath:
+    """The default is llama.cpp's plainest: its own kernels, on the weights as the file has them."""
+
+    isa: str | None = None
+    """The instruction set of our kernels, or None to do without them."""
+    packs: bool = False
+    """Whether our kernels keep a packed copy of the weights that they multiply."""
+    repacks: bool = False
+    """Whether llama.cpp may repack weights, as for AMX. That hides them from our kernels."""
+    embeds: bool = True
+    """False if embeddings crash this build on every path, and so are refused."""
+
+    def __str__(self) -> str:
+        theirs = "llama.cpp's matmul on repacked weights" if self.repacks else "llama.cpp's matmul"
+        if self.isa is None:
+            return f"llama.cpp's attention and {theirs.partition(' ')[2]}"
+        if not self.packs:
+            return f"llamakv's attention for {self.isa}, and {theirs}"
+        ours = f"llamakv's attention and matmul for {self.isa}"
+        return f"{ours}, where llama.cpp does not repack" if self.repacks else ours

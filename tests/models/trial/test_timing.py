@@ -1,0 +1,106 @@
+"""Who multiplies. No test here depends on which code path this machine finds faster."""
+
+from collections import Counter
+
+import gguf
+import pytest
+
+from llamakv.core.progress import LoadMonitor
+from llamakv.models.shape import read_shape
+from llamakv.models.trial import survey, timing
+from llamakv.models.trial.stand_in import StandIn
+from llamakv.native.code_path import CodePath
+from llamakv.native.kernels import usable_isas
+
+Q = gguf.GGMLQuantizationType
+AMX, AVX512 = CodePath("amx", packs=True), CodePath("avx512", packs=True)
+ATTENTION, THEIRS = CodePath("amx", repacks=True), CodePath(repacks=True)
+
+
+@pytest.fixture(autouse=True)
+def nothing_forced(monkeypatch):
+    monkeypatch.delenv("LLAMAKV_ISA")
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The code paths of each timing that was started."""
+    jobs, rehearse = [], timing.rehearse
+
+    def spy(function, job, monitor):
+        jobs.append([CodePath(*fields) for fields in job["code_paths"]])
+        return rehearse(function, job, monitor)
+
+    monkeypatch.setattr(timing, "rehearse", spy)
+    return jobs
+
+
+def look(weights=survey.Q4_K_M, experts=False):
+    return survey.survey(weights, LoadMonitor(""), experts=experts, kernels=True, packs=True)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "winner"),
+    [
+        ((1, 2, 3, 4), AMX),
+        ((1.01, 1, 3, 4), AVX512),
+        ((1.04, 2, 1, 1), AMX),
+        ((1.2, 2, 1.04, 1), ATTENTION),
+        ((1.2, 2, 1.2, 1), THEIRS),
+    ],
+)
+def test_the_fastest_wins_and_a_near_tie_goes_to_ours(seconds, winner):
+    rivals = [AMX, AVX512, ATTENTION, THEIRS]
+    ranked = timing.fastest_first([CodePath(), *rivals], dict(zip(rivals, seconds, strict=True)))
+    assert (ranked[0], ranked[-1]) == (winner, CodePath())
+
+
+def test_ours_and_llama_cpps_are_timed_once_for_a_mix_of_types(timed):
+    first = look()
+    ours = [CodePath(isa, packs=True) for isa in usable_isas()[:2]]
+    assert timed == [[*ours, CodePath(ours[0].isa, repacks=True), THEIRS]]
+    assert all(seconds > 0 for seconds in first.seconds.values())
+    assert look({kind: size * 2 for kind, size in survey.Q4_K_M.items()}) == first
+    assert len(timed) == 1
+
+
+def test_experts_and_types_that_we_do_not_multiply_are_timed_too(timed):
+    found = look({Q.Q4_K.value: 1 << 30, Q.Q2_K.value: 1 << 30}, experts=True)
+    assert found.crashes == []
+    assert CodePath(usable_isas()[0], packs=True, repacks=True) in found.seconds
+
+
+def test_a_forced_isa_and_a_tiny_model_are_not_timed(timed, tiny, monkeypatch):
+    assert look(read_shape(tiny).weights).code_paths[0].isa == usable_isas()[0]
+    monkeypatch.setenv("LLAMAKV_ISA", oldest := usable_isas()[-1])
+    assert look().code_paths[0] == CodePath(oldest, packs=True)
+    assert timed == []
+
+
+@pytest.mark.parametrize(("index", "kernels"), [(0, ["attention", "matmul"]), (-1, [])])
+def test_the_engine_runs_the_winner(real_model, open_engine, monkeypatch, index, kernels):
+    def measure(stand_in, rivals, monitor):
+        return dict.fromkeys(rivals, 2.0) | {rivals[index]: 1.0}
+
+    monkeypatch.setattr(timing, "measure", measure)
+    engine = open_engine(real_model, n_ctx=256, trial_run=False)
+    assert [name.partition(":")[0] for name in engine.stats().kernels] == kernels
+    assert engine._inner._worker.session.loaded.plan.packs == bool(kernels)
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_the_stand_in_has_the_models_shares_of_types(experts):
+    weights = {Q.Q4_0.value: 18 * 3 << 25, Q.Q8_0.value: 34 << 25, Q.I32.value: 1 << 40}
+    with StandIn.with_mix(weights, experts).written() as path:
+        values = Counter()
+        for tensor in gguf.GGUFReader(path).tensors:
+            values[tensor.tensor_type] += tensor.n_elements
+        assert read_shape(path).experts == experts
+    assert values[Q.Q4_0] / values.total() == pytest.approx(0.75, abs=0.06)
+    assert values[Q.Q8_0] / values.total() == pytest.approx(0.25, abs=0.06)
+
+
+def test_a_sound_build_runs_a_stand_in_of_every_type():
+    stand_in = StandIn.with_each(dict.fromkeys(map(int, Q), 1), experts=False)
+    code_paths = [CodePath(usable_isas()[0], packs=True), THEIRS, CodePath()]
+    assert survey.probe(stand_in, code_paths, LoadMonitor("")) == []
