@@ -50,6 +50,7 @@ class Shape:
     weights: Mapping[int, int] = field(default_factory=dict, compare=False)
     """The bytes of each ggml type, leaving out a table that is only looked up in."""
     experts: bool = False
+    architecture: str = ""
 
     def kv_bytes(self, layer: Layer, sizes: Sizes, kv_type: str) -> int:
         cells = layer.cell_values * _KV_BYTES[kv_type] * sizes.cells
@@ -120,6 +121,7 @@ def read_shape(path: Path) -> Shape:
         token_values=keys.token_values(),
         digest=b"".join(header.digest for header in headers),
         weights=weights,
+        architecture=headers[0].values["general.architecture"],
         experts=any("_exps" in name for name in sizes),
     )
 

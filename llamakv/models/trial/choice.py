@@ -16,6 +16,10 @@ from llamakv.native.kernels import packing
 
 _logger = logging.getLogger("llamakv")
 
+# A recurrent layer may multiply with a dimension for the sequences. llama.cpp's AMX code then reads
+# past the weights for all but the first (`ggml_backend_amx_mul_mat`). These are tested not to.
+_FLATTEN_SEQUENCES = ("lfm2", "qwen35")
+
 
 def choose_code_path(
     path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
@@ -27,6 +31,7 @@ def choose_code_path(
         experts=shape.experts,
         kernels=config.kernels == "auto" and plan.n_gpu_layers >= 0,
         packs=plan.packs and packing.choose(path, evictable=is_evictable(config)).budget > 0,
+        amx=not shape.recurrent or shape.architecture in _FLATTEN_SEQUENCES,
     )
     if config.trial_run:
         chosen, crashes = try_model(

@@ -35,16 +35,25 @@ class Survey:
 
 
 def survey(
-    weights: Mapping[int, int], monitor: LoadMonitor, *, experts: bool, kernels: bool, packs: bool
+    weights: Mapping[int, int],
+    monitor: LoadMonitor,
+    *,
+    experts: bool,
+    kernels: bool,
+    packs: bool,
+    amx: bool = True,
 ) -> Survey:
-    """`weights` has the bytes of each type. `kernels` and `packs` say what we may use of ours."""
+    """`weights` has the bytes of each type.
+
+    `kernels` and `packs` say what we may use of ours, and `amx` whether we may use llama.cpp's.
+    """
     isas = _isas() if kernels else []
     parts = [*(CodePath(isa, packs=True) for isa in isas), _REPACKED, _PLAIN]
     crashes = probe(StandIn.with_each(weights, experts), parts, monitor)
-    if crashes is None:
-        crashes = []
-        if "AMX_INT8" in devices.cpu_features():  # The one part that is known to be miscompiled.
-            parts.remove(_REPACKED)
+    # It is the one part that is known to be miscompiled, so it is never entered untried.
+    if (crashes is None or not amx) and "AMX_INT8" in devices.cpu_features():
+        parts.remove(_REPACKED)
+    crashes = [crash for crash in crashes or () if crash.code_path in parts]
     sound, embeds = _sound(parts, crashes)
 
     ours = {kind for kind in weights if is_packable(b"", kind)}

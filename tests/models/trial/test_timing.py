@@ -11,6 +11,9 @@ from llamakv.models.trial import survey, timing
 from llamakv.models.trial.stand_in import StandIn
 from llamakv.native.code_path import CodePath
 from llamakv.native.kernels import usable_isas
+from llamakv.native.quantize import quantize
+from tests.engines import ENDLESS, assert_like_cold, held, random_tokens
+from tests.tiny_models import KINDS
 
 Q = gguf.GGMLQuantizationType
 AMX, AVX512 = CodePath("amx", packs=True), CodePath("avx512", packs=True)
@@ -86,6 +89,22 @@ def test_the_engine_runs_the_winner(real_model, open_engine, monkeypatch, index,
     engine = open_engine(real_model, n_ctx=256, trial_run=False)
     assert [name.partition(":")[0] for name in engine.stats().kernels] == kernels
     assert engine._inner._worker.session.loaded.plan.packs == bool(kernels)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("quant", ["Q8_0", "F16"])
+def test_llama_cpps_path_is_right_for_several_sequences_in_a_step(
+    tiny_model, open_engine, tmp_path, kind, quant
+):
+    quantize(tiny_model(kind), tmp_path / "model.gguf", quant, 1)
+    engine = open_engine(tmp_path / "model.gguf", kernels="llama.cpp", trial_run=False)
+    prompts = [random_tokens(8, seed) for seed in range(3)]
+    with held(engine):
+        replies = [
+            engine.complete(each, max_tokens=4, logprobs=True, **ENDLESS) for each in prompts
+        ]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_like_cold(engine, prompt, reply.result(), tolerance=0.1)
 
 
 @pytest.mark.parametrize("experts", [False, True])

@@ -26,6 +26,8 @@ class Context:
     def __init__(self, path: Path, kernels: Kernels | None, **options: object) -> None:
         model_params, params = lib.llama_model_default_params(), lib.llama_context_default_params()
         model_params.n_gpu_layers = 0
+        # No reference: its AMX code is wrong when a step of Mamba holds several sequences.
+        model_params.use_extra_bufts = False
         settings = {"n_ctx": 2048, "n_seq_max": 4, "kv_unified": True, "flash_attn_type": 1}
         for name, value in (settings | {"n_threads": 2, "n_threads_batch": 2} | options).items():
             setattr(params, name, value)
