@@ -85,7 +85,7 @@ def _kernels(config: EngineConfig) -> Rows:
 
     ours = config.kernels == "auto"
     found = survey(Q4_K_M, LoadMonitor(""), experts=False, kernels=ours, packs=would_pack())
-    yield from _choice(found, config, ", for a model in Q4_K_M")
+    yield from _choice(found, config, ", for Q4_K_M on the CPU")
 
 
 def _choice(found: "Survey", config: EngineConfig, scope: str = "") -> Rows:

@@ -24,6 +24,7 @@ def during_step(engine, monkeypatch, number, action):
     session, completed = worker_of(engine).session, []
     decode = session.loaded.context.decode
     monkeypatch.setattr(session.scheduler.budget, "seconds_per_token", 0.004)
+    monkeypatch.setattr(session.scheduler.budget, "_step_seconds", 0.0)
     monkeypatch.setattr(session.scheduler.budget, "learn", lambda *_: None)
     monkeypatch.setattr("llamakv.worker.scheduling.stepper._clock", lambda: 0.0)
 
@@ -40,7 +41,7 @@ def during_step(engine, monkeypatch, number, action):
 
 def test_a_conversation_is_answered_and_each_turn_reuses_all_before(engine):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    first = engine.chat(messages).result()
+    first = engine.chat(messages, max_tokens=400).result()  # Rounding decides how wordy it is.
     assert ("Paris" in first.text, first.finish_reason) == (True, "stop")
     messages += [*first.messages, {"role": "user", "content": "What is the capital of Italy?"}]
     second = engine.chat(messages).result()

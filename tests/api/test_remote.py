@@ -47,7 +47,7 @@ def anyio_backend():
 
 
 async def test_a_stream_joins_to_the_result_and_a_repeat_is_cached(engine):
-    reply = engine.chat(CAPITAL, system="Be brief.")
+    reply = engine.chat(CAPITAL, system="Be brief.", max_tokens=400)
     pieces, result = [piece async for piece in reply], await reply
     assert ("".join(pieces), result.finish_reason) == (result.text, "stop")
     assert "Paris" in result.text

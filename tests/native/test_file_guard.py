@@ -6,6 +6,7 @@ import subprocess
 import threading
 
 import gguf
+import psutil
 import pytest
 
 from llamakv import ModelError
@@ -234,6 +235,13 @@ def test_a_file_that_is_swapped_during_the_load_gets_no_old_digest(open_engine, 
 
     with pytest.raises(ModelError, match="changed"):
         open_engine(model, on_progress=on_progress)
+
+
+def test_packed_weights_are_not_held_twice(open_engine, real_model, tmp_path):
+    model = shutil.copy(real_model, tmp_path / "real.gguf")
+    open_engine(model, n_ctx=256)
+    (mapped,) = (each for each in psutil.Process().memory_maps() if each.path == str(model))
+    assert mapped.rss < mapped.size / 20
 
 
 def test_a_closed_engine_holds_no_writer_up(open_engine, model):

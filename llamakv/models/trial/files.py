@@ -11,8 +11,10 @@ from pathlib import Path
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.core.progress import LoadMonitor
+from llamakv.core.shards import shard_paths
 from llamakv.host.notes import Note
 from llamakv.models.check import read_whole
+from llamakv.models.fingerprint import Fingerprint
 from llamakv.models.shape import Shape
 from llamakv.models.trial.crash import Crash, rebuild_advice, remedy
 from llamakv.models.trial.machine import machine_identity, rehearse
@@ -59,10 +61,11 @@ def try_model(
         return CodePath(*found[0]), [Crash.from_json(fields) for fields in found[1]]
 
     crashes: list[Crash] = []
-    untried = list(code_paths)
+    untried, fingerprint = list(code_paths), Fingerprint([*shard_paths(path), *adapters])
     while untried:
         code_path = untried.pop(0)
         outcome = rehearse("run_model", job | {"code_paths": [astuple(code_path)]}, monitor)
+        fingerprint.check_unchanged()  # Or the verdict would be on another file.
         if outcome.crash is None:
             if outcome.finished:
                 note.write([astuple(code_path), [crash.to_json() for crash in crashes]])
