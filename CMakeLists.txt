@@ -39,22 +39,39 @@ set(source ${PROJECT_SOURCE_DIR}/llamakv/native/kernels/src)
 
 # Oldest first: of an inline function that several variants share, the linker keeps the first copy.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-  set(isas avx2 avx512)
+  set(isas avx2 avxvnni avx512 amx)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(isas neon)
 else()
   do_without_kernels("there are none for ${CMAKE_SYSTEM_PROCESSOR}.")
 endif()
 # The flags choose a variant's header, so they must override a -march=native of the user's.
-set(avx2_flags -mavx2 -mfma -mf16c -mno-avx512f -mno-avx512vnni)
+set(avx2_flags -mavx2 -mfma -mf16c -mno-avx512f -mno-avx512vnni -U__AVXVNNI__)
+set(avxvnni_flags -mavx2 -mfma -mf16c -mno-avx512f -mno-avx512vnni -mavxvnni)
 set(avx512_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+set(amx_flags ${avx512_flags})
 set(neon_flags -march=armv8.2-a+dotprod)
+# What is compiled for each. instruction_sets.cpp says where the rest comes from.
+set(avx2_files matmul attention floats)
+set(avxvnni_files matmul attention)
+set(avx512_files matmul attention floats)
+set(amx_files tiles)
+set(neon_files matmul attention floats)
 
 include(CheckCXXSourceCompiles)
 foreach(isa IN LISTS isas)
   list(JOIN ${isa}_flags " " CMAKE_REQUIRED_FLAGS)
-  check_cxx_source_compiles("#include \"${source}/simd/vector.h\"\nint main() {}" compiles_${isa})
-  if(NOT compiles_${isa})
+  set(program "#include \"${source}/simd/vector.h\"\nint main() {}")
+  if(isa STREQUAL "amx")
+    set(program "#include \"${source}/simd/amx.h\"\nint main() { llamakv::avx512::TileScope s; }")
+  endif()
+  check_cxx_source_compiles("${program}" compiles_${isa})
+  if(compiles_${isa})
+    add_compile_definitions(LLAMAKV_HAS_${isa})
+  elseif(isa MATCHES "amx|avxvnni" AND NOT LLAMAKV_REQUIRE_KERNELS)
+    message(WARNING "Leaving out the ${isa} kernels: the compiler is too old for them.")
+    list(REMOVE_ITEM isas ${isa})
+  else()
     do_without_kernels("the compiler is too old for ${isa}.")
   endif()
 endforeach()
@@ -69,16 +86,27 @@ endif()
 
 add_library(hook OBJECT
   ${source}/api.cpp
-  ${source}/attention_plan.cpp
   ${source}/hook.cpp
+  ${source}/instruction_sets.cpp
   ${source}/memory.cpp
-  ${source}/support.cpp
+  ${source}/operations/attention.cpp
+  ${source}/operations/attention_plan.cpp
+  ${source}/operations/convolution.cpp
+  ${source}/operations/delta_net.cpp
+  ${source}/operations/experts.cpp
+  ${source}/operations/matmul.cpp
+  ${source}/operations/norm.cpp
+  ${source}/operations/weights.cpp
+  ${source}/placement.cpp
+  ${source}/takeovers.cpp
   ${source}/team.cpp
-  ${source}/variants.cpp
   ${source}/verify.cpp
 )
+# As one file they compile in a third of the time, since they share their headers.
+set_target_properties(hook PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 foreach(isa IN LISTS isas)
-  add_library(${isa} OBJECT ${source}/compute/variant.cpp)
+  list(TRANSFORM ${isa}_files REPLACE ".+" "${source}/compute/\\0.cpp")
+  add_library(${isa} OBJECT ${${isa}_files})
   target_compile_options(${isa} PRIVATE ${${isa}_flags})
 endforeach()
 
@@ -92,4 +120,15 @@ if(LLAMAKV_TEST_DRIVER)
   add_executable(driver tests/native/kernels/driver.cpp)
   target_include_directories(driver PRIVATE ${source})
   target_link_libraries(driver PRIVATE hook ${isas} Threads::Threads)
+  # The tile kernels again, on a model of the instructions, over each width of vector.
+  list(FILTER isas EXCLUDE REGEX "amx|avxvnni")
+  foreach(isa IN LISTS isas)
+    add_library(${isa}_model OBJECT ${source}/compute/tiles.cpp)
+    target_include_directories(${isa}_model PRIVATE ${source} tests/native/kernels)
+    target_compile_options(${isa}_model PRIVATE ${${isa}_flags} -O1)
+    target_compile_definitions(${isa}_model PRIVATE
+      LLAMAKV_TILE_MODEL="tile_model.h" TILES=${isa}_model
+    )
+    target_link_libraries(driver PRIVATE ${isa}_model)
+  endforeach()
 endif()

@@ -43,9 +43,9 @@ _WIDTH = _HEAD = _HIDDEN = 64
 def write_tiny(
     kind, path, *, chat_template=CHATML, add_bos=False, context_length=2048, metadata=None
 ):
-    """Write a model of one of the `KINDS` or `_POSITIONS`. `metadata` adds or replaces keys."""
-    weights, build = _Weights(), (_BUILDERS | _POSITIONS)[kind]
-    kind = "llama" if kind == "longrope" else kind
+    """Write a model of one of the `KINDS` or `_POSITIONS`, or of experts. `metadata` sets keys."""
+    weights, build = _Weights(), (_BUILDERS | _POSITIONS | {"experts": _experts})[kind]
+    kind = "llama" if kind in ("longrope", "experts") else kind
     # Small embeddings leave the logits to the layers, and so to the context.
     weights.normal("token_embd.weight", (len(TOKENS), _WIDTH), 0.5)
     weights.matrix("output", len(TOKENS), _WIDTH, gain=2)
@@ -132,6 +132,17 @@ def _llama(weights):
         weights.attention(block)
         weights.feed_forward(block)
     return {"block_count": 2}
+
+
+def _experts(weights):
+    """Its router goes by the token alone, so that rounding changes no route."""
+    weights.attention("blk.0")
+    weights.fill("blk.0.attn_output.weight", (_WIDTH, _HEAD), 0)
+    weights.norm("blk.0.ffn_norm")
+    weights.matrix("blk.0.ffn_gate_inp", 6, _WIDTH)
+    for name in ("gate", "up", "down"):
+        weights.normal(f"blk.0.ffn_{name}_exps.weight", (6, _HIDDEN, _WIDTH), _WIDTH**-0.5)
+    return {"block_count": 1, "expert_count": 6, "expert_used_count": 2}
 
 
 def _gemma3(weights):

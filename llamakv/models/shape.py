@@ -92,9 +92,9 @@ def read_shape(path: Path) -> Shape:
         layer.weights += size
         if layer is not table or (name == "token_embd.weight" and not untied):
             weights[kind] += size
-        layer.packable += size * is_packable(name.encode(), kind)
+        layer.packable += size * is_packable(kind)
         parts[index].add(block[2] if block else name)
-        sizes[name] = size, size * is_packable(name.encode(), kind)
+        sizes[name] = size, size * is_packable(kind)
 
     generates = keys.generates()
     tied = 0

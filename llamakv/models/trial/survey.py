@@ -56,7 +56,7 @@ def survey(
     crashes = [crash for crash in crashes or () if crash.code_path in parts]
     sound, embeds = _sound(parts, crashes)
 
-    ours = {kind for kind in weights if is_packable(b"", kind)}
+    ours = {kind for kind in weights if is_packable(kind)}
     foreign = weights.keys() - ours - {lib.GGML_TYPE_F32}
     rivals, spares = _combine(sound, packs=packs and bool(ours), mixed=bool(foreign))
     seconds = {}

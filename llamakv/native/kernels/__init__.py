@@ -1,6 +1,7 @@
 """llamakv's own CPU kernels, which take over nodes of llama.cpp's graphs. See docs/kernels.md."""
 
 import ctypes
+import itertools
 import logging
 import threading
 from pathlib import Path
@@ -24,7 +25,7 @@ def usable_isas() -> list[str]:
 def would_pack() -> bool:
     """Whether the kernels copy the weights that they can multiply, given the memory."""
     try:
-        return bool(usable_isas()) and packing.obstacle() is None
+        return bool(usable_isas())
     except binding.Unavailable:
         return False
 
@@ -34,7 +35,6 @@ class Kernels:
 
     def __init__(self, library: ctypes.CDLL, isa: str) -> None:
         self._library = library
-        self._isa = isa
         self.packs_nearly_all = False
         self._lock = threading.Lock()
         self._ran: tuple[str, ...] = ()
@@ -58,7 +58,7 @@ class Kernels:
         choice = packing.choose(path, evictable=params.load_mode in mapped)
         self.packs_nearly_all = choice.nearly_all and not repacks
         params.use_extra_bufts = repacks
-        self._library.llamakv_allow_packing(self._open_hook(), choice.budget)
+        self._library.llamakv_allow_packing(self._open_hook(), choice.budget, choice.expert_budget)
 
     def configure_context(self, params: lib.llama_context_params) -> None:
         """Install the hook. It is C, so a decode never waits for the GIL."""
@@ -83,10 +83,9 @@ class Kernels:
     def _running(self) -> tuple[str, ...]:
         if self._hook is None:
             return self._ran
-        bits = self._library.llamakv_running(self._hook)
-        return tuple(
-            f"{name}:{self._isa}" for i, name in enumerate(binding.KERNELS) if bits >> i & 1
-        )
+        rows = (self._library.llamakv_running(self._hook, row) for row in itertools.count())
+        labels = itertools.takewhile(lambda label: label is not None, rows)
+        return tuple(dict.fromkeys(label.decode() for label in labels if label))
 
     def _open_hook(self) -> int:
         if self._hook is None:

@@ -3,24 +3,22 @@
 import ctypes
 import importlib.metadata
 import os
-from ctypes import c_bool, c_char_p, c_size_t, c_uint, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 from llamakv.native.library import ggml_address
 
-KERNELS = ("attention", "matmul")
-"""In the order of the bits of `llamakv_running`."""
-
-ISAS = ("avx512", "avx2", "neon")
+ISAS = ("amx", "avx512", "avxvnni", "avx2", "neon")
 _FILE = "libllamakv_kernels.so"
 _Lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "llamakv_supports": (c_bool, c_char_p),
+    "llamakv_multiplies": (c_bool, c_int),
     "llamakv_verify": (c_char_p, _Lookup),
     "llamakv_create": (c_void_p, c_char_p, _Lookup),
-    "llamakv_allow_packing": (None, c_void_p, c_size_t),
-    "llamakv_running": (c_uint, c_void_p),
+    "llamakv_allow_packing": (None, c_void_p, c_size_t, c_size_t),
+    "llamakv_running": (c_char_p, c_void_p, c_size_t),
     "llamakv_destroy": (None, c_void_p),
 }
 

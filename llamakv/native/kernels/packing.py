@@ -1,6 +1,7 @@
 """Decide how much of a model's weights our kernels may keep a packed copy of."""
 
 import ctypes
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -10,61 +11,59 @@ from pathlib import Path
 
 from llamakv.core.shards import shard_paths
 from llamakv.host import free_memory
-from llamakv.native.library import ggml_function, lib
+from llamakv.native.kernels import binding
+from llamakv.native.library import ggml_function
 
 _logger = logging.getLogger("llamakv")
 
-_OUR_TYPES = {lib.GGML_TYPE_Q8_0, lib.GGML_TYPE_Q4_K, lib.GGML_TYPE_Q5_K, lib.GGML_TYPE_Q6_K}
-_FLOAT_TYPES = {lib.GGML_TYPE_F32, lib.GGML_TYPE_F16}
 _ACCELERATOR = 3  # GGML_BACKEND_DEVICE_TYPE_ACCEL
 _SHARE_OF_MEMORY = 0.75  # The rest is for the KV cache and the host program.
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """Weights beyond the budgets are packed anew in each wide step, and left in a narrow one."""
+
     budget: int
-    """Bytes that our packed copies may take. Weights beyond it stay with llama.cpp."""
+    """Bytes that the packed copies of single matrices may take."""
+    expert_budget: int = 0
     nearly_all: bool = False
     """Whether so little of the file is still read that its pages are cheap to let go of."""
 
 
 def choose(path: Path, *, evictable: bool = True) -> Choice:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
-    if reason := obstacle():
-        return _leave(reason)
-    ours = theirs = total = 0
+    # An accelerator, such as BLAS, multiplies wide steps from the file's own pages.
+    evictable = evictable and not _has_accelerator()
+    matrices = experts = total = 0
     for name, kind, size in tensors(path):
         total += size
-        if is_packable(name, kind):
-            ours += size
-        elif kind not in _FLOAT_TYPES:
-            theirs += size
-    budget = int(free_memory() * _SHARE_OF_MEMORY) - theirs - (0 if evictable else ours)
-    if ours > budget:
-        return _leave("there is too little memory for a packed copy of the weights")
-    return Choice(budget, nearly_all=ours > 0.99 * total)
+        if is_packable(kind):
+            experts += size if b"_exps" in name else 0
+            matrices += 0 if b"_exps" in name else size
+    ours = matrices + experts
+    room = int(free_memory() * _SHARE_OF_MEMORY)
+    if ours <= (budget := room - (total - ours if evictable else total)):
+        return Choice(budget, budget, nearly_all=evictable and ours > 0.99 * total)
+    # A step reads all the matrices but few of the experts, whose pages can come and go.
+    if evictable and experts and matrices <= room // 2:
+        _logger.info("The experts are not packed: there is too little memory for a copy.")
+        return Choice(room // 2)
+    _logger.info("The weights are not packed: there is too little memory for a copy.")
+    return Choice(0)
 
 
-def is_packable(name: bytes, kind: int) -> bool:
-    return kind in _OUR_TYPES and b"_exps" not in name  # Experts go through MUL_MAT_ID.
-
-
-def obstacle() -> str | None:
-    """Why llama.cpp multiplies the weights of every model, if it does."""
-    if _has_accelerator():
-        # BLAS and its like compute in the CPU's buffers, so the hook cannot tell their nodes from
-        # the CPU's, and they abort on an op that they do not know.
-        return "this build has an accelerator backend"
-    return None
+@functools.cache
+def is_packable(kind: int) -> bool:
+    """Whether our kernels multiply weights of this ggml type."""
+    try:
+        return bool(binding.load().llamakv_multiplies(kind))
+    except binding.Unavailable:
+        return False
 
 
 def _has_accelerator() -> bool:
     return bool(ggml_function("ggml_backend_dev_by_type", c_void_p, c_int)(_ACCELERATOR))
-
-
-def _leave(reason: str) -> Choice:
-    _logger.info("Leaving weight multiplication to llama.cpp: %s", reason)
-    return Choice(budget=0)
 
 
 class _GgufParams(ctypes.Structure):

@@ -46,10 +46,17 @@ def build(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], str]:
     return driver_for
 
 
-@pytest.fixture(params=sorted({*host_isas(), "neon"}))
+def with_tile_model() -> str:
+    """The tile kernels on a model of their instructions, over the widest vectors that there are."""
+    return (
+        next(isa for isa in ("avx512", "avx2", "neon") if isa in [*host_isas(), "neon"]) + "+tiles"
+    )
+
+
+@pytest.fixture(params=sorted({*host_isas(), "neon", with_tile_model()}))
 def driver(request: pytest.FixtureRequest, build: Callable[[str], str]) -> Iterator[Driver]:
     isa = request.param
-    if isa in host_isas():
+    if isa.removesuffix("+tiles") in host_isas():
         started = Driver([build(HOST_PRESET), isa])
     else:
         started = Driver(["qemu-aarch64", "-cpu", "neoverse-n1", build("kernels-aarch64"), isa])

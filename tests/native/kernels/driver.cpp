@@ -1,5 +1,6 @@
 // Stands in for llama.cpp, so that the tests can run the hook under an emulator or a sanitizer.
-// Usage: driver ISA. It obeys the commands that driver.py writes to its standard input.
+// Usage: driver ISA. It obeys the commands that driver.py writes to its standard input. An ISA such
+// as "avx2+tiles" adds the tile kernels, on the model in tile_model.h.
 #include <sys/resource.h>
 
 #include <cstring>
@@ -10,7 +11,16 @@
 #include <vector>
 
 #include "api.h"
-#include "attention_plan.h"
+#include "hook.h"
+#include "operations/attention_plan.h"
+
+// clang-format off
+namespace llamakv {
+namespace avx512_model { extern const TileKernels tile_kernels; }
+namespace avx2_model { extern const TileKernels tile_kernels; }
+namespace neon_model { extern const TileKernels tile_kernels; }
+}  // namespace llamakv
+// clang-format on
 
 using namespace llamakv;
 
@@ -39,7 +49,20 @@ bool is_host(Entry* entry) { return entry->buffer_name != "GPU"; }
 const char* name_of(Entry* entry) { return entry->buffer_name.c_str(); }
 int usage_of(Entry* entry) { return entry->usage; }
 
+// One accelerator, which wants the nodes whose buffers have this usage.
+constexpr int kAccelerated = 7;
+size_t device_count() { return 1; }
+void* device(size_t) { return &entries; }
+int device_type(void*) { return 3; }
+bool device_supports(void*, const Tensor* node) {
+    return usage_of(static_cast<Entry*>(node->buffer)) == kAccelerated;
+}
+
 void* lookup(const char* name) {
+    if (std::strstr(name, "dev_count")) return reinterpret_cast<void*>(device_count);
+    if (std::strstr(name, "dev_get")) return reinterpret_cast<void*>(device);
+    if (std::strstr(name, "dev_type")) return reinterpret_cast<void*>(device_type);
+    if (std::strstr(name, "dev_supports")) return reinterpret_cast<void*>(device_supports);
     if (std::strstr(name, "is_host")) return reinterpret_cast<void*>(is_host);
     if (std::strstr(name, "usage")) return reinterpret_cast<void*>(usage_of);
     return reinterpret_cast<void*>(name_of);
@@ -62,6 +85,11 @@ void define() {
     entry.data.assign(next<size_t>(), '\xff');  // NaNs, to show up whatever is not written.
     tensor.data = entry.data.data();
     tensor.buffer = &entry;
+    tensor.flags = next<int>();
+    if (const int viewed = next<int>(); viewed >= 0) {
+        tensor.view_src = &entries.at(viewed).tensor;
+        tensor.data = tensor.view_src->data + next<size_t>();
+    }
 }
 
 void compute(Tensor* node, int threads) {
@@ -81,16 +109,16 @@ void run_graph(Hook* hook) {
     std::vector<Tensor*> nodes(next<size_t>());
     for (Tensor*& node : nodes) llamakv_on_node(node = &next_entry().tensor, true, hook);
     for (Tensor* node : nodes) {
-        if (node->op == Op::Custom && threads) compute(node, threads);
+        if (node->op == Op::Custom && node->flags & kCompute && threads) compute(node, threads);
         std::cout << (node->op == Op::Custom) << ' ';
     }
     std::cout << std::endl;
 }
 
 // Prints how many cells an attention node's plan reads, and how many pairs of token and cell.
-void count_work(const Variant& variant) {
+void count_work(const AttentionKernels& kernels) {
     const Tensor& node = next_entry().tensor;
-    const AttentionPlan plan(node, variant);
+    const AttentionPlan plan(node, kernels);
     std::vector<char> scratch(plan.scratch_bytes(node));
     const AttentionJob job = plan.job(node, {}, scratch.data());
     int64_t cells = 0, pairs = 0;
@@ -112,11 +140,24 @@ void allow_new_memory(bool allowed) {
     setrlimit(RLIMIT_AS, &limit);
 }
 
+std::optional<InstructionSet> find_with_model(const std::string& name) {
+    const size_t plus = name.find('+');
+    const auto set = find_instruction_set(name.substr(0, plus).c_str());
+    if (!set || plus == name.npos) return set;
+#if defined(__x86_64__)
+    const bool wide = name == "avx512+tiles";
+    return set->with_tiles("model", wide ? avx512_model::tile_kernels : avx2_model::tile_kernels);
+#else
+    return set->with_tiles("model", neon_model::tile_kernels);
+#endif
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
-    Hook* hook = argc == 2 ? llamakv_create(argv[1], lookup) : nullptr;
-    if (!hook) return 2;
+    const auto set = argc == 2 ? find_with_model(argv[1]) : std::nullopt;
+    if (!set) return 2;
+    Hook* hook = new Hook(*set, lookup);
     std::ios::sync_with_stdio(false);
     for (std::string command; std::cin >> command;) {
         if (command == "define") {
@@ -130,9 +171,10 @@ int main(int argc, char** argv) {
         } else if (command == "run") {
             run_graph(hook);
         } else if (command == "count") {
-            count_work(*find_variant(argv[1]));
+            count_work(set->attention.kernels);
         } else if (command == "budget") {
-            llamakv_allow_packing(hook, next<size_t>());
+            const size_t bytes = next<size_t>();
+            llamakv_allow_packing(hook, bytes, next<size_t>());
         } else if (command == "memory") {
             allow_new_memory(next<bool>());
         } else {

@@ -12,9 +12,23 @@ from gguf import GGMLQuantizationType as Type
 
 class Op(IntEnum):
     NONE = 0
+    ADD = 2
     MUL = 6
+    CONCAT = 21
+    RMS_NORM = 24
     MUL_MAT = 28
+    MUL_MAT_ID = 29
+    SCALE = 31
+    CPY = 33
+    VIEW = 36
+    GET_ROWS = 39
     FLASH_ATTN_EXT = 71
+    SSM_CONV = 73
+    GATED_DELTA_NET = 83
+    UNARY = 89
+
+
+_COMPUTE, _ACCELERATED = 16, 7
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,7 @@ class Driver:
     def __init__(self, command: Sequence[str]) -> None:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._tensors = 0
+        self.has_tiles = command[-1].endswith(("amx", "+tiles"))
         self.allow_packing(1 << 40)
 
     def tensor(
@@ -42,10 +57,17 @@ class Driver:
         params: Sequence[float] = (),
         buffer: str = "CPU",
         constant: bool = False,
+        accelerated: bool = False,
+        computed: bool = True,
         swap_rows: bool = False,
+        transposed: bool = False,
+        view: tuple[Tensor, int] | None = None,
         replacing: Tensor | None = None,
     ) -> Tensor:
-        """`swap_rows` swaps ggml's axes 1 and 2, as llama.cpp does with heads and tokens."""
+        """`swap_rows` swaps ggml's axes 1 and 2, as llama.cpp does with heads and tokens.
+
+        `transposed` swaps axes 0 and 1. `view` is a tensor and the byte at which this starts in it.
+        """
         counts = [*reversed(shape), 1, 1, 1][:4]
         block, block_bytes = GGML_QUANT_SIZES[kind]
         strides = [block_bytes, counts[0] // block * block_bytes]
@@ -53,15 +75,20 @@ class Driver:
         size = strides[3] * counts[3]
         if swap_rows:
             counts[1:3], strides[1:3] = counts[2:0:-1], strides[2:0:-1]
+        if transposed:
+            counts[:2], strides[:2] = counts[1::-1], strides[1::-1]
+        usage = _ACCELERATED if accelerated else int(constant)
         words = [int(np.float32(p).view(np.int32)) if isinstance(p, float) else p for p in params]
         indices = [source.index if source else -1 for source in sources]
         tensor = Tensor(replacing.index if replacing else self._tensors, tuple(shape), size)
         self._tensors += replacing is None
         self._send(
-            *("define", tensor.index, int(kind), int(op), buffer, int(constant), *counts, *strides),
+            *("define", tensor.index, int(kind), int(op), buffer, usage, *counts, *strides),
             *(words + [0] * 4)[:4],
             *(indices + [-1] * 6)[:6],
             size,
+            _COMPUTE * computed,
+            *((view[0].index, view[1]) if view else (-1,)),
         )
         if data is not None:
             self.write(tensor, data)
@@ -80,6 +107,10 @@ class Driver:
         self._send("run", threads, len(nodes), *(node.index for node in nodes))
         return [bool(taken) for taken in self._numbers()]
 
+    def rounds_to_bfloat(self, tokens: int) -> bool:
+        """Whether a matrix that meets so many tokens is multiplied on tiles."""
+        return self.has_tiles and tokens > 16
+
     def abandon(self, *nodes: Tensor) -> None:
         """Show the hook a graph, then abort it."""
         self.run(*nodes, threads=0)
@@ -90,8 +121,8 @@ class Driver:
         cells, pairs = self._numbers()
         return cells, pairs
 
-    def allow_packing(self, size: int) -> None:
-        self._send("budget", size)
+    def allow_packing(self, size: int, experts: int | None = None) -> None:
+        self._send("budget", size, size if experts is None else experts)
 
     def allow_new_memory(self, allowed: bool) -> None:
         self._send("memory", int(allowed))

@@ -9,13 +9,23 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.native.kernels.driver import Driver, Op, Tensor
 
-WEIGHT_TYPES = [Type.Q8_0, Type.Q4_K, Type.Q5_K, Type.Q6_K]
 _SCALE_BYTES = {
+    Type.F16: slice(None),
+    Type.BF16: slice(None),
+    Type.Q4_0: slice(2),
+    Type.Q5_0: slice(2),
     Type.Q8_0: slice(2),
+    Type.IQ4_NL: slice(2),
+    Type.MXFP4: slice(1),
+    Type.Q3_K: slice(-2, None),
     Type.Q4_K: slice(4),
     Type.Q5_K: slice(4),
     Type.Q6_K: slice(-2, None),
+    Type.IQ4_XS: slice(2),
 }
+WEIGHT_TYPES = list(_SCALE_BYTES)
+BFLOAT_ERROR = 2.0**-8
+"""The most that rounding to bfloat16 changes a number, relative to it."""
 
 
 @dataclass
@@ -107,11 +117,15 @@ class Attention:
             answers.append(np.einsum("thc,chd->thd", weights / np.maximum(total, 1e-300), v))
         return np.stack(answers)
 
-    def check(self, result: np.ndarray) -> None:
-        """Values are standard normal, and a half holds one of those to 2e-4, or 2e-3 at worst."""
-        error = result - self.answer()
-        assert np.sqrt(np.mean(error**2)) < 3e-4
-        assert np.abs(error).max() < 4e-3
+    def check(self, driver: Driver, node: Tensor) -> None:
+        """Values are standard normal, and a half holds one of those to 2e-4, or 2e-3 at worst.
+
+        Tiles round them to bfloat16, which has three bits fewer.
+        """
+        error = driver.read(node) - self.answer()
+        coarser = 8 if driver.has_tiles and self.visible[..., 0].size * self.group >= 32 else 1
+        assert np.sqrt(np.mean(error**2)) < 3e-4 * coarser
+        assert np.abs(error).max() < 4e-3 * coarser
 
 
 def causal(tokens: int, cached: int, window: int | None = None) -> np.ndarray:
@@ -154,12 +168,19 @@ class Weights:
 
     def __post_init__(self) -> None:
         rng = np.random.default_rng(self.seed)
-        self.block, size = GGML_QUANT_SIZES[self.kind]
-        blocks = rng.integers(0, 256, (self.rows, self.columns // self.block, size), np.uint8)
+        values, size = GGML_QUANT_SIZES[self.kind]
+        self.block = block_of(self.kind)
+        blocks = rng.integers(0, 256, (self.rows, self.columns // values, size), np.uint8)
         if self.byte is not None:
             blocks[:] = self.byte
         scales = blocks[..., _SCALE_BYTES[self.kind]]
-        scales[:] = rng.normal(0, 0.01, scales[..., ::2].shape).astype("f2").view(np.uint8)
+        noise = rng.normal(0, 0.01, scales[..., ::2].shape).astype("f4")
+        if self.kind == Type.MXFP4:
+            scales[:] = rng.integers(115, 130, scales.shape)
+        else:
+            scales[:] = quantize(noise, Type.BF16 if self.kind == Type.BF16 else Type.F16).view(
+                "u1"
+            )
         self.stored = blocks.reshape(self.rows, -1)
         self.exact = dequantize(self.stored, self.kind).astype("f8")
 
@@ -167,10 +188,25 @@ class Weights:
         options = {"constant": True} | options
         return driver.tensor(self.kind, (self.rows, self.columns), self.stored, **options)
 
-    def check(self, inputs: np.ndarray, result: np.ndarray) -> None:
-        """For inputs that quantize exactly, which leaves only float32's rounding."""
-        slack = 1e-6 * np.abs(inputs) @ np.abs(self.exact).T
-        assert np.all(np.abs(result - inputs @ self.exact.T) <= slack)
+    def check(self, driver: Driver, inputs: np.ndarray, result: np.ndarray) -> None:
+        check_product(driver, self.exact, inputs, result)
+
+
+def block_of(kind: Type) -> int:
+    return max(GGML_QUANT_SIZES[kind][0], 32)
+
+
+def check_product(
+    driver: Driver, weights: np.ndarray, inputs: np.ndarray, result: np.ndarray
+) -> None:
+    """For inputs that quantize exactly, which leaves only float32's rounding.
+
+    On tiles each weight is rounded too. Such errors are independent, and add up as their squares.
+    """
+    slack = 1e-6 * np.abs(inputs) @ np.abs(weights).T
+    if driver.rounds_to_bfloat(inputs[..., 0].size):
+        slack += 3 * BFLOAT_ERROR * np.sqrt(inputs.astype("f8") ** 2 @ (weights**2).T)
+    assert np.all(np.abs(result - inputs @ weights.T) <= slack)
 
 
 def exact_inputs(*shape: int, seed: int = 0, block: int = 256) -> np.ndarray:
@@ -179,6 +215,10 @@ def exact_inputs(*shape: int, seed: int = 0, block: int = 256) -> np.ndarray:
     values = rng.integers(-127, 128, shape).reshape(-1, block)
     values[:, 7::32] = rng.choice([-127, 127], values[:, 7::32].shape)
     return (values * 2.0 ** rng.integers(-8, -3, (len(values), 1))).astype("f4").reshape(shape)
+
+
+def floats(driver: Driver, data: np.ndarray, **options: Any) -> Tensor:
+    return driver.tensor(Type.F32, data.shape, data.astype("f4"), **options)
 
 
 def product(driver: Driver, weights: Tensor, inputs: Tensor, **options: Any) -> Tensor:

@@ -9,7 +9,7 @@ from tests.native.kernels.problems import Attention, causal, forks, mixed
 def check(driver: Driver, problem: Attention, threads: int = 2) -> None:
     node = problem.node(driver)
     assert driver.run(node, threads=threads) == [True]
-    problem.check(driver.read(node))
+    problem.check(driver, node)
 
 
 def generate(seed: int) -> Attention:
@@ -61,16 +61,16 @@ def test_generated_shapes_and_masks_match_float64(driver: Driver, threads: int) 
 @pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_every_small_row_count_matches_float64(driver: Driver, kind: Type, size: int) -> None:
-    for rows in [*range(1, 12), 17, 33]:
+    for rows in [*range(1, 12), 17, 32, 33]:
         check(driver, Attention(causal(rows, 70), None, 1, 1, size, size, kind, kind, seed=rows))
 
 
-@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("tokens", [1, 8, 24])
 def test_a_long_cache_is_split_and_merged(driver: Driver, tokens: int) -> None:
     check(driver, Attention(causal(tokens, 2100), kv_heads=1, has_sinks=True), threads=17)
 
 
-@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("tokens", [1, 8, 24])
 def test_huge_scores_do_not_overflow(driver: Driver, tokens: int) -> None:
     problem = Attention(causal(tokens, 100))
     problem.queries[..., 0] = np.sign(problem.queries[..., 0])
@@ -78,21 +78,21 @@ def test_huge_scores_do_not_overflow(driver: Driver, tokens: int) -> None:
     check(driver, problem)
 
 
-@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("tokens", [1, 8, 24])
 def test_zero_queries_keys_and_values_are_ordinary(driver: Driver, tokens: int) -> None:
     problem = Attention(causal(tokens, 100))
     problem.queries[0, 0, 0] = problem.keys[0, 10:80] = problem.values[0, 30:100] = 0
     check(driver, problem)
 
 
-@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("tokens", [1, 8, 24])
 def test_cells_that_nobody_sees_are_not_read(driver: Driver, tokens: int) -> None:
     visible = causal(tokens, 100) & (np.arange(100 + tokens) % 3 > 0)
     poisoned = Attention(visible)
     poisoned.keys[0, ::3] = poisoned.values[0, ::3] = np.nan
     node = poisoned.node(driver)
     driver.run(node)
-    Attention(visible).check(driver.read(node))
+    Attention(visible).check(driver, node)
 
 
 def test_the_thread_count_does_not_change_a_bit(driver: Driver) -> None:

@@ -18,6 +18,8 @@ from tests.native.kernels.problems import Attention, Weights, causal, exact_inpu
         pytest.param({"buffer": "CUDA_Host"}, {}, id="in memory that a GPU can use"),
         pytest.param({"buffer": "CPU_REPACK"}, {}, id="repacked"),
         pytest.param({"constant": False}, {}, id="not a constant"),
+        pytest.param({}, {"accelerated": True}, id="wanted by an accelerator"),
+        pytest.param({}, {"computed": False}, id="not to be computed"),
         pytest.param({}, {"params": (0, 1)}, id="with a hint"),
         pytest.param({}, {"params": (0, 0, 0, 10)}, id="wanting float inputs"),
     ],
@@ -34,9 +36,27 @@ def test_other_weights_are_left(driver: Driver) -> None:
     inputs = driver.tensor(Type.F32, (2, 4, 256))
     nodes = [
         product(driver, driver.tensor(kind, shape, constant=True), inputs)
-        for kind, shape in [(Type.F16, (8, 256)), (Type.Q4_0, (8, 256)), (Type.Q8_0, (2, 8, 256))]
+        for kind, shape in [(Type.F32, (8, 256)), (Type.Q4_1, (8, 256)), (Type.Q8_0, (2, 8, 256))]
     ]
     assert driver.run(*nodes) == [False] * 3
+
+
+def test_rows_that_end_inside_a_block_are_left(driver: Driver) -> None:
+    weights = driver.tensor(Type.F16, (8, 48), constant=True)
+    assert driver.run(product(driver, weights, driver.tensor(Type.F32, (2, 48)))) == [False]
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "tokens", "threads"),
+    [(1100, 768, 300, 1), (70, 8192, 280, 2), (20, 256, 99, 14)],
+)
+def test_a_product_is_cut_by_rows_columns_and_tokens(
+    driver: Driver, rows: int, columns: int, tokens: int, threads: int
+) -> None:
+    weights, inputs = Weights(Type.Q4_K, rows, columns), exact_inputs(tokens, columns)
+    node = product(driver, weights.tensor(driver), driver.tensor(Type.F32, inputs.shape, inputs))
+    assert driver.run(node, threads=threads) == [True]
+    weights.check(driver, inputs, driver.read(node))
 
 
 def test_a_step_with_no_outputs_is_left(driver: Driver) -> None:
@@ -44,7 +64,7 @@ def test_a_step_with_no_outputs_is_left(driver: Driver) -> None:
     assert driver.run(product(driver, weights, driver.tensor(Type.F32, (0, 256)))) == [False]
 
 
-def test_weights_beyond_the_budget_are_left(driver: Driver) -> None:
+def test_weights_beyond_the_budget_are_left_in_a_narrow_step(driver: Driver) -> None:
     weights, inputs = Weights(Type.Q8_0, 64, 256), driver.tensor(Type.F32, (2, 256))
     driver.allow_packing(weights.stored.nbytes * 3 // 2)
     nodes = [product(driver, weights.tensor(driver), inputs) for _ in range(2)]
@@ -57,7 +77,7 @@ def test_other_attention_is_left(driver: Driver) -> None:
     biased = plain.sources(driver)
     driver.write(biased[3], plain.mask() - 1)
     computed = plain.sources(driver)
-    computed[3] = driver.tensor(Type.F16, visible.shape, plain.mask(), op=Op.MUL)
+    computed[3] = driver.tensor(Type.F16, visible.shape, plain.mask(), op=Op.ADD)
     left = [
         plain.node(driver, max_bias=8.0),
         plain.node(driver, biased),
@@ -80,8 +100,8 @@ def test_nodes_are_left_while_there_is_no_memory(host_driver: Driver) -> None:
     assert driver.run(*nodes) == [False, False]
     driver.allow_new_memory(True)
     assert driver.run(*nodes) == [True, True]
-    attention.check(driver.read(nodes[0]))
-    weights.check(inputs, driver.read(nodes[1]))
+    attention.check(driver, nodes[0])
+    weights.check(driver, inputs, driver.read(nodes[1]))
 
 
 @pytest.mark.parametrize("abandoned", [False, True])
@@ -100,7 +120,7 @@ def test_the_next_graph_gets_its_own_mask(driver: Driver, abandoned: bool, rebui
     driver.write(sources[3], after.mask())
     assert driver.run(*layers) == [True, True]
     for layer in layers:
-        after.check(driver.read(layer))
+        after.check(driver, layer)
 
 
 def test_layers_may_differ_in_mask_and_heads(driver: Driver) -> None:
@@ -114,7 +134,7 @@ def test_layers_may_differ_in_mask_and_heads(driver: Driver) -> None:
     nodes = [problem.node(driver, own) for problem, own in zip(problems, sources, strict=True)]
     assert driver.run(*nodes) == [True] * 3
     for problem, node in zip(problems, nodes, strict=True):
-        problem.check(driver.read(node))
+        problem.check(driver, node)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 100])
@@ -122,10 +142,10 @@ def test_layers_may_differ_in_mask_and_heads(driver: Driver) -> None:
 def test_matmuls_share_an_input_only_while_it_is_the_same(
     driver: Driver, tokens: int, abandoned: bool
 ) -> None:
-    kinds = [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q8_0, Type.Q8_0, Type.Q8_0]
+    kinds = [Type.Q4_K, Type.Q4_0, Type.Q8_0, Type.Q8_0, Type.Q8_0, Type.Q8_0]
     input_of = [0, 0, 0, 0, 1, 0]
     weights = [Weights(kind, 40, 256, seed) for seed, kind in enumerate(kinds)]
-    sources = [driver.tensor(Type.F32, (tokens, 256), op=Op.MUL) for _ in range(2)]
+    sources = [driver.tensor(Type.F32, (tokens, 256), op=Op.ADD) for _ in range(2)]
     nodes = [
         product(driver, w.tensor(driver), sources[i])
         for w, i in zip(weights, input_of, strict=True)
@@ -140,4 +160,4 @@ def test_matmuls_share_an_input_only_while_it_is_the_same(
             continue
         driver.run(*sources, *nodes[first:])
         for i in range(first, len(nodes)):
-            weights[i].check(inputs[input_of[i]], driver.read(nodes[i]))
+            weights[i].check(driver, inputs[input_of[i]], driver.read(nodes[i]))

@@ -1,6 +1,7 @@
 """The kernels inside the real llama.cpp, against llama.cpp alone."""
 
 import contextlib
+import ctypes
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from benchmarks.sdist import llama_cpp_source
 from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
 from llamakv.native.kernels import Kernels, binding, packing
-from llamakv.native.library import lib
+from llamakv.native.library import build_folder, ggml_function, lib
 from llamakv.native.quantize import quantize
+from tests.native.kernels.conftest import run
 from tests.tiny_models import KINDS, write_tiny
 
 Run = tuple[int, Sequence[int]]
@@ -95,23 +98,38 @@ def distance(ours: np.ndarray, theirs: np.ndarray) -> float:
 def tiny(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A folder of `{kind}.gguf` in floats, and `{kind}-Q8_0.gguf`."""
     folder = tmp_path_factory.mktemp("tiny")
-    for kind in KINDS:
+    for kind in [*KINDS, "experts"]:
         quantize(write_tiny(kind, folder / f"{kind}.gguf"), folder / f"{kind}-Q8_0.gguf", "Q8_0", 1)
     return folder
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def labels(isa: str, *operations: str) -> set[str]:
+    """Only multiplication and attention have kernels of their own on tiles and on AVX-VNNI."""
+    plain = {"amx": "avx512", "avxvnni": "avx2"}.get(isa, isa)
+    own = ("attention", "matmul", "experts")
+    return {f"{operation}:{isa if operation in own else plain}" for operation in operations}
+
+
+OPERATIONS = {
+    "mamba": ("norm", "convolution"),
+    "lfm2": ("attention", "norm", "convolution"),
+    "qwen35": ("attention", "norm", "convolution", "delta_net"),
+}
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "experts"])
 def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: str) -> None:
-    attention = () if kind == "mamba" else (f"attention:{host_isa}",)
+    on_floats = OPERATIONS.get(kind, ("attention", "norm"))
+    on_weights = ("matmul", "experts") if kind == "experts" else ("matmul",)
     for name, running, limit in (
-        (kind, attention, 0.02),
-        (f"{kind}-Q8_0", (*attention, f"matmul:{host_isa}"), 0.1),
+        (kind, on_floats, 0.02),
+        (f"{kind}-Q8_0", (*on_floats, *on_weights), 0.1),
     ):
         path = tiny / f"{name}.gguf"
         with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
             assert ours.kernels.running() == ()
             assert distance(converse(ours), converse(theirs)) < limit
-        assert ours.kernels.running() == running
+        assert set(ours.kernels.running()) == labels(host_isa, *running)
 
 
 @pytest.mark.parametrize(
@@ -130,17 +148,57 @@ def test_context_options_match_llama_cpp(
     path = tiny / "llama.gguf"
     with opened(path, ours=True, **options) as ours, opened(path, ours=False, **options) as theirs:
         assert distance(converse(ours), converse(theirs)) < (0.06 if "type_k" in options else 0.02)
-        assert ours.kernels.running() == (f"attention:{host_isa}",)
+        assert set(ours.kernels.running()) == labels(host_isa, "attention", "norm")
+
+
+def test_llama_cpps_own_tiles_survive_ours(host_isa: str, tiny: Path) -> None:
+    """With AMX, llama.cpp sets its tiles up only once for each thread."""
+    path = tiny / "llama-Q8_0.gguf"
+    with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
+        before = converse(theirs)
+        converse(ours)
+        lib.llama_memory_clear(theirs.memory, True)
+        np.testing.assert_array_equal(converse(theirs), before)
+
+
+@pytest.fixture(scope="module")
+def blas_library(tmp_path_factory: pytest.TempPathFactory) -> ctypes.CDLL:
+    """llama.cpp's own BLAS backend, on the plain sgemm in cblas.h."""
+    ggml, target = llama_cpp_source() / "ggml", tmp_path_factory.mktemp("blas") / "blas.so"
+    includes = [f"-I{folder}" for folder in (ggml / "include", ggml / "src", Path(__file__).parent)]
+    base = next(build_folder().glob("libggml-base*"))
+    source = ggml / "src/ggml-blas/ggml-blas.cpp"
+    run("c++", "-std=c++17", "-O1", "-shared", "-fPIC", *includes, source, base, "-o", target)
+    return ctypes.CDLL(str(target))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35", "experts"])
+def test_a_blas_backend_keeps_its_wide_steps_and_we_take_the_rest(
+    host_isa: str, tiny: Path, blas_library: ctypes.CDLL, kind: str
+) -> None:
+    path, calls = tiny / f"{kind}-Q8_0.gguf", ctypes.c_int.in_dll(blas_library, "sgemm_calls")
+    with opened(path, ours=True) as alone:
+        expected = converse(alone)
+    blas_library.ggml_backend_blas_reg.restype = ctypes.c_void_p
+    backend, calls.value = blas_library.ggml_backend_blas_reg(), 0
+    ggml_function("ggml_backend_register", None, ctypes.c_void_p)(backend)
+    try:
+        with opened(path, ours=True) as ours:
+            assert distance(converse(ours), expected) < 0.1
+    finally:
+        ggml_function("ggml_backend_unload", None, ctypes.c_void_p)(backend)
+    assert calls.value > 0
+    assert set(ours.kernels.running()) == set(alone.kernels.running())
 
 
 def test_two_contexts_run_at_once(host_isa: str, tiny: Path) -> None:
-    def run(kind: str) -> np.ndarray:
+    def answer(kind: str) -> np.ndarray:
         with opened(tiny / f"{kind}-Q8_0.gguf", ours=True, n_threads=1, n_threads_batch=1) as ours:
             return converse(ours)
 
     kinds = ["llama", "gemma3"] * 3
     with ThreadPoolExecutor(2) as pool:
-        np.testing.assert_array_equal(list(pool.map(run, kinds)), [run(kind) for kind in kinds])
+        np.testing.assert_array_equal(list(pool.map(answer, kinds)), list(map(answer, kinds)))
 
 
 def test_a_graph_may_be_aborted_after_any_node(host_isa: str, tiny: Path) -> None:
@@ -190,7 +248,7 @@ def test_perplexity_is_within_0_3_percent(host_isa: str, real_model: tuple[Path,
     path, expected = real_model
     with opened(path, ours=True) as ours:
         assert perplexity(ours) == pytest.approx(expected, rel=0.003)
-        assert ours.kernels.running() == (f"attention:{host_isa}", f"matmul:{host_isa}")
+        assert set(ours.kernels.running()) == labels(host_isa, "attention", "matmul", "norm")
 
 
 @pytest.mark.parametrize(
@@ -260,3 +318,13 @@ def test_weights_are_packed_only_if_the_copy_fits(
     assert packing.choose(path, evictable=False).budget == 0
     monkeypatch.setattr(packing, "free_memory", lambda: size // 2)
     assert packing.choose(path).budget == 0
+
+
+def test_experts_go_without_a_copy_first(tiny: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    path = tiny / "experts-Q8_0.gguf"
+    monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
+    monkeypatch.setattr(packing, "tensors", lambda _: [(b"q", 8, 100), (b"up_exps", 8, 900)])
+    monkeypatch.setattr(packing, "free_memory", lambda: 2000)
+    assert packing.choose(path) == packing.Choice(1500, 1500, nearly_all=True)
+    monkeypatch.setattr(packing, "free_memory", lambda: 400)
+    assert packing.choose(path) == packing.Choice(150, 0)

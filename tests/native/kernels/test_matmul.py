@@ -3,7 +3,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.native.kernels.driver import Driver, Op
-from tests.native.kernels.problems import WEIGHT_TYPES, Weights, exact_inputs, product
+from tests.native.kernels.problems import WEIGHT_TYPES, Weights, block_of, exact_inputs, product
 
 pytestmark = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 
@@ -16,17 +16,30 @@ def multiply(driver: Driver, weights: Weights, inputs: np.ndarray, threads: int 
 
 def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
     rng = np.random.default_rng(int(kind))
-    for seed, tokens in enumerate([*range(1, 15), 20, 33, 97, 130]):
-        block = 32 if kind == Type.Q8_0 else 256
+    for seed, tokens in enumerate([*range(1, 15), 17, 20, 33, 97, 130]):
+        block = block_of(kind)
         rows, columns = int(rng.integers(1, 140)), block * int(rng.integers(1, 768 // block + 1))
         weights = Weights(kind, rows, columns, seed)
         inputs = exact_inputs(tokens, columns, seed=seed, block=block)
-        weights.check(inputs, multiply(driver, weights, inputs, threads=[1, 2, 3, 5, 9][seed % 5]))
+        weights.check(
+            driver, inputs, multiply(driver, weights, inputs, threads=[1, 2, 3, 5, 9][seed % 5])
+        )
 
 
-def test_long_rows_match_float64(driver: Driver, kind: Type) -> None:
-    weights, inputs = Weights(kind, 33, 28672), exact_inputs(2, 28672)
-    weights.check(inputs, multiply(driver, weights, inputs))
+@pytest.mark.parametrize("tokens", [2, 18])
+def test_long_rows_match_float64(driver: Driver, kind: Type, tokens: int) -> None:
+    weights, inputs = Weights(kind, 33, 28672), exact_inputs(tokens, 28672)
+    weights.check(driver, inputs, multiply(driver, weights, inputs))
+
+
+def test_weights_without_a_copy_give_the_same_bits(driver: Driver, kind: Type) -> None:
+    weights = Weights(kind, 150, 512)
+    for tokens in (9, 40):
+        inputs = np.random.default_rng(0).standard_normal((tokens, 512), "f4")
+        driver.allow_packing(1 << 30)
+        with_copy = multiply(driver, weights, inputs)
+        driver.allow_packing(0)
+        np.testing.assert_array_equal(multiply(driver, weights, inputs, threads=3), with_copy)
 
 
 def test_tokens_may_lie_along_any_axis(driver: Driver, kind: Type) -> None:
@@ -36,14 +49,14 @@ def test_tokens_may_lie_along_any_axis(driver: Driver, kind: Type) -> None:
         Type.F32, (2, 3, 5, 40), op=Op.MUL_MAT, sources=(weights.tensor(driver), swapped)
     )
     assert driver.run(node) == [True]
-    weights.check(inputs, driver.read(node))
+    weights.check(driver, inputs, driver.read(node))
 
 
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_values_do_not_saturate(driver: Driver, kind: Type, byte: int) -> None:
     weights = Weights(kind, 32, 512, byte=byte)
     inputs = np.array([[127], [-127], [0]], "f4").repeat(512, axis=1)
-    weights.check(inputs, multiply(driver, weights, inputs))
+    weights.check(driver, inputs, multiply(driver, weights, inputs))
 
 
 def test_inputs_are_rounded_to_the_nearest_step(driver: Driver, kind: Type) -> None:
@@ -60,3 +73,12 @@ def test_a_tokens_result_does_not_depend_on_its_batch(driver: Driver, kind: Type
     inputs = np.random.default_rng(0).standard_normal((11, 512), "f4")
     together = multiply(driver, weights, inputs, threads=3)
     np.testing.assert_array_equal(multiply(driver, weights, inputs[4:5], threads=1), together[4:5])
+
+
+def test_only_tiles_make_a_wide_step_differ_from_a_narrow_one(driver: Driver, kind: Type) -> None:
+    weights = Weights(kind, 70, 512)
+    inputs = np.random.default_rng(0).standard_normal((100, 512), "f4")
+    together = multiply(driver, weights, inputs, threads=3)
+    np.testing.assert_array_equal(multiply(driver, weights, inputs[40:60]), together[40:60])
+    alone = multiply(driver, weights, inputs[4:5])
+    assert np.array_equal(alone, together[4:5]) != driver.has_tiles

@@ -6,16 +6,28 @@
 
 using namespace llamakv;
 
-bool llamakv_supports(const char* isa) { return find_variant(isa) != nullptr; }
+bool llamakv_supports(const char* isa) { return find_instruction_set(isa).has_value(); }
+
+bool llamakv_multiplies(int type) {
+#define X(ours, number, name, weights) type == number ||
+    return LLAMAKV_WEIGHT_TYPES(X) false;
+#undef X
+}
 
 const char* llamakv_verify(Lookup lookup) { return verify_layout(lookup); }
 
 Hook* llamakv_create(const char* isa, Lookup lookup) {
-    const Variant* variant = find_variant(isa);
-    return variant ? new (std::nothrow) Hook(*variant, lookup) : nullptr;
+    try {
+        const auto set = find_instruction_set(isa);
+        return set ? new Hook(*set, lookup) : nullptr;
+    } catch (const std::bad_alloc&) {
+        return nullptr;
+    }
 }
 
-void llamakv_allow_packing(Hook* hook, size_t bytes) { hook->allow_packing(bytes); }
+void llamakv_allow_packing(Hook* hook, size_t bytes, size_t expert_bytes) {
+    hook->weights().allow_copies(bytes, expert_bytes);
+}
 
 bool llamakv_on_node(Tensor* node, bool ask, void* hook) {
     if (ask) static_cast<Hook*>(hook)->on_node(*node);
@@ -23,6 +35,6 @@ bool llamakv_on_node(Tensor* node, bool ask, void* hook) {
     return !ask;
 }
 
-unsigned llamakv_running(const Hook* hook) { return hook->running(); }
+const char* llamakv_running(const Hook* hook, size_t row) { return hook->running(row); }
 
 void llamakv_destroy(Hook* hook) { delete hook; }

@@ -10,18 +10,20 @@ class Hook;
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Whether "avx512", "avx2" or "neon" is built in and runs on this CPU.
+// Whether an instruction set, such as "avx2", is built in and runs on this CPU.
 bool llamakv_supports(const char* isa);
+// Whether the kernels multiply weights of this ggml type.
+bool llamakv_multiplies(int type);
 // Null if the loaded ggml has the layout that we expect, and otherwise what differs.
 const char* llamakv_verify(llamakv::Lookup lookup);
 // The state for one context, or null. `lookup` is used only during the call.
 llamakv::Hook* llamakv_create(const char* isa, llamakv::Lookup lookup);
-// Lets the hook keep this many bytes of packed weights. It starts with none.
-void llamakv_allow_packing(llamakv::Hook* hook, size_t bytes);
+// Lets the hook keep this many bytes of packed weights, and of packed experts. It starts with none.
+void llamakv_allow_packing(llamakv::Hook* hook, size_t bytes, size_t expert_bytes);
 // For llama_context_params.cb_eval, with the hook as its user data.
 bool llamakv_on_node(llamakv::Tensor* node, bool ask, void* hook);
-// The bits of Hook::Kernel that have taken a node. Safe from any thread.
-unsigned llamakv_running(const llamakv::Hook* hook);
+// See Hook::running. Safe from any thread.
+const char* llamakv_running(const llamakv::Hook* hook, size_t row);
 void llamakv_destroy(llamakv::Hook* hook);
 }
 #pragma GCC visibility pop

@@ -5,11 +5,44 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "weight_types.h"
+
+#define INLINE inline __attribute__((always_inline))
+
 namespace llamakv {
 
-enum class Type : int32_t { F32 = 0, F16 = 1, Q8_0 = 8, Q4_K = 12, Q5_K = 13, Q6_K = 14, I32 = 26 };
-enum class Op : int32_t { None = 0, MulMat = 28, FlashAttention = 71, Custom = 93 };
+// The operations that we take over or look for: our name, ggml's number and ggml's name.
+#define LLAMAKV_OPS(X)                      \
+    X(None, 0, "NONE")                      \
+    X(Mul, 6, "MUL")                        \
+    X(Concat, 21, "CONCAT")                 \
+    X(RmsNorm, 24, "RMS_NORM")              \
+    X(MulMat, 28, "MUL_MAT")                \
+    X(MulMatId, 29, "MUL_MAT_ID")           \
+    X(Scale, 31, "SCALE")                   \
+    X(Copy, 33, "CPY")                      \
+    X(Reshape, 35, "RESHAPE")               \
+    X(View, 36, "VIEW")                     \
+    X(Permute, 37, "PERMUTE")               \
+    X(Transpose, 38, "TRANSPOSE")           \
+    X(GetRows, 39, "GET_ROWS")              \
+    X(FlashAttention, 71, "FLASH_ATTN_EXT") \
+    X(Convolution, 73, "SSM_CONV")          \
+    X(DeltaNet, 83, "GATED_DELTA_NET")      \
+    X(Unary, 89, "UNARY")                   \
+    X(Custom, 93, "CUSTOM")
 
+enum class Op : int32_t {
+#define X(op, number, name) op = number,
+    LLAMAKV_OPS(X)
+#undef X
+};
+
+constexpr bool moves_no_data(Op op) {
+    return op == Op::None || (op >= Op::Reshape && op <= Op::Transpose);
+}
+
+constexpr int32_t kCompute = 16;  // GGML_TENSOR_FLAG_COMPUTE: ggml skips a node without it.
 constexpr int kWeightsUsage = 1;  // GGML_BACKEND_BUFFER_USAGE_WEIGHTS
 
 struct Tensor {
@@ -29,8 +62,19 @@ struct Tensor {
     char padding[8];
 
     template <class T>
-    T* at(int64_t i1, int64_t i2 = 0, int64_t i3 = 0) const {
+    INLINE T* at(int64_t i1, int64_t i2 = 0, int64_t i3 = 0) const {
         return reinterpret_cast<T*>(data + i1 * nb[1] + i2 * nb[2] + i3 * nb[3]);
+    }
+
+    // Rows are counted across the three outer axes.
+    INLINE int64_t rows() const { return ne[1] * ne[2] * ne[3]; }
+
+    template <class T>
+    INLINE T* row(int64_t i) const {
+        if (i < ne[1]) return at<T>(i);
+        const int64_t matrix = i / ne[1];
+        if (matrix < ne[2]) return at<T>(i % ne[1], matrix);
+        return at<T>(i % ne[1], matrix % ne[2], matrix / ne[2]);
     }
 };
 
@@ -48,31 +92,19 @@ struct AttentionParams {
 };
 enum AttentionSource { kQueries, kKeys, kValues, kMask, kSinks, kCellLists };
 
-// An Op::MulMat node's op_params.
+// An Op::MulMat or Op::MulMatId node's op_params.
 struct MulMatParams {
     int32_t sum_precision, hint, weight_precision, input_precision;
 };
 
-// Blocks of quantized values as GGUF files hold them. compute/ decodes them.
-using Half = uint16_t;
+// An Op::Scale node's op_params. An Op::RmsNorm's are its epsilon, and an Op::Unary's its function.
+struct ScaleParams {
+    float scale, bias;
+};
+constexpr int32_t kSilu = 10;
 
-struct BlockQ8_0 {
-    Half scale;
-    int8_t values[32];
-};
-struct BlockQ4_K {
-    Half scale, min_scale;
-    uint8_t groups[12], low[128];
-};
-struct BlockQ5_K {
-    Half scale, min_scale;
-    uint8_t groups[12], high[32], low[128];
-};
-struct BlockQ6_K {
-    uint8_t low[128], high[64];
-    int8_t groups[16];
-    Half scale;
-};
+// An Op::DeltaNet node's sources. Its first parameter is how many states it keeps.
+enum DeltaSource { kDeltaQueries, kDeltaKeys, kDeltaValues, kLogDecays, kRates, kStates };
 
 // Finds a function of the loaded ggml by name, or returns null.
 using Lookup = void* (*)(const char* name);

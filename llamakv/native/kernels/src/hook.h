@@ -6,53 +6,32 @@
 #pragma once
 
 #include <atomic>
-#include <map>
-#include <memory>
-#include <tuple>
+#include <string>
 #include <vector>
 
-#include "attention_plan.h"
-#include "memory.h"
-#include "support.h"
+#include "operations/operation.h"
 
 namespace llamakv {
 
 class Hook {
   public:
-    enum Kernel : unsigned { kAttention = 1, kMatmul = 2 };
+    Hook(const InstructionSet& set, Lookup lookup);
 
-    Hook(const Variant& variant, Lookup lookup) : variant_(variant), support_(lookup) {}
-
-    void allow_packing(size_t bytes) { packing_budget_ = bytes; }
+    WeightStore& weights() { return shared_.weights; }
     void on_node(Tensor& node) noexcept;
-    unsigned running() const { return running_.load(std::memory_order_relaxed); }
+    // Such as "matmul:amx" if that row of the table has taken a node, "" if not, null past the end.
+    const char* running(size_t row) const;
 
   private:
-    struct Takeover;
+    struct Row {
+        Op op;
+        std::unique_ptr<Operation> operation;
+        std::string label;
+    };
 
-    void give_back(Tensor& node);
-    void take(Tensor& node, Kernel kernel, void* detail, bool activations_ready = false);
-    void take_attention(Tensor& node);
-    void take_matmul(Tensor& node);
-    AttentionPlan& plan_for(const Tensor& node);
-    PackedWeights* packed(const Tensor& weights);
-    static void compute(Tensor* node, int thread, int threads, void* hook);
-
-    const Variant& variant_;
-    const Support support_;
-    Team team_;
-    std::atomic<unsigned> running_{0};
-    bool computed_ = false;  // A node has run since the hook was last called.
-
-    std::vector<std::unique_ptr<AttentionPlan>> plans_;
-    Scratch attention_scratch_;
-
-    std::map<std::tuple<const char*, Type, int64_t, int64_t>, PackedWeights> weights_;
-    Arena arena_;
-    size_t packing_budget_ = 0;
-    Scratch activations_;
-    const Tensor* last_input_ = nullptr;  // What activations_ will hold by this point of the graph,
-    bool last_input_for_q8_ = false;      // and in which of the two forms.
+    Shared shared_;
+    std::vector<Row> rows_;
+    std::atomic<unsigned> running_{0};  // A bit for each row.
 };
 
 }  // namespace llamakv

@@ -38,38 +38,119 @@ struct AttentionJob {
     const int32_t* slots;       // Each token's slots, back to back,
     const int32_t* slots_from;  // from slots_from[token] to slots_from[token + 1].
     float* partials;            // partial_floats() for each slot and query head.
-    char* workspaces;  // For wide tiles, one for each of the first workspace_count threads.
-    int workspace_count;
+    char* workspaces;           // For wide tiles, one for each of the first most_workers() threads.
+    size_t workspace_bytes;
 };
 
 // A partial result: the weighted sum of values, then the top score and the sum of weights, padded
 // to a cache line.
 constexpr int64_t partial_floats(int64_t value_size) { return value_size + 16; }
 
-struct PackedWeights {
-    char* data;
-    bool filled;  // The first node that uses them fills them, on all its threads.
-};
+// Computes a tile's partial results, or returns false to leave it to the vectors.
+using AttendTile = bool (*)(const AttentionJob&, const RowTile&, char* workspace);
 
-struct MatmulJob {
-    const Tensor* node;
-    PackedWeights* weights;
-    char* activations;
-    bool activations_ready;  // The last matmul left the same input there, quantized the same way.
-};
-
-// The kernels for one instruction set.
-struct Variant {
+struct AttentionKernels {
     int lanes;
     int max_narrow_rows, max_tile_rows;
     size_t workspace_bytes;
-    void (*attend)(const AttentionJob&, const Worker&);
-    size_t (*packed_bytes)(const Tensor& weights);
-    size_t (*activation_bytes)(const Tensor& weights, int64_t tokens);
-    void (*multiply)(const MatmulJob&, const Worker&);
+    void (*attend)(const AttentionJob&, const Worker&, AttendTile first_choice);
+    AttendTile on_tiles;  // Null without AMX.
 };
 
-// Null unless it is built in and this CPU can run it.
-const Variant* find_variant(const char* isa);
+// How a multiplier wants its inputs. Tokens are multiplied a batch at a time, as many as fit the
+// registers. Within a batch their blocks are interleaved, so that it is read as one stream.
+struct InputForm {
+    int block_values, block_bytes;
+    int batch_tokens;
+    bool padded;  // Whether a batch always has room for batch_tokens. If not, they are evened out.
+    // Each writes one token's blocks, `stride` bytes apart.
+    void (*convert)(const float* row, int64_t blocks, char* to, size_t stride);
+    void (*copy)(const char* from, int64_t blocks, char* to, size_t stride);
+};
+
+// Some tokens' inputs, in one form.
+struct Inputs {
+    const InputForm* form;
+    char* data;
+    int64_t tokens, blocks;
+
+    INLINE int64_t batches() const { return divide_up(tokens, form->batch_tokens); }
+    INLINE size_t token_bytes() const { return blocks * form->block_bytes; }
+    INLINE size_t bytes() const { return batches() * form->batch_tokens * token_bytes(); }
+    INLINE Range batch(int64_t index) const {
+        const int64_t room = form->padded ? batches() * form->batch_tokens : tokens;
+        return Range{0, room}.part(index, batches());
+    }
+};
+
+// Some rows of a matrix, times some batches of tokens.
+struct Product {
+    const char* panels;  // Packed, from the first of `rows`.
+    Range rows;
+    Inputs inputs;
+    Range batches;
+    const Tensor* results;
+    const int32_t* result_rows;  // Each token's row of `results`. Null if they are in order.
+
+    INLINE float* result(int64_t token) const {
+        return results->row<float>(result_rows ? result_rows[token] : token);
+    }
+};
+
+struct Multiplier {
+    const InputForm* form;
+    int min_tokens;                 // With fewer, another multiplier is faster.
+    int task_panels, task_batches;  // The most that one product should take on.
+    size_t workspace_bytes;
+    void (*multiply)(const Product&, char* workspace);
+};
+
+// How one type of weights is packed. A panel is a few rows, and is stored block after block.
+struct Packing {
+    int panel_rows, block_values;
+    size_t block_bytes;
+    void (*pack)(const char* first_row, size_t row_stride, int rows, int64_t blocks, char* panel);
+};
+
+// Each returns null for a type that it does not know. Both multipliers read the same packing.
+struct MatmulKernels {
+    const Packing* (*packing)(Type);
+    const Multiplier* (*on_vectors)(Type);
+    const Multiplier* (*on_tiles)(Type);  // Null without AMX.
+};
+
+// What tiles add to the kernels on vectors.
+struct TileKernels {
+    bool (*work)();  // Whether this machine's tiles give a known product.
+    const Multiplier* (*multiplier)(Type);
+    AttendTile attend;
+    size_t attention_workspace_bytes;
+};
+
+struct DeltaNetJob {
+    const Tensor* node;
+    const float* old_states;  // It may equal new_states.
+    float* new_states;
+};
+
+struct ConvolutionJob {
+    const Tensor* node;
+    bool silu;
+};
+
+struct NormJob {
+    const Tensor* node;
+    float epsilon, scale;
+    const float* weights;  // May be null.
+};
+
+// Kernels on rows of floats.
+struct FloatKernels {
+    void (*delta_net)(const DeltaNetJob&, const Worker&);
+    void (*join_columns)(const Tensor& node, const Worker&);
+    void (*copy_columns)(const Tensor& node, const Worker&);
+    void (*convolve)(const ConvolutionJob&, const Worker&);
+    void (*normalize)(const NormJob&, const Worker&);
+};
 
 }  // namespace llamakv

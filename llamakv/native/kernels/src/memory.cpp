@@ -8,7 +8,7 @@
 namespace llamakv {
 namespace {
 
-constexpr size_t kCacheLine = 64, kHugePage = 2 << 20, kSlab = 64 << 20;
+constexpr size_t kHugePage = 2 << 20, kSlab = 64 << 20;
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
@@ -31,7 +31,7 @@ void Scratch::reserve(size_t size) {
 }
 
 char* Arena::allocate(size_t size) {
-    size = round_up(size, kCacheLine);
+    size = whole_lines(size);
     if (slabs_.empty() || used_ + size > slabs_.back()->size()) {
         slabs_.push_back(std::make_unique<Pages>(std::max(size, kSlab)));
         used_ = 0;

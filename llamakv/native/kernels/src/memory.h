@@ -7,6 +7,8 @@
 
 namespace llamakv {
 
+constexpr size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
+
 // Zeroed pages straight from the system, huge ones where it has them: streaming weights through
 // small pages costs a TLB miss every 4 KiB.
 class Pages {

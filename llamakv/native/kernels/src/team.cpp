@@ -1,5 +1,6 @@
 #include "team.h"
 
+#include <algorithm>
 #include <thread>
 
 namespace llamakv {
@@ -17,6 +18,11 @@ void relax() {
 }
 
 }  // namespace
+
+int most_workers() {
+    static const int count = std::max(12u, std::thread::hardware_concurrency());
+    return count;
+}
 
 void Worker::meet() const {
     const unsigned round = team.round.load(std::memory_order_relaxed);
@@ -38,8 +44,6 @@ void Worker::meet() const {
 
 int Worker::ticket() const { return team.tickets.fetch_add(1, std::memory_order_relaxed); }
 
-Range Worker::share(int64_t total) const {
-    return {total * index / count, total * (index + 1) / count};
-}
+Range Worker::share(int64_t total) const { return Range{0, total}.part(index, count); }
 
 }  // namespace llamakv

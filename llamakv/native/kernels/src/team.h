@@ -4,11 +4,25 @@
 #include <atomic>
 #include <cstdint>
 
+#include "ggml_layout.h"
+
 namespace llamakv {
+
+INLINE constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 struct Range {
     int64_t begin, end;
+
+    INLINE int64_t size() const { return end - begin; }
+    // One of `count` equal parts.
+    INLINE Range part(int64_t index, int64_t count) const {
+        return {begin + size() * index / count, begin + size() * (index + 1) / count};
+    }
 };
+
+// How many threads get a workspace, and how finely work is cut. It depends on the machine and not
+// on the thread count, so that results do not either.
+int most_workers();
 
 struct Team {
     alignas(64) std::atomic<int> arrived{0};

@@ -47,6 +47,8 @@ class Verifier {
         check_buffer();
         check_matmul();
         check_attention();
+        check_delta_net();
+        check_small_nodes();
         check_custom();
     }
 
@@ -74,8 +76,8 @@ class Verifier {
 
     void check_type(Type type, const char* name, int64_t values, size_t bytes) {
         expect(!std::strcmp(call<const char*>("ggml_type_name", type), name) &&
-                   call<int64_t>("ggml_blck_size", type) == values &&
-                   call<size_t>("ggml_type_size", type) == bytes,
+                   call<size_t>("ggml_type_size", type) * values ==
+                       bytes * call<int64_t>("ggml_blck_size", type),
                "its tensor types");
     }
 
@@ -83,17 +85,14 @@ class Verifier {
         constexpr size_t kObjectHeader = 32;
         expect(call<size_t>("ggml_tensor_overhead") == sizeof(Tensor) + kObjectHeader,
                "the size of a tensor");
-        check_op(Op::None, "NONE");
-        check_op(Op::MulMat, "MUL_MAT");
-        check_op(Op::FlashAttention, "FLASH_ATTN_EXT");
-        check_op(Op::Custom, "CUSTOM");
+#define X(op, number, name) check_op(Op::op, name);
+        LLAMAKV_OPS(X)
+#undef X
         check_type(Type::F32, "f32", 1, 4);
-        check_type(Type::F16, "f16", 1, 2);
         check_type(Type::I32, "i32", 1, 4);
-        check_type(Type::Q8_0, "q8_0", 32, sizeof(BlockQ8_0));
-        check_type(Type::Q4_K, "q4_K", 256, sizeof(BlockQ4_K));
-        check_type(Type::Q5_K, "q5_K", 256, sizeof(BlockQ5_K));
-        check_type(Type::Q6_K, "q6_K", 256, sizeof(BlockQ6_K));
+#define X(type, number, name, weights) check_type(Type::type, name, weights, sizeof(Block##type));
+        LLAMAKV_WEIGHT_TYPES(X)
+#undef X
     }
 
     void check_tensor() {
@@ -149,6 +148,30 @@ class Verifier {
                "its flash attention");
     }
 
+    void check_delta_net() {
+        auto heads = [&](int64_t size) { return tensor(Type::F32, size, 2, 3); };
+        const Tensor* sources[10] = {heads(4), heads(4), heads(4),
+                                     heads(1), heads(1), tensor(Type::F32, 4, 4, 2)};
+        Tensor* node = call<Tensor*>("ggml_gated_delta_net", context_, sources[0], sources[1],
+                                     sources[2], sources[3], sources[4], sources[5], int64_t{1});
+        expect(node->op == Op::DeltaNet && node->op_params[0] == 1 && node->ne[0] == 4 * 2 &&
+                   node->ne[1] == 3 + 4 && !std::memcmp(node->src, sources, sizeof sources),
+               "its gated delta net");
+        void* graph = call<void*>("ggml_new_graph_custom", context_, size_t{8}, false);
+        call<void>("ggml_build_forward_expand", graph, node);
+        expect(node->flags == kCompute, "a node's flags");
+    }
+
+    void check_small_nodes() {
+        Tensor* input = tensor(Type::F32, 4);
+        const auto scale =
+            params_of<ScaleParams>(call<Tensor*>("ggml_scale_bias", context_, input, 2.0f, 3.0f));
+        expect(params_of<float>(call<Tensor*>("ggml_rms_norm", context_, input, 0.5f)) == 0.5f &&
+                   call<Tensor*>("ggml_silu", context_, input)->op_params[0] == kSilu &&
+                   scale.scale == 2 && scale.bias == 3,
+               "its norms and activations");
+    }
+
     void check_custom() {
         const CustomParams given{[](Tensor*, int, int, void*) {}, kAllThreads, this};
         const int64_t one = 1;
@@ -163,7 +186,7 @@ class Verifier {
 
     Lookup lookup_;
     void* context_ = nullptr;
-    alignas(64) char arena_[32 * 512];
+    alignas(64) char arena_[48 * 512];
 };
 
 }  // namespace

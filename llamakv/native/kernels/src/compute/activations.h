@@ -1,6 +1,7 @@
-// Quantizes a matmul's input to bytes, in blocks as long as the weights' blocks.
+// The forms of a matmul's input. Most are bytes, in blocks as long as the weights' blocks.
 #pragma once
 
+#include "../jobs.h"
 #include "../simd/vector.h"
 
 namespace llamakv::ISA {
@@ -35,17 +36,18 @@ INLINE float quantize(const float* from, int8_t* to, float* sums) {
     return largest * (1.0f / 127);
 }
 
-// For Q8_0 weights.
+// For weights in blocks of 32, which are stored with kZero added.
+template <int kZero>
 struct Activations32 {
     static constexpr int kValues = 32;
     int8_t values[kValues];
     float scale;
-    int32_t unbias;  // Cancels what kByteBias adds to a dot product with these values.
+    int32_t unbias;  // Cancels what kZero adds to a dot product with these values.
 
     INLINE void fill(const float* from) {
         float sum;
         scale = quantize<kValues, kValues>(from, values, &sum);
-        unbias = static_cast<int32_t>(-kByteBias * sum);
+        unbias = static_cast<int32_t>(-kZero * sum);
     }
 };
 
@@ -64,6 +66,32 @@ struct Activations256 {
         for (int g = 0; g < 8; g++) sums_of_32[g] = sums_of_16[2 * g] + sums_of_16[2 * g + 1];
     }
 };
+
+// For F16 and BF16 weights.
+struct ActivationsFloat {
+    static constexpr int kValues = 32;
+    float values[kValues];
+
+    INLINE void fill(const float* from) { std::memcpy(values, from, sizeof values); }
+};
+
+template <class Input>
+void convert_blocks(const float* row, int64_t blocks, char* to, size_t stride) {
+    for (int64_t b = 0; b < blocks; b++) {
+        reinterpret_cast<Input*>(to + b * stride)->fill(row + b * Input::kValues);
+    }
+}
+
+template <class Input>
+void copy_blocks(const char* from, int64_t blocks, char* to, size_t stride) {
+    for (int64_t b = 0; b < blocks; b++) {
+        std::memcpy(to + b * stride, from + b * sizeof(Input), sizeof(Input));
+    }
+}
+
+template <class Input, int kBatchTokens, bool kPadded>
+constexpr InputForm kFormOf{Input::kValues, sizeof(Input),         kBatchTokens,
+                            kPadded,        convert_blocks<Input>, copy_blocks<Input>};
 
 // Four bytes, or two 16-bit sums, in every lane.
 INLINE Ints splat_word(const void* from) { return splat(load<int32_t>(from)); }

@@ -4,18 +4,21 @@
 // consecutive weights, so one instruction multiplies them by four activations that are broadcast
 // from memory. No sum ever crosses lanes, and no lane is idle however few the tokens are.
 //
-// Each weight type has a struct for one block of columns of a panel, with:
+// Each family of weight types has a struct for one block of columns of a panel, with:
 //
 //   Source, Input               the block in the file, and the activations that it multiplies
-//   set_row(row, source)        packs one row, losing nothing; the struct starts zeroed
+//   set_row(row, source)        packs one row, losing nothing
 //   multiply<kTokens>(...)      adds its product with one Input for each token to `sums`
+//   weights(strip, half, take)  calls take(pair, even, odd) with each two of 32 columns, as floats
 #pragma once
 
 #include "activations.h"
+#include "encodings.h"
 
 namespace llamakv::ISA {
 
 constexpr int kPanelRows = 2 * kLanes;
+constexpr int kBatchTokens = kRegisters == 32 ? 6 : 4;
 
 // Prefetches weights at an even pace during the arithmetic, so that memory and ALUs work at once.
 struct Lookahead {
@@ -28,6 +31,105 @@ struct Lookahead {
         for (int line = 0; line < (kBytes + 63) / 64; line++) prefetch(next + 64 * line);
         next += step * kBytes / 64;
     }
+};
+
+// 32 columns of a panel's codes. A step is four columns, with one to each byte of a word. Codes of
+// 3, 5 and 6 bits are split into a low and a high plane, whose fields fill whole bytes.
+template <class Code>
+class Strip {
+  public:
+    static constexpr int kSteps = 8;
+
+    INLINE void set_row(int row, const uint8_t* codes) {
+        uint32_t words[Code::kBits] = {};
+        UNROLL
+        for (int step = 0; step < kSteps; step++) {
+            const uint32_t four = load<uint32_t>(codes + 4 * step);
+            words[step * kLow / 8] |= (four & mask(kLow)) << step * kLow % 8;
+            if constexpr (kHigh > 0) {
+                words[kLow + step * kHigh / 8] |= (four >> kLow & mask(kHigh)) << step * kHigh % 8;
+            }
+        }
+        UNROLL
+        for (int w = 0; w < Code::kBits; w++) words_[w][row] = words[w];
+    }
+
+    INLINE Ints levels(int step, int half) const {
+        Ints codes = (word(step * kLow / 8, half) >> step * kLow % 8) & int32_t(mask(kLow));
+        if constexpr (kHigh > 0) {
+            const Ints high = word(kLow + step * kHigh / 8, half);
+            const int up = kLow - step * kHigh % 8;
+            codes |= (up > 0 ? shift_left(high, up) : high >> -up) & int32_t(mask(kHigh) << kLow);
+        }
+        return Code::levels(codes);
+    }
+
+    // Calls add(token, half, run) until the runs cover kCount steps from `first`. A run starts from
+    // start(token) if it is a plain sum, and otherwise only add_scaled can read it.
+    template <int kTokens, int kCount, class Values, class Start, class Add>
+    INLINE void multiply(int first, Values values, Start start, Add add) const {
+        constexpr int kRunSteps = kCount * kStepMost <= kRunLimit || kPlain ? kCount : kCount / 2;
+        static_assert(kPlain || kRunSteps * kStepMost <= kRunLimit);
+        UNROLL
+        for (int begin = first; begin < first + kCount; begin += kRunSteps) {
+            Ints runs[kTokens][2];
+            UNROLL
+            for (int t = 0; t < kTokens; t++) runs[t][0] = runs[t][1] = kPlain ? start(t) : Ints{};
+            UNROLL
+            for (int step = begin; step < begin + kRunSteps; step++) {
+                const Ints w[2] = {levels(step, 0), levels(step, 1)};
+                UNROLL
+                for (int t = 0; t < kTokens; t++) {
+                    const Ints a = splat_word(values(t) + 4 * step);
+                    runs[t][0] = dot(runs[t][0], w[0], a);
+                    runs[t][1] = dot(runs[t][1], w[1], a);
+                }
+            }
+            UNROLL
+            for (int half = 0; half < 2; half++) {
+                UNROLL
+                for (int t = 0; t < kTokens; t++) add(t, half, runs[t][half]);
+            }
+        }
+    }
+
+    // The weights of kCount steps from `first` are scale * (level - kZero) - minimum.
+    template <int kCount, class Take>
+    INLINE void weights(int first, int half, Floats scale, Floats minimum, Take take) const {
+        // A byte under 128 at the top of a float's fraction needs no conversion: it is 128 more.
+        constexpr bool kShort = Code::kTopLevel < 128;
+        const Floats unit = kShort ? scale : scale * 0x1p-24f;
+        const Floats shift = kShort ? scale * -(128.0f + Code::kZero) - minimum : Floats{};
+        UNROLL
+        for (int step = first; step < first + kCount; step++) {
+            const Ints four = levels(step, half) ^ (kShort ? 0 : int32_t(Code::kZero * mask(1)));
+            auto weight = [&](auto byte) {
+                if (kShort) return Floats(move_byte<byte.value, 2>(four, 0x43)) * unit + shift;
+                return to_floats(move_byte<byte.value, 3>(four, 0)) * unit;
+            };
+            take(2 * step, weight(Count<0>{}), weight(Count<1>{}));
+            take(2 * step + 1, weight(Count<2>{}), weight(Count<3>{}));
+        }
+    }
+
+    static constexpr bool kPlain = Code::kTopLevel == kWholeByte || kRunLimit == INT32_MAX;
+
+  private:
+    static constexpr int kLow = Code::kBits == 8 ? 8 : Code::kBits >= 4 ? 4 : 2;
+    static constexpr int kHigh = Code::kBits - kLow;
+    static constexpr int kStepMost = 4 * 127 * Code::kTopLevel;
+
+    static constexpr uint32_t mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
+
+    static INLINE Ints dot(Ints run, Ints w, Ints a) {
+        return Code::kTopLevel == kWholeByte ? dot_bytes(run, w, a) : dot_small(run, w, a);
+    }
+
+    INLINE Ints word(int index, int half) const {
+        return load<Ints>(words_[index] + half * kLanes);
+    }
+
+    uint32_t words_[Code::kBits][kPanelRows];
 };
 
 }  // namespace llamakv::ISA

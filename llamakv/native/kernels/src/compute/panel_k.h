@@ -1,69 +1,44 @@
-// Q4_K, Q5_K and Q6_K weights: 256 values of kBits each, in groups with integer scales.
+// Weights in blocks of 256, in groups with integer scales: Q3_K to Q6_K, and IQ4_XS.
 #pragma once
 
-#include "k_quants.h"
 #include "panel.h"
 
 namespace llamakv::ISA {
 
-template <class SourceBlock, int kBits>
+template <class Block>
 struct PanelK {
-    using Source = SourceBlock;
+    using Source = Block;
+    using Code = Encoding<Block>;
     using Input = Activations256;
-    static constexpr int kMaxTokens = kRegisters == 32 ? 6 : 4;
-
-    static constexpr bool kHasMins = kBits < 6;
-    static constexpr int kGroups = kHasMins ? 8 : 16;
-    static constexpr int kSteps = 64 / kGroups;  // A step is four columns.
-    static constexpr int kHighBits = kBits - 4;
-    // How many steps a running sum can take, from a whole group down.
-    static constexpr int kStepMost = 4 * 127 * ((1 << kBits) - 1);
-    static constexpr int kRunSteps = kRunLimit / kStepMost >= kSteps ? kSteps : kSteps / 2;
-    static_assert(kRunSteps * kStepMost <= kRunLimit);
-
-    // words[i] has the nibbles of steps 2i and 2i + 1. If there are higher bits, one more word has
-    // those of all the steps.
-    struct Group {
-        uint32_t words[kSteps / 2 + (kHighBits > 0)][kPanelRows];
-    };
-    // The scales of two groups lie side by side, as dot_pairs wants them. Minimums follow scales.
-    int8_t pairs[8][kPanelRows][2];
-    Half scales[kHasMins ? 2 : 1][kPanelRows];
-    Group groups[kGroups];
 
     INLINE void set_row(int row, const Source& source) {
         DecodedBlock block;
         decode(source, block);
-        for (int g = 0; g < kGroups; g++) {
-            uint32_t high = 0;
-            UNROLL
-            for (int step = 0; step < kSteps; step += 2) {
-                const uint8_t* values = block.values + 4 * (g * kSteps + step);
-                const uint32_t even = load<uint32_t>(values), odd = load<uint32_t>(values + 4);
-                groups[g].words[step / 2][row] = (even & 0x0f0f0f0f) | (odd & 0x0f0f0f0f) << 4;
-                high |= (even >> 4 & 0x03030303) << step * kHighBits;
-                high |= (odd >> 4 & 0x03030303) << (step + 1) * kHighBits;
-            }
-            if constexpr (kHighBits > 0) groups[g].words[kSteps / 2][row] = high;
-            pairs[g / 2][row][g % 2] = block.group_scales[g];
-            if constexpr (kHasMins) pairs[4 + g / 2][row][g % 2] = block.group_mins[g];
+        for (int s = 0; s < kStrips; s++) strips_[s].set_row(row, block.codes + 32 * s);
+        UNROLL
+        for (int g = 0; g < kGroups; g += 2) {
+            std::memcpy(pairs_[g / 2][row], block.group_scales + g, 2);
+            if (kHasMins) std::memcpy(pairs_[kFirstMin + g / 2][row], block.group_mins + g, 2);
         }
-        scales[0][row] = block.scale;
-        if constexpr (kHasMins) scales[1][row] = block.min_scale;
+        scales_[0][row] = block.scale;
+        if constexpr (kHasMins) scales_[1][row] = block.min_scale;
     }
 
     template <int kTokens>
     INLINE void multiply(const Input* inputs, Floats (&sums)[kTokens][2], Lookahead& ahead) const {
-        ahead.pass<sizeof pairs + sizeof scales>();
-        subtract_offsets<kTokens>(inputs, sums);
+        ahead.pass<sizeof pairs_ + sizeof scales_>();
         Ints dots[kTokens][2] = {};
-        for (int g = 0; g < kGroups; g++) {
-            ahead.pass<sizeof(Group)>();
-            add_group<kTokens>(g, inputs, dots);
+        if constexpr (kHasMins || Code::kZero) subtract_offsets<kTokens>(inputs, sums, dots);
+        for (int s = 0; s < kStrips; s++) {
+            ahead.pass<sizeof strips_[0]>();
+            UNROLL
+            for (int part = 0; part < kStripGroups; part++) {
+                add_group<kTokens>(s, part, inputs, dots);
+            }
         }
         UNROLL
         for (int half = 0; half < 2; half++) {
-            const Floats scale = load_halves(scales[0] + half * kLanes);
+            const Floats scale = load_halves(scales_[0] + half * kLanes);
             UNROLL
             for (int t = 0; t < kTokens; t++) {
                 sums[t][half] += to_floats(dots[t][half]) * (scale * inputs[t].scale);
@@ -71,75 +46,77 @@ struct PanelK {
         }
     }
 
-  private:
-    INLINE Ints values_at(int g, int step, int half) const {
-        const Ints nibbles = load<Ints>(groups[g].words[step / 2] + half * kLanes);
-        const Ints low = nibbles >> step % 2 * 4 & 0x0f0f0f0f;
-        if constexpr (kHighBits == 0) {
-            return low;
-        } else {
-            const Ints high = load<Ints>(groups[g].words[kSteps / 2] + half * kLanes);
-            const int from = step * kHighBits;
-            const Ints moved = from < 4 ? shift_left(high, 4 - from) : high >> (from - 4);
-            return low | (moved & (kHighBits == 1 ? 0x10101010 : 0x30303030));
+    template <class Take>
+    INLINE void weights(int strip, int half, Take take) const {
+        auto factor = [&](int which, int g) {
+            return load_halves(scales_[which] + half * kLanes) *
+                   to_floats(group_integer(which * kFirstMin, g, half));
+        };
+        UNROLL
+        for (int part = 0; part < kStripGroups; part++) {
+            const int g = strip * kStripGroups + part;
+            const Floats minimum = kHasMins ? factor(kHasMins, g) : Floats{};
+            strips_[strip].template weights<kSteps>(part * kSteps, half, factor(0, g), minimum,
+                                                    take);
         }
     }
 
-    INLINE Ints group_scale(int g, int half) const {
-        const Ints pair = load_byte_pairs(pairs[g / 2][half * kLanes]);
-        return run_scale(shift_left(pair, g % 2 ? 0 : 16) >> 16);
+  private:
+    static constexpr bool kHasMins = Code::kHasMins;
+    static constexpr int kStrips = 8, kGroups = 256 / Code::kGroup;
+    static constexpr int kStripGroups = kGroups / kStrips, kSteps = Code::kGroup / 4;
+    static constexpr int kFirstMin = kHasMins ? kGroups / 2 : 0;
+
+    INLINE Ints group_integer(int first_pair, int g, int half) const {
+        const Ints pair = load_byte_pairs(pairs_[first_pair + g / 2][half * kLanes]);
+        return shift_left(pair, g % 2 ? 0 : 16) >> 16;
     }
 
     template <int kTokens>
-    INLINE void add_group(int g, const Input* inputs, Ints (&dots)[kTokens][2]) const {
-        UNROLL
-        for (int first = 0; first < kSteps; first += kRunSteps) {
-            Ints runs[kTokens][2] = {};
-            UNROLL
-            for (int step = first; step < first + kRunSteps; step++) {
-                const Ints w[2] = {values_at(g, step, 0), values_at(g, step, 1)};
-                UNROLL
-                for (int t = 0; t < kTokens; t++) {
-                    const Ints a = splat_word(inputs[t].values + 4 * (g * kSteps + step));
-                    runs[t][0] = dot_small(runs[t][0], w[0], a);
-                    runs[t][1] = dot_small(runs[t][1], w[1], a);
-                }
-            }
-            UNROLL
-            for (int half = 0; half < 2; half++) {
-                const Ints scale = group_scale(g, half);
-                UNROLL
-                for (int t = 0; t < kTokens; t++) {
-                    dots[t][half] = add_scaled(dots[t][half], runs[t][half], scale);
-                }
-            }
-        }
+    INLINE void add_group(int s, int part, const Input* inputs, Ints (&dots)[kTokens][2]) const {
+        strips_[s].template multiply<kTokens, kSteps>(
+            part * kSteps, [&](int t) { return inputs[t].values + 32 * s; },
+            [](int) { return Ints{}; },
+            [&](int t, int half, Ints run) {
+                const Ints scale = group_integer(0, s * kStripGroups + part, half);
+                dots[t][half] = Strip<Code>::kPlain
+                                    ? dots[t][half] + run * scale
+                                    : add_scaled(dots[t][half], run, run_scale(scale));
+            });
     }
 
     // A group's offset is the same for all its weights, so it multiplies the activations' sum.
     template <int kTokens>
-    INLINE void subtract_offsets(const Input* inputs, Floats (&sums)[kTokens][2]) const {
+    INLINE void subtract_offsets(const Input* inputs, Floats (&sums)[kTokens][2],
+                                 Ints (&dots)[kTokens][2]) const {
         UNROLL
         for (int half = 0; half < 2; half++) {
-            Ints dots[kTokens] = {};
+            Ints offsets[kTokens] = {};
             UNROLL
             for (int g = 0; g < kGroups; g += 2) {
-                const Ints offsets =
-                    load_byte_pairs(pairs[(kHasMins ? 4 : 0) + g / 2][half * kLanes]);
+                const Ints factors = load_byte_pairs(pairs_[kFirstMin + g / 2][half * kLanes]);
                 UNROLL
                 for (int t = 0; t < kTokens; t++) {
-                    const int16_t* totals = kHasMins ? inputs[t].sums_of_32 : inputs[t].sums_of_16;
-                    dots[t] = dot_pairs(dots[t], offsets, splat_word(totals + g));
+                    const auto* totals = kGroups == 8 ? inputs[t].sums_of_32 : inputs[t].sums_of_16;
+                    offsets[t] = dot_pairs(offsets[t], factors, splat_word(totals + g));
                 }
             }
-            const Floats scale =
-                load_halves(scales[kHasMins] + half * kLanes) * (kHasMins ? 1.0f : 32.0f);
             UNROLL
             for (int t = 0; t < kTokens; t++) {
-                sums[t][half] -= to_floats(dots[t]) * (scale * inputs[t].scale);
+                if constexpr (kHasMins) {
+                    const Floats scale = load_halves(scales_[1] + half * kLanes);
+                    sums[t][half] -= to_floats(offsets[t]) * (scale * inputs[t].scale);
+                } else {
+                    dots[t][half] = offsets[t] * -Code::kZero;
+                }
             }
         }
     }
+
+    // The scales of two groups lie side by side, as dot_pairs wants them. Minimums follow scales.
+    int8_t pairs_[kFirstMin + kGroups / 2][kPanelRows][2];
+    Half scales_[kHasMins ? 2 : 1][kPanelRows];
+    Strip<Code> strips_[kStrips];
 };
 
 }  // namespace llamakv::ISA

@@ -39,6 +39,32 @@ INLINE void store_bytes(int8_t* to, Ints x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(x)));
 }
 
+INLINE Ints look_up(const void* table, Ints x) {
+    const __m128i entries = _mm_loadu_si128(static_cast<const __m128i*>(table));
+    return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(x)));
+}
+
+// Single instructions for two functions of vector.h.
+constexpr Ints kLaneStarts = Ints{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101;
+template <int kFrom, int kTo>
+INLINE Ints move_byte(Ints x, int top) {
+    const __m512i picks = __m512i(kLaneStarts + kFrom * 0x01010101);
+    return Ints(_mm512_mask_shuffle_epi8(_mm512_set1_epi32(top << 24), 0x1111111111111111u << kTo,
+                                         __m512i(x), picks));
+}
+INLINE Ints high_halves(Ints low, Ints high) {
+    const __m512i picks = __m512i(kLaneStarts + 0x0302);
+    return Ints(_mm512_mask_shuffle_epi8(__m512i(high), 0x3333333333333333u, __m512i(low), picks));
+}
+
+constexpr Ints kZipLow{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+INLINE Ints zip_low(Ints a, Ints b) {
+    return Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(kZipLow), __m512i(b)));
+}
+INLINE Ints zip_high(Ints a, Ints b) {
+    return Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(kZipLow + 8), __m512i(b)));
+}
+
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
     return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 }

@@ -43,6 +43,13 @@ INLINE void store_bytes(int8_t* to, Ints x) {
     std::memcpy(to, &bytes, kLanes);
 }
 
+INLINE Ints look_up(const void* table, Ints x) {
+    const uint8x16_t entries = vld1q_u8(static_cast<const uint8_t*>(table));
+    return vreinterpretq_s32_u8(vqtbl1q_u8(entries, vreinterpretq_u8_s32(x)));
+}
+INLINE Ints zip_low(Ints a, Ints b) { return vzip1q_s32(a, b); }
+INLINE Ints zip_high(Ints a, Ints b) { return vzip2q_s32(a, b); }
+
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
     const int16x4_t pair = vreinterpret_s16_s32(vget_low_s32(b));
     return vmlal_lane_s16(vmlal_lane_s16(sum, vmovn_s32(a), pair, 0), vshrn_n_s32(a, 16), pair, 1);

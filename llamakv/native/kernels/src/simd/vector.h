@@ -10,6 +10,8 @@
 //   load_halves(p)               kLanes halves, widened
 //   load_bytes(p)                kLanes signed bytes, widened; store_bytes narrows them again
 //   load_byte_pairs(p)           2 * kLanes signed bytes, widened to a 16-bit pair per lane
+//   look_up(table, x)            each byte of `x`, which is under 16, replaced from 16 bytes
+//   zip_low(a, b)                a[0], b[0], a[1], b[1]... and zip_high from the middle on
 //   dot_pairs(sum, a, b)         per lane, sum + the dot product of two 16-bit pairs; `b` has the
 //                                same pair in every lane
 //   dot_bytes(sum, w, a)         per lane, sum + the dot product of four bytes; `a` is within
@@ -24,12 +26,13 @@
 
 #include "../ggml_layout.h"
 
-#define INLINE inline __attribute__((always_inline))
 // Arrays of accumulators stay in registers only if every loop over them is unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
 
 #if defined(__AVX512VNNI__)
 #include "avx512.h"
+#elif defined(__AVXVNNI__)
+#include "avxvnni.h"
 #elif defined(__AVX2__)
 #include "avx2.h"
 #else
@@ -63,6 +66,33 @@ INLINE Ints shift_left(Ints x, int bits) {
 // Rounds each lane of `low` and `high` to the two halves of a 16-bit pair.
 INLINE Ints round_to_pairs(Floats low, Floats high) {
     return (round_to_int(low) & 0xffff) | shift_left(round_to_int(high), 16);
+}
+
+#if !defined(__AVX512BW__)
+// Byte kFrom of each lane, moved to byte kTo. Any byte above it becomes `top`, and those below
+// zero.
+template <int kFrom, int kTo>
+INLINE Ints move_byte(Ints x, int top) {
+    const Ints moved = kTo > kFrom ? shift_left(x, 8 * (kTo - kFrom)) : x >> 8 * (kFrom - kTo);
+    return (moved & int32_t(0xffu << 8 * kTo)) | top << 24;
+}
+
+// The high halves of each lane of `low` and `high`, as a 16-bit pair.
+INLINE Ints high_halves(Ints low, Ints high) { return (low >> 16 & 0xffff) | (high & -0x10000); }
+#endif
+
+INLINE void transpose(Ints (&rows)[kLanes]) {
+    UNROLL
+    for (int round = 1; round < kLanes; round *= 2) {
+        Ints zipped[kLanes];
+        UNROLL
+        for (int i = 0; i < kLanes / 2; i++) {
+            zipped[2 * i] = zip_low(rows[i], rows[i + kLanes / 2]);
+            zipped[2 * i + 1] = zip_high(rows[i], rows[i + kLanes / 2]);
+        }
+        UNROLL
+        for (int i = 0; i < kLanes; i++) rows[i] = zipped[i];
+    }
 }
 
 template <class T>

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <thread>
 #include <unordered_map>
 
 namespace llamakv {
@@ -13,23 +12,15 @@ constexpr size_t kSegmentCells = 16;  // Fewer cells than this are cheaper behin
 constexpr int kNarrowPieceCells = 64, kWidePieceCells = 256;  // Less is not worth a merge.
 constexpr Half kHidden = 0xfc00;                              // Minus infinity.
 
-int divide_up(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
-
-// It depends on the machine and not on the thread count, so that results do not either.
-int wanted_tasks() {
-    static const int tasks = std::max(12u, std::thread::hardware_concurrency());
-    return tasks;
-}
-
 }  // namespace
 
-AttentionPlan::AttentionPlan(const Tensor& node, const Variant& variant)
+AttentionPlan::AttentionPlan(const Tensor& node, const AttentionKernels& kernels)
     : first_node(&node),
       mask(node.src[kMask]),
       cell_lists_(node.src[kCellLists]),
       heads_(static_cast<int>(node.src[kQueries]->ne[2])),
       kv_heads_(static_cast<int>(node.src[kKeys]->ne[2])),
-      workspaces_bytes_(wanted_tasks() * variant.workspace_bytes) {
+      workspace_bytes_(kernels.workspace_bytes) {
     const Tensor &queries = *node.src[kQueries], &keys = *node.src[kKeys];
     const int64_t tokens = queries.ne[1] * queries.ne[3], streams = keys.ne[3];
     std::vector<uint64_t> viewers(keys.ne[1]);
@@ -44,7 +35,7 @@ AttentionPlan::AttentionPlan(const Tensor& node, const Variant& variant)
             seen.clear();
         }
     }
-    cut_into_pieces(variant);
+    cut_into_pieces(kernels);
     list_slots(tokens);
     usable_ = true;
 }
@@ -126,26 +117,27 @@ void AttentionPlan::add_segments(Range tokens, int stream, const std::vector<uin
 }
 
 // Long segments are split by cells only as far as it takes to give every thread some work.
-void AttentionPlan::cut_into_pieces(const Variant& variant) {
+void AttentionPlan::cut_into_pieces(const AttentionKernels& kernels) {
     auto rows_of = [&](const Segment& segment) {
         return static_cast<int>(segment.tokens.size()) * (heads_ / kv_heads_);
     };
     int64_t narrow_cells = 0, wide_cells = 0;
     for (const Segment& segment : segments_) {
         const int rows = rows_of(segment);
-        if (rows <= variant.max_narrow_rows) {
+        if (rows <= kernels.max_narrow_rows) {
             narrow_cells += segment.cells.size();
         } else {
-            wide_cells += segment.cells.size() * kv_heads_ * divide_up(rows, variant.max_tile_rows);
+            wide_cells += segment.cells.size() * kv_heads_ * divide_up(rows, kernels.max_tile_rows);
         }
     }
-    const int narrow_limit = std::max(kNarrowPieceCells, divide_up(narrow_cells, wanted_tasks()));
-    const int wide_limit = std::max(kWidePieceCells, divide_up(wide_cells, wanted_tasks()));
+    const int narrow_limit =
+        std::max<int>(kNarrowPieceCells, divide_up(narrow_cells, most_workers()));
+    const int wide_limit = std::max<int>(kWidePieceCells, divide_up(wide_cells, most_workers()));
 
     for (const Segment& segment : segments_) {
         const int rows = rows_of(segment), cells = static_cast<int>(segment.cells.size());
         const int tokens = static_cast<int>(segment.tokens.size());
-        const bool narrow = rows <= variant.max_narrow_rows;
+        const bool narrow = rows <= kernels.max_narrow_rows;
         const int parts = divide_up(cells, narrow ? narrow_limit : wide_limit);
         const int step = divide_up(divide_up(cells, parts), kCellBlock) * kCellBlock;
         for (int first = 0; first < cells; first += step) {
@@ -160,12 +152,12 @@ void AttentionPlan::cut_into_pieces(const Variant& variant) {
                 continue;
             }
             // Whole vectors of rows, spread evenly over the tiles.
-            const int vectors = divide_up(rows, variant.lanes);
-            const int tiles = divide_up(rows, variant.max_tile_rows);
+            const int vectors = divide_up(rows, kernels.lanes);
+            const int tiles = divide_up(rows, kernels.max_tile_rows);
             for (int head = 0; head < kv_heads_; head++) {
                 for (int tile = 0; tile < tiles; tile++) {
-                    const int begin = vectors * tile / tiles * variant.lanes;
-                    const int end = std::min(rows, vectors * (tile + 1) / tiles * variant.lanes);
+                    const int begin = vectors * tile / tiles * kernels.lanes;
+                    const int end = std::min(rows, vectors * (tile + 1) / tiles * kernels.lanes);
                     wide_.push_back({piece, head, begin, end - begin});
                 }
             }
@@ -204,7 +196,8 @@ bool AttentionPlan::fits(const Tensor& node) const {
 }
 
 size_t AttentionPlan::scratch_bytes(const Tensor& node) const {
-    return workspaces_bytes_ + sizeof(float) * partial_floats(node.ne[0]) * heads_ * slot_count_;
+    return most_workers() * workspace_bytes_ +
+           sizeof(float) * partial_floats(node.ne[0]) * heads_ * slot_count_;
 }
 
 AttentionJob AttentionPlan::job(const Tensor& node, AttentionParams params, char* scratch) const {
@@ -217,9 +210,9 @@ AttentionJob AttentionPlan::job(const Tensor& node, AttentionParams params, char
             static_cast<int>(wide_.size()),
             slots_.data(),
             slots_from_.data(),
-            reinterpret_cast<float*>(scratch + workspaces_bytes_),
+            reinterpret_cast<float*>(scratch + most_workers() * workspace_bytes_),
             scratch,
-            wanted_tasks()};
+            workspace_bytes_};
 }
 
 }  // namespace llamakv

@@ -7,13 +7,13 @@
 
 #include <vector>
 
-#include "jobs.h"
+#include "../jobs.h"
 
 namespace llamakv {
 
 class AttentionPlan {
   public:
-    AttentionPlan(const Tensor& node, const Variant& variant);
+    AttentionPlan(const Tensor& node, const AttentionKernels& kernels);
 
     // False if the mask does more than hide cells.
     bool usable() const { return usable_; }
@@ -37,12 +37,12 @@ class AttentionPlan {
                    std::vector<int32_t>& seen) const;
     void add_segments(Range tokens, int stream, const std::vector<uint64_t>& viewers,
                       const std::vector<int32_t>& seen);
-    void cut_into_pieces(const Variant& variant);
+    void cut_into_pieces(const AttentionKernels& kernels);
     void list_slots(int64_t tokens);
 
     const Tensor* const cell_lists_;
     const int heads_, kv_heads_;
-    const size_t workspaces_bytes_;
+    const size_t workspace_bytes_;
     bool usable_ = false;
     int slot_count_ = 0;
     std::vector<Segment> segments_;

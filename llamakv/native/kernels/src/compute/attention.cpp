@@ -1,6 +1,4 @@
 // Runs an attention plan: every piece leaves partial results, which are then merged per token.
-#pragma once
-
 #include <new>
 
 #include "attention_narrow.h"
@@ -22,13 +20,14 @@ inline void attend_narrow(const AttentionView& view, const Worker& worker) {
     }
 }
 
-inline void attend_wide(const AttentionView& view, const Worker& worker) {
+inline void attend_wide(const AttentionView& view, const Worker& worker, AttendTile first_choice) {
     const AttentionJob& job = view.job;
-    if (worker.index >= job.workspace_count) return;
     // It is too large for some systems' thread stacks.
-    void* workspace = job.workspaces + worker.index * sizeof(WideAttention);
+    char* workspace = job.workspaces + worker.index * job.workspace_bytes;
     for (int i; (i = worker.ticket()) < job.wide_count;) {
-        (new (workspace) WideAttention(view, job.wide[i]))->run();
+        if (!first_choice || !first_choice(job, job.wide[i], workspace)) {
+            (new (workspace) WideAttention(view, job.wide[i]))->run();
+        }
     }
 }
 
@@ -63,16 +62,24 @@ inline void merge(const AttentionView& view, int token, int head) {
         store(to + v * kLanes, blind ? Floats{} : sums[v] * (1 / total));
 }
 
-inline void attend(const AttentionJob& job, const Worker& worker) {
+inline void attend(const AttentionJob& job, const Worker& worker, AttendTile first_choice) {
     const AttentionView view{job};
     if (job.wide_count) worker.meet();  // To start the tickets.
     attend_narrow(view, worker);
-    if (job.wide_count) attend_wide(view, worker);
+    if (job.wide_count) attend_wide(view, worker, first_choice);
     worker.meet();
     const Range rows = worker.share(view.queries.ne[1] * view.queries.ne[3] * view.heads);
     for (int64_t row = rows.begin; row < rows.end; row++) {
         merge(view, static_cast<int>(row / view.heads), static_cast<int>(row % view.heads));
     }
 }
+
+extern const AttentionKernels attention_kernels;
+const AttentionKernels attention_kernels{kLanes,
+                                         NarrowAttention::kMaxRows,
+                                         WideAttention::kMaxVectors * kLanes,
+                                         sizeof(WideAttention),
+                                         attend,
+                                         nullptr};
 
 }  // namespace llamakv::ISA

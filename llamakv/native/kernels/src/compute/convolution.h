@@ -1,0 +1,129 @@
+// The short causal convolution before a recurrent layer, over a matrix that has a row for each
+// channel and a column for each token. Its input and its output have a row for each token.
+#pragma once
+
+#include "../jobs.h"
+#include "../simd/vector.h"
+
+namespace llamakv::ISA {
+
+// Calls function(sequence, channel) for this thread's vectors of channels.
+template <class Function>
+INLINE void for_channels(int64_t channels, int64_t sequences, const Worker& worker,
+                         Function function) {
+    const Range mine = worker.share(channels / kLanes);
+    for (int64_t sequence = 0; sequence < sequences; sequence++) {
+        for (int64_t v = mine.begin; v < mine.end; v++) function(sequence, v * kLanes);
+    }
+}
+
+// With constant sizes, the compiler vectorizes this and `copy_channels`.
+INLINE void join_one(const float* __restrict before, const char* __restrict token,
+                     float* __restrict to) {
+    for (int i = 0; i < kLanes; i++) {
+        for (int c = 0; c < 3; c++) to[4 * i + c] = before[3 * i + c];
+        to[4 * i + 3] = load<float>(token + 4 * i);
+    }
+}
+
+template <int kKept, class Width>
+INLINE void copy_channels(const float* __restrict from, Width width, float* __restrict to) {
+    for (int i = 0; i < kLanes; i++) {
+        for (int c = 0; c < kKept; c++) to[i * kKept + c] = from[i * width + c];
+    }
+}
+
+// Saves the last columns for the next step.
+inline void copy_columns(const Tensor& node, const Worker& worker) {
+    const Tensor& last = *node.src[0];
+    const int64_t kept = last.ne[0], channels = last.ne[1], width = last.nb[1] / sizeof(float);
+    for_channels(channels, last.ne[2], worker, [&](int64_t sequence, int64_t channel) {
+        const float* from = last.at<float>(channel, sequence);
+        float* to = node.at<float>(0) + (sequence * channels + channel) * kept;
+        if (kept == 2) return copy_channels<2>(from, width, to);
+        width == 4 ? copy_channels<3>(from, Count<4>{}, to) : copy_channels<3>(from, width, to);
+    });
+}
+
+INLINE Floats silu(Floats x) { return x / (1.0f + exp2(-max(x * kLog2E, splat(-126.0f)))); }
+
+// Appends the new tokens, which come transposed, to the columns that were kept.
+inline void join_columns(const Tensor& node, const Worker& worker) {
+    const Tensor &kept = *node.src[0], &fresh = *node.src[1];
+    const int64_t old = kept.ne[0], tokens = fresh.ne[0], width = node.ne[0];
+    for_channels(node.ne[1], node.ne[2], worker, [&](int64_t sequence, int64_t channel) {
+        const float* before = kept.at<float>(channel, sequence);
+        float* to = node.at<float>(channel, sequence);
+        auto token = [&](int64_t t) { return fresh.at<char>(channel, sequence) + t * fresh.nb[0]; };
+        if (old == 3 && tokens == 1) return join_one(before, token(0), to);
+        for (int64_t c = 0; c < old; c++) {
+            UNROLL
+            for (int i = 0; i < kLanes; i++) to[i * width + c] = before[i * old + c];
+        }
+        int64_t t = 0;
+        for (; t + kLanes <= tokens; t += kLanes) {
+            Ints square[kLanes];
+            UNROLL
+            for (int i = 0; i < kLanes; i++) {
+                square[i] = load<Ints>(token(t + i));
+                prefetch(token(t + i) + 128);
+            }
+            transpose(square);
+            UNROLL
+            for (int i = 0; i < kLanes; i++) store(to + i * width + old + t, square[i]);
+        }
+        for (; t < tokens; t++) {
+            UNROLL
+            for (int i = 0; i < kLanes; i++)
+                to[i * width + old + t] = load<float>(token(t) + 4 * i);
+        }
+    });
+}
+
+template <int kTaps>
+void convolve_channels(const float* from, int64_t width, const float* taps, float* to,
+                       int64_t stride, bool with_silu) {
+    const int64_t tokens = width - kTaps + 1;
+    int64_t t = 0;
+    for (; t + kLanes <= tokens; t += kLanes) {
+        Ints square[kLanes];
+        UNROLL
+        for (int i = 0; i < kLanes; i++) {
+            Floats sum{};
+            UNROLL
+            for (int k = 0; k < kTaps; k++) {
+                sum += load<Floats>(from + i * width + t + k) * taps[i * kTaps + k];
+            }
+            prefetch(from + (i + kLanes) * width + t);
+            square[i] = Ints(with_silu ? silu(sum) : sum);
+        }
+        transpose(square);
+        UNROLL
+        for (int i = 0; i < kLanes; i++) {
+            store(to + (t + i) * stride, square[i]);
+            prefetch(to + (t + i) * stride + 32);
+        }
+    }
+    auto one_token = [&](int64_t t, auto width) {
+        float sums[kLanes] = {};
+        for (int i = 0; i < kLanes; i++) {
+            for (int k = 0; k < kTaps; k++)
+                sums[i] += from[i * width + t + k] * taps[i * kTaps + k];
+        }
+        store(to + t * stride, with_silu ? silu(load<Floats>(sums)) : load<Floats>(sums));
+    };
+    // With a constant width, the compiler vectorizes this.
+    if (tokens == 1) return one_token(0, Count<kTaps>{});
+    for (; t < tokens; t++) one_token(t, width);
+}
+
+inline void convolve(const ConvolutionJob& job, const Worker& worker) {
+    const Tensor &node = *job.node, &input = *node.src[0], &taps = *node.src[1];
+    for_channels(node.ne[0], node.ne[2], worker, [&](int64_t sequence, int64_t channel) {
+        const auto function = taps.ne[0] == 3 ? convolve_channels<3> : convolve_channels<4>;
+        function(input.at<float>(channel, sequence), input.ne[0], taps.at<float>(channel),
+                 node.at<float>(0, sequence) + channel, node.ne[0], job.silu);
+    });
+}
+
+}  // namespace llamakv::ISA

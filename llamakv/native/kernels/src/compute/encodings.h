@@ -1,0 +1,160 @@
+// Decodes GGUF's quantized blocks to one form, in which weight i of group g is
+//
+//     scale * group_scales[g] * (level(codes[i]) - kZero) - min_scale * group_mins[g]
+//
+// A code is its own level, unless the type has a table. A block of 32 is one group, of scale one.
+#pragma once
+
+#include "../simd/vector.h"
+
+namespace llamakv::ISA {
+
+struct DecodedBlock {
+    uint8_t codes[256];
+    int8_t group_scales[16], group_mins[8];
+    Half scale, min_scale;
+};
+
+template <int kCodeBits, int kZeroLevel, int kGroupWeights = 32, bool kMins = false>
+struct Linear {
+    static constexpr int kBits = kCodeBits, kZero = kZeroLevel, kGroup = kGroupWeights;
+    static constexpr int kTopLevel = (1 << kBits) - 1;
+    static constexpr bool kHasMins = kMins;
+
+    static INLINE Ints levels(Ints codes) { return codes; }
+};
+
+template <int kZeroLevel, int kTop, int... kValues>
+struct Tabled : Linear<4, kZeroLevel> {
+    static constexpr int kTopLevel = kTop;
+    static constexpr uint8_t kTable[16] = {static_cast<uint8_t>(kValues + kZeroLevel)...};
+
+    static INLINE Ints levels(Ints codes) { return look_up(kTable, codes); }
+};
+
+// Levels that take a whole byte go to dot_bytes, and the others to dot_small.
+constexpr int kWholeByte = 255;
+using NonLinear = Tabled<kByteBias, kWholeByte,  //
+                         -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
+using TwiceE2M1 = Tabled<12, 24, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
+
+template <class Block>
+struct Encoding;
+// clang-format off
+template <> struct Encoding<BlockQ4_0> : Linear<4, 8> {};
+template <> struct Encoding<BlockQ5_0> : Linear<5, 16> {};
+template <> struct Encoding<BlockQ8_0> : Linear<8, kByteBias> {};
+template <> struct Encoding<BlockIQ4_NL> : NonLinear {};
+template <> struct Encoding<BlockMXFP4> : TwiceE2M1 {};
+template <> struct Encoding<BlockQ3_K> : Linear<3, 4, 16> {};
+template <> struct Encoding<BlockQ4_K> : Linear<4, 0, 32, true> {};
+template <> struct Encoding<BlockQ5_K> : Linear<5, 0, 32, true> {};
+template <> struct Encoding<BlockQ6_K> : Linear<6, 32, 16> {};
+template <> struct Encoding<BlockIQ4_XS> : NonLinear {};
+// clang-format on
+
+INLINE void decode_nibbles(const uint8_t* bytes, uint8_t* codes) {
+    typedef uint8_t Bytes __attribute__((vector_size(16)));
+    store(codes, load<Bytes>(bytes) & 15);
+    store(codes + 16, load<Bytes>(bytes) >> 4);
+}
+
+INLINE void decode(const BlockQ4_0& block, DecodedBlock& out) {
+    decode_nibbles(block.low, out.codes);
+}
+
+INLINE void decode(const BlockMXFP4& block, DecodedBlock& out) {
+    decode_nibbles(block.low, out.codes);
+}
+
+INLINE void decode(const BlockQ5_0& block, DecodedBlock& out) {
+    decode_nibbles(block.low, out.codes);
+    const uint32_t high = load<uint32_t>(block.high);
+    UNROLL
+    for (int i = 0; i < 32; i += 4) {
+        // The product moves each of four bits to a byte of its own.
+        const uint32_t spread = (high >> i & 15) * 0x00204081 & 0x01010101;
+        store(out.codes + i, load<uint32_t>(out.codes + i) | spread << 4);
+    }
+}
+
+INLINE void decode(const BlockQ8_0& block, DecodedBlock& out) {
+    for (int i = 0; i < 32; i++) out.codes[i] = static_cast<uint8_t>(block.values[i] + kByteBias);
+}
+
+INLINE void decode(const BlockQ3_K& block, DecodedBlock& out) {
+    out.scale = block.scale;
+    UNROLL
+    for (int g = 0; g < 16; g++) {
+        const int low = block.groups[g % 8] >> g / 8 * 4 & 15;
+        const int high = block.groups[8 + g % 4] >> g / 4 * 2 & 3;
+        out.group_scales[g] = static_cast<int8_t>((low | high << 4) - 32);
+    }
+    UNROLL
+    for (int run = 0; run < 8; run++) {
+        const uint8_t* low = block.low + run / 4 * 32;
+        for (int i = 0; i < 32; i++) {
+            out.codes[32 * run + i] = (low[i] >> run % 4 * 2 & 3) | (block.high[i] >> run & 1) << 2;
+        }
+    }
+}
+
+// Q4_K and Q5_K keep eight 6-bit scales and minimums in 12 bytes. The first four of each have a
+// byte apiece, whose two spare bits top up the last four's nibbles.
+template <class Block>
+INLINE void decode_groups_and_nibbles(const Block& block, DecodedBlock& out) {
+    out.scale = block.scale;
+    out.min_scale = block.min_scale;
+    const uint32_t scales = load<uint32_t>(block.groups), mins = load<uint32_t>(block.groups + 4);
+    const uint32_t nibbles = load<uint32_t>(block.groups + 8);
+    store(out.group_scales, scales & 0x3f3f3f3f);
+    store(out.group_mins, mins & 0x3f3f3f3f);
+    store(out.group_scales + 4, (nibbles & 0x0f0f0f0f) | (scales >> 2 & 0x30303030));
+    store(out.group_mins + 4, (nibbles >> 4 & 0x0f0f0f0f) | (mins >> 2 & 0x30303030));
+    UNROLL
+    for (int g = 0; g < 8; g++) {
+        for (int i = 0; i < 32; i++) {
+            out.codes[32 * g + i] = block.low[g / 2 * 32 + i] >> g % 2 * 4 & 15;
+        }
+    }
+}
+
+INLINE void decode(const BlockQ4_K& block, DecodedBlock& out) {
+    decode_groups_and_nibbles(block, out);
+}
+
+INLINE void decode(const BlockQ5_K& block, DecodedBlock& out) {
+    decode_groups_and_nibbles(block, out);
+    UNROLL
+    for (int g = 0; g < 8; g++) {
+        for (int i = 0; i < 32; i++) out.codes[32 * g + i] |= (block.high[i] >> g & 1) << 4;
+    }
+}
+
+INLINE void decode(const BlockQ6_K& block, DecodedBlock& out) {
+    out.scale = block.scale;
+    std::memcpy(out.group_scales, block.groups, sizeof block.groups);
+    UNROLL
+    for (int run = 0; run < 8; run++) {
+        const int half = run / 4, quarter = run % 4;
+        const uint8_t *low = block.low + 64 * half + quarter % 2 * 32,
+                      *high = block.high + 32 * half;
+        for (int i = 0; i < 32; i++) {
+            out.codes[32 * run + i] =
+                (low[i] >> quarter / 2 * 4 & 15) | (high[i] >> 2 * quarter & 3) << 4;
+        }
+    }
+}
+
+INLINE void decode(const BlockIQ4_XS& block, DecodedBlock& out) {
+    out.scale = block.scale;
+    UNROLL
+    for (int g = 0; g < 8; g++) {
+        const int low = block.groups_low[g / 2] >> g % 2 * 4 & 15;
+        const int high = block.groups_high >> 2 * g & 3;
+        out.group_scales[g] = static_cast<int8_t>((low | high << 4) - 32);
+        decode_nibbles(block.low + 16 * g, out.codes + 32 * g);
+    }
+}
+
+}  // namespace llamakv::ISA

@@ -1,0 +1,63 @@
+// F16 and BF16 weights, which are multiplied as floats. A lane holds one weight at a time.
+#pragma once
+
+#include <type_traits>
+
+#include "panel.h"
+
+namespace llamakv::ISA {
+
+template <class Block>
+struct PanelFloat {
+    using Source = Block;
+    using Input = ActivationsFloat;
+
+    INLINE void set_row(int row, const Source& source) {
+        UNROLL
+        for (int pair = 0; pair < kPairs; pair++) {
+            for (int i = 0; i < 2; i++) {
+                values_[pair][kHalves ? i * kPanelRows + row : 2 * row + i] =
+                    source.values[2 * pair + i];
+            }
+        }
+    }
+
+    template <int kTokens>
+    INLINE void multiply(const Input* inputs, Floats (&sums)[kTokens][2], Lookahead& ahead) const {
+        for (int pair = 0; pair < kPairs; pair++) {
+            ahead.pass<sizeof values_[0]>();
+            UNROLL
+            for (int i = 0; i < 2; i++) {
+                const Floats w[2] = {column(pair, i, 0), column(pair, i, 1)};
+                UNROLL
+                for (int t = 0; t < kTokens; t++) {
+                    sums[t][0] += w[0] * inputs[t].values[2 * pair + i];
+                    sums[t][1] += w[1] * inputs[t].values[2 * pair + i];
+                }
+            }
+        }
+    }
+
+    template <class Take>
+    INLINE void weights(int, int half, Take take) const {
+        UNROLL
+        for (int pair = 0; pair < kPairs; pair++) {
+            take(pair, column(pair, 0, half), column(pair, 1, half));
+        }
+    }
+
+  private:
+    static constexpr bool kHalves = std::is_same_v<Block, BlockF16>;
+    static constexpr int kPairs = 16;
+
+    INLINE Floats column(int pair, int i, int half) const {
+        if (kHalves) return load_halves(values_[pair] + i * kPanelRows + half * kLanes);
+        // A bfloat16 is the top of a float, so two share a lane.
+        const Ints both = load<Ints>(values_[pair] + 2 * half * kLanes);
+        return Floats(i ? both & -0x10000 : shift_left(both, 16));
+    }
+
+    uint16_t values_[kPairs][2 * kPanelRows];
+};
+
+}  // namespace llamakv::ISA

@@ -1,0 +1,29 @@
+// Which panel holds each type of weights.
+#pragma once
+
+#include "panel_32.h"
+#include "panel_float.h"
+#include "panel_k.h"
+
+namespace llamakv::ISA {
+
+template <class Block, int kWeights>
+using PanelOf =
+    std::conditional_t<sizeof(Block) == 2 * kWeights, PanelFloat<Block>,
+                       std::conditional_t<kWeights == 32, Panel32<Block>, PanelK<Block>>>;
+
+// The address of For<Panel>::kValue for this type's panel, or null.
+template <template <class> class For>
+auto for_type(Type type) -> decltype(&For<Panel32<BlockQ8_0>>::kValue) {
+    switch (type) {
+#define X(type, number, name, weights) \
+    case Type::type:                   \
+        return &For<PanelOf<Block##type, weights>>::kValue;
+        LLAMAKV_WEIGHT_TYPES(X)
+#undef X
+        default:
+            return nullptr;
+    }
+}
+
+}  // namespace llamakv::ISA

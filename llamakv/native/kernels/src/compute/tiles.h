@@ -1,0 +1,55 @@
+// What both tile kernels need: bfloat16, and a square of four tiles that holds the sums.
+#pragma once
+
+#if defined(LLAMAKV_TILE_MODEL)
+#include LLAMAKV_TILE_MODEL
+#else
+#include "../simd/amx.h"
+#endif
+
+namespace llamakv::ISA {
+
+using Tile = Ints[kLanes];
+
+// Adding it makes the high half of a float the nearest bfloat16.
+INLINE Ints rounded(Floats x) { return Ints(x) + 0x8000; }
+INLINE Ints to_bfloat_pairs(Floats low, Floats high) {
+    return high_halves(rounded(low), rounded(high));
+}
+
+// Tiles 0 to 3 hold the products of two left tiles with two right ones. With kTall false, only the
+// first left tile counts.
+template <bool kTall = true>
+struct Square {
+    static INLINE void zero() {
+        tile_zero<0>(), tile_zero<1>();
+        if (kTall) tile_zero<2>(), tile_zero<3>();
+    }
+
+    static INLINE void load(const Tile* sums) {
+        tile_load<0>(sums[0]), tile_load<1>(sums[1]);
+        if (kTall) tile_load<2>(sums[2]), tile_load<3>(sums[3]);
+    }
+
+    static INLINE void store(Tile* sums) {
+        tile_store<0>(sums[0]), tile_store<1>(sums[1]);
+        if (kTall) tile_store<2>(sums[2]), tile_store<3>(sums[3]);
+    }
+
+    // A load waits for the last product that read its tile, so they alternate.
+    template <bool kStreamLeft = false>
+    static INLINE void add(const void* left0, const void* left1, const void* right0,
+                           const void* right1) {
+        kStreamLeft ? tile_stream<4>(left0) : tile_load<4>(left0);
+        tile_load<6>(right0);
+        tile_dot<0, 4, 6>();
+        tile_load<7>(right1);
+        tile_dot<1, 4, 7>();
+        if (!kTall) return;
+        kStreamLeft ? tile_stream<5>(left1) : tile_load<5>(left1);
+        tile_dot<2, 5, 6>();
+        tile_dot<3, 5, 7>();
+    }
+};
+
+}  // namespace llamakv::ISA

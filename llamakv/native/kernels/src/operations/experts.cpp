@@ -1,0 +1,178 @@
+// A mixture of experts' multiplication, in which each token names a few of many matrices.
+//
+// Every input is converted once. The picks are then grouped by expert, so that its weights are read
+// once, by the multiplier that suits its number of tokens. Threads take stretches of equal cost.
+#include <algorithm>
+
+#include "operation.h"
+
+namespace llamakv {
+namespace {
+
+constexpr int64_t kGatheredTokens = 128;  // An expert takes at most this many at a time.
+constexpr int64_t kReadingCost = 12;      // Reading an expert costs about as much as these tokens.
+constexpr int64_t kStretchesEach = 8;
+
+class Experts : public Operation {
+  public:
+    using Operation::Operation;
+
+    const char* isa() const override { return shared_.set.matmul.isa; }
+
+    bool take(Tensor& node) override {
+        const Tensor &matrices = *node.src[0], &input = *node.src[1];
+        if (!is_plain_product(node) || !shared_.placement.is_weight(matrices)) return false;
+        Weights* weights = shared_.weights.find(matrices, node.rows() / matrices.ne[2]);
+        if (!weights) return false;
+        Plan plan{weights, {}, 0, 0, 0};
+        size_t bytes = whole_lines(sizeof(int32_t) * (matrices.ne[2] + 2 + 2 * node.rows()));
+        for (int wide = 0; wide < 2; wide++) {
+            const Inputs gathered = weights->inputs(multiplier(plan, node, wide), kGatheredTokens);
+            plan.converted_at[wide] = bytes;
+            bytes += whole_lines(input.rows() * gathered.token_bytes());
+            plan.gathered_bytes = std::max(plan.gathered_bytes, whole_lines(gathered.bytes()));
+        }
+        plan.workspaces_at = bytes;
+        plan.workspace_bytes = plan.gathered_bytes + weights->workspace_bytes();
+        shared_.workspaces.reserve(bytes + most_workers() * plan.workspace_bytes);
+        shared_.takeovers.take(node, this).plan<Plan>() = plan;
+        return true;
+    }
+
+    void run(Task& task, const Worker& worker) override {
+        const Plan& plan = task.plan<Plan>();
+        const Tensor& node = *task.node;
+        const int64_t experts = node.src[0]->ne[2];
+        plan.weights->fill_copy(worker);
+        auto* indices = reinterpret_cast<int32_t*>(shared_.workspaces.data());
+        const Groups groups{indices, indices + experts + 2, indices + experts + 2 + node.rows()};
+        if (worker.index == 0) group_by_expert(node, groups);
+        convert_inputs(plan, node, worker);
+        worker.meet();
+
+        auto cost_of = [&](int64_t expert) {
+            const int64_t tokens = groups.of(expert).size();
+            return tokens ? std::max(tokens, kReadingCost) + tokens : 0;
+        };
+        Range all{0, 0};
+        for (int64_t expert = 0; expert < experts; expert++) all.end += cost_of(expert);
+        // A stretch's ends fall inside experts, at the panel that has that share of their cost.
+        const int64_t panels = plan.weights->panels();
+        all.end *= panels;
+        const int64_t stretches = worker.count * (node.ne[2] > 1 ? kStretchesEach : 1);
+        for (int64_t ticket; (ticket = worker.ticket()) < stretches;) {
+            const Range stretch = all.part(ticket, stretches);
+            for (int64_t expert = 0, passed = 0; expert < experts && passed < stretch.end;
+                 expert++) {
+                const int64_t cost = cost_of(expert);
+                auto panel_at = [&](int64_t at) {
+                    return std::clamp<int64_t>((at - passed) / cost, 0, panels);
+                };
+                if (cost && passed + cost * panels > stretch.begin) {
+                    multiply(plan, node, groups, expert,
+                             {panel_at(stretch.begin), panel_at(stretch.end)}, worker);
+                }
+                passed += cost * panels;
+            }
+        }
+    }
+
+  private:
+    // Where things lie in the workspaces, after the groups.
+    struct Plan {
+        Weights* weights;
+        size_t converted_at[2];  // For the narrow multiplier and the wide one.
+        size_t workspaces_at, workspace_bytes, gathered_bytes;
+    };
+
+    // The picks in the order of their experts, each with its row of the result and of the input.
+    struct Groups {
+        int32_t *starts, *result_rows, *input_rows;
+
+        Range of(int64_t expert) const { return {starts[expert], starts[expert + 1]}; }
+    };
+
+    // An expert gets each token at most once, so a narrow step needs only one multiplier.
+    static const Multiplier& multiplier(const Plan& plan, const Tensor& node, bool wide) {
+        return plan.weights->multiplier(wide ? node.ne[2] : 1);
+    }
+
+    static void group_by_expert(const Tensor& node, const Groups& groups) {
+        const Tensor& ids = *node.src[2];
+        const int64_t experts = node.src[0]->ne[2], inputs_each = node.src[1]->ne[1];
+        auto for_each_pick = [&](auto function) {
+            for (int64_t token = 0; token < ids.ne[1]; token++) {
+                for (int64_t slot = 0; slot < ids.ne[0]; slot++) {
+                    const char* at = ids.at<char>(token) + slot * ids.nb[0];
+                    function(token, slot, *reinterpret_cast<const int32_t*>(at));
+                }
+            }
+        };
+        // A counting sort. Counts are kept two places on, so that placing leaves each start in
+        // place.
+        std::fill_n(groups.starts, experts + 2, 0);
+        for_each_pick([&](int64_t, int64_t, int32_t expert) {
+            if (expert >= 0 && expert < experts) groups.starts[expert + 2]++;
+        });
+        for (int64_t i = 2; i < experts + 2; i++) groups.starts[i] += groups.starts[i - 1];
+        for_each_pick([&](int64_t token, int64_t slot, int32_t expert) {
+            if (expert < 0 || expert >= experts) {  // -1 is how llama.cpp leaves a slot empty.
+                std::fill_n(node.at<float>(slot, token), node.ne[0], 0.0f);
+                return;
+            }
+            const int32_t place = groups.starts[expert + 1]++;
+            groups.result_rows[place] = static_cast<int32_t>(token * ids.ne[0] + slot);
+            groups.input_rows[place] =
+                static_cast<int32_t>(token * inputs_each + slot % inputs_each);
+        });
+    }
+
+    void convert_inputs(const Plan& plan, const Tensor& node, const Worker& worker) const {
+        const Tensor& input = *node.src[1];
+        const int forms = &multiplier(plan, node, true) == &multiplier(plan, node, false) ? 1 : 2;
+        const Range mine = worker.share(input.rows());
+        for (int64_t row = mine.begin; row < mine.end; row++) {
+            for (int wide = 0; wide < forms; wide++) {
+                const Inputs one = plan.weights->inputs(multiplier(plan, node, wide), 1);
+                one.form->convert(input.row<float>(row), one.blocks,
+                                  converted(plan, wide) + row * one.token_bytes(),
+                                  one.form->block_bytes);
+            }
+        }
+    }
+
+    char* converted(const Plan& plan, bool wide) const {
+        return shared_.workspaces.data() + plan.converted_at[wide];
+    }
+
+    void multiply(const Plan& plan, const Tensor& node, const Groups& groups, int64_t expert,
+                  Range panels, const Worker& worker) const {
+        const Weights& weights = *plan.weights;
+        char* own =
+            shared_.workspaces.data() + plan.workspaces_at + worker.index * plan.workspace_bytes;
+        const Range all = groups.of(expert);
+        const int64_t parts = panels.size() ? divide_up(all.size(), kGatheredTokens) : 0;
+        for (int64_t part = 0; part < parts; part++) {
+            const Range picks = all.part(part, parts);
+            const Multiplier &narrow = multiplier(plan, node, false),
+                             &widest = multiplier(plan, node, true);
+            const bool wide = &widest != &narrow && picks.size() >= widest.min_tokens;
+            const Multiplier& chosen = wide ? widest : narrow;
+            const Inputs inputs = weights.inputs(chosen, picks.size(), own);
+            for_each_token(inputs, {0, picks.size()}, [&](int64_t i, char* to, size_t stride) {
+                const size_t at = groups.input_rows[picks.begin + i] * inputs.token_bytes();
+                inputs.form->copy(converted(plan, wide) + at, inputs.blocks, to, stride);
+            });
+            const Product product{nullptr, {},
+                                  inputs,  {0, inputs.batches()},
+                                  &node,   groups.result_rows + picks.begin};
+            weights.multiply(chosen, product, expert, panels, own + plan.gathered_bytes);
+        }
+    }
+};
+
+}  // namespace
+
+const Make make_experts = make<Experts>;
+
+}  // namespace llamakv

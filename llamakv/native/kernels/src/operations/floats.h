@@ -1,0 +1,40 @@
+// The base of the operations on rows of floats.
+#pragma once
+
+#include "operation.h"
+
+namespace llamakv {
+
+class FloatOperation : public Operation {
+  public:
+    using Operation::Operation;
+
+    const char* isa() const override { return shared_.set.floats.isa; }
+
+  protected:
+    static constexpr int kVectorFloats = 16;  // Of the widest instruction set.
+
+    const FloatKernels& kernels() const { return shared_.set.floats.kernels; }
+
+    // These nodes have no weights or cache to show where they run. With a GPU, the CPU's nodes are
+    // in pinned memory, where that GPU's may be too, so those are left.
+    bool on_cpu_alone(const Tensor& node) const { return shared_.placement.cpu_only(node); }
+
+    // The task that is yet to compute this node's first source, if that is an `op` and the node
+    // overwrites it. Then nothing else reads the source, so the task can do this node's work too.
+    Task* overwritten_task(const Tensor& node, Op op) const {
+        const Tensor& source = *node.src[0];
+        const bool in_place = source.data == node.data && contiguous_floats(node);
+        return in_place ? shared_.takeovers.pending(source, op) : nullptr;
+    }
+};
+
+// An operation whose nodes are never run: another node's task does their work.
+class Fusion : public FloatOperation {
+  public:
+    using FloatOperation::FloatOperation;
+
+    void run(Task&, const Worker&) final {}
+};
+
+}  // namespace llamakv

@@ -1,0 +1,111 @@
+// A matrix of weights times any number of tokens.
+#include <algorithm>
+
+#include "operation.h"
+
+namespace llamakv {
+namespace {
+
+// Converting so little costs less than waiting for another core to do it.
+constexpr int64_t kPrivateTokens = 2;
+constexpr size_t kPrivateBytes = 32768;
+// With few tokens memory sets the pace, and one unbroken stream is the easiest to prefetch. With
+// many, arithmetic does, and the faster cores should take more of it.
+constexpr int64_t kTicketTokens = 96, kTicketsEach = 12;
+// All the panels meet this much of the inputs before any meets the next, so that it stays cached.
+constexpr int64_t kCachedBytes = 2 << 20;
+
+class Matmul : public Operation {
+  public:
+    using Operation::Operation;
+
+    const char* isa() const override { return shared_.set.matmul.isa; }
+
+    bool take(Tensor& node) override {
+        const Tensor &matrix = *node.src[0], &input = *node.src[1];
+        if (!is_plain_product(node) || matrix.ne[2] != 1) return false;
+        if (!shared_.placement.is_weight(matrix)) return false;
+        Weights* weights = shared_.weights.find(matrix, input.rows());
+        if (!weights) return false;
+        const Multiplier& multiplier = weights->multiplier(input.rows());
+        converted_.reserve(weights->inputs(multiplier, input.rows()).bytes());
+        shared_.workspaces.reserve(most_workers() * weights->workspace_bytes());
+        // Q, K and V share their input, and so do the gate and up projections.
+        const bool ready = &input == shared_.unchanged && multiplier.form == converted_form_;
+        shared_.takeovers.take(node, this).plan<Plan>() = {weights, weights->workspace_bytes(),
+                                                           ready};
+        // We see no sign when a graph input, or the tensor under a view, changes.
+        shared_.unchanged = input.op == Op::None || input.view_src ? nullptr : &input;
+        converted_form_ = multiplier.form;
+        return true;
+    }
+
+    void run(Task& task, const Worker& worker) override {
+        const Plan& plan = task.plan<Plan>();
+        Weights& weights = *plan.weights;
+        weights.fill_copy(worker);
+        const Tensor& input = *task.node->src[1];
+        const int64_t tokens = input.rows();
+        const Multiplier& multiplier = weights.multiplier(tokens);
+        Inputs inputs = weights.inputs(multiplier, tokens, converted_.data());
+        auto convert = [&](Range wanted) {
+            for_each_token(inputs, wanted, [&](int64_t token, char* to, size_t stride) {
+                inputs.form->convert(input.row<float>(token), inputs.blocks, to, stride);
+            });
+        };
+        const bool by_ticket = tokens >= kTicketTokens;
+        // Whether the last matmul kept its inputs private depends only on them and their form.
+        alignas(64) char own[kPrivateBytes];
+        if (tokens <= kPrivateTokens && tokens * inputs.token_bytes() <= sizeof own) {
+            inputs.data = own;
+            convert({0, tokens});
+        } else {
+            if (!plan.inputs_ready) convert(worker.share(tokens));
+            if (by_ticket || !plan.inputs_ready) worker.meet();
+        }
+
+        char* workspace = shared_.workspaces.data() + worker.index * plan.workspace_bytes;
+        auto multiply = [&](Range panels, Range batches) {
+            const Product product{nullptr, {}, inputs, batches, task.node, nullptr};
+            weights.multiply(multiplier, product, 0, panels, workspace);
+        };
+        const Range panels{0, weights.panels()}, batches{0, inputs.batches()};
+        if (!by_ticket) return multiply(worker.share(panels.end), batches);
+        const auto [groups, parts] = cut(multiplier, panels.end, inputs, worker.count);
+        for (int64_t ticket; (ticket = worker.ticket()) < groups * parts;) {
+            multiply(panels.part(ticket % groups, groups), batches.part(ticket / groups, parts));
+        }
+    }
+
+    void forget() override { shared_.unchanged = nullptr; }
+
+  private:
+    struct Plan {
+        Weights* weights;
+        size_t workspace_bytes;
+        bool inputs_ready;  // The last matmul left the same inputs, in the same form.
+    };
+
+    // Into how many groups of panels and parts of the batches. A multiplier that takes several
+    // panels at once has work to repeat for every part, so it gets fewer tasks.
+    static std::pair<int64_t, int64_t> cut(const Multiplier& multiplier, int64_t panels,
+                                           const Inputs& inputs, int threads) {
+        const int64_t batches = inputs.batches();
+        const int64_t wanted = threads * (multiplier.task_panels > 1 ? 2 : kTicketsEach);
+        const int64_t rounds = divide_up(panels, int64_t{multiplier.task_panels} * threads);
+        const int64_t groups = std::min(panels, std::max(wanted, rounds * threads));
+        const int64_t cached = std::min(divide_up(inputs.bytes(), kCachedBytes), batches / 8);
+        const int64_t parts = std::max(
+            {divide_up(wanted, groups), divide_up(batches, multiplier.task_batches), cached});
+        return {groups, std::min(parts, batches)};
+    }
+
+    Scratch converted_;
+    const InputForm* converted_form_ = nullptr;
+};
+
+}  // namespace
+
+const Make make_matmul = make<Matmul>;
+
+}  // namespace llamakv

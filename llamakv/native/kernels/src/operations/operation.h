@@ -1,0 +1,54 @@
+// What it takes to compute one kind of node. hook.cpp has the table of them.
+#pragma once
+
+#include <memory>
+
+#include "../instruction_sets.h"
+#include "../placement.h"
+#include "../takeovers.h"
+#include "weights.h"
+
+namespace llamakv {
+
+// What the operations of one context share.
+struct Shared {
+    const InstructionSet set;
+    const Placement placement;
+    Takeovers takeovers{};
+    WeightStore weights{set.matmul.kernels};
+    Scratch workspaces{};  // A node may use it as it likes, and keeps nothing in it.
+    // The hook clears this when a node may write to that tensor.
+    const Tensor* unchanged = nullptr;
+};
+
+class Operation {
+  public:
+    explicit Operation(Shared& shared) : shared_(shared) {}
+    virtual ~Operation() = default;
+
+    virtual const char* isa() const = 0;
+    // Does all that can fail, and then takes the node over, or leaves it. It is given only nodes
+    // that are not empty, and whose tensors are all in the CPU's memory. It may throw bad_alloc.
+    virtual bool take(Tensor& node) = 0;
+    // Called on each of ggml's threads.
+    virtual void run(Task& task, const Worker& worker) = 0;
+    // The nodes that it has taken have been computed, so what it noted about them is stale.
+    virtual void forget() {}
+
+  protected:
+    Shared& shared_;
+};
+
+using Make = std::unique_ptr<Operation> (*)(Shared&);
+
+template <class Kind>
+std::unique_ptr<Operation> make(Shared& shared) {
+    return std::make_unique<Kind>(shared);
+}
+
+extern const Make make_attention, make_matmul, make_experts;
+extern const Make make_delta_net, make_state_copy;
+extern const Make make_column_join, make_column_copy, make_convolution, make_convolution_silu;
+extern const Make make_norm, make_norm_weights, make_norm_scale;
+
+}  // namespace llamakv

@@ -1,0 +1,104 @@
+#include "weights.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "../placement.h"
+
+namespace llamakv {
+namespace {
+
+// Without a copy, packing is paid for in every step. With fewer tokens llama.cpp is faster.
+constexpr int64_t kTokensWorthPacking = 8;
+constexpr int64_t kPanelsAtOnce = 4;
+
+}  // namespace
+
+Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels)
+    : tensor_(tensor),
+      packing_(*kernels.packing(tensor.type)),
+      on_vectors_(*kernels.on_vectors(tensor.type)),
+      on_tiles_(kernels.on_tiles ? kernels.on_tiles(tensor.type) : nullptr),
+      panels_(divide_up(tensor.ne[1], packing_.panel_rows)),
+      panel_bytes_(tensor.ne[0] / packing_.block_values * packing_.block_bytes) {}
+
+const Multiplier& Weights::multiplier(int64_t tokens) const {
+    return on_tiles_ && tokens >= on_tiles_->min_tokens ? *on_tiles_ : on_vectors_;
+}
+
+Inputs Weights::inputs(const Multiplier& multiplier, int64_t tokens, char* data) const {
+    return {multiplier.form, data, tokens, tensor_.ne[0] / multiplier.form->block_values};
+}
+
+size_t Weights::workspace_bytes() const {
+    return whole_lines(on_tiles_ ? on_tiles_->workspace_bytes : 0) +
+           whole_lines(copy_ ? 0 : kPanelsAtOnce * panel_bytes_);
+}
+
+Range Weights::rows_of(Range panels) const {
+    return {panels.begin * packing_.panel_rows,
+            std::min(panels.end * packing_.panel_rows, tensor_.ne[1])};
+}
+
+void Weights::pack(int64_t matrix, int64_t panel, char* to) const {
+    const Range rows = rows_of({panel, panel + 1});
+    packing_.pack(tensor_.at<char>(rows.begin, matrix), tensor_.nb[1],
+                  static_cast<int>(rows.size()), tensor_.ne[0] / packing_.block_values, to);
+}
+
+void Weights::fill_copy(const Worker& worker) {
+    if (!copy_ || filled_) return;
+    const Range mine = worker.share(tensor_.ne[2] * panels_);
+    for (int64_t i = mine.begin; i < mine.end; i++) {
+        pack(i / panels_, i % panels_, copy_ + i * panel_bytes_);
+    }
+    worker.meet();
+    if (worker.index == 0) filled_ = true;
+}
+
+void Weights::multiply(const Multiplier& multiplier, Product product, int64_t matrix, Range panels,
+                       char* workspace) const {
+    if (copy_) {
+        product.panels = copy_ + (matrix * panels_ + panels.begin) * panel_bytes_;
+        product.rows = rows_of(panels);
+        if (panels.size()) multiplier.multiply(product, workspace);
+        return;
+    }
+    char* packed = workspace + whole_lines(multiplier.workspace_bytes);
+    for (int64_t first = panels.begin; first < panels.end; first += kPanelsAtOnce) {
+        const Range some{first, std::min(first + kPanelsAtOnce, panels.end)};
+        for (int64_t i = 0; i < some.size(); i++)
+            pack(matrix, first + i, packed + i * panel_bytes_);
+        product.panels = packed;
+        product.rows = rows_of(some);
+        multiplier.multiply(product, workspace);
+    }
+}
+
+void WeightStore::allow_copies(size_t bytes, size_t expert_bytes) {
+    budget_ = bytes;
+    expert_budget_ = expert_bytes;
+}
+
+Weights* WeightStore::find(const Tensor& tensor, int64_t tokens) {
+    const Packing* packing = kernels_.packing(tensor.type);
+    if (!packing || tensor.ne[0] % packing->block_values || tensor.ne[3] != 1) return nullptr;
+    const Key key{&tensor, tensor.data, tensor.type, tensor.ne[0], tensor.ne[1], tensor.ne[2]};
+    Weights& weights = weights_.try_emplace(key, tensor, kernels_).first->second;
+    const size_t bytes = tensor.ne[2] * weights.panels_ * weights.panel_bytes_;
+    size_t& budget = tensor.ne[2] > 1 ? expert_budget_ : budget_;
+    if (!weights.copy_ && bytes <= budget) {
+        weights.copy_ = arena_.allocate(bytes);
+        budget -= bytes;
+    }
+    return weights.copy_ || tokens >= kTokensWorthPacking ? &weights : nullptr;
+}
+
+bool is_plain_product(const Tensor& node) {
+    MulMatParams params;
+    std::memcpy(&params, node.op_params, sizeof params);
+    return !params.hint && !params.input_precision && float_rows(node) &&
+           float_rows(*node.src[1]) && elements(*node.src[1]);
+}
+
+}  // namespace llamakv

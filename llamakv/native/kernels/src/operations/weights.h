@@ -1,0 +1,79 @@
+// A model's matrices in the packed layout: as a lasting copy, or a few panels at a time.
+#pragma once
+
+#include <map>
+#include <tuple>
+
+#include "../jobs.h"
+#include "../memory.h"
+
+namespace llamakv {
+
+// One tensor of weights: a matrix, or one for each expert.
+class Weights {
+  public:
+    Weights(const Tensor& tensor, const MatmulKernels& kernels);
+
+    int64_t panels() const { return panels_; }
+    bool has_copy() const { return copy_; }
+    const Multiplier& multiplier(int64_t tokens) const;
+    Inputs inputs(const Multiplier& multiplier, int64_t tokens, char* data = nullptr) const;
+    // What `multiply` needs for each thread.
+    size_t workspace_bytes() const;
+
+    // The first node that uses a copy fills it, on all its threads.
+    void fill_copy(const Worker& worker);
+    // Completes `product` with some panels of one matrix, and computes it.
+    void multiply(const Multiplier& multiplier, Product product, int64_t matrix, Range panels,
+                  char* workspace) const;
+
+  private:
+    friend class WeightStore;
+
+    Range rows_of(Range panels) const;
+    void pack(int64_t matrix, int64_t panel, char* to) const;
+
+    const Tensor& tensor_;
+    const Packing& packing_;
+    const Multiplier &on_vectors_, *const on_tiles_;
+    const int64_t panels_;
+    const size_t panel_bytes_;
+    char* copy_ = nullptr;
+    bool filled_ = false;
+};
+
+class WeightStore {
+  public:
+    explicit WeightStore(const MatmulKernels& kernels) : kernels_(kernels) {}
+
+    void allow_copies(size_t bytes, size_t expert_bytes);
+    // For a product in which each matrix meets about this many tokens. Null if we should leave it.
+    Weights* find(const Tensor& tensor, int64_t tokens);
+
+  private:
+    const MatmulKernels& kernels_;
+    // An adapter's tensor may be freed, and another made in its place.
+    using Key = std::tuple<const Tensor*, const char*, Type, int64_t, int64_t, int64_t>;
+    std::map<Key, Weights> weights_;
+    Arena arena_;
+    size_t budget_ = 0, expert_budget_ = 0;
+};
+
+// Calls function(token, first block, stride) for those of the tokens that are in `wanted`.
+template <class Function>
+void for_each_token(const Inputs& inputs, Range wanted, Function function) {
+    const size_t block = inputs.form->block_bytes;
+    for (int64_t index = 0; index < inputs.batches(); index++) {
+        const Range batch = inputs.batch(index);
+        char* start = inputs.data + batch.begin * inputs.token_bytes();
+        for (int64_t token = batch.begin; token < batch.end && token < wanted.end; token++) {
+            if (token < wanted.begin) continue;
+            function(token, start + (token - batch.begin) * block, batch.size() * block);
+        }
+    }
+}
+
+// Whether a multiplication asks for nothing special, such as inputs that keep all their bits.
+bool is_plain_product(const Tensor& node);
+
+}  // namespace llamakv

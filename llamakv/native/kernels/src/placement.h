@@ -1,0 +1,46 @@
+// Which nodes the CPU computes. The hook also sees those of GPUs and accelerators.
+#pragma once
+
+#include <vector>
+
+#include "ggml_layout.h"
+
+namespace llamakv {
+
+class Placement {
+  public:
+    explicit Placement(Lookup lookup);
+
+    // Whether the node and its sources are in the CPU's memory, and no accelerator would take it.
+    bool on_cpu(const Tensor& node) const;
+    // Whether it is in a buffer in which no GPU computes, and in the layout of its type.
+    bool cpu_only(const Tensor& tensor) const;
+    // Whether it is one of the model's constants.
+    bool is_weight(const Tensor& tensor) const;
+
+  private:
+    bool (*buffer_is_host_)(void*);
+    const char* (*buffer_name_)(void*);
+    int (*buffer_usage_)(void*);
+    bool (*device_supports_)(void*, const Tensor*);
+    std::vector<void*> accelerators_;
+};
+
+inline bool float_rows(const Tensor& tensor) {
+    return tensor.type == Type::F32 && tensor.nb[0] == sizeof(float);
+}
+
+inline bool contiguous_floats(const Tensor& tensor) {
+    size_t stride = sizeof(float);
+    for (int axis = 0; axis < 4; stride *= tensor.ne[axis++]) {
+        if (tensor.ne[axis] > 1 && tensor.nb[axis] != stride) return false;
+    }
+    return tensor.type == Type::F32;
+}
+
+inline int64_t elements(const Tensor& tensor) { return tensor.ne[0] * tensor.rows(); }
+
+// Its data is final by the time that the hook is called.
+inline bool is_input(const Tensor& tensor) { return tensor.op == Op::None && !tensor.view_src; }
+
+}  // namespace llamakv

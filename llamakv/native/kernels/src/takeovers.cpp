@@ -1,0 +1,63 @@
+#include "takeovers.h"
+
+#include "operations/operation.h"
+
+namespace llamakv {
+
+Task& Takeovers::take(Tensor& node, Operation* operation) {
+    Record& record = records_[&node];
+    record.owner = this;
+    record.part = part_;
+    record.operation = operation;
+    record.node = &node;
+    record.op = node.op;
+    std::memcpy(record.params, node.op_params, sizeof record.params);
+    const CustomParams custom{compute, kAllThreads, &record};
+    std::memcpy(node.op_params, &custom, sizeof custom);
+    node.op = Op::Custom;
+    return record;
+}
+
+void Takeovers::skip(Tensor& node) {
+    take(node, nullptr);
+    node.flags &= ~kCompute;
+}
+
+void Takeovers::give_back(Tensor& node) {
+    const Task* task = record_of(node);
+    if (!task) return;
+    node.op = task->op;
+    node.flags |= kCompute;
+    std::memcpy(node.op_params, task->params, sizeof task->params);
+}
+
+Task* Takeovers::pending(const Tensor& node, Op op) const {
+    Record* record = record_of(node);
+    return record && record->op == op && record->part == part_ ? record : nullptr;
+}
+
+Takeovers::Record* Takeovers::record_of(const Tensor& node) {
+    if (node.op != Op::Custom) return nullptr;
+    CustomParams custom;
+    std::memcpy(&custom, node.op_params, sizeof custom);
+    return custom.function == compute ? static_cast<Record*>(custom.user) : nullptr;
+}
+
+bool Takeovers::computed_since() {
+    if (!computed_) return false;
+    computed_ = false;
+    part_++;
+    return true;
+}
+
+void Takeovers::compute(Tensor*, int thread, int threads, void* user) {
+    Record& record = *static_cast<Record*>(user);
+    Takeovers& owner = *record.owner;
+    // Reading first keeps the cache line shared between the cores.
+    if (thread == 0 && !owner.computed_) owner.computed_ = true;
+    // Threads beyond those that have a workspace sit out.
+    const int workers = threads < most_workers() ? threads : most_workers();
+    if (thread < workers) record.operation->run(record, Worker{owner.team_, thread, workers});
+}
+
+}  // namespace llamakv

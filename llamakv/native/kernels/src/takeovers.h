@@ -1,0 +1,65 @@
+// Turns nodes into custom ops that run our kernels, and back again.
+#pragma once
+
+#include <cstring>
+#include <unordered_map>
+
+#include "team.h"
+
+namespace llamakv {
+
+class Operation;
+
+// A node that we have taken: what it was, and what its operation has worked out for it.
+struct Task {
+    Operation* operation;
+    Tensor* node;
+    Op op;
+    int32_t params[16];
+    alignas(8) char plan_bytes[64];
+
+    template <class Params>
+    Params params_as() const {
+        Params result;
+        std::memcpy(&result, params, sizeof result);
+        return result;
+    }
+
+    template <class Plan>
+    Plan& plan() {
+        static_assert(sizeof(Plan) <= sizeof plan_bytes);
+        return *reinterpret_cast<Plan*>(plan_bytes);
+    }
+};
+
+class Takeovers {
+  public:
+    // If this throws std::bad_alloc, the node is untouched.
+    Task& take(Tensor& node, Operation* operation);
+    // Has ggml pass over a node, and its barrier, because another does its work.
+    void skip(Tensor& node);
+    // A reused graph comes back as we left it, but with new inputs.
+    void give_back(Tensor& node);
+    // The node's task, if it was an `op` and is yet to run. A graph may be computed in several
+    // parts.
+    Task* pending(const Tensor& node, Op op) const;
+    // Whether a node has run since this was last asked.
+    bool computed_since();
+
+  private:
+    struct Record : Task {
+        Takeovers* owner;
+        uint64_t part;
+    };
+
+    static Record* record_of(const Tensor& node);
+    static void compute(Tensor* node, int thread, int threads, void* record);
+
+    // llama.cpp builds every graph in the same memory, so few addresses ever occur.
+    std::unordered_map<const Tensor*, Record> records_;
+    Team team_;
+    bool computed_ = false;
+    uint64_t part_ = 0;
+};
+
+}  // namespace llamakv

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from tests.native.kernels.driver import Driver, Op, Tensor
+from tests.native.kernels.problems import WEIGHT_TYPES, Weights, check_product, exact_inputs
+
+ROWS, COLUMNS = 70, 256
+
+
+class Mixture:
+    """`ids` is [token, slot]. A token has one input for all its slots, or one for each."""
+
+    def __init__(self, kind: Type, experts: int, ids: np.ndarray, *, shared: bool = True) -> None:
+        self.experts, self.ids = experts, ids.astype("i4")
+        self.weights = Weights(kind, experts * ROWS, COLUMNS)
+        self.inputs = exact_inputs(len(ids), 1 if shared else ids.shape[1], COLUMNS)
+
+    def node(self, driver: Driver) -> Tensor:
+        shape = (self.experts, ROWS, COLUMNS)
+        sources = [
+            driver.tensor(self.weights.kind, shape, self.weights.stored, constant=True),
+            driver.tensor(Type.F32, self.inputs.shape, self.inputs),
+            driver.tensor(Type.I32, self.ids.shape, self.ids),
+        ]
+        return driver.tensor(Type.F32, (*self.ids.shape, ROWS), op=Op.MUL_MAT_ID, sources=sources)
+
+    def check(self, driver: Driver, threads: int = 2) -> np.ndarray:
+        node = self.node(driver)
+        assert driver.run(node, threads=threads) == [True]
+        result = driver.read(node)
+        inputs = np.broadcast_to(self.inputs, (*self.ids.shape, COLUMNS))
+        for expert, matrix in enumerate(np.split(self.weights.exact, self.experts)):
+            picks = self.ids == expert
+            check_product(driver, matrix, inputs[picks], result[picks])
+        assert not result[self.ids < 0].any()
+        return result
+
+
+def routed(tokens: int, experts: int, used: int, seed: int = 0) -> np.ndarray:
+    """Uneven, so that one step has experts with many tokens, with few and with none."""
+    scores = np.random.default_rng(seed).gumbel(size=(tokens, experts)) - np.arange(experts)
+    return np.argsort(-scores)[:, :used]
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+def test_every_type_matches_float64(driver: Driver, kind: Type) -> None:
+    Mixture(kind, 9, routed(40, 9, 2)).check(driver)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_generated_routes_match_float64(driver: Driver, shared: bool) -> None:
+    for seed, (tokens, experts, used) in enumerate(
+        [(1, 16, 4), (2, 3, 3), (8, 30, 8), (300, 6, 2)]
+    ):
+        ids = routed(tokens, experts, used, seed)
+        Mixture(Type.Q4_K, experts, ids, shared=shared).check(driver, threads=[1, 2, 3, 7][seed])
+
+
+def test_an_empty_slot_gets_zeros(driver: Driver) -> None:
+    Mixture(Type.Q8_0, 4, np.array([[0, -1], [-1, 3], [-1, -1]])).check(driver)
+    Mixture(Type.Q8_0, 4, np.array([[-1, -1]])).check(driver)
+
+
+def test_neither_threads_nor_a_copy_change_a_bit(driver: Driver) -> None:
+    mixture = Mixture(Type.Q4_K, 8, routed(50, 8, 2))
+    expected = mixture.check(driver, threads=1)
+    np.testing.assert_array_equal(mixture.check(driver, threads=5), expected)
+    driver.allow_packing(1 << 30, experts=0)
+    np.testing.assert_array_equal(mixture.check(driver), expected)
+
+
+def test_experts_without_a_copy_are_left_in_a_narrow_step(driver: Driver) -> None:
+    driver.allow_packing(1 << 30, experts=0)
+    assert driver.run(Mixture(Type.Q4_K, 8, routed(2, 8, 2)).node(driver)) == [False]

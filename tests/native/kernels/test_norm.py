@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from tests.native.kernels.driver import Driver, Op, Tensor
+from tests.native.kernels.problems import floats
+
+_EPSILON = 0.25
+
+
+def norm_of(driver: Driver, size: int) -> tuple[Tensor, np.ndarray]:
+    """A node, and its result in float64."""
+    rows = np.random.default_rng(0).standard_normal((2, 3, 5, size), "f4").astype("f8")
+    source = floats(driver, rows.swapaxes(1, 2), swap_rows=True)
+    node = driver.tensor(
+        Type.F32, rows.shape, op=Op.RMS_NORM, sources=(source,), params=(_EPSILON,)
+    )
+    return node, rows / np.sqrt(np.mean(rows**2, axis=-1, keepdims=True) + _EPSILON)
+
+
+@pytest.mark.parametrize("size", [16, 128, 8192])
+def test_a_norm_takes_in_the_multiplication_that_overwrites_it(driver: Driver, size: int) -> None:
+    (node, normal), weights = norm_of(driver, size), np.linspace(-2, 2, size, dtype="f4")
+    after = {"kind": Type.F32, "shape": node.shape, "view": (node, 0)}
+    weighted = driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, weights)))
+    scaled = driver.tensor(**after, op=Op.SCALE, sources=(node,), params=(3.0, 0.0))
+    for nodes, factor in (([node, weighted], weights), ([node, scaled], 3), ([node], 1)):
+        assert all(driver.run(*nodes, threads=4))
+        np.testing.assert_allclose(driver.read(node), normal * factor, rtol=1e-6)
+
+
+def test_other_multiplications_are_left(driver: Driver) -> None:
+    (node, normal), ones = norm_of(driver, 16), np.ones(16)
+    after = {"kind": Type.F32, "shape": node.shape, "view": (node, 0)}
+    left = [
+        driver.tensor(Type.F32, node.shape, op=Op.MUL, sources=(node, floats(driver, ones))),
+        driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, ones, op=Op.ADD))),
+        driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, normal))),
+        driver.tensor(**after, op=Op.SCALE, sources=(node,), params=(3.0, 1.0)),
+    ]
+    assert driver.run(node, *left) == [True] + [False] * len(left)
+    # In a later part of the graph it is too late.
+    late = driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, ones)))
+    assert driver.run(late) == [False]

@@ -1,0 +1,118 @@
+"""Gated delta nets and the convolution before them, against float64."""
+
+from typing import Any
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from tests.native.kernels.driver import Driver, Op, Tensor
+from tests.native.kernels.problems import floats
+
+
+class DeltaNet:
+    def __init__(self, sequences: int, tokens: int, heads: int, key_heads: int, size: int) -> None:
+        rng = np.random.default_rng(tokens)
+        keys = rng.standard_normal((sequences, tokens, key_heads, size), "f4")
+        self.inputs = [
+            rng.standard_normal(keys.shape, "f4"),
+            keys / np.linalg.norm(keys, axis=-1, keepdims=True),
+            rng.standard_normal((sequences, tokens, heads, size), "f4"),
+            -rng.random((sequences, tokens, heads, 1), "f4"),
+            rng.random((sequences, tokens, heads, 1), "f4"),
+        ]
+        self.states = rng.standard_normal((sequences, heads, size, size), "f4")
+
+    def node(self, driver: Driver, states: Tensor | None = None, **options: Any) -> Tensor:
+        sources = [floats(driver, data) for data in self.inputs]
+        sources.append(states or floats(driver, self.states))
+        shape = (self.inputs[2].size + self.states.size,)
+        options = {"params": (1,)} | options
+        return driver.tensor(Type.F32, shape, op=Op.GATED_DELTA_NET, sources=sources, **options)
+
+    def answer(self) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs and the new states."""
+        states, outputs = self.states.astype("f8"), []
+        _, heads, size, _ = states.shape
+        for query, key, value, log_decay, rate in zip(
+            *(data.astype("f8").swapaxes(0, 1) for data in self.inputs), strict=True
+        ):
+            query, key = (np.tile(x, (1, heads // key.shape[1], 1)) for x in (query, key))
+            states = states * np.exp(log_decay)[..., None]
+            delta = rate * (value - np.einsum("shji,shi->shj", states, key))
+            states = states + delta[..., None] * key[..., None, :]
+            outputs.append(np.einsum("shji,shi->shj", states, query) / size**0.5)
+        return np.stack(outputs, axis=1), states
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 2, 2, 128), (3, 1, 4, 2, 16), (2, 37, 3, 1, 128), (1, 16, 1, 1, 256)], ids=str
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_delta_net_matches_float64(driver: Driver, shape: tuple[int, ...], threads: int) -> None:
+    net = DeltaNet(*shape)
+    node = net.node(driver)
+    assert driver.run(node, threads=threads) == [True]
+    expected = np.concatenate([part.ravel() for part in net.answer()])
+    np.testing.assert_allclose(driver.read(node), expected, atol=1e-5)
+
+
+def test_other_delta_nets_are_left(driver: Driver) -> None:
+    plain, decays_by_column = DeltaNet(1, 2, 1, 1, 16), DeltaNet(1, 2, 1, 1, 16)
+    decays_by_column.inputs[3] = decays_by_column.inputs[3].repeat(16, axis=-1)
+    left = [
+        plain.node(driver, params=(2,)),
+        plain.node(driver, buffer="CUDA_Host"),
+        decays_by_column.node(driver),
+        DeltaNet(1, 2, 1, 1, 8).node(driver),
+    ]
+    assert driver.run(*left, plain.node(driver)) == [False] * len(left) + [True]
+
+
+def test_states_are_updated_in_place_only_while_they_stay_in_their_rows(driver: Driver) -> None:
+    net = DeltaNet(2, 3, 2, 2, 16)
+    outputs, states = net.answer()
+    before = np.zeros((4, states[0].size))
+    before[1:3] = net.states.reshape(2, -1)
+    cache, ids = floats(driver, before), driver.tensor(Type.I32, (2,))
+    rows = before[1:3].shape
+    gather = floats(driver, before[1:3], op=Op.GET_ROWS, sources=(cache, ids))
+    node = net.node(driver, driver.tensor(Type.F32, states.shape, op=Op.VIEW, view=(gather, 0)))
+    new = driver.tensor(Type.F32, rows, op=Op.VIEW, view=(node, 4 * outputs.size))
+    place = driver.tensor(Type.F32, rows, op=Op.VIEW, view=(cache, 4 * rows[1]))
+    copy = driver.tensor(Type.F32, rows, op=Op.CPY, sources=(new, place), view=(cache, 4 * rows[1]))
+
+    for sources in ([1, 2], [2, 1], [1, 1], [1, 2]):
+        driver.write(cache, before.astype("f4"))
+        driver.write(ids, np.array(sources, "i4"))
+        in_place = sources == [1, 2]
+        assert driver.run(gather, node, copy) == [in_place, True, in_place]
+        np.testing.assert_allclose(driver.read(node)[: outputs.size], outputs.ravel(), atol=1e-5)
+        after = before.copy()
+        after[1:3] = states.reshape(rows) if in_place else after[1:3]
+        np.testing.assert_allclose(driver.read(cache), after, atol=1e-5)
+
+
+@pytest.mark.parametrize("taps", [3, 4])
+@pytest.mark.parametrize("tokens", [1, 2, 16, 37])
+def test_a_convolution_matches_float64(driver: Driver, taps: int, tokens: int) -> None:
+    rng, sequences, channels = np.random.default_rng(0), 2, 48
+    kept = rng.standard_normal((sequences, channels, taps - 1), "f4")
+    fresh = rng.standard_normal((sequences, tokens, channels), "f4")
+    weights = rng.standard_normal((channels, taps), "f4")
+    columns = np.concatenate([kept, fresh.swapaxes(1, 2)], axis=2)
+    sources = floats(driver, kept), floats(driver, fresh, transposed=True)
+    joined = driver.tensor(Type.F32, columns.shape, op=Op.CONCAT, sources=sources)
+    sources = joined, floats(driver, weights)
+    node = driver.tensor(Type.F32, fresh.shape, op=Op.SSM_CONV, sources=sources)
+    assert driver.run(joined, node, threads=2) == [True, True]
+    np.testing.assert_array_equal(driver.read(joined), columns)
+    windows = np.lib.stride_tricks.sliding_window_view(columns.astype("f8"), taps, axis=2)
+    expected = np.einsum("sctk,ck->stc", windows, weights)
+    np.testing.assert_allclose(driver.read(node), expected, atol=1e-5)
+
+    silu = driver.tensor(
+        Type.F32, fresh.shape, op=Op.UNARY, params=(10,), sources=(node,), view=(node, 0)
+    )
+    assert driver.run(joined, node, silu) == [True] * 3
+    np.testing.assert_allclose(driver.read(node), expected / (1 + np.exp(-expected)), atol=1e-5)

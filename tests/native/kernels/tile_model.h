@@ -1,0 +1,78 @@
+// A plain C++ model of the tile instructions in simd/amx.h, after Intel's instruction set
+// reference. A tile is as wide and as tall as a vector has lanes, so with AVX-512 it has AMX's own
+// shape.
+#pragma once
+
+#include <cstdlib>
+
+#include "simd/vector.h"
+
+namespace llamakv::ISA {
+
+struct TileRegisters {
+    bool configured = false;
+    uint32_t words[8][kLanes][kLanes];
+};
+inline thread_local TileRegisters tile_registers;
+
+struct TileScope {
+    TileScope() {
+        // AMX would zero the tiles. NaNs show up a kernel that reads one before it has set it.
+        std::memset(tile_registers.words, 0xff, sizeof tile_registers.words);
+        tile_registers.configured = true;
+    }
+    ~TileScope() { tile_registers.configured = false; }
+};
+
+inline auto& tile(int index) {
+    if (!tile_registers.configured) std::abort();  // The CPU raises SIGILL.
+    return tile_registers.words[index];
+}
+
+// The instruction takes a denormal number for zero.
+inline float from_bfloat(uint32_t bits) {
+    bits = bits & 0x7f80 ? bits << 16 : 0;
+    return load<float>(&bits);
+}
+
+inline void add_products(int sums, int left, int right) {
+    auto &c = tile(sums), &a = tile(left), &b = tile(right);
+    for (int m = 0; m < kLanes; m++) {
+        for (int n = 0; n < kLanes; n++) {
+            float sum = load<float>(&c[m][n]);
+            for (int k = 0; k < kLanes; k++) {
+                sum += from_bfloat(a[m][k] & 0xffff) * from_bfloat(b[k][n] & 0xffff);
+                sum += from_bfloat(a[m][k] >> 16) * from_bfloat(b[k][n] >> 16);
+            }
+            store(&c[m][n], sum);
+        }
+    }
+}
+
+template <int kTile>
+void tile_zero() {
+    std::memset(tile(kTile), 0, sizeof tile(kTile));
+}
+
+template <int kTile>
+void tile_load(const void* from) {
+    std::memcpy(tile(kTile), from, sizeof tile(kTile));
+}
+
+template <int kTile>
+void tile_stream(const void* from) {
+    tile_load<kTile>(from);
+}
+
+template <int kTile>
+void tile_store(void* to) {
+    std::memcpy(to, tile(kTile), sizeof tile(kTile));
+}
+
+template <int kSums, int kLeft, int kRight>
+void tile_dot() {
+    static_assert(kSums != kLeft && kSums != kRight && kLeft != kRight);
+    add_products(kSums, kLeft, kRight);
+}
+
+}  // namespace llamakv::ISA
