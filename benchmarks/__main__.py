@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     dropping,
+    full_size,
     headline,
     lookup,
     races,
@@ -20,7 +21,7 @@ from benchmarks import (
     track,
 )
 from benchmarks.build import build
-from benchmarks.shaped_model import shaped_model
+from benchmarks.shapes import shaped_model
 from llamakv.core.progress import LoadMonitor
 from llamakv.host import usable_cores
 from llamakv.models import resolve
@@ -29,6 +30,7 @@ _SUITES = (
     "engine",
     "kernels",
     "1b",
+    "shapes",
     "footprint",
     "tiers",
     "restarts",
@@ -60,7 +62,7 @@ def main() -> bool:
     real = resolve(args.model, LoadMonitor(args.model))
     prompts, all_met = texts.read(real), True
     for suite in args.suite or _SUITES:
-        model = shaped_model(real) if suite == "1b" else real
+        model = shaped_model("dense-q4_k_m", real) if suite == "1b" else real
         print(f"## {suite}: {model.name}, {args.threads} threads\n", flush=True)
         setup = track.Setup(model, args.threads, prompts, binaries / "llama-server", args.ik_server)
         all_met &= _run(suite, setup, args)
@@ -77,6 +79,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         suite
     ):
         return own(setup, args.rounds)
+    if suite == "shapes":
+        return full_size.run(setup, args.rounds, args.only)
     if suite == "scaling":
         return scaling.run(setup.model, args.threads)
     if suite == "dropping":

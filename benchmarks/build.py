@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.sdist import CACHE, llama_cpp_source
+from benchmarks.sdist import CACHE, ROOT, llama_cpp_source
 
 _COMMON = [
     "-DCMAKE_BUILD_TYPE=Release",
@@ -18,6 +18,7 @@ _COMMON = [
     "-DLLAMA_BUILD_APP=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
+    f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT}/cmake/recipe/llamakv_recipe/RepairAmx.cmake",
 ]
 _AVX2 = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 _FLAGS = {

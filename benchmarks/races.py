@@ -6,7 +6,7 @@ from benchmarks import workloads
 from benchmarks.workloads import Workload
 
 OURS, SERVER, LLAMA, FORK = "llamakv", "llama-server", "Llama", "ik_llama.cpp"
-SERVED = "llamakv serve"
+SERVED, OPENVINO = "llamakv serve", "openvino-genai"
 
 
 @dataclass(frozen=True)

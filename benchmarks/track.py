@@ -1,5 +1,6 @@
 """Run races: every entry in a process of its own, one at a time, in interleaved rounds."""
 
+import importlib.util
 import json
 import multiprocessing
 import shlex
@@ -10,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import runners, servers
-from benchmarks.races import FORK, LLAMA, OURS, SERVED, SERVER, Entry, Race
+from benchmarks import openvino, runners, servers
+from benchmarks.races import FORK, LLAMA, OPENVINO, OURS, SERVED, SERVER, Entry, Race
 from benchmarks.texts import Texts
 from benchmarks.workloads import Sample, Workload, warm_up
 
@@ -27,6 +28,12 @@ class Setup:
     server: Path
     fork: Path | None
 
+    def has(self, side: str) -> bool:
+        """Two peers race only where the user has installed them."""
+        if side == OPENVINO:
+            return importlib.util.find_spec("openvino_genai") is not None
+        return side != FORK or self.fork is not None
+
 
 Results = dict[Entry, list[Sample]]
 
@@ -39,6 +46,8 @@ def _start(entry: Entry, setup: Setup) -> None:
     if entry.side in (OURS, LLAMA):
         kind = runners.Llamakv if entry.side == OURS else runners.Llama
         _runner = kind(setup.model, setup.threads, json.loads(entry.flags))
+    elif entry.side == OPENVINO:
+        _runner = openvino.OpenVino(setup.model, setup.threads, json.loads(entry.flags))
     elif entry.side == SERVED:
         _runner = servers.Served(setup.model, setup.threads, json.loads(entry.flags))
     else:
@@ -80,7 +89,7 @@ def run(races: list[Race], setup: Setup, rounds: int) -> Iterator[tuple[Race, Re
 
     try:
         for n, race in enumerate(races):
-            entries = [e for e in (race.ours, *race.others) if e.side != FORK or setup.fork]
+            entries = [e for e in (race.ours, *race.others) if setup.has(e.side)]
             results: Results = {entry: [] for entry in entries}
             for turn in range(rounds * race.rounds_factor):
                 for entry in entries[:: -1 if turn % 2 else 1]:

@@ -25,7 +25,7 @@ class Sample:
 Workload = Callable[[Runner, Texts, int], Sample]
 
 
-def _timed(runner: Runner, prompts: list[list[int]], count: int, stream: bool = False) -> Sample:
+def timed(runner: Runner, prompts: list[list[int]], count: int, stream: bool = False) -> Sample:
     def ask(caller: int) -> None:
         runner.generate(prompts[caller], count, caller=caller, stream=stream)
 
@@ -41,68 +41,68 @@ def _tails(texts: Texts, prefix: list[int], length: int, turn: int) -> list[list
 
 
 def warm_up(runner: Runner, texts: Texts, turn: int) -> Sample:
-    return _timed(runner, [texts.take(48)], 8)
+    return timed(runner, [texts.take(48)], 8)
 
 
 def cold_request(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
-    return _timed(runner, [texts.take(512, turn)], 64)
+    return timed(runner, [texts.take(512, turn)], 64)
 
 
 def long_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
-    return _timed(runner, [texts.take(24, turn)], 512, stream=True)
+    return timed(runner, [texts.take(24, turn)], 512, stream=True)
 
 
 def shallow_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
-    return _timed(runner, [texts.take(2, turn)], 32)
+    return timed(runner, [texts.take(2, turn)], 32)
 
 
 def shared_system(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
-    return _timed(runner, _tails(texts, texts.take(1500, turn), 20, turn), 128)
+    return timed(runner, _tails(texts, texts.take(1500, turn), 20, turn), 128)
 
 
 def short_chats(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
-    return _timed(runner, _tails(texts, [], 32, turn), 64)
+    return timed(runner, _tails(texts, [], 32, turn), 64)
 
 
 def cancel(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.forget()
     with runner.abandoned(texts.take(DEEP, turn)):
-        return _timed(runner, [texts.take(20, turn)], 1)
+        return timed(runner, [texts.take(20, turn)], 1)
 
 
 def cold_prefill(runner: Runner, texts: Texts, turn: int) -> Sample:
     """The same text in every round, forgotten each time, so that later workloads find it cached."""
     runner.forget()
-    return _timed(runner, [texts.take(DEEP)], 1)
+    return timed(runner, [texts.take(DEEP)], 1)
 
 
 def deep_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
     runner.generate(texts.take(DEEP), 1)
-    return _timed(runner, _tails(texts, texts.take(DEEP), 1, turn)[:1], 64)
+    return timed(runner, _tails(texts, texts.take(DEEP), 1, turn)[:1], 64)
 
 
 def deep_callers(runner: Runner, texts: Texts, turn: int) -> Sample:
     if not turn:
         runner.share(texts.take(DEEP))
-    return _timed(runner, _tails(texts, texts.take(DEEP), 2, turn), 32)
+    return timed(runner, _tails(texts, texts.take(DEEP), 2, turn), 32)
 
 
 def next_turn(runner: Runner, texts: Texts, turn: int) -> Sample:
     history = texts.take(DEEP)[:2000]
     runner.generate(history, 1)
-    return _timed(runner, _tails(texts, history, 20, turn)[:1], 1)
+    return timed(runner, _tails(texts, history, 20, turn)[:1], 1)
 
 
 def edit_code(runner: Runner, texts: Texts, turn: int) -> Sample:
     prompt = texts.edits[turn % len(texts.edits)]
     runner.forget()
     runner.generate(prompt[:-1], 1)
-    return _timed(runner, [prompt], 192)
+    return timed(runner, [prompt], 192)
 
 
 def free_prose(runner: Runner, texts: Texts, turn: int) -> Sample:
@@ -131,7 +131,7 @@ def many_conversations(runner: Runner, texts: Texts, turn: int) -> Sample:
 
 def replies_in_a_row(runner: Runner, texts: Texts, turn: int) -> Sample:
     """Each reply is written to any disk tier while the next is generated."""
-    samples = [_timed(runner, [texts.take(32, turn, n)], 96) for n in range(3)]
+    samples = [timed(runner, [texts.take(32, turn, n)], 96) for n in range(3)]
     return Sample(sum(s.seconds for s in samples), sum(s.computed for s in samples))
 
 
@@ -140,7 +140,7 @@ def spoken_turn(runner: Runner, texts: Texts, turn: int) -> Sample:
     message, ending = texts.turns[turn]
     if not isinstance(runner, Llamakv):
         runner.generate(texts.chat_ids, 1)
-        return _timed(runner, [texts.chat_ids + ending], 1)
+        return timed(runner, [texts.chat_ids + ending], 1)
     runner.share(texts.chat_ids)
     chat, said = runner.engine.conversation(texts.chat), message.split()
     for count in range(len(said)):

@@ -1,5 +1,5 @@
-// Measures the machine's ceilings for roofline.py: prints read bandwidth in bytes a second, then
-// 8-bit and 16-bit multiply-adds a second. Usage: roofline THREADS
+// Measures the machine's ceilings for ceilings.py: prints read bandwidth in bytes a second, then
+// multiply-adds a second for weights and for attention. Usage: ceilings THREADS
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -10,12 +10,17 @@
 #include "memory.h"
 #include "simd/vector.h"
 
+#if defined(WITH_TILES)
+#include "compute/tiles.h"
+#include "cpu.h"
+#endif
+
 namespace {
 
 using namespace llamakv;
 using namespace llamakv::ISA;
 
-constexpr int kTrials = 9;
+constexpr int kTrials = 5;
 constexpr size_t kBytes = size_t{1} << 30;  // Far more than any cache holds.
 constexpr long kRounds = 20'000'000;
 constexpr int kChains = 12;  // Independent sums, enough to hide an instruction's latency.
@@ -49,12 +54,13 @@ double bandwidth(int threads) {
     const Pages pages(kBytes);
     std::memset(pages.data(), 1, kBytes);
     double best = 0;
-    for (int streams : {1, 2, 4, 8}) {
+    for (int streams : {1, 2, 4}) {
         const size_t length = kBytes / threads / streams / 4096 * 4096;
         const double seconds = best_seconds(threads, [&](int thread) {
             const char* start = pages.data() + length * streams * thread;
             for (size_t at = 0; at < length; at += 64) {
                 for (int stream = 0; stream < streams; stream++) {
+                    prefetch(start + stream * length + at + 2048);
                     for (size_t part = 0; part < 64; part += sizeof(Ints)) {
                         Ints read = load<Ints>(start + stream * length + at + part);
                         opaque(read);
@@ -87,8 +93,20 @@ double lane_steps(int threads, Step step) {
 
 int main(int argc, char** argv) {
     const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
-    if (threads < 1) return std::fputs("Usage: roofline THREADS\n", stderr), 2;
+    if (threads < 1) return std::fputs("Usage: ceilings THREADS\n", stderr), 2;
+#if defined(WITH_TILES)
+    if (!cpu::enable_amx()) return 1;
+    const double seconds = best_seconds(threads, [](int) {
+        const TileScope scope;
+        for (long round = 0; round < kRounds / 20; round++) {
+            tile_dot<0, 4, 6>(), tile_dot<1, 4, 7>(), tile_dot<2, 5, 6>(), tile_dot<3, 5, 7>();
+        }
+    });
+    const double rate = kRounds / 20 * 4.0 * 16 * 16 * 32 * threads / seconds;
+    std::printf("%g %g %g\n", bandwidth(threads), rate, rate);
+#else
     const double bytes = lane_steps(threads, [](Ints sum, Ints x) { return dot_small(sum, x, x); });
     const double words = lane_steps(threads, [](Ints sum, Ints x) { return dot_pairs(sum, x, x); });
     std::printf("%g %g %g\n", bandwidth(threads), 4 * bytes, 2 * words);
+#endif
 }

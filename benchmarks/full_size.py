@@ -1,0 +1,115 @@
+"""Races on the full-size shapes, each with its share of the machine's ceiling."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import headline, report, track
+from benchmarks.bare import BareContext
+from benchmarks.ceilings import Ceilings, Probe, Work
+from benchmarks.races import FORK, OPENVINO, SERVED, SERVER, Entry, Race
+from benchmarks.runners import CALLERS, Runner
+from benchmarks.shapes import SHAPES, shaped_model
+from benchmarks.texts import Texts
+from benchmarks.workloads import Sample, timed
+
+_PROMPT, _TURN, _STREAM, _EACH, _OPENING = 1024, 24, 48, 24, 4
+_LEAST_SHARE_OF_BANDWIDTH = 0.85
+_cached: list[int] = []
+
+
+def _fresh(texts: Texts, length: int, *where: int) -> list[int]:
+    """It starts with a token of its own, so that no side has any of it cached."""
+    return [1000 + length + 100 * where[0] + where[-1], *texts.take(length - 1, *where)]
+
+
+def prefill(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    _cached[:] = _fresh(texts, _PROMPT, turn)
+    return timed(runner, [_cached], 1)
+
+
+def next_turn(runner: Runner, texts: Texts, turn: int) -> Sample:
+    """Each round adds to the last, since a recurrent model cannot go back without a checkpoint."""
+    if not turn:
+        _cached[:] = _cached or _fresh(texts, _PROMPT, 0)
+        runner.generate(_cached, 1)
+    _cached.extend(texts.take(_TURN, turn))
+    return timed(runner, [_cached], 1)
+
+
+def one_stream(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    return timed(runner, [_fresh(texts, 2, turn)], _STREAM)
+
+
+def eight_callers(runner: Runner, texts: Texts, turn: int) -> Sample:
+    runner.forget()
+    return timed(runner, [_fresh(texts, _OPENING, turn, n) for n in range(CALLERS)], _EACH)
+
+
+_FLOORS: dict[object, Callable[[Work, Ceilings], float]] = {
+    prefill: lambda work, ceilings: work.floor(ceilings, _PROMPT),
+    next_turn: lambda work, ceilings: work.floor(ceilings, _TURN, _PROMPT),
+    one_stream: lambda work, ceilings: _STREAM * work.floor(ceilings, 1, _STREAM // 2),
+    eight_callers: lambda work, ceilings: (
+        work.floor(ceilings, _OPENING, 0, CALLERS)
+        + (_EACH - 1) * work.floor(ceilings, 1, _EACH // 2, CALLERS)
+    ),
+}
+
+_OURS = Entry(SERVED, '{"speculation": false}')
+_SLOTS = "-np 8 -c 12288 --cache-ram 0"
+# Repacking is how llama-server uses AMX. Without it, it has other kernels, which can be faster.
+_UNPACKED = Entry(SERVER, f"{_SLOTS} -no-kvu -fa on --no-repack", "without repacking")
+_SERVERS = [*(Entry(SERVER, f"{_SLOTS} -no-kvu -fa {flash}") for flash in ("on", "off")), _UNPACKED]
+_FORKS = [Entry(FORK, f"{_SLOTS} -fa on{repack}") for repack in (" -rtr", "")]
+_OPENVINOS = [
+    Entry(OPENVINO, f'{{"max_num_batched_tokens": {tokens}}}') for tokens in (256, _PROMPT)
+]
+_ANY_SERVER = (SERVER, _UNPACKED.column)
+_ANY_PEER = (*_ANY_SERVER, FORK, OPENVINO)
+
+
+def races_for(shape: str) -> list[Race]:
+    """openvino-genai loads neither IQ4_XS, nor experts, nor delta nets."""
+    loads = shape in ("dense-q4_k_m", "dense-q4_0")
+    peers = [*_SERVERS, *_FORKS, *(_OPENVINOS if loads else [])]
+    first, dense = shape == "dense-q4_k_m", shape.startswith("dense")
+    targets: dict[str, dict[tuple[str, ...], float]] = {
+        "prefill": {_ANY_PEER: 1.7, (SERVER,): 3} if first else {_ANY_PEER: 1.8},
+        "turn": {_ANY_SERVER: 1} if dense else {_ANY_PEER: 1.8},
+        "stream": {_ANY_SERVER: 1.4, _ANY_PEER: 1},
+        "callers": {_ANY_SERVER: 1} if first else {_ANY_PEER: 1.8},
+    }
+    return [
+        Race(f"{shape}: prefill", prefill, _OURS, peers, targets["prefill"]),
+        Race(f"{shape}: a turn", next_turn, _OURS, peers, targets["turn"], 2),
+        Race(f"{shape}: one stream", one_stream, _OURS, peers, targets["stream"]),
+        Race(f"{shape}: eight callers", eight_callers, _OURS, peers, targets["callers"]),
+    ]
+
+
+def run(setup: track.Setup, rounds: int, only: str) -> bool:
+    all_met = True
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Probe(Path(folder), BareContext.best(), setup.threads)
+        for shape in SHAPES:
+            if not (chosen := [race for race in races_for(shape) if only.lower() in race.title]):
+                continue
+            model = shaped_model(shape, setup.model)
+            work = Work.of(model)
+            for race, results in track.run(chosen, dataclasses.replace(setup, model=model), rounds):
+                all_met &= _report(race, results, work, probe.measure())
+    return all_met
+
+
+def _report(race: Race, results: track.Results, work: Work, ceilings: Ceilings) -> bool:
+    table, met = report.describe(race, results)
+    ours = track.median(results[race.ours])
+    share = _FLOORS[race.workload](work, ceilings) / ours
+    print(f"{table}- {share:.0%} of the ceiling: {ceilings}\n", flush=True)
+    peers = [track.median(samples) for entry, samples in results.items() if entry != race.ours]
+    headline.note(race.title, min(peers) / ours)
+    return met or (race.workload is one_stream and share >= _LEAST_SHARE_OF_BANDWIDTH)

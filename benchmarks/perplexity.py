@@ -1,0 +1,82 @@
+"""Perplexity on our kernels against llama.cpp's, for real models in each type of weights.
+
+Usage: python -m benchmarks.perplexity [--isa NAME]... Exits with 1 if any differs by over 0.3%.
+"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from benchmarks.bare import BareContext, find_model
+from benchmarks.shapes import quantize
+from llamakv.host import usable_cores
+from llamakv.native.kernels import binding
+from llamakv.native.kernels.packing import is_packable
+
+_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct:F16" for size in ("135M", "360M")]
+_STEPS = [512, 256, 128, *[1, 2, 5, 24] * 4] * 2
+"""Of the sizes that reach every kernel."""
+_TOLERANCE = 0.003
+
+
+def perplexity(path: Path, isa: str | None) -> float:
+    """Over English prose."""
+    losses: list[float] = []
+    with contextlib.closing(BareContext(path, isa, usable_cores())) as context:
+        tokens = context.tokenize(topics["specialnames"])
+        for size in _STEPS:
+            at = len(losses)
+            logits = context.logits(tokens[at : at + size])
+            logits -= logits.max(axis=1, keepdims=True)
+            chosen = logits[np.arange(size), tokens[at + 1 : at + size + 1]]
+            losses.extend(np.log(np.exp(logits).sum(axis=1)) - chosen)
+    return float(np.exp(np.mean(losses)))
+
+
+def requantize(source: Path, target: Path, kind: Type) -> None:
+    """Every matrix whose rows hold whole blocks of `kind`. The rest get Q8_0."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        if tensor.data.ndim == 1:
+            writer.add_tensor(tensor.name, tensor.data)
+            continue
+        own = Type.Q8_0 if tensor.data.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
+        writer.add_tensor(tensor.name, quantize(tensor.data.astype(np.float32), own), raw_dtype=own)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--isa", action="append", choices=binding.ISAS, help="default: the best")
+    isas = parser.parse_args().isa or [BareContext.best()]
+    print(f"| Model | Type | llama.cpp | {' | '.join(isas)} |\n{'|---' * (3 + len(isas))}|")
+    all_met = True
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        for model in _MODELS:
+            for kind in filter(is_packable, Type):
+                requantize(find_model(model), path, kind)
+                theirs = perplexity(path, None)
+                changes = [perplexity(path, isa) / theirs - 1 for isa in isas]
+                all_met &= max(map(abs, changes)) <= _TOLERANCE
+                cells = " | ".join(f"{change:+.2%}" for change in changes)
+                print(f"| {model} | {kind.name} | {theirs:.3f} | {cells} |", flush=True)
+    return all_met
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

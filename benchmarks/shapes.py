@@ -1,0 +1,207 @@
+"""Random-weight models with the layers of models that people run.
+
+Each takes seconds to write: one pool of noise is quantized, and its blocks are drawn at random. The
+embeddings dominate the residual stream, so a router's choice of experts varies with the token.
+"""
+
+import functools
+from collections.abc import Callable
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from benchmarks.sdist import CACHE
+
+_FILE_TYPES = {
+    Type.Q4_K: gguf.LlamaFileType.MOSTLY_Q4_K_M,
+    Type.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0,
+    Type.IQ4_XS: gguf.LlamaFileType.MOSTLY_IQ4_XS,
+}
+
+
+def quantize(matrix: NDArray[np.float32], kind: Type) -> NDArray[np.uint8]:
+    """With ggml, since the gguf package writes no K-quants."""
+    from llamakv.native.library import ggml_function
+
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(matrix.shape, kind), np.uint8)
+    arguments = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
+    fill = ggml_function("ggml_quantize_chunk", c_size_t, *arguments)
+    fill(kind, matrix.ctypes.data, blocks.ctypes.data, 0, *matrix.shape, None)
+    return blocks
+
+
+@functools.cache
+def _noise_blocks(kind: Type, scale: float) -> NDArray[np.uint8]:
+    """Quantized blocks of noise, one a row."""
+    noise = np.random.default_rng(0).standard_normal((1021, 1024), np.float32) * np.float32(scale)
+    return quantize(noise, kind).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+
+
+class _Writer:
+    """A model file in the making, with a real model's vocabulary."""
+
+    def __init__(self, path: Path, real: Path, kind: Type) -> None:
+        self._path, self._kind = path, kind
+        self._real = gguf.GGUFReader(real)
+        self.random = np.random.default_rng(0)
+
+    def begin(self, architecture: str, width: int, layers: int, keys: dict[str, Any]) -> None:
+        self._file = gguf.GGUFWriter(self._path, architecture)
+        self._width = width
+        for name, field in self._real.fields.items():
+            if name.startswith("tokenizer."):
+                self._file.add_key_value(name, field.contents(), *field.types)
+        self._file.add_file_type(_FILE_TYPES[self._kind])
+        self._file.add_context_length(32768)
+        self._file.add_embedding_length(width)
+        self._file.add_block_count(layers)
+        self._file.add_layer_norm_rms_eps(1e-5)
+        for key, value in keys.items():
+            whole = isinstance(value, int)
+            kind = gguf.GGUFValueType.UINT32 if whole else gguf.GGUFValueType.get_type(value)
+            self._file.add_key_value(f"{architecture}.{key}", value, kind)
+        tokens = len(self._real.fields["tokenizer.ggml.tokens"].data)
+        self.matrix("token_embd", tokens, width, scale=1)
+        self.matrix("output", tokens, width, kind=Type.Q6_K)
+        self.norm("output_norm")
+
+    def matrix(
+        self, name: str, *shape: int, kind: Type | None = None, scale: float = 0.008
+    ) -> None:
+        kind = kind or self._kind
+        blocks = _noise_blocks(kind, scale)
+        count = int(np.prod(shape)) // gguf.GGML_QUANT_SIZES[kind][0]
+        drawn = blocks[self.random.integers(len(blocks), size=count)]
+        self._file.add_tensor(f"{name}.weight", drawn.reshape(*shape[:-1], -1), raw_dtype=kind)
+
+    def floats(self, name: str, values: NDArray[Any]) -> None:
+        self._file.add_tensor(name, values.astype(np.float32))
+
+    def norm(self, name: str, size: int | None = None) -> None:
+        self.floats(f"{name}.weight", np.ones(size or self._width))
+
+    def attention(self, layer: int, queries: int, keys: int, *, gated: bool = False) -> None:
+        self.matrix(f"blk.{layer}.attn_q", queries * (2 if gated else 1), self._width)
+        self.matrix(f"blk.{layer}.attn_k", keys, self._width)
+        self.matrix(f"blk.{layer}.attn_v", keys, self._width, kind=self._finer(layer))
+        self.matrix(f"blk.{layer}.attn_output", self._width, queries)
+
+    def head_norms(self, layer: int, head_size: int) -> None:
+        self.norm(f"blk.{layer}.attn_q_norm", head_size)
+        self.norm(f"blk.{layer}.attn_k_norm", head_size)
+
+    def feed_forward(self, layer: int, hidden: int, *experts: int) -> None:
+        tail, down = "_exps" if experts else "", self._finer(layer)
+        self.matrix(f"blk.{layer}.ffn_gate{tail}", *experts, hidden, self._width)
+        self.matrix(f"blk.{layer}.ffn_up{tail}", *experts, hidden, self._width)
+        self.matrix(f"blk.{layer}.ffn_down{tail}", *experts, self._width, hidden, kind=down)
+
+    def close(self) -> None:
+        self._file.write_header_to_file()
+        self._file.write_kv_data_to_file()
+        self._file.write_tensors_to_file()
+        self._file.close()
+
+    def _finer(self, layer: int) -> Type:
+        """Q4_K_M keeps half of its value and down projections at six bits."""
+        return Type.Q6_K if self._kind == Type.Q4_K and layer % 2 else self._kind
+
+
+def _heads(count: int, kv_count: int, size: int) -> dict[str, Any]:
+    return {
+        "attention.head_count": count,
+        "attention.head_count_kv": kv_count,
+        "attention.key_length": size,
+        "attention.value_length": size,
+    }
+
+
+def _dense(model: _Writer) -> None:
+    """Llama 3.2 1B."""
+    keys = {"feed_forward_length": 8192, "rope.dimension_count": 64, "rope.freq_base": 5e5}
+    model.begin("llama", 2048, 16, _heads(32, 8, 64) | keys)
+    for layer in range(16):
+        model.norm(f"blk.{layer}.attn_norm")
+        model.attention(layer, 32 * 64, 8 * 64)
+        model.norm(f"blk.{layer}.ffn_norm")
+        model.feed_forward(layer, 8192)
+
+
+def _experts(model: _Writer) -> None:
+    """Eight of Qwen3-30B-A3B's 48 layers."""
+    keys = {
+        "feed_forward_length": 6144,
+        "expert_feed_forward_length": 768,
+        "expert_count": 128,
+        "expert_used_count": 8,
+    }
+    model.begin("qwen3moe", 2048, 8, _heads(32, 4, 128) | keys)
+    for layer in range(8):
+        model.norm(f"blk.{layer}.attn_norm")
+        model.attention(layer, 32 * 128, 4 * 128)
+        model.head_norms(layer, 128)
+        model.norm(f"blk.{layer}.ffn_norm")
+        model.floats(f"blk.{layer}.ffn_gate_inp.weight", model.random.normal(0, 0.02, (128, 2048)))
+        model.feed_forward(layer, 768, 128)
+
+
+def _hybrid(model: _Writer) -> None:
+    """Qwen3.5-0.8B: three gated delta nets, then one gated attention layer."""
+    keys = {
+        "feed_forward_length": 3584,
+        "full_attention_interval": 4,
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "rope.freq_base": 1e7,
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": 2048,
+        "ssm.state_size": 128,
+        "ssm.time_step_rank": 16,
+        "ssm.group_count": 16,
+    }
+    model.begin("qwen35", 1024, 24, _heads(8, 2, 256) | keys)
+    for layer in range(24):
+        model.norm(f"blk.{layer}.attn_norm")
+        model.norm(f"blk.{layer}.post_attention_norm")
+        model.feed_forward(layer, 3584)
+        if layer % 4 == 3:
+            model.attention(layer, 8 * 256, 2 * 256, gated=True)
+            model.head_norms(layer, 256)
+            continue
+        model.matrix(f"blk.{layer}.attn_qkv", 6144, 1024)
+        model.matrix(f"blk.{layer}.attn_gate", 2048, 1024)
+        model.matrix(f"blk.{layer}.ssm_beta", 16, 1024)
+        model.matrix(f"blk.{layer}.ssm_alpha", 16, 1024)
+        model.matrix(f"blk.{layer}.ssm_out", 1024, 2048)
+        model.norm(f"blk.{layer}.ssm_norm", 128)
+        model.floats(f"blk.{layer}.ssm_conv1d.weight", model.random.normal(0, 0.5, (6144, 4)))
+        model.floats(f"blk.{layer}.ssm_dt.bias", np.full(16, -2))
+        model.floats(f"blk.{layer}.ssm_a", np.full(16, -0.05))
+
+
+SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
+    "dense-q4_k_m": (_dense, Type.Q4_K),
+    "dense-q4_0": (_dense, Type.Q4_0),
+    "dense-iq4_xs": (_dense, Type.IQ4_XS),
+    "experts-q4_k_m": (_experts, Type.Q4_K),
+    "hybrid-q4_k_m": (_hybrid, Type.Q4_K),
+}
+
+
+def shaped_model(name: str, real: Path) -> Path:
+    """Written on first use. It has the real model's vocabulary, so both take the same prompts."""
+    path = CACHE / "shapes" / f"{name}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        add_layers, kind = SHAPES[name]
+        partial = path.with_suffix(".partial")
+        model = _Writer(partial, real, kind)
+        add_layers(model)
+        model.close()
+        partial.rename(path)
+    return path
