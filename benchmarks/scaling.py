@@ -32,7 +32,7 @@ class _Jobs:
 
     def __init__(self, engine: BlockingEngine) -> None:
         inner: Any = engine
-        self._engine, self._session = engine, inner._inner._handle.session
+        self._engine, self._session = engine, inner._inner._port._session
         self._runs = itertools.count()
 
     def messages(self, count: int) -> None:

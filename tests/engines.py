@@ -14,7 +14,7 @@ ENDLESS = {"ignore_eos": True, "temperature": 0}
 
 
 def worker_of(engine):
-    return getattr(engine, "_inner", engine)._worker
+    return getattr(engine, "_inner", engine)._port._worker
 
 
 def check_cache(engine):

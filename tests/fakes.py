@@ -9,11 +9,14 @@ import numpy as np
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.ram import RamStore
 from llamakv.cache.tiers.tier import Tier
+from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
 from llamakv.output.processor import OutputProcessor
-from llamakv.prompt.builder import Prompt
-from llamakv.worker.request import Request
-from llamakv.worker.scheduling.jobs import Jobs
+from llamakv.prompt.inputs import BuiltInput
+from llamakv.prompt.prompt import Prompt
+from llamakv.worker.jobs import Jobs
+from llamakv.worker.request.spec import RequestSpec
+from llamakv.worker.request.state import Request
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.stepper import Stepper
 from llamakv.worker.tiering.tiers import Tiers
@@ -118,6 +121,12 @@ class FakeVocabulary:
         return b"abcd"[token : token + 1]
 
 
+def new_request(kind, settings):
+    """A request that is still to be prepared, and whose outcome is delivered on the spot."""
+    spec = RequestSpec(kind=kind, prompt=BuiltInput(Prompt([])), settings=settings)
+    return Request(spec, Feed(), lambda deliver: deliver())
+
+
 class Rig:
     """The real pool, scheduler and stepper on a fake context, stepped by hand."""
 
@@ -132,7 +141,8 @@ class Rig:
         self.stepper = Stepper(self.context, self.scheduler, None)
 
     def add(self, prompt, max_tokens=1, **options):
-        request = Request(Settings(max_tokens=max_tokens, temperature=0, **options), chat=False)
+        kind = "prefill" if max_tokens == 0 else "generate"
+        request = new_request(kind, Settings(max_tokens=max_tokens, temperature=0, **options))
         room = self.pool.capacity - len(prompt)
         output = OutputProcessor(
             request.settings, FakeVocabulary(), request.feed, room=room, strip=False

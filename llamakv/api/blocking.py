@@ -19,15 +19,14 @@ from llamakv.api.documents import Documents
 from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
 from llamakv.api.rows import Row
-from llamakv.api.waiting import block, blocking
 from llamakv.core.config import EngineConfig, EngineOptions
 from llamakv.core.events import Event, Sentence
 from llamakv.core.progress import Progress
-from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.results import Result
 from llamakv.core.stats import Health, Stats
+from llamakv.core.waiting import block, blocking
 from llamakv.prompt.messages import Message
-from llamakv.prompt.template.capabilities import ToolSupport
 
 if TYPE_CHECKING:
     import httpx2

@@ -1,6 +1,7 @@
 """A pinned, saved set of named texts, to ask questions about."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -12,8 +13,8 @@ from typing import Any, Self, Unpack
 
 from llamakv.api.chat.conversation import Conversation
 from llamakv.api.chat.history import check_not_continued, check_one_system
-from llamakv.api.handle import Handle
 from llamakv.api.reply import Reply
+from llamakv.api.requests import settings_for, start_reply
 from llamakv.api.saved import kv as saved
 from llamakv.api.saved.manifest import (
     common_fields,
@@ -21,18 +22,24 @@ from llamakv.api.saved.manifest import (
     read_common_fields,
     well_formed,
 )
-from llamakv.api.tool_loop.loop import Entry
-from llamakv.api.waiting import in_thread, result_of
+from llamakv.cache.drops import Drops, TokenMap
 from llamakv.cache.pool import Pin
 from llamakv.cache.tiers.container import Container
-from llamakv.cache.token_map import TokenMap
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import RequestOptions, Settings, check_options, merge
-from llamakv.prompt.builder import Prompt, ending_of
-from llamakv.prompt.chat import Memo
-from llamakv.prompt.documents import INSTRUCTION, DocumentLayout, lay_out, room_for_documents
-from llamakv.prompt.drops import Drops
-from llamakv.prompt.messages import Message, normalize, snapshot
+from llamakv.core.waiting import in_thread, result_of
+from llamakv.prompt.documents import (
+    INSTRUCTION,
+    DocumentLayout,
+    Frame,
+    QuestionInput,
+    lay_out,
+    room_for_documents,
+    with_drops,
+)
+from llamakv.prompt.messages import Message, snapshot
+from llamakv.prompt.prompt import Memo, Prompt
+from llamakv.worker.port import Port
 
 _KIND = "documents"
 _LONGEST_NAME = 1024
@@ -54,16 +61,16 @@ class _Contents:
 class Documents:
     """Made by `Engine.documents`. The texts stay in the KV pool for as long as this object lives.
 
-    Changes take turns. One that fails or is cancelled leaves the set as it was.
+    Changes run one at a time. One that fails or is cancelled leaves the set as it was.
     """
 
     def __init__(
-        self, handle: Handle, path: Path | None, options: Mapping[str, Any], now: datetime
+        self, port: Port, path: Path | None, options: Mapping[str, Any], now: datetime
     ) -> None:
         self.path = path
         self.rebuilt: str | None = None
         """Why the saved KV could not be used, if it was computed again from the texts."""
-        self._handle, self._now = handle, now
+        self._port, self._now = port, now
         self._options = {"system": INSTRUCTION, "temperature": 0, **options}
         self._contents = _Contents()
         self._pin = Pin(self._settings({}).cache_salt)
@@ -72,22 +79,22 @@ class Documents:
 
     @classmethod
     async def _open(
-        cls, handle: Handle, name: saved.PathName | None, create: bool, options: Mapping[str, Any]
+        cls, port: Port, name: saved.PathName | None, create: bool, options: Mapping[str, Any]
     ) -> Self:
         path = None if name is None else saved.checked_path(name)
-        pool, tokenizer = handle.session.scheduler.pool, handle.session.prompts.tokenizer
+        port.check()
         if (file := await _open_file(path, create)) is None:
-            documents = cls(handle, path, options, datetime.now())
+            documents = cls(port, path, options, datetime.now())
             await documents._become({}, None)
         else:
             with contextlib.closing(file):
-                same = await saved.has_same_model(handle, file)
+                same = await saved.has_same_model(port, file)
                 with well_formed(file.path):
                     texts = _checked(dict(file.manifest["documents"]))
-                    kept, now, token_map = read_common_fields(file.manifest, tokenizer, same)
-                documents = cls(handle, path, merged_options(handle, file, kept, options), now)
+                    kept, now, token_map = read_common_fields(file.manifest, port, same)
+                documents = cls(port, path, merged_options(port, file, kept, options), now)
                 await documents._become(texts, token_map, file)
-        await handle.on_worker(lambda: pool.pins.add(documents._pin))
+        await port.pin(documents._pin)
         return documents
 
     @property
@@ -125,19 +132,14 @@ class Documents:
     def ask(self, question: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
         """Answer on a fork of the set that no other question sees. `system` is the instruction."""
         settings, contents = self._settings(options), self._filled()
-        messages, prompts = snapshot(question), self._handle.session.prompts
+        messages = snapshot(question)
         if not messages:
             raise InvalidRequestError("The question is empty. Pass some text.")
         check_one_system(messages, options)
-
-        def build(added: list[Entry], own: Settings) -> Prompt:
-            framed = contents.layout.frame(messages, own.system or "")
-            known = {n: entry.ids for n, entry in enumerate(added, len(framed)) if entry.ids}
-            whole = normalize([*framed, *(entry.message for entry in added)], None)
-            prompt = prompts.unchecked(whole, own, ending_of(whole, own), known, contents.memo)
-            return prompts.checked(_through(contents.token_map, prompt), own)
-
-        return self._handle.reply(settings, build, chat=True)
+        prompt = functools.partial(
+            QuestionInput, contents.layout, contents.token_map, contents.memo, messages
+        )
+        return start_reply(self._port, settings, prompt, chat=True)
 
     def conversation(self, **options: Unpack[RequestOptions]) -> Conversation:
         """A chat on top of the set, as it is at each turn. `system` is the instruction."""
@@ -145,27 +147,27 @@ class Documents:
         token_map = self._filled().token_map
         instruction = self._settings(options).system or ""
 
-        def frame(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-            return self._contents.layout.frame(messages, instruction)
+        def frame() -> Frame:
+            return Frame(self._contents.layout, instruction)
 
         merged = merge(self._options, check_options(options))
         drops = None if token_map is None else Drops([], [], token_map)
         return Conversation(
-            self._handle, merged, drops=drops, now=self._now, frame=frame, origin=drops
+            self._port, merged, drops=drops, now=self._now, frame=frame, origin=drops
         )
 
     async def save(self, path: saved.PathName | None = None) -> Path:
         """Write the texts and their KV to `path`, or to where the set was opened from."""
         if (target := self.path if path is None else saved.checked_path(path)) is None:
             raise InvalidRequestError("This set was made without a path. Pass one to save().")
-        async with self._turn():
+        async with self._exclusively():
             contents = self._contents
             manifest = {
                 "kind": _KIND,
                 "documents": list(contents.texts.items()),
                 **common_fields(self._options, self._now, contents.prompt),
             }
-            await saved.save(self._handle, target, manifest, self._settings({}), contents.prompt)
+            await saved.save(self._port, target, manifest, self._settings({}), contents.prompt)
         return target
 
     def __contains__(self, name: object) -> bool:
@@ -175,7 +177,7 @@ class Documents:
         return f"<Documents: {len(self.names)} texts, {self.token_count} tokens>"
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
-        return replace(self._handle.settings(options, self._options), now=self._now)
+        return replace(settings_for(self._port, options, self._options), now=self._now)
 
     def _filled(self) -> _Contents:
         if not (contents := self._contents).texts:
@@ -183,31 +185,34 @@ class Documents:
         return contents
 
     async def _change(self, edit: Callable[[Texts], Texts]) -> None:
-        async with self._turn():
+        async with self._exclusively():
             if (texts := edit(self._contents.texts)) != self._contents.texts:
                 await self._become(texts, self._contents.token_map)
 
     async def _become(
         self, texts: Texts, token_map: TokenMap | None, file: Container | None = None
     ) -> None:
-        handle, settings, prompts = self._handle, self._settings({}), self._handle.session.prompts
-        layout, prompt = await handle.aside(lambda: lay_out(prompts, texts, settings))
+        """Bring these texts into the pool, from `file` if there is one, and pin them."""
+        port = self._port
+        settings = self._settings({})
+        layout, prompt = await port.tokenize(lambda builder: lay_out(builder, texts, settings))
         if prompt is not None and settings.cache:
-            prompt = _through(token_map, prompt)
-            settings = replace(settings, max_context=room_for_documents(prompts, settings))
+            prompt = with_drops(prompt, token_map)
+            room = room_for_documents(port.context_for(settings))
+            settings = replace(settings, max_context=room)
             if file is None:
-                request = await saved.prefill(handle, settings, prompt)
+                outcome = await saved.prefill(port, settings, prompt)
             else:
-                request, self.rebuilt = await saved.restore(handle, settings, prompt, file)
-            if (left := request.drops.token_map) is not None:
+                outcome, self.rebuilt = await saved.restore(port, settings, prompt, file)
+            if outcome.drops is not None:
+                outcome.drops.token_map.share()
                 prompt = replace(prompt, checkpoints=prompt.checkpoints and ())
-                left.holders.shared = True
-                prompt = prompt.through(left)
+                prompt = prompt.through(outcome.drops.token_map)
         self._contents = _Contents(texts, layout, prompt)
         self._pin.place = (b"", []) if prompt is None else (prompt.private, prompt.tokens)
 
     @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _exclusively(self) -> AsyncIterator[None]:
         """A lock that works across threads and event loops."""
         own: Future[None] = Future()
         with self._lock:
@@ -229,10 +234,6 @@ async def _open_file(path: Path | None, create: bool) -> Container | None:
     if path is None or (create and not await in_thread(lambda: os.path.lexists(path))):
         return None
     return await in_thread(lambda: Container.open(path, _KIND), Container.close)
-
-
-def _through(token_map: TokenMap | None, prompt: Prompt) -> Prompt:
-    return prompt if token_map is None else prompt.through(token_map.follow(prompt.tokens))
 
 
 def _ordered(present: Texts, wanted: Texts) -> Texts:

@@ -7,28 +7,24 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
-from llamakv.api.bounds import MOST_TO_TOKENIZE, at_most, is_collection
 from llamakv.api.chat.conversation import Conversation
 from llamakv.api.chat.history import check_one_system, check_turn_options, opening
 from llamakv.api.documents import Documents
 from llamakv.api.embedding import Embeddings, Texts, embed
-from llamakv.api.handle import Handle
 from llamakv.api.reply import Reply
+from llamakv.api.requests import settings_for, start_reply
 from llamakv.api.rows import Rows
-from llamakv.api.tool_loop.loop import Entry
-from llamakv.api.waiting import result_of
+from llamakv.core.bounds import MOST_TO_TOKENIZE, at_most, is_collection
 from llamakv.core.config import EngineConfig, EngineOptions, make_config
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import CHAT_ONLY, RequestOptions, Scope, Settings, check_options
 from llamakv.core.progress import LoadMonitor, Progress
-from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.results import Parsed
 from llamakv.core.stats import Health, Stats
-from llamakv.prompt.builder import Prompt
-from llamakv.prompt.messages import Message, normalize, snapshot
-from llamakv.prompt.template.capabilities import ToolSupport
-from llamakv.worker.commands import Reset
-from llamakv.worker.worker import Worker
+from llamakv.prompt.inputs import ChatInput, TextInput
+from llamakv.prompt.messages import Message, snapshot
+from llamakv.worker.port import Port
 
 if TYPE_CHECKING:
     import httpx2
@@ -58,8 +54,7 @@ class Engine:
         if on_progress is not None:
             _check_plain_function("on_progress", on_progress)
         self.config = make_config(config, options)
-        self._worker = Worker(model, self.config, LoadMonitor(os.fspath(model), on_progress))
-        self._handle = Handle(self._worker)
+        self._port = Port(model, self.config, LoadMonitor(os.fspath(model), on_progress))
 
     @classmethod
     async def open(
@@ -75,19 +70,10 @@ class Engine:
 
     async def aclose(self) -> None:
         """Fail unfinished replies with `EngineClosedError`, and free the model."""
-        self._worker.stop()
-        await result_of(self._worker.ended, shield=True)
+        await self._port.close()
 
     async def __aenter__(self) -> Self:
-        if self._worker.health.state == "new":
-            self._worker.start()
-        elif self._worker.health.state not in ("loading", "ready"):
-            raise self._worker.refusal()
-        try:
-            await result_of(self._worker.ready)
-        except BaseException:
-            self._worker.stop()
-            raise
+        await self._port.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -97,7 +83,7 @@ class Engine:
         self, messages: str | Sequence[Message], **options: Unpack[RequestOptions[Parsed]]
     ) -> Reply[Parsed]:
         """Answer a user's text, or OpenAI-shaped messages, through the model's chat template."""
-        return self._chat(messages, options, self._handle.settings(options))
+        return self._chat(messages, options, settings_for(self._port, options))
 
     def complete(
         self,
@@ -109,7 +95,7 @@ class Engine:
     ) -> Reply[Parsed]:
         """Continue text or token ids, with no template. Ids are used exactly as given."""
         return self._complete(
-            prompt, options, self._handle.settings(options), add_bos, parse_special
+            prompt, options, settings_for(self._port, options), add_bos, parse_special
         )
 
     def prefill(
@@ -121,7 +107,7 @@ class Engine:
         **options: Unpack[RequestOptions],
     ) -> Reply:
         """Compute a prompt into the cache: messages as `chat` would, text or ids as `complete`."""
-        settings = replace(self._handle.settings(options), max_tokens=0)
+        settings = replace(settings_for(self._port, options), max_tokens=0)
         if not settings.cache:
             raise InvalidRequestError("A prefill with cache=False keeps nothing. Pass cache=True.")
         given: Any = prompt
@@ -138,9 +124,9 @@ class Engine:
         **options: Unpack[RequestOptions[Parsed]],
     ) -> Rows[Parsed]:
         """`chat` for each input, at priority -1. Unless `ordered`, rows come as they finish."""
-        settings = self._handle.settings({"priority": -1, **check_options(options)})
+        settings = settings_for(self._port, {"priority": -1, **check_options(options)})
         # A second batch waits in the queue, and leaves room there for others.
-        parallel = self._handle.session.loaded.parallel
+        parallel = self._port.facts.parallel
         width = parallel + min(parallel, self.config.max_queue // 2)
         return Rows(
             inputs, lambda given: self._chat(given, options, settings), width, ordered=ordered
@@ -150,15 +136,15 @@ class Engine:
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
     ) -> Conversation:
         """A chat that keeps its own history. The options apply to each of its turns."""
-        entries, own = opening(messages, options, self._handle.settings(options).system)
-        return Conversation(self._handle, own, entries=entries)
+        entries, own = opening(messages, options, settings_for(self._port, options).system)
+        return Conversation(self._port, own, entries=entries)
 
     async def load_conversation(
         self, path: str | os.PathLike[str], **options: Unpack[RequestOptions]
     ) -> Conversation:
         """A saved conversation, with any model. The options override those that were saved."""
         check_turn_options(options)
-        return await Conversation._load(self._handle, path, check_options(options))
+        return await Conversation._load(self._port, path, check_options(options))
 
     async def documents(
         self,
@@ -168,11 +154,11 @@ class Engine:
         **options: Unpack[RequestOptions],
     ) -> Documents:
         """The set of texts saved at `path`, or a new one. The options apply to each question."""
-        return await Documents._open(self._handle, path, create, check_options(options))
+        return await Documents._open(self._port, path, create, check_options(options))
 
     async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:
         """A vector for each text or list of token ids, of length 1 unless told otherwise."""
-        return await embed(self._handle, texts, normalize)
+        return await embed(self._port, texts, normalize)
 
     async def tokenize(
         self,
@@ -187,23 +173,29 @@ class Engine:
             _check_for_messages(add_bos, parse_special)
             check_one_system(text, options)
             # With a policy, a prompt that is too long is still tokenized.
-            settings = replace(self._handle.settings(options), overflow=lambda view: ())
-            build = functools.partial(self._handle.session.prompts.chat, snapshot(text), settings)
-            return (await self._handle.aside(build)).tokens
+            settings = replace(settings_for(self._port, options), overflow=lambda view: ())
+            messages = snapshot(text)
+            return await self._port.tokenize(
+                lambda builder: builder.chat(messages, settings).tokens
+            )
         if not isinstance(text, str) or options:
             raise InvalidRequestError("tokenize takes a string alone, or messages and options.")
         if len(text) > MOST_TO_TOKENIZE:
             raise InvalidRequestError(
                 f"The text has {len(text):,} characters. Pass {MOST_TO_TOKENIZE:,} at a time."
             )
-        encode = self._handle.session.prompts.tokenizer.encode
-        job = functools.partial(encode, text, add_bos=add_bos, parse_special=parse_special)
-        return await self._handle.aside(job)
+        return await self._port.tokenize(
+            lambda builder: builder.tokenizer.encode(
+                text, add_bos=add_bos, parse_special=parse_special
+            )
+        )
 
     async def detokenize(self, tokens: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        decode = self._handle.session.prompts.tokenizer.decode
-        job = functools.partial(decode, _ids(tokens), skip_special_tokens=skip_special_tokens)
-        return await self._handle.aside(job)
+        self._port.check()
+        ids = _ids(tokens)
+        return await self._port.tokenize(
+            lambda builder: builder.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        )
 
     async def reset(self, *, cache_salt: Scope = ...) -> None:
         """Clear the pool and RAM, or one salt from every tier. None names requests with no salt.
@@ -212,24 +204,22 @@ class Engine:
         """
         if cache_salt is not ...:
             check_options({"cache_salt": cache_salt})
-        command = Reset(cache_salt)
-        self._handle.intake.control(command)
-        await result_of(command.done)
+        await self._port.reset(cache_salt)
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Call a function on the worker thread. No token is generated while it runs."""
         _check_plain_function("The function given to run()", function)
-        return await self._handle.on_worker(lambda: function(*arguments))
+        return await self._port.call(functools.partial(function, *arguments))
 
     @property
     def reply_format(self) -> ReplyFormat:
         """How the model lays out reasoning and calls, as derived from its template or as given."""
-        return self._handle.session.prompts.reply_format
+        return self._port.facts.reply_format
 
     @property
     def tool_support(self) -> ToolSupport:
         """`generic` if the template knows no tools, and llamakv describes them to the model."""
-        return self._handle.session.prompts.tool_support
+        return self._port.facts.tool_support
 
     def http_client(self) -> "httpx2.AsyncClient":
         """For `openai.AsyncOpenAI(http_client=...)`: the server's protocols, with no socket."""
@@ -239,31 +229,22 @@ class Engine:
 
     def stats(self) -> Stats:
         """Totals, and the requests that are queued or running. Also works after closing."""
-        if not self._worker.ready.done() or self._worker.ready.exception() is not None:
-            raise self._worker.refusal()
-        return self._worker.session.stats(self._worker.intake.requests())
+        return self._port.stats()
 
     @property
     def media(self) -> tuple[str, ...]:
         """Which of "image", "audio" and "video" the model takes."""
-        return self._handle.session.media.kinds
+        return self._port.facts.media
 
     def health(self) -> Health:
-        return self._worker.health
+        return self._port.health
 
     def _chat(
         self, prompt: str | Sequence[Message], options: RequestOptions, settings: Settings
     ) -> Reply:
         messages = snapshot(prompt)
         check_one_system(messages, options)
-        prompts = self._worker.session.prompts
-
-        def build(added: list[Entry], own: Settings) -> Prompt:
-            if not added:
-                return prompts.chat(messages, own)
-            return prompts.chat([*normalize(messages, None), *(e.message for e in added)], own)
-
-        return self._handle.reply(settings, build, chat=True)
+        return start_reply(self._port, settings, functools.partial(ChatInput, messages), chat=True)
 
     def _complete(
         self,
@@ -273,12 +254,14 @@ class Engine:
         add_bos: bool,
         parse_special: bool,
     ) -> Reply:
-        given, text = check_completion(prompt, options), self._worker.session.prompts.text
-        return self._handle.reply(
-            replace(settings, tools=(), tool_choice="auto"),
-            lambda _, own: text(given, own, add_bos=add_bos, parse_special=parse_special),
-            chat=False,
-        )
+        text = TextInput(check_completion(prompt, options), add_bos, parse_special)
+        settings = replace(settings, tools=(), tool_choice="auto")
+        return start_reply(self._port, settings, lambda _: text, chat=False)
+
+
+def port_of(engine: Engine) -> Port:
+    """For the server and the command line, which know more of an engine than its users do."""
+    return engine._port
 
 
 def check_completion(prompt: str | Iterable[int], options: Mapping[str, Any]) -> str | list[int]:

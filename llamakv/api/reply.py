@@ -7,10 +7,10 @@ from numbers import Integral
 from typing import Any, Generic, Self, TypeVar
 
 from llamakv.api.tool_loop.loop import ToolLoop
-from llamakv.api.waiting import raise_if_cancelled, result_of, wait
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.events import Done, Event, Partial, Sentence, Text, ToolCall, ToolResult
 from llamakv.core.results import Parsed, Result
+from llamakv.core.waiting import raise_if_cancelled, result_of, wait
 from llamakv.output.partial import Partials
 from llamakv.output.sentences import Sentences
 
@@ -24,8 +24,12 @@ class Reply(Generic[Parsed]):
     leaving `async with reply`, by cancelling a task that waits on it, and by dropping it.
     """
 
-    def __init__(self, run: ToolLoop, on_truncate: Callable[[int], None] | None = None) -> None:
-        self._run, self._feed, self._on_truncate = run, run.feed, on_truncate
+    def __init__(
+        self, tool_loop: ToolLoop, on_truncate: Callable[[int], None] | None = None
+    ) -> None:
+        self._tool_loop = tool_loop
+        self._feed = tool_loop.feed
+        self._on_truncate = on_truncate
 
     @property
     def id(self) -> str:
@@ -34,7 +38,9 @@ class Reply(Generic[Parsed]):
     @property
     def token_ids(self) -> list[int]:
         """The tokens sampled so far."""
-        return [token for step in self._run.steps[:] for token in step.sampled]
+        return [
+            token for generation in self._tool_loop.generations[:] for token in generation.sampled
+        ]
 
     @property
     def token_count(self) -> int:
@@ -42,7 +48,7 @@ class Reply(Generic[Parsed]):
 
     def cancel(self) -> None:
         """Stop, with any tools that run, from any thread. The result holds what was generated."""
-        self._run.cancel()
+        self._tool_loop.cancel()
 
     def truncate(self, characters: int) -> None:
         """Cancel, and leave only the first characters of the text in the conversation's history.
@@ -64,7 +70,7 @@ class Reply(Generic[Parsed]):
         except BaseException:
             self.cancel()
             raise
-        if not self._run.cancel_requested:
+        if not self._tool_loop.cancel_requested:
             self._feed.deliver(len(result.text))
         return result
 
@@ -79,13 +85,13 @@ class Reply(Generic[Parsed]):
 
     def events(self, *, partials: bool = True) -> AsyncIterator[Event]:
         """Every event from the beginning, and `Done` last."""
-        if self._run.settings.schema is None or not partials:
+        if self._tool_loop.settings.schema is None or not partials:
             return _Reader(self, lambda event: (event,))
         return _Reader(self, _WithPartials())
 
     def partials(self) -> AsyncIterator[Any]:
         """For `schema`, the plain JSON value each time that it has grown."""
-        if self._run.settings.schema is None:
+        if self._tool_loop.settings.schema is None:
             raise InvalidRequestError("partials() needs typed output. Pass schema=.")
         select = _WithPartials()
         return _Reader(
@@ -114,7 +120,9 @@ class Reply(Generic[Parsed]):
         self.cancel()
 
     def __del__(self) -> None:
-        if self._run.settings.max_tokens != 0:  # A prefill is of use even if nobody waits for it.
+        if (
+            self._tool_loop.settings.max_tokens != 0
+        ):  # A prefill is of use even if nobody waits for it.
             self.cancel()
 
     def __repr__(self) -> str:
@@ -126,8 +134,8 @@ class Reply(Generic[Parsed]):
             self._feed.cursors.pop(reader, None)
         else:
             self._feed.cursors[reader] = position
-        if (step := self._run.steps[-1]).feed.may_resume():
-            step.resume()
+        if (generation := self._tool_loop.generations[-1]).feed.may_resume():
+            generation.resume()
 
 
 class _Reader(Generic[T]):
@@ -195,7 +203,7 @@ class _Sentences(_Reader[Sentence]):
         super().__init__(reply, split)
 
     def _is_over(self) -> bool:
-        if cancelled := self._reply._run.cancelled:
+        if cancelled := self._reply._tool_loop.cancelled:
             self._reply.cancel()  # So that it stays so, when a cancel_event is cleared.
         return cancelled
 

@@ -10,9 +10,9 @@ from typing import Any, Generic, Self
 
 from llamakv.api.reply import Reply
 from llamakv.api.tool_loop.caller import Caller
-from llamakv.api.waiting import raise_if_cancelled, wait
 from llamakv.core.errors import BusyError, EngineClosedError, InvalidRequestError
 from llamakv.core.results import Parsed, Result
+from llamakv.core.waiting import raise_if_cancelled, wait
 
 # Behind one slow row, this many may finish before the batch runs empty.
 _MOST_AHEAD = 1024
@@ -144,7 +144,7 @@ class Rows(Generic[Parsed]):
             reply: Reply | Exception
             try:
                 reply = self._ask(given)
-                reply._run.feed.outcome.add_done_callback(self._bell.ring)
+                reply._tool_loop.feed.outcome.add_done_callback(self._bell.ring)
             except BusyError:
                 self._taken.appendleft(given)
                 if not running:
@@ -177,7 +177,7 @@ class Rows(Generic[Parsed]):
 
 
 def _is_over(reply: Reply | Exception) -> bool:
-    return isinstance(reply, Exception) or reply._run.feed.outcome.done()
+    return isinstance(reply, Exception) or reply._tool_loop.feed.outcome.done()
 
 
 async def _read(inputs: AsyncIterable[Any], taken: deque[Any], bell: _Bell) -> None:

@@ -110,9 +110,9 @@ def _choice(found: "Survey", config: EngineConfig, scope: str = "") -> Rows:
 
 
 def _model(engine: "llamakv.Engine") -> Rows:
-    from llamakv.api.inspection import loaded_by
+    from llamakv.api.engine import port_of
 
-    loaded, stats = loaded_by(engine), engine.stats()
+    loaded, stats = port_of(engine).loaded, engine.stats()
     model, sizes = loaded.model, loaded.context.sizes
     yield "Model", f"{model.files[0]} ({model.metadata('general.architecture')})"
     yield "Context", f"n_ctx {sizes.n_ctx:,}, of {model.n_ctx_train:,} that it was trained for"

@@ -12,19 +12,19 @@ from llamakv.core.results import Result
 
 MAX_LAG = 256
 """How many events every reader may fall behind before generation pauses."""
-_BETWEEN_STEPS = "\n\n"
+_BETWEEN_ROUNDS = "\n\n"
 
 
 class Feed:
     """An append-only list of events. It takes no lock, so a finalizer may use it.
 
-    Each step of a reply has a feed of its own, which adds to the list of the `whole` reply's.
+    Each round of a reply has a feed of its own, which adds to the list of the `whole` reply's.
     """
 
     def __init__(self, whole: "Feed | None" = None) -> None:
         self.id: str = whole.id if whole else f"req-{os.urandom(12).hex()}"
         self.events: list[Event] = whole.events if whole else []
-        self.start, self._is_step = len(self.events), whole is not None
+        self.start, self._is_round = len(self.events), whole is not None
         self._end: int | None = None
         self._earlier = {type(e) for e in self.events if isinstance(e, Text | Reasoning) and e.text}
         self.accepted: Future[None] = Future()
@@ -40,18 +40,18 @@ class Feed:
     def add(self, event: Text | Reasoning | ToolCall) -> None:
         if type(event) in self._earlier and not isinstance(event, ToolCall) and event.text:
             self._earlier.remove(type(event))
-            self.events.append(type(event)(_BETWEEN_STEPS))
+            self.events.append(type(event)(_BETWEEN_ROUNDS))
         self.events.append(event)
 
     def text(self, kind: type[Text | Reasoning] = Text) -> str:
-        """For a step, with what sets it apart from the one before."""
+        """For a round, with what sets it apart from the one before."""
         return "".join(e.text for e in self.events[self.start : self._end] if isinstance(e, kind))
 
     def calls(self) -> list[ToolCall]:
         return [e for e in self.events[self.start : self._end] if isinstance(e, ToolCall)]
 
     def message(self, characters: int | None = None) -> dict[str, Any]:
-        """A step as an assistant's message, with only the first `characters` of its text."""
+        """A round as an assistant's message, with only the first `characters` of its text."""
         texts = self.text()[:characters], self.text(Reasoning)
         content, reasoning = (text.lstrip() if self.start else text for text in texts)
         message: dict[str, Any] = {"role": "assistant", "content": content}
@@ -94,7 +94,7 @@ class Feed:
             self.accepted.set_result(None)
 
     def finish(self, result: Result) -> None:
-        if self._is_step:
+        if self._is_round:
             self._end = len(self.events)
         else:
             self.events.append(Done(result))

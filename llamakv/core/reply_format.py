@@ -2,8 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import ConfigDict, with_config
+
+ToolSupport = Literal["native", "generic", "unsupported"]
+"""Whether the chat template knows tools, llamakv describes them itself, or neither works."""
 
 SLOT = re.compile(r"\{(name|id|index|key|value|type)\}")
 TAG = re.compile(r"<[^<>\s{}]+>|\[/?[A-Z_]+\]")

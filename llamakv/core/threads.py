@@ -12,6 +12,8 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+WORKER_THREAD_NAME = "llamakv-worker"
+
 _resizing = threading.Lock()
 
 
@@ -53,12 +55,20 @@ def spawn(name: str, function: Callable[[], T], *, stack_mebibytes: int = 0) -> 
 
 
 class Executor:
-    """With one thread, jobs run in order. They must not raise. Callers hold one lock."""
+    """A queue of functions, and threads that run them: in order, if there is one thread.
+
+    The functions must not raise. Until every thread has started, callers of `put` hold one lock.
+    """
 
     def __init__(self, name: str, threads: int = 1) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._name, self._most = name, threads
         self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        """Start every thread now, so that `put` needs no lock."""
+        while len(self._threads) < self._most:
+            self.put(lambda: None)
 
     def put(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)

@@ -3,83 +3,28 @@
 import hashlib
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 from llamakv.cache.spans import whole
-from llamakv.cache.token_map import TokenMap
 from llamakv.core.errors import ContextOverflowError, InvalidRequestError
 from llamakv.core.options import Settings
-from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.vocabulary import Vocabulary
-from llamakv.output.parser import Section
-from llamakv.prompt.chat import ChatEncoder, Ending, Mark, Memo
+from llamakv.prompt.chat import ChatEncoder
 from llamakv.prompt.markers import ESCAPE
-from llamakv.prompt.media.items import Item, MediaSpan, Reader, place
+from llamakv.prompt.media.items import Item, Reader, place
 from llamakv.prompt.media.parts import PARTS
 from llamakv.prompt.messages import Message, normalize
-from llamakv.prompt.replies import RecentReplies, Remember
-from llamakv.prompt.template.capabilities import ToolSupport
+from llamakv.prompt.prompt import NO_DROPS, Ending, Memo, Prompt, ending_of
+from llamakv.prompt.replies import RecentReplies
 from llamakv.prompt.template.render import ChatTemplate
 from llamakv.prompt.tokenizer import Tokenizer
 
 _logger = logging.getLogger("llamakv")
 
-NO_DROPS = "Tokens cannot be dropped from a prompt that has images, audio or video"
 
 _MOST_BEFORE_DROPPING = 1 << 20
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    tokens: list[int]
-    remember: Remember | None = None
-    checkpoints: tuple[int, ...] | None = None
-    """Where later prompts are likely to part from it. None if the model needs no checkpoints."""
-    marks: list[Mark] = field(default_factory=list)
-    """Each message's role and logical position, where those are needed."""
-    token_map: TokenMap | None = None
-    """Set if `tokens` are what is left after drops."""
-    continued: list[int] = field(default_factory=list)
-    """Its last tokens, if they are the start of the reply."""
-    head: str = ""
-    """A digest of what comes before the first user's text, which options can change."""
-    section: Section = "start"
-    """Where the reply begins: a template may have opened its reasoning."""
-    spans: list[MediaSpan] = field(default_factory=list)
-
-    @property
-    def private(self) -> bytes:
-        return b"" if self.token_map is None else self.token_map.private
-
-    def cut(self, count: int) -> Self:
-        """Without its last tokens."""
-        if (token_map := self.token_map) is None:
-            return replace(self, tokens=self.tokens[: len(self.tokens) - count])
-        token_map = token_map.follow(token_map.logical[: len(token_map.logical) - count])
-        return replace(self, tokens=list(token_map.tokens), token_map=token_map)
-
-    def through(self, token_map: TokenMap) -> Self:
-        if self.spans:
-            raise InvalidRequestError(
-                f"{NO_DROPS}, and this conversation has lost some. Send media in a new one."
-            )
-        checkpoints = self.checkpoints and tuple(map(token_map.resident, self.checkpoints))
-        return replace(
-            self, tokens=list(token_map.tokens), checkpoints=checkpoints, token_map=token_map
-        )
-
-
-def ending_of(messages: Sequence[Message], settings: Settings) -> Ending:
-    if settings.continue_final_message:
-        if messages[-1]["role"] != "assistant" or len(messages) < 2:
-            raise InvalidRequestError(
-                "continue_final_message needs an assistant's message last, after another one."
-            )
-        return "unfinished"
-    # A prefill of a system text, or of finished turns, goes on with a user's message.
-    replies = settings.max_tokens != 0 or messages[-1]["role"] in ("user", "tool")
-    return "reply" if replies else "closed"
 
 
 class PromptBuilder:

@@ -4,8 +4,9 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+from llamakv.cache.drops import Mark
 from llamakv.cache.tree import common_length
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import Settings
@@ -13,18 +14,12 @@ from llamakv.core.reply_format import ReplyFormat
 from llamakv.output.parser import Section
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.media.parts import PLACEHOLDER
+from llamakv.prompt.prompt import Ending, Memo
 from llamakv.prompt.replies import RecentReplies, Remember, chain
 from llamakv.prompt.sampled import Sampled, align, respell
 from llamakv.prompt.template.capabilities import Capabilities
 from llamakv.prompt.template.render import ChatTemplate
 from llamakv.prompt.tokenizer import Tokenizer
-
-Ending = Literal["reply", "closed", "unfinished"]
-"""Whether a prompt opens a reply, ends after its last message, or ends inside it."""
-Mark = tuple[str, int]
-"""A message's role, and the position of the token at which its text starts, or -1."""
-Memo = dict[tuple[str, bool], list[int]]
-"""The tokens of the pieces of a conversation's or a document set's last prompt."""
 
 _STARTS = re.compile(f"{ESCAPE}#([0-9]+);")
 _END = f"{ESCAPE}#;"

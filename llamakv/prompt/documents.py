@@ -4,14 +4,18 @@ import html
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from llamakv.cache.drops import TokenMap
 from llamakv.cache.tree import common_length
 from llamakv.core.errors import ContextOverflowError, InvalidRequestError
 from llamakv.core.options import Settings
-from llamakv.prompt.builder import Prompt, PromptBuilder
 from llamakv.prompt.media.parts import PARTS
-from llamakv.prompt.messages import Message, normalize
+from llamakv.prompt.messages import Entry, Message, normalize
+from llamakv.prompt.prompt import Memo, Prompt, ending_of
+
+if TYPE_CHECKING:
+    from llamakv.prompt.builder import PromptBuilder
 
 INSTRUCTION = (
     "Answer from the documents above, concisely and factually. "
@@ -24,7 +28,10 @@ _ROOM_TO_ANSWER = 256
 
 @dataclass(frozen=True, slots=True)
 class DocumentLayout:
-    """The documents come first and the instruction after them, so either can change alone."""
+    """A set's texts as the start of a prompt.
+
+    The documents come first and the instruction after them, so either can change alone.
+    """
 
     body: str = ""
     has_system: bool = True
@@ -45,12 +52,50 @@ class DocumentLayout:
         return [{"role": "user", "content": lead}, *rest]
 
 
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """Documents and an instruction, to put in front of messages."""
+
+    layout: DocumentLayout
+    instruction: str
+
+    def around(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        return self.layout.frame(messages, self.instruction)
+
+
+@dataclass(frozen=True, slots=True)
+class QuestionInput:
+    """A question about a set, and the messages that earlier rounds of the tool loop have added."""
+
+    layout: DocumentLayout
+    token_map: TokenMap | None
+    """What is left of the documents, if a policy has dropped some of their tokens."""
+    memo: Memo
+    question: str | Sequence[Message]
+    added: Sequence[Entry]
+
+    def build(self, builder: "PromptBuilder", settings: Settings) -> Prompt:
+        framed = self.layout.frame(self.question, settings.system or "")
+        known = {n: entry.ids for n, entry in enumerate(self.added, len(framed)) if entry.ids}
+        messages = normalize([*framed, *(entry.message for entry in self.added)], None)
+        ending = ending_of(messages, settings)
+        prompt = builder.unchecked(messages, settings, ending, known, self.memo)
+        return builder.checked(with_drops(prompt, self.token_map), settings)
+
+
+def with_drops(prompt: Prompt, token_map: TokenMap | None) -> Prompt:
+    """The prompt without the tokens that were dropped from the same start before."""
+    return prompt if token_map is None else prompt.through(token_map.follow(prompt.tokens))
+
+
 def lay_out(
-    builder: PromptBuilder, texts: Mapping[str, str], settings: Settings
+    builder: "PromptBuilder", texts: Mapping[str, str], settings: Settings
 ) -> tuple[DocumentLayout, Prompt | None]:
     """The layout, and the tokens that every question will start with."""
     instruction = settings.system or ""
-    most = room_for_documents(builder, settings) if settings.overflow is None else sys.maxsize
+    most = (
+        room_for_documents(builder.context(settings)) if settings.overflow is None else sys.maxsize
+    )
     option = "n_ctx" if settings.max_context is None else "max_context"
     settings = replace(settings, system=None, cache=False, max_tokens=0, max_context=None)
     blocks = [_block(name, text) for name, text in texts.items()]
@@ -77,8 +122,8 @@ def lay_out(
     )
 
 
-def room_for_documents(builder: PromptBuilder, settings: Settings) -> int:
-    context = builder.context(settings)
+def room_for_documents(context: int) -> int:
+    """How many of a request's tokens the documents may take, leaving room to answer."""
     return context - min(_ROOM_TO_ANSWER, context // 8)
 
 
@@ -87,7 +132,7 @@ def _block(name: str, text: str) -> str:
     return f'<document name="{html.escape(name)}">\n{inside}\n</document>\n\n'
 
 
-def _takes_system(builder: PromptBuilder, settings: Settings) -> bool:
+def _takes_system(builder: "PromptBuilder", settings: Settings) -> bool:
     try:
         one, other = (builder.chat("?", replace(settings, system=text)).tokens for text in "ab")
     except InvalidRequestError:
@@ -97,7 +142,7 @@ def _takes_system(builder: PromptBuilder, settings: Settings) -> bool:
 
 
 def _too_much(
-    builder: PromptBuilder, texts: Mapping[str, str], total: int, most: int, option: str
+    builder: "PromptBuilder", texts: Mapping[str, str], total: int, most: int, option: str
 ) -> ContextOverflowError:
     sample = 8 * builder.limit  # A longer text is estimated from its start.
     sizes = {}

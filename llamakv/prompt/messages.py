@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,17 @@ Message = Mapping[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A message of a history. It is never changed in place, so forks and threads can share it."""
+
+    message: dict[str, Any]
+    ids: list[int] | None = None
+    """The tokens that a reply was sampled in."""
+    replies: Mapping[str, int] = field(default_factory=dict)
+    """Its place in each reply that wrote it, by id, in order: more than one after a `resume`."""
 
 
 def snapshot(value: Any, depth: int = 0, *, is_content: bool = False) -> Any:

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llamakv.api.engine import Engine
-from llamakv.api.inspection import loaded_by
+from llamakv.api.engine import Engine, port_of
 from llamakv.protocol.chat import read_chat
 from llamakv.protocol.completions import read_completion, read_tokenizing
 from llamakv.protocol.embeddings import EmbeddingRequest
@@ -101,7 +100,7 @@ class Inference:
 
 def _check_ends(engine: Engine, job: Job) -> None:
     """A model's own generation_config.json names the tokens that it ends on anyway."""
-    own = loaded_by(engine).model.vocabulary.end_of_generation
+    own = port_of(engine).facts.end_of_generation
     if not all(
         type(token) is int and token in own for token in job.options.pop("eos_token_id", ())
     ):

@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from llamakv.api.engine import Engine
-from llamakv.api.inspection import loaded_by, source_of
-from llamakv.api.waiting import in_thread
+from llamakv.api.engine import Engine, port_of
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import BusyError, EngineClosedError, InvalidRequestError, ModelError
 from llamakv.core.progress import LoadMonitor, Progress
 from llamakv.core.shards import model_stem, shard_paths
+from llamakv.core.waiting import in_thread
 from llamakv.host import free_memory
 from llamakv.models import resolve
 from llamakv.models.names import FolderName, HubName, parse_name
@@ -81,7 +80,7 @@ class ModelPool:
     @classmethod
     def of(cls, engine: Engine, name: str | None = None, *, any_name: bool = False) -> Self:
         """Pins an engine that its owner opens and closes. It may answer to every name."""
-        source = source_of(engine)
+        source = port_of(engine).source
         try:
             name = name or name_of(source)
         except ModelError:  # The file may have gone since it was loaded.
@@ -244,5 +243,5 @@ def name_of(source: Source) -> str:
 def _file_names(engine: Engine | None) -> set[str]:
     if engine is None or not engine.health():
         return set()
-    name = loaded_by(engine).model.files[0].name
+    name = port_of(engine).facts.file_name
     return {name, model_stem(name)}

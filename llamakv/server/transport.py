@@ -12,7 +12,7 @@ import httpx2
 from starlette.types import ASGIApp, Message
 
 from llamakv.api.engine import Engine
-from llamakv.api.waiting import block, result_of
+from llamakv.core.waiting import block, result_of
 from llamakv.server.app import create_app
 from llamakv.server.pool import ModelPool
 

@@ -2,27 +2,27 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llamakv.core.options import Scope
 from llamakv.core.threads import Task
-from llamakv.worker.request import Request
 
-THREAD_NAME = "llamakv-worker"
+if TYPE_CHECKING:
+    from llamakv.worker.request.state import Request
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
     """Run a request to its end. Every request starts so, as nobody has begun to read it yet."""
 
-    request: Request
+    request: "Request"
 
 
 @dataclass(frozen=True, slots=True)
 class ChatStream:
     """Go on with a request that was paused for its readers, who now want more."""
 
-    request: Request
+    request: "Request"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Reset:
     scope: Scope
     done: Future[None] = field(default_factory=Future)
 
-    def covers(self, request: Request) -> bool:
+    def covers(self, request: "Request") -> bool:
         return self.scope in (..., request.settings.cache_salt)
 
 

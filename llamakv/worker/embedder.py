@@ -1,24 +1,35 @@
 """Compute embeddings on the worker, one bounded slice between two steps."""
 
+import functools
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from time import perf_counter as _clock
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamakv.core.bounds import is_collection
 from llamakv.core.config import EngineConfig
-from llamakv.core.errors import BusyError, LlamaKVError, ModelError, WorkerError
+from llamakv.core.errors import (
+    BusyError,
+    ContextOverflowError,
+    InvalidRequestError,
+    LlamaKVError,
+    ModelError,
+    WorkerError,
+)
 from llamakv.core.threads import fail
 from llamakv.host import free_memory
 from llamakv.models.fit import size_text
 from llamakv.native import devices
 from llamakv.native.context import Sizes, TokenSlice
-from llamakv.native.embedding import EmbeddingContext
+from llamakv.native.embedding import EmbeddingContext, framed
+from llamakv.prompt.builder import PromptBuilder
 from llamakv.worker.loading.load import Loaded
-from llamakv.worker.scheduling.step import PromptBudget
+from llamakv.worker.step import PromptBudget
 
 Vectors = NDArray[np.float32]
 
@@ -31,14 +42,14 @@ _FEWEST_CELLS = 512
 
 @dataclass(frozen=True, slots=True, eq=False)
 class EmbeddingRequest:
-    """Cancelling `done` stops it after the slice that is running."""
+    """Texts to embed. Cancelling `done` stops it after the slice that is running."""
 
     texts: list[list[int]]
     done: Future[Vectors] = field(default_factory=Future)
 
 
 class Embedder:
-    """For the worker thread only. Jobs take turns, whenever no text is half read."""
+    """The queue of `embed` calls, which alternate whenever no text is half read."""
 
     def __init__(self, loaded: Loaded, config: EngineConfig) -> None:
         self.budget = PromptBudget()
@@ -51,6 +62,34 @@ class Embedder:
     @property
     def has_jobs(self) -> bool:
         return bool(self._jobs)
+
+    def new_request(self) -> EmbeddingRequest:
+        return EmbeddingRequest([])
+
+    def tokenize(self, inputs: list[Any], first: int, builder: PromptBuilder) -> list[list[int]]:
+        """Check and tokenize the inputs numbered from `first`. For the tokenizer's thread."""
+        loaded, tokenizer = self._loaded, builder.tokenizer
+        encode = functools.partial(tokenizer.encode_plain, leading_space=True)
+        # Whitespace and unknown words can make a text far longer than its tokens, hence the slack.
+        longest = loaded.limit * max(loaded.model.vocabulary.longest_piece, 128)
+        texts = []
+        for number, given in enumerate(inputs, first):
+            if isinstance(given, str):
+                if len(given) > longest:
+                    raise _overflow(loaded, number, f"{len(given):,} characters")
+                tokens = framed(loaded.model, encode, given)
+            elif is_collection(given):
+                tokens = tokenizer.check(given)
+            else:
+                raise InvalidRequestError(
+                    f"Input {number} is {type(given).__name__}. Pass text or a list of token ids."
+                )
+            if not tokens:
+                raise InvalidRequestError(f"Input {number} is empty. Leave it out.")
+            if len(tokens) > loaded.limit:
+                raise _overflow(loaded, number, f"{len(tokens):,} tokens")
+            texts.append(tokens)
+        return texts
 
     def add(self, job: EmbeddingRequest) -> None:
         if sum(not other.done.done() for other, _ in self._jobs) > self._config.max_queue:
@@ -167,3 +206,12 @@ class Embedder:
                 f"Embedding up to {sizes.n_ctx:,} tokens needs {size_text(need)} more RAM, and "
                 f"{size_text(free)} is free. Shorten the texts, or lower n_ctx."
             )
+
+
+def _overflow(loaded: Loaded, number: int, size: str) -> ContextOverflowError:
+    limit = loaded.limit
+    fix = ", or raise n_ctx" if limit < loaded.model.n_ctx_train else ""
+    return ContextOverflowError(
+        f"Input {number} has {size}, but at most {limit:,} tokens can be embedded. "
+        f"Split it into shorter texts{fix}."
+    )

@@ -4,19 +4,19 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from llamakv.core.errors import BusyError, InvalidRequestError, LlamaKVError
+from llamakv.core.feed import Feed
 from llamakv.core.stats import RequestStats
 from llamakv.core.threads import Executor, fail
-from llamakv.prompt.builder import Prompt
 from llamakv.prompt.media.items import checking
-from llamakv.worker import report
 from llamakv.worker.commands import Call, Chat, Command, Reset
 from llamakv.worker.preparation import compiles, prepare
-from llamakv.worker.request import Lineage, Request
+from llamakv.worker.request import report
+from llamakv.worker.request.spec import Lineage, RequestSpec
+from llamakv.worker.request.state import Request, Status
 from llamakv.worker.session import Session
 
 # Resets and calls have a bound of their own, so that they get through to a full engine.
@@ -34,7 +34,7 @@ class _Move(Exception):
 
 
 class Intake:
-    """Every method may be called from any thread."""
+    """Prepares requests for the worker, and delivers their outcomes. Any thread may call it."""
 
     def __init__(self, session: Session, max_queue: int, send: Callable[[Command], None]) -> None:
         self._session, self._max_queue, self._send = session, max_queue, send
@@ -46,26 +46,31 @@ class Intake:
         self._aside = Executor("llamakv-tokenizer")
         self._blocking = Executor("llamakv-counter")
         self._media = Executor("llamakv-media", _MEDIA_THREADS)
+        self._outcomes = Executor("llamakv-outcomes")
+        """Ends feeds, so that what waits on them, such as a conversation, runs off the worker."""
+        self._outcomes.start()
         self._salts: WeakKeyDictionary[Lineage, str | None] = WeakKeyDictionary()
         """Of the calls that are ahead of the next reset."""
         self._refusal: Callable[[], LlamaKVError] | None = None
 
-    def submit(self, request: Request, build: Callable[[], Prompt]) -> None:
+    def submit(self, spec: RequestSpec, feed: Feed) -> Request:
+        """Make a request, and queue it to be prepared. One warming too many is never run."""
         if not self._session.loaded.model.generates:
             raise InvalidRequestError(
                 "This is an embedding model, which generates no text. Call embed(), or open a chat "
                 "model."
             )
+        request = Request(spec, feed, self._outcomes.put)
         parallel = self._session.loaded.parallel
         with self._lock:
             self._check_open()
             bound = parallel + self._max_queue
             if request.background:
                 if self._unfinished(background=True) >= _MAX_BACKGROUND:
-                    return
+                    return request
             elif (
                 len(self._requests) >= bound
-                and not request.feed.start  # A tool loop keeps the place that it was given.
+                and not feed.start  # A tool loop keeps the place that it was given.
                 and self._unfinished(background=False) >= bound
             ):
                 raise BusyError(
@@ -73,8 +78,9 @@ class Intake:
                     "Try again later, read or cancel paused replies, or raise max_queue."
                 )
             self._requests[request] = None
-            request.feed.outcome.add_done_callback(lambda _: self._forget(request))
-            self._in_order.put(lambda: self._prepare(request, build, self._in_order))
+            feed.outcome.add_done_callback(lambda _: self._forget(request))
+            self._in_order.put(functools.partial(self._prepare, request, self._in_order))
+        return request
 
     def control(self, command: Reset | Call) -> None:
         """Queue a command behind the requests that were submitted before it."""
@@ -109,7 +115,9 @@ class Intake:
             )
 
     def requests(self) -> tuple[RequestStats, ...]:
-        return tuple(report.progress(r) for r in list(self._requests) if not r.feed.outcome.done())
+        """The progress of every unfinished request."""
+        unfinished = (r for r in list(self._requests) if r.status is not Status.FINISHED)
+        return tuple(map(report.progress, unfinished))
 
     def close(self, refusal: Callable[[], LlamaKVError]) -> None:
         """Fail everything unfinished and refuse the rest. Returns when the model is unused."""
@@ -119,7 +127,9 @@ class Intake:
         self._compiling.close()
         self._media.close()
         for request in list(self._requests):
-            request.feed.fail(refusal())
+            if request.status is not Status.FINISHED:
+                request.finish(refusal())
+        self._outcomes.close()
         for done in list(self._control):
             fail(done, refusal())
         self._aside.close()
@@ -131,9 +141,9 @@ class Intake:
 
     def _unfinished(self, *, background: bool) -> int:
         alike = (request for request in list(self._requests) if request.background == background)
-        return sum(not (r.unwanted or r.feed.outcome.done()) for r in alike)
+        return sum(not (r.unwanted or r.status is Status.FINISHED) for r in alike)
 
-    def _prepare(self, request: Request, build: Callable[[], Prompt], executor: Executor) -> None:
+    def _prepare(self, request: Request, executor: Executor) -> None:
         """Compiling and reading media can take seconds, so such a request starts over elsewhere."""
 
         def before_media() -> None:
@@ -142,7 +152,7 @@ class Intake:
                 raise _Move(self._media)
 
         with self._lock:
-            self._salts[request.lineage] = request.settings.cache_salt
+            self._salts[request.spec.lineage] = request.settings.cache_salt
         try:
             self._check_open()
             if request.unwanted:
@@ -151,22 +161,22 @@ class Intake:
             if executor is self._in_order and compiles(request):
                 raise _Move(self._compiling)
             with checking(before_media):
-                prepare(self._session, request, build)
+                prepare(self._session, request)
         except _Move as move:
             with self._lock:
-                move.executor.put(functools.partial(self._prepare, request, build, move.executor))
+                move.executor.put(functools.partial(self._prepare, request, move.executor))
             return
         except Exception as error:
-            request.feed.fail(error)
+            request.finish(error)
             return
         request.feed.accept()  # First, so that a failure on the worker is never a refusal.
         with self._lock:
-            if request.lineage.is_reset:  # The worker will see it after the reset.
-                request.settings = replace(request.settings, cache=False)
+            if request.spec.lineage.is_reset:  # The worker will see it after the reset.
+                request.stop_caching()
             self._send(Chat(request))
         self._session.stepper.interrupt_for(request)
 
     def _forget(self, request: Request) -> None:
         del self._requests[request]
-        if request.lineage.is_reset:
+        if request.spec.lineage.is_reset:
             self._session.forget_media(request.settings.cache_salt)

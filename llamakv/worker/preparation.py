@@ -1,23 +1,21 @@
 """Give a request all that the worker needs: adapters, prompt, grammars and sampler."""
 
-from collections.abc import Callable
-
 from llamakv.core.errors import InvalidRequestError
 from llamakv.output.compiler import PLAIN
 from llamakv.output.processor import OutputProcessor
-from llamakv.prompt.builder import Prompt
-from llamakv.worker.request import Request
+from llamakv.worker.request.state import Request
 from llamakv.worker.session import Session
 
 
 def compiles(request: Request) -> bool:
+    """Whether it needs a grammar, which can take seconds to compile."""
     return request.samples and bool(request.settings.constrained or request.settings.tools)
 
 
-def prepare(session: Session, request: Request, build: Callable[[], Prompt]) -> None:
+def prepare(session: Session, request: Request) -> None:
     settings, loaded = request.settings, session.loaded
-    request.adapters, request.adapter_digest = session.adapters.choose(settings.adapter)
-    form = session.prompts.reply_format if request.chat else PLAIN
+    adapters, adapter_digest = session.adapters.choose(settings.adapter)
+    form = session.prompts.reply_format if request.spec.chat else PLAIN
     limited = form.reasoning and (
         settings.thinking is False or settings.thinking_budget is not None
     )
@@ -26,7 +24,8 @@ def prepare(session: Session, request: Request, build: Callable[[], Prompt]) -> 
         if compiles(request) or (limited and request.samples)
         else None
     )
-    prompt, context = build(), session.prompts.context(settings)
+    prompt = request.spec.prompt.build(session.prompts, settings)
+    context = session.prompts.context(settings)
     room = context - len(prompt.tokens)
     if settings.overflow is not None and not prompt.spans:
         room = settings.max_tokens or loaded.limit
@@ -37,11 +36,11 @@ def prepare(session: Session, request: Request, build: Callable[[], Prompt]) -> 
         loaded.model.vocabulary,
         request.feed,
         room=room,
-        strip=request.chat,
+        strip=request.spec.chat,
         started=bool(prompt.continued),
         form=form,
         markers=session.compiler.markers,
         section=prompt.section,
         grammars=grammars,
     )
-    request.prepare(prompt, output, context)
+    request.prepare(prompt, output, context, adapters, adapter_digest)

@@ -21,12 +21,13 @@ from llamakv.worker.drafting.draft_model import DraftModel
 from llamakv.worker.drafting.speculation import Speculation
 from llamakv.worker.dropping.dropper import Dropper
 from llamakv.worker.embedder import Embedder
+from llamakv.worker.facts import ModelFacts
+from llamakv.worker.jobs import Jobs
 from llamakv.worker.loading.adapters import Adapters
 from llamakv.worker.loading.load import Loaded, load
 from llamakv.worker.media.encoder import Encoder
 from llamakv.worker.media.projector import LoadedProjector, load_projector
 from llamakv.worker.media.reader import MediaReader
-from llamakv.worker.scheduling.jobs import Jobs
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.stepper import Stepper
 from llamakv.worker.tiering.stores import Stores
@@ -68,7 +69,6 @@ class Session:
         self.encoder = None
         if isinstance(projector, LoadedProjector):
             self.encoder = cleanup.enter_context(contextlib.closing(Encoder(projector, wake)))
-        self.defaults = {**loaded.sampling_defaults(), **config.defaults}
         template = config.chat_template or model.metadata("tokenizer.chat_template")
         self.prompts = PromptBuilder(
             model.vocabulary,
@@ -106,6 +106,18 @@ class Session:
             _logger.warning("draft_model is not used: this model cannot take a wrong draft back.")
         self.stepper = Stepper(context, self.scheduler, self.speculation)
         self.embedder = Embedder(loaded, config)
+        self.facts = ModelFacts(
+            file_name=model.files[0].name,
+            limit=loaded.limit,
+            parallel=loaded.parallel,
+            defaults={**loaded.sampling_defaults(), **config.defaults},
+            end_of_generation=model.vocabulary.end_of_generation,
+            needs_checkpoints=self.prompts.needs_checkpoints,
+            scores_pairs=model.pooling == "rank",
+            reply_format=self.prompts.reply_format,
+            tool_support=self.prompts.tool_support,
+            media=self.media.kinds,
+        )
 
     def forget_media(self, scope: Scope) -> None:
         """May be called from any thread."""

@@ -21,11 +21,12 @@ from llamakv.core.errors import (
 )
 from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.core.stats import Health
-from llamakv.worker.commands import THREAD_NAME, Call, Chat, ChatStream, Command, Reset
-from llamakv.worker.request import Request
+from llamakv.core.threads import WORKER_THREAD_NAME
+from llamakv.worker.commands import Call, Chat, ChatStream, Command, Reset
 
 if TYPE_CHECKING:
     from llamakv.worker.intake import Intake
+    from llamakv.worker.request.state import Request
     from llamakv.worker.session import Session
 
 _logger = logging.getLogger("llamakv")
@@ -53,20 +54,20 @@ class Worker:
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._forked = False
         self._stopping = monitor.cancelled
-        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=WORKER_THREAD_NAME, daemon=True)
 
     def start(self) -> None:
         self.health = Health("loading")
         _alive.add(self)
         self._thread.start()
 
-    def cancel(self, request: Request) -> None:
-        request.cancel_requested = True
+    def cancel(self, request: "Request") -> None:
+        request.cancel()
         if not request.feed.outcome.done():
             self.session.stepper.interrupt_for(request)
             self._commands.put(None)
 
-    def resume(self, request: Request) -> None:
+    def resume(self, request: "Request") -> None:
         self._commands.put(ChatStream(request))
 
     def stop(self) -> None:
@@ -171,7 +172,7 @@ class Worker:
         scheduler = self.session.scheduler
         match command:
             case Chat(request):
-                (scheduler.background if request.background else scheduler.waiting).append(request)
+                scheduler.add(request)
             case ChatStream(request):
                 scheduler.resume(request)
             case Reset():

@@ -85,7 +85,7 @@ def test_a_request_overrides_the_engine_which_overrides_the_model(open_engine, t
     metadata |= {"general.sampling.min_p": 0.5, "general.sampling.top_p": 7.0}
     path = write_tiny("llama", tmp_path / "m.gguf", metadata=metadata)
     engine = open_engine(path, defaults={"top_k": 3, "min_p": 0.25})
-    used = engine.complete("Go", min_p=0.125, top_k=None, max_tokens=1)._reply._run.settings
+    used = engine.complete("Go", min_p=0.125, top_k=None, max_tokens=1)._reply._tool_loop.settings
     assert (used.temperature, used.top_k, used.min_p, used.top_p) == (0.25, 3, 0.125, 0.9)
 
 

@@ -12,7 +12,7 @@ from benchmarks.programs import from_conda_forge
 from benchmarks.sdist import llama_cpp_source
 from benchmarks.servers import Served, Server
 from llamakv import ContextOverflowError, Engine, OutputError, RemoteEngine, Text
-from llamakv.api.waiting import block
+from llamakv.core.waiting import block
 
 pytestmark = pytest.mark.anyio
 

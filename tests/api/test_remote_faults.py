@@ -21,9 +21,9 @@ from llamakv import (
 )
 from llamakv.api.remote.answer import Answer
 from llamakv.api.remote.chunks import EventSplitter
-from llamakv.api.waiting import block
 from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
+from llamakv.core.waiting import block
 from tests.engines import until
 
 HANG = object()

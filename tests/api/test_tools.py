@@ -109,11 +109,11 @@ def test_ten_steps_compute_no_token_twice(open_engine, tiny_model, template, kin
     result = reply.result()
     assert (result.text, result.finish_reason, result.tool_calls) == ("Done.", "stop", [])
     assert told(result) == [str(n + 1) for n in range(9)]
-    last = reply._reply._run.steps[-1].feed.outcome.result().usage
+    last = reply._reply._tool_loop.generations[-1].feed.outcome.result().usage
     computed = (
         result.usage.prompt_tokens - result.usage.cached_tokens + result.usage.completion_tokens
     )
-    steps = [step.feed.outcome.result().usage for step in reply._reply._run.steps]
+    steps = [step.feed.outcome.result().usage for step in reply._reply._tool_loop.generations]
     assert all(b.cached_tokens >= a.total_tokens - 2 for a, b in itertools.pairwise(steps))
     assert computed <= last.total_tokens + 2 * 9
 

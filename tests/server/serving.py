@@ -83,4 +83,4 @@ def events(response):
 
 
 def requests_of(engine):
-    return list(engine._inner._worker.intake._requests)
+    return list(engine._inner._port._worker.intake._requests)

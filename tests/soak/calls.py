@@ -187,7 +187,7 @@ async def _reset(scene, **scope):
 async def check_pool(scene, dice):
     """Between any two steps, and not only at rest."""
     await asyncio.sleep(dice.moment())
-    await scene.engine.run(scene.engine._worker.session.scheduler.pool.check)
+    await scene.engine.run(scene.engine._port._worker.session.scheduler.pool.check)
 
 
 WEIGHTS = {

@@ -54,7 +54,7 @@ async def send(scene, dice):
 
 async def _check_prompt(scene, chat, reply, messages):
     """However a history came about, the model reads what a plain chat would give it."""
-    prompt, engine = reply._run.steps[0].request.prompt, scene.engine
+    prompt, engine = reply._tool_loop.generations[0]._request.prompt, scene.engine
     if prompt is not None and chat._frame is None:
         token_map, plain = prompt.token_map, await engine.tokenize(messages, cache_salt="nobody")
         tokens = prompt.tokens if token_map is None else token_map.logical

@@ -5,7 +5,7 @@ import gc
 import weakref
 from collections import Counter
 
-from llamakv.worker import report
+from llamakv.worker.request import report
 from tests.engines import forcing, worker_of
 from tests.soak.scene import expect
 
@@ -25,11 +25,12 @@ class Ledger:
         self._worker = worker_of(scene.engine)
         submit = self._worker.intake.submit
 
-        def noting(request, build):
-            submit(request, build)
+        def noting(spec, feed):
+            request = submit(spec, feed)
             self._alive.add(request)
             if not request.background:
                 self._requests.append(request)
+            return request
 
         self._worker.intake.submit = noting
 
@@ -40,7 +41,7 @@ class Ledger:
             count = len(self._requests)
             if await engine.run(self._is_at_rest):
                 stats = engine.stats()
-                if count == len(self._requests) and not stats.requests:
+                if count == len(self._requests) and not self._worker.intake._requests:
                     break
             await asyncio.sleep(0.005)
         requests, self._requests[:count] = self._requests[:count], []
@@ -95,7 +96,7 @@ class Ledger:
 
     async def _compare(self, request):
         result = request.feed.outcome.result()
-        messages = self._scene.pictured.get(request.id)
+        messages = self._scene.pictured.get(request.feed.id)
         cold = await (self._cold.chat if messages else self._cold.complete)(
             messages or request.prompt.tokens,
             adapter=request.settings.adapter,
@@ -122,6 +123,6 @@ class Ledger:
         outcome = request.feed.outcome
         if outcome.exception() is not None or not outcome.result().logprobs:
             return False
-        if messages := self._scene.pictured.get(request.id):
+        if messages := self._scene.pictured.get(request.feed.id):
             return await self._cold.tokenize(messages) == list(request.prompt.tokens)
         return not (request.prompt.private or request.account.dropped)

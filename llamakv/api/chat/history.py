@@ -11,17 +11,17 @@ from typing import Any, Self, Unpack
 
 from llamakv.api.chat.turn import Turn
 from llamakv.api.reply import Reply
-from llamakv.api.tool_loop.loop import Entry, Generation, ToolLoop
+from llamakv.api.tool_loop.loop import Generation, ToolLoop
+from llamakv.cache.drops import Drops
 from llamakv.core.errors import BusyError, InvalidRequestError
 from llamakv.core.feed import Feed
 from llamakv.core.options import RequestOptions, Settings, check_options
 from llamakv.core.results import Parsed
-from llamakv.prompt.drops import Drops
-from llamakv.prompt.messages import Message, has_system, normalize, snapshot
+from llamakv.prompt.messages import Entry, Message, has_system, normalize, snapshot
 
 
 class History(abc.ABC):
-    """Any thread may use it, for one reply at a time."""
+    """The messages of a local or remote conversation, which has one reply at a time."""
 
     def __init__(
         self, entries: Sequence[Entry], drops: Drops | None = None, origin: Drops | None = None
@@ -95,7 +95,7 @@ class History(abc.ABC):
         """Cancel any reply, and keep only the system message."""
         with self._lock:
             if self._turn is not None:
-                self._turn.run.cancel()
+                self._turn.tool_loop.cancel()
             entries = self._settle()
             self._edit(entries[: has_system([entry.message for entry in entries[:1]])])
             self._drops = self._origin
@@ -131,8 +131,8 @@ class History(abc.ABC):
         with self._lock:
             if (turn := self._turn) is None or turn.running or turn.failed:
                 return self._entries, self._drops
-            if turn.run.cancelled:  # So that it stays so, when a cancel_event is cleared.
-                turn.run.cancel()
+            if turn.tool_loop.cancelled:  # So that it stays so, when a cancel_event is cleared.
+                turn.tool_loop.cancel()
             return turn.entries(), turn.drops()
 
     def _settle(self) -> list[Entry]:
@@ -151,18 +151,24 @@ class History(abc.ABC):
 
     def _start(self, asked: list[Entry], begun: Entry | None, settings: Settings) -> Reply[Any]:
         turn = Turn(asked, begun, self._drops)
-        turn.run = ToolLoop(settings, functools.partial(self._begin, turn), self._check)
-        self._turn, changed = turn, weakref.WeakMethod(self._changed)
-        turn.run.feed.outcome.add_done_callback(lambda _: (changed() or (lambda: None))())
-        return Reply(turn.run, functools.partial(self._truncate, turn))
+        turn.tool_loop = ToolLoop(settings, functools.partial(self._begin, turn), self._check)
+        self._turn = turn
+        weak = weakref.ref(self)  # A reply that has ended must not keep the engine open.
+
+        def ended(_: object) -> None:
+            if (history := weak()) is not None:
+                history._changed()
+
+        turn.tool_loop.feed.outcome.add_done_callback(ended)
+        return Reply(turn.tool_loop, functools.partial(self._truncate, turn))
 
     def _truncate(self, turn: Turn, characters: int) -> None:
         with self._lock:
-            turn.heard = min(characters, len(turn.run.feed.text()))
+            turn.heard = min(characters, len(turn.tool_loop.feed.text()))
             if (later := self._turn) is not None and later.begun is not None:
-                unheard = {turn.run.feed.id, *turn.truncated(self._entries)[1]}
+                unheard = {turn.tool_loop.feed.id, *turn.truncated(self._entries)[1]}
                 if not unheard.isdisjoint(later.begun.replies):
-                    later.run.cancel()  # What continues it was not heard either.
+                    later.tool_loop.cancel()  # What continues it was not heard either.
                     self._settle()
             self._entries = turn.truncated(self._entries)[0]
             if later is not None:

@@ -1,46 +1,53 @@
 """One reply in a conversation, and what the history keeps of it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from llamakv.api.tool_loop.loop import Entry, ToolLoop
-from llamakv.prompt.drops import Drops
-from llamakv.worker.request import Lineage, Request
+from llamakv.api.tool_loop.loop import ToolLoop
+from llamakv.cache.drops import Drops
+from llamakv.prompt.messages import Entry
+from llamakv.worker.port import Lineage, Ticket
 
 
 @dataclass(eq=False)
 class Turn:
+    """One reply of a conversation, from its start until the history takes it in."""
+
     asked: list[Entry]
     """The history up to the reply."""
     begun: Entry | None
     """The unfinished reply that this one continues."""
     before: Drops | None
-    """The drops before its latest step."""
-    run: ToolLoop = field(init=False)
+    """The drops before its latest round."""
+    tool_loop: ToolLoop = field(init=False)
     lineage: Lineage = field(default_factory=Lineage)
-    request: Request | None = None
-    """Its latest step, on a local engine."""
-    rendered: list[dict[str, Any]] = field(default_factory=list)
-    """The messages as the template got them."""
+    ticket: Ticket | None = None
+    """Its latest round, on a local engine."""
     heard: int | None = None
+    """How many of its characters `truncate` has left."""
 
     @property
     def running(self) -> bool:
-        return not (self.run.feed.outcome.done() or self.run.cancelled)
+        return not (self.tool_loop.feed.outcome.done() or self.tool_loop.cancelled)
 
     @property
     def failed(self) -> bool:
         """Whether it leaves no trace. Once a tool has run, a retry must not run it unawares."""
-        outcome = self.run.feed.outcome
-        return outcome.done() and outcome.exception() is not None and not self.run.has_acted
+        outcome = self.tool_loop.feed.outcome
+        return outcome.done() and outcome.exception() is not None and not self.tool_loop.has_acted
 
     def entries(self) -> list[Entry]:
-        return self.asked if self.run.settings.max_tokens == 0 else [*self.asked, *self.added()]
+        return (
+            self.asked if self.tool_loop.settings.max_tokens == 0 else [*self.asked, *self.added()]
+        )
 
     def added(self) -> list[Entry]:
-        run = self.run
-        cut = run.feed.delivered if self.heard is None and run.cancel_requested else self.heard
-        return self.joined(run.entries(cut))
+        tool_loop = self.tool_loop
+        cut = (
+            tool_loop.feed.delivered
+            if self.heard is None and tool_loop.cancel_requested
+            else self.heard
+        )
+        return self.joined(tool_loop.entries(cut))
 
     def joined(self, new: list[Entry]) -> list[Entry]:
         """The new messages, of which the first goes on from the one that was begun."""
@@ -56,7 +63,7 @@ class Turn:
 
     def truncated(self, entries: list[Entry]) -> tuple[list[Entry], set[str]]:
         """A history with only what was heard of this reply, and the replies that had resumed it."""
-        own, heard = self.run.feed.id, self.added()
+        own, heard = self.tool_loop.feed.id, self.added()
         kept, resumed = list[Entry](), set[str]()
         for entry in entries:
             ids = list(entry.replies)
@@ -70,9 +77,4 @@ class Turn:
         return kept, resumed
 
     def drops(self) -> Drops | None:
-        request = self.request
-        if request is None or request.prompt is None:
-            return self.before
-        if request.drops.token_map is None:
-            return None
-        return Drops(self.rendered, request.marks(), request.drops.token_map, request.prompt.head)
+        return self.before if self.ticket is None else self.ticket.drops(self.before)

@@ -66,7 +66,7 @@ class Client:
     def __init__(self, server: Server) -> None:
         self.ended: Future[None] = Future()
         self._server, self._loop = server, asyncio.new_event_loop()
-        self._steps: set[RemoteGeneration] = set()
+        self._generations: set[RemoteGeneration] = set()
         self._refused: set[str] = set()
         self._closed, self._closing, self._lock = False, asyncio.Event(), threading.RLock()
         threading.Thread(target=self._run, name="llamakv-remote", daemon=True).start()
@@ -82,22 +82,24 @@ class Client:
             json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"The request cannot be sent as JSON: {error}.") from None
-        step = RemoteGeneration(feed, Answer(feed, settings, chat="messages" in body), self._loop)
+        generation = RemoteGeneration(
+            feed, Answer(feed, settings, chat="messages" in body), self._loop
+        )
         with self._lock:
             self.check()
-            self._steps.add(step)
+            self._generations.add(generation)
             # The caller's context may say that this is trio, which the HTTP client would believe.
-            work = self._serve(step, path, body, settings)
+            work = self._serve(generation, path, body, settings)
             contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
-        return step
+        return generation
 
     def close(self) -> None:
         """Begin to close, without waiting."""
         with self._lock:
             if not self._closed:
                 self._closed = True
-                for step in list(self._steps):
-                    step.cancel()
+                for generation in list(self._generations):
+                    generation.cancel()
                 self._loop.call_soon_threadsafe(self._closing.set)
 
     def _run(self) -> None:
@@ -117,21 +119,21 @@ class Client:
 
     async def _until_closed(self) -> None:
         await self._closing.wait()
-        while self._steps:
+        while self._generations:
             await asyncio.sleep(0.001)
         if not isinstance(self._http, Exception):
             await self._http.aclose()
 
     async def _serve(
-        self, step: RemoteGeneration, path: str, body: dict[str, Any], settings: Settings
+        self, generation: RemoteGeneration, path: str, body: dict[str, Any], settings: Settings
     ) -> None:
         event = settings.cancel_event
         work, stop = (
-            asyncio.create_task(self._ask(step, path, body)),
-            asyncio.create_task(step.stop.wait()),
+            asyncio.create_task(self._ask(generation, path, body)),
+            asyncio.create_task(generation.stop.wait()),
         )
         try:
-            while not (work.done() or step.stop.is_set() or settings.cancel_is_set):
+            while not (work.done() or generation.stop.is_set() or settings.cancel_is_set):
                 await asyncio.wait(
                     (work, stop),
                     timeout=_POLL_SECONDS if event else None,
@@ -143,32 +145,35 @@ class Client:
                 self.check()
             if not work.cancelled():
                 work.result()
-            step.feed.finish(step.answer.result(cancelled=cancelled))
+            generation.feed.finish(generation.answer.result(cancelled=cancelled))
         except Exception as error:
-            step.feed.fail(error)
+            generation.feed.fail(error)
         finally:
-            self._steps.discard(step)
+            self._generations.discard(generation)
 
-    async def _ask(self, step: RemoteGeneration, path: str, body: dict[str, Any]) -> None:
+    async def _ask(self, generation: RemoteGeneration, path: str, body: dict[str, Any]) -> None:
         failures = 0
         while True:
             sent = {key: value for key, value in body.items() if key not in self._refused}
             try:
-                return await self._attempt(step, path, sent)
+                return await self._attempt(generation, path, sent)
             except InvalidRequestError as error:
                 named = {key for key in _OPTIONAL if key in sent and key in str(error)}
-                if not named or step.answer.first_output_at is not None:
+                if not named or generation.answer.first_output_at is not None:
                     raise
                 self._refused |= named
             except _Again as again:
-                if failures == self._server.retries or step.answer.first_output_at is not None:
+                if (
+                    failures == self._server.retries
+                    or generation.answer.first_output_at is not None
+                ):
                     raise again.error from again.__cause__
                 pause = _FIRST_PAUSE_SECONDS * 2**failures if again.pause is None else again.pause
                 await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
                 failures += 1
 
-    async def _attempt(self, step: RemoteGeneration, path: str, body: dict[str, Any]) -> None:
-        url, answer, splitter = self._server.url, step.answer, EventSplitter()
+    async def _attempt(self, generation: RemoteGeneration, path: str, body: dict[str, Any]) -> None:
+        url, answer, splitter = self._server.url, generation.answer, EventSplitter()
         if isinstance(self._http, Exception):
             raise RemoteError(
                 f"No HTTP client can be made: {self._http}. Check the proxy settings."
@@ -179,11 +184,11 @@ class Client:
             ) as response:
                 if response.status_code != 200:
                     raise await _refusal(response)
-                step.feed.accept()
+                generation.feed.accept()
                 async for data in response.aiter_bytes():
                     for event in splitter.push(data):
                         answer.read(event)
-                    step.feed.notify()
+                    generation.feed.notify()
             for event in splitter.push(b"", last=True):
                 answer.read(event)
         except (httpx2.ReadTimeout, httpx2.WriteTimeout) as error:

@@ -11,17 +11,17 @@ import httpx2
 from llamakv.api.chat.history import History, check_one_system, opening
 from llamakv.api.chat.turn import Turn
 from llamakv.api.engine import check_completion
-from llamakv.api.handle import layered
 from llamakv.api.remote.bodies import RemoteSettings, chat_body, completion_body
 from llamakv.api.remote.client import Client, Server
 from llamakv.api.reply import Reply
-from llamakv.api.tool_loop.loop import Entry, Generation, ToolLoop
-from llamakv.api.waiting import result_of
+from llamakv.api.requests import layered
+from llamakv.api.tool_loop.loop import Generation, ToolLoop
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.feed import Feed
 from llamakv.core.options import RequestOptions, Settings, check_options
 from llamakv.core.results import Parsed
-from llamakv.prompt.messages import Message, has_system, normalize, snapshot
+from llamakv.core.waiting import result_of
+from llamakv.prompt.messages import Entry, Message, has_system, normalize, snapshot
 
 
 class RemoteEngine:
@@ -118,7 +118,7 @@ class RemoteEngine:
         self, options: Mapping[str, Any], owner: Mapping[str, Any] | None = None
     ) -> Settings:
         layers = self._defaults, owner or {}, check_options(options)
-        return RemoteSettings.of(layered(*layers, owned=owner is not None), *layers)
+        return RemoteSettings.of(layered(self._defaults, owner, layers[2]), *layers)
 
     def _chat(self, messages: list[dict[str, Any]], settings: Settings, feed: Feed) -> Generation:
         body = chat_body(messages, settings) | self._extra

@@ -1,7 +1,6 @@
 """Move a prompt's KV between the pool and a saved file."""
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -9,15 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llamakv.api.handle import Handle
-from llamakv.api.waiting import in_thread, result_of
 from llamakv.cache.tiers.container import Container
-from llamakv.cache.tiers.tier import Tier
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import Settings
-from llamakv.prompt.builder import Prompt
-from llamakv.worker import report
-from llamakv.worker.request import Request
+from llamakv.core.results import Result
+from llamakv.core.waiting import in_thread
+from llamakv.prompt.inputs import BuiltInput
+from llamakv.prompt.prompt import Prompt
+from llamakv.worker.port import Outcome, Port, RequestSpec
 
 _logger = logging.getLogger("llamakv")
 
@@ -30,13 +28,8 @@ def checked_path(path: PathName) -> Path:
     return Path(name).expanduser().absolute()
 
 
-async def model_of(handle: Handle) -> bytes:
-    session = handle.session
-    return await in_thread(lambda: session.stores.model_digest(session.loaded))
-
-
-async def has_same_model(handle: Handle, file: Container) -> bool:
-    return file.manifest.get("model") == (await model_of(handle)).hex()
+async def has_same_model(port: Port, file: Container) -> bool:
+    return file.manifest.get("model") == (await port.model_digest()).hex()
 
 
 @contextlib.asynccontextmanager
@@ -48,55 +41,49 @@ async def opened(path: Path, kind: str) -> AsyncIterator[Container]:
 
 
 async def prefill(
-    handle: Handle, settings: Settings, prompt: Prompt, source: Container | None = None
-) -> Request:
+    port: Port, settings: Settings, prompt: Prompt, file: Container | None = None
+) -> Outcome:
     """Bring a prompt into the pool: from the pool, the file or the tiers, or by computing it."""
-    settings = replace(settings, max_tokens=0, cancel_event=None, logit_bias={})
-    request, tiers = Request(settings, chat=False), handle.session.tiers
-    request.drops.handed_on = True
-    if source is not None and (tier := await _tier(handle, source, settings)) is not None:
-        request.source = link = tiers.link(tier)
-        request.feed.outcome.add_done_callback(lambda _: link.close(0))
-    step = handle.submit(
-        request, functools.partial(handle.session.prompts.checked, prompt, settings)
+    spec = RequestSpec(
+        kind="prefill",
+        prompt=BuiltInput(prompt),
+        settings=replace(settings, max_tokens=0, cancel_event=None, logit_bias={}),
+        hands_on_drops=True,
+        source=await port.file_tier(file) if file is not None and settings.cache else None,
     )
-    try:
-        await result_of(request.feed.outcome)
-    except BaseException:
-        step.cancel()
-        raise
-    return request
+    return await port.submit(spec).outcome()
 
 
 async def restore(
-    handle: Handle, settings: Settings, prompt: Prompt, file: Container
-) -> tuple[Request, str | None]:
+    port: Port, settings: Settings, prompt: Prompt, file: Container
+) -> tuple[Outcome, str | None]:
     """Prefill from a file. Also returns why tokens had to be computed, if any had."""
-    request = await prefill(handle, settings, prompt, file)
-    usage = report.usage(request)
+    outcome = await prefill(port, settings, prompt, file)
+    assert isinstance(outcome.result, Result)
+    usage = outcome.result.usage
     if not (computed := usage.prompt_tokens - usage.cached_tokens):
-        return request, None
+        return outcome, None
     cause = "it was saved with another model, other KV settings or another llama.cpp"
-    if await has_same_model(handle, file):
+    if await has_same_model(port, file):
         cause = "its KV is damaged, or was made with another chat template or other options"
     message = "Rebuilt %d tokens of %s from its text, because %s. Save it again."
     _logger.warning(message, computed, file.path, cause)
-    return request, cause
+    return outcome, cause
 
 
 async def save(
-    handle: Handle,
+    port: Port,
     path: Path,
     manifest: Mapping[str, Any],
     settings: Settings,
     prompt: Prompt | None,
 ) -> None:
     """Replace `path` in one step, with the manifest and the prompt's KV."""
-    whole = {**manifest, "model": (await model_of(handle)).hex()}
+    whole = {**manifest, "model": (await port.model_digest()).hex()}
     for is_last in (False, False, True):  # A busy pool may lose the tokens before they are copied.
         file = await in_thread(lambda: Container.create(path, whole), Container.close)
         with contextlib.closing(file):
-            has_kv = prompt is None or await _export(handle, file, settings, prompt)
+            has_kv = prompt is None or await _export(port, file, settings, prompt)
             if has_kv or is_last:
                 await in_thread(file.commit)
                 if not has_kv:
@@ -104,20 +91,9 @@ async def save(
                 return
 
 
-async def _export(handle: Handle, file: Container, settings: Settings, prompt: Prompt) -> bool:
-    if (tier := await _tier(handle, file, settings)) is None:
+async def _export(port: Port, file: Container, settings: Settings, prompt: Prompt) -> bool:
+    """Copy the prompt's KV into the file. False if the pool lost some of it first."""
+    if not settings.cache or (tier := await port.file_tier(file)) is None:
         return True
-    adapter_digest = (await prefill(handle, settings, prompt)).adapter_digest
-    tiers, salt = handle.session.tiers, settings.cache_salt
-    return await result_of(
-        await handle.on_worker(lambda: tiers.export(tier, salt, adapter_digest, prompt))
-    )
-
-
-async def _tier(handle: Handle, file: Container, settings: Settings) -> Tier | None:
-    loaded = handle.session.loaded
-    if not (loaded.context.can_save and settings.cache):
-        return None
-    tier = Tier(file, await model_of(handle), checkpoints=loaded.model.recurrent, salted=False)
-    tier.quiet = True  # Opening the file reports what came of it.
-    return tier
+    await prefill(port, settings, prompt)
+    return await port.export(tier, prompt, settings)

@@ -8,14 +8,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from llamakv.api.handle import Handle
-from llamakv.cache.policies import BUILT_IN
+from llamakv.cache.drops import TokenMap
 from llamakv.cache.tiers.container import Container
-from llamakv.cache.token_map import TokenMap
 from llamakv.core.errors import StorageError
 from llamakv.core.options import check_options, merge
-from llamakv.prompt.builder import Prompt
-from llamakv.prompt.tokenizer import Tokenizer
+from llamakv.prompt.prompt import Prompt
+from llamakv.worker.port import Port
 
 _logger = logging.getLogger("llamakv")
 
@@ -28,7 +26,7 @@ def common_fields(
     """Code is never saved. A built-in policy is, by its name."""
     policy: Any = options.get("overflow")
     name = type(policy).__name__
-    built_in = BUILT_IN.get(name) is type(policy)
+    built_in = _built_in_policies().get(name) is type(policy)
     kept = {key: value for key, value in options.items() if key not in _NOT_SAVED}
     if (tools := options.get("tools")) and not any(tool.call for tool in tools):
         kept["tools"] = [tool.description for tool in tools]
@@ -50,24 +48,24 @@ def common_fields(
 
 
 def read_common_fields(
-    manifest: Mapping[str, Any], tokenizer: Tokenizer, same_model: bool
+    manifest: Mapping[str, Any], port: Port, same_model: bool
 ) -> tuple[dict[str, Any], datetime, TokenMap | None]:
     options, token_map = check_options(manifest["options"]), None
     if not isinstance(manifest.get("left_out") or [], list):
         raise TypeError("left_out is no list")
     if manifest["overflow"] is not None:
         name, fields = manifest["overflow"]
-        options["overflow"] = BUILT_IN[name](**fields)
+        options["overflow"] = _built_in_policies()[name](**fields)
     if not same_model:
         options.pop("logit_bias", None)
     elif manifest["window"] is not None:
         token_map = TokenMap.from_json(manifest["window"])
-        tokenizer.check(token_map.tokens)
+        port.check_ids(token_map.tokens)
     return options, datetime.fromisoformat(manifest["date"]), token_map
 
 
 def merged_options(
-    handle: Handle, file: Container, kept: Mapping[str, Any], given: Mapping[str, Any]
+    port: Port, file: Container, kept: Mapping[str, Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A file's options, brought within what this engine holds, under those given now."""
     if file.manifest.get("own_policy") and "overflow" not in given:
@@ -75,8 +73,14 @@ def merged_options(
     for name in ("tools", "schema"):
         if name in (file.manifest.get("left_out") or ()) and name not in given:
             _logger.warning("%s was saved without its code. Pass %s= again.", file.path, name)
-    limit = handle.session.prompts.limit
+    limit = port.facts.limit
     return merge(kept, {"max_context": limit} if kept.get("max_context", 0) > limit else {}, given)
+
+
+def _built_in_policies() -> Mapping[str, Any]:
+    from llamakv.cache.policies import BUILT_IN  # It imports numpy, which an open engine has done.
+
+    return BUILT_IN
 
 
 @contextlib.contextmanager

@@ -6,13 +6,11 @@ from datetime import datetime
 from typing import Any
 
 from llamakv.api.saved.manifest import common_fields, read_common_fields
-from llamakv.api.tool_loop.loop import Entry
-from llamakv.prompt.builder import Prompt
-from llamakv.prompt.chat import Mark
-from llamakv.prompt.drops import Drops
+from llamakv.cache.drops import Drops, Mark
 from llamakv.prompt.media.parts import to_json
-from llamakv.prompt.messages import normalize
-from llamakv.prompt.tokenizer import Tokenizer
+from llamakv.prompt.messages import Entry, normalize
+from llamakv.prompt.prompt import Prompt
+from llamakv.worker.port import Port
 
 KIND = "conversation"
 
@@ -47,14 +45,14 @@ def write(
     }
 
 
-def read(manifest: Mapping[str, Any], tokenizer: Tokenizer, same_model: bool) -> Transcript:
+def read(manifest: Mapping[str, Any], port: Port, same_model: bool) -> Transcript:
     """Token ids mean nothing to another model, so it gets the messages alone."""
     messages = list(manifest["messages"])
     if messages:
         normalize(messages, None)
-    options, now, token_map = read_common_fields(manifest, tokenizer, same_model)
+    options, now, token_map = read_common_fields(manifest, port, same_model)
     known = dict(manifest["sampled"]) if same_model else {}
-    entries = [Entry(m, tokenizer.check(known.get(n, ()))) for n, m in enumerate(messages)]
+    entries = [Entry(m, port.check_ids(known.get(n, ()))) for n, m in enumerate(messages)]
     marks = [(str(role), int(start)) for role, start in manifest["marks"]]
     marked = [*messages, {"role": "user", "content": ""}][: len(marks)]
     drops = None if token_map is None else Drops(marked, marks, token_map, str(manifest["head"]))

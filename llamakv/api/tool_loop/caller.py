@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from llamakv.api.waiting import blocking
+from llamakv.core.waiting import blocking
 
 
 class Caller:

@@ -1,4 +1,4 @@
-"""Run one step's tool calls together, and say what the model is to be told."""
+"""Run one round's tool calls together, and say what the model is to be told."""
 
 import functools
 import queue

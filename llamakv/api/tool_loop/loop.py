@@ -1,11 +1,11 @@
-"""The steps of one reply: generate, run the tools that were called, generate again, validate."""
+"""The rounds of one reply: generate, run the tools that were called, generate again, validate."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Protocol
 
 from llamakv.api.tool_loop import calls as tool_calls
 from llamakv.api.tool_loop.caller import Caller
@@ -14,23 +14,13 @@ from llamakv.core.events import ToolResult
 from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
 from llamakv.core.results import Result, Usage
+from llamakv.prompt.messages import Entry
 
 _TOO_LONG = "The tool has run, but there was no room in the context for its result."
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A message of a history. It is never changed in place, so forks and threads can share it."""
-
-    message: dict[str, Any]
-    ids: list[int] | None = None
-    """The tokens that a reply was sampled in."""
-    replies: Mapping[str, int] = field(default_factory=dict)
-    """Its place in each reply that wrote it, by id, in order: more than one after a `resume`."""
-
-
 class Generation(Protocol):
-    """One generation of a reply, here or on a server. It ends by finishing or failing its feed."""
+    """One round's request, here or on a server. It ends by finishing or failing its feed."""
 
     @property
     def feed(self) -> Feed: ...
@@ -46,21 +36,32 @@ class Generation(Protocol):
 
 
 Begin = Callable[[list[Entry], Settings, Feed], Generation]
-"""Starts a step, after the messages that earlier steps have added."""
+"""Starts a round, after the messages that earlier rounds have added."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Engine:
+    begin: Begin
+    check: Callable[[], object]
 
 
 class ToolLoop:
-    """It has a thread only while the user's code runs. `check` raises if the engine is closed."""
+    """The tool loop behind one reply. A reply with no tools is a loop of one round.
+
+    It moves on when a round's feed ends, and has a thread only while the user's code runs.
+    `check` raises if the engine is closed.
+    """
 
     def __init__(self, settings: Settings, begin: Begin, check: Callable[[], object]) -> None:
-        self.settings, self.feed = settings, Feed()
-        self.steps: list[Generation] = []
+        self.settings = settings
+        self.feed = Feed()
+        self.generations: list[Generation] = []
         self.cancel_requested = False
-        # These keep the engine open, so they go when the run ends.
-        self._engine: tuple[Begin, Callable[[], object]] | None = begin, check
+        self._engine: _Engine | None = _Engine(begin, check)
+        """It keeps the engine open, so it is let go when the loop ends."""
         self._caller = Caller() if any(tool.call for tool in settings.tools) else None
         self._results: list[dict[str, ToolResult]] = []
-        """For each step, by the id of the call."""
+        """For each round, by the id of the call."""
         self._called_at = perf_counter()
         self._start(settings)
 
@@ -70,13 +71,13 @@ class ToolLoop:
 
     def cancel(self) -> None:
         self.cancel_requested = True
-        self.steps[-1].cancel()
+        self.generations[-1].cancel()
 
     def entries(self, characters: int | None = None) -> list[Entry]:
         """The new messages so far, with only the first `characters` of the text."""
         entries, own = list[Entry](), self.feed.id
-        for step, results in zip(self.steps[:], self._results, strict=False):
-            feed = step.feed
+        for generation, results in zip(self.generations[:], self._results, strict=False):
+            feed = generation.feed
             if feed.outcome.done() and (error := feed.outcome.exception()):
                 # What the tools did stays on record, in a form that leaves room to go on.
                 return (
@@ -84,7 +85,7 @@ class ToolLoop:
                     if isinstance(error, ContextOverflowError)
                     else entries
                 )
-            message, ids = feed.message(characters), [*step.continued, *step.sampled]
+            message, ids = feed.message(characters), [*generation.continued, *generation.sampled]
             characters = characters and max(0, characters - len(feed.text()))
             calls = feed.calls()
             # A call with no result would leave a history that templates refuse.
@@ -112,18 +113,18 @@ class ToolLoop:
 
     def _start(self, settings: Settings) -> None:
         assert self._engine is not None
-        step = self._engine[0](self.entries(), settings, Feed(self.feed))
+        generation = self._engine.begin(self.entries(), settings, Feed(self.feed))
         self._results.append({})
-        self.steps.append(step)
+        self.generations.append(generation)
         if self.cancel_requested:
-            step.cancel()
-        step.feed.accepted.add_done_callback(
+            generation.cancel()
+        generation.feed.accepted.add_done_callback(
             lambda done: None if done.exception() else self.feed.accept()
         )
-        step.feed.outcome.add_done_callback(self._step_ended)
+        generation.feed.outcome.add_done_callback(self._round_ended)
 
-    def _step_ended(self, outcome: Future[Result]) -> None:
-        """On the worker, as a rule."""
+    def _round_ended(self, outcome: Future[Result]) -> None:
+        """Runs on the thread that delivers outcomes, so the user's code is left to another."""
         if (error := outcome.exception()) is not None:
             self._end(error)
         elif self.settings.schema is None and (
@@ -133,15 +134,18 @@ class ToolLoop:
         else:
             arguments = (outcome.result(),)
             threading.Thread(
-                target=self._go_on, args=arguments, name="llamakv-run", daemon=True
+                target=self._go_on, args=arguments, name="llamakv-tool-loop", daemon=True
             ).start()
 
     def _go_on(self, last: Result) -> None:
         try:
-            if last.finish_reason == "tool_calls" and len(self.steps) < self.settings.max_steps:
+            if (
+                last.finish_reason == "tool_calls"
+                and len(self.generations) < self.settings.max_steps
+            ):
                 last = self._call(last)
             if last.finish_reason == "tool_calls" and not last.tool_calls:
-                # A choice that held for every step would never let the model answer.
+                # A choice that held for every round would never let the model answer.
                 self._start(
                     replace(self.settings, tool_choice="auto", continue_final_message=False)
                 )
@@ -151,9 +155,10 @@ class ToolLoop:
             self._end(error)
 
     def _call(self, last: Result) -> Result:
-        """The step's result, with only the calls that are left."""
+        """The round's result, with only the calls that are left."""
         assert self._engine is not None
-        check, done = self._engine[1], self._results[-1]
+        check = self._engine.check
+        done = self._results[-1]
 
         def wanted() -> bool:
             check()
@@ -172,9 +177,11 @@ class ToolLoop:
     def _whole(self, last: Result) -> Result:
         if cancelled := last.finish_reason == "cancelled":
             self.cancel_requested, last = True, replace(last, tool_calls=[])
-        if len(self.steps) == 1 and not (self._results[0] or (cancelled and self.feed.calls())):
+        if len(self.generations) == 1 and not (
+            self._results[0] or (cancelled and self.feed.calls())
+        ):
             return last
-        parts = [step.feed.outcome.result() for step in self.steps]
+        parts = [generation.feed.outcome.result() for generation in self.generations]
         counts = {f.name: sum(getattr(p.usage, f.name) for p in parts) for f in fields(Usage)}
         return replace(
             last,
@@ -192,7 +199,7 @@ class ToolLoop:
         )
 
     def _checked(self, result: Result, text: str = "") -> Result | OutputError:
-        """`text` is the last step's, for a schema."""
+        """`text` is the last round's, for a schema."""
         settings, reason = self.settings, result.finish_reason
         if reason in ("cancelled", "tool_calls") or settings.max_tokens == 0:
             return result

@@ -5,17 +5,15 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from llamakv.core.errors import InvalidRequestError
-from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.template.budget import Exhausted
 from llamakv.prompt.template.generic import Messages, with_calls_as_text, with_tools_listed
 from llamakv.prompt.template.probing import NAME, QUESTION, TEXT, THOUGHT, TOOLS, Probe, calling
 from llamakv.prompt.template.render import ChatTemplate
-
-ToolSupport = Literal["native", "generic", "unsupported"]
 
 _SPLICE = f"{ESCAPE}@;"
 _ASKED = {"role": "user", "content": QUESTION}

@@ -9,8 +9,8 @@ from llamakv.core.errors import ModelError
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.native.sampling import Logits
 from llamakv.worker.loading.load import Loaded
-from llamakv.worker.request import Request
-from llamakv.worker.scheduling.step import RequestSlice
+from llamakv.worker.request.state import Request
+from llamakv.worker.step import RequestSlice
 
 # The most tokens of a prompt that it reads per step, so that streams keep flowing meanwhile.
 _CATCH_UP = 128

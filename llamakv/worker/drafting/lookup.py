@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from llamakv.cache.spans import FIRST_CELL
 from llamakv.cache.tree import PrefixTree
-from llamakv.worker.request import Request
+from llamakv.worker.request.state import Request
 
 MATCH_LENGTHS = (2, 3, 5, 8, 16)
 """The lengths of match that are told apart. A longer match is likelier to go on."""

@@ -13,8 +13,8 @@ from llamakv.cache.pool import Pool
 from llamakv.worker.drafting.costs import StepCosts
 from llamakv.worker.drafting.draft_model import DraftModel
 from llamakv.worker.drafting.lookup import MATCH_LENGTHS, EarlierReplies, Lookup
-from llamakv.worker.request import Request
-from llamakv.worker.scheduling.step import RequestSlice
+from llamakv.worker.request.state import Request
+from llamakv.worker.step import RequestSlice
 
 _SIZES = (1, 2, 3, 5, 7, 11, 15, 23, 31)
 _MODEL = -1

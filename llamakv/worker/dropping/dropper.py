@@ -18,9 +18,9 @@ from itertools import islice, pairwise
 
 import numpy as np
 
+from llamakv.cache.drops import TokenMap
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.keys import BLOCK
-from llamakv.cache.token_map import TokenMap
 from llamakv.cache.tree import PrefixTree
 from llamakv.core.errors import ContextOverflowError, InvalidRequestError
 from llamakv.core.results import FinishReason
@@ -29,10 +29,10 @@ from llamakv.core.view import Policy, View
 from llamakv.native import cells, rope
 from llamakv.native.scratch import ScratchContexts
 from llamakv.native.state import States
-from llamakv.prompt.builder import NO_DROPS
+from llamakv.prompt.prompt import NO_DROPS
 from llamakv.worker.dropping.view import Fetch, NothingComputed, RequestView
-from llamakv.worker.request import Request
-from llamakv.worker.scheduling.jobs import Job
+from llamakv.worker.jobs import Job
+from llamakv.worker.request.state import Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ class Dropper:
             job.cancel()
             fetched.clear()
         edit = job.result()
-        drops.asked_policy, drops.compacts = True, drops.compacts and not compacts
+        drops.note_asked(to_compact=compacts)
         if edit.computed >= request.context and len(edit.kept) > request.context:
             if request.sampled:
                 return "length"
@@ -170,13 +170,13 @@ class Dropper:
         if private != tree.private:
             if not (needed and tree.keeps):
                 pool.drop_idle(tree)
-            salt = request.settings.cache_salt
-            fresh = PrefixTree(
-                keeps=False, salt=salt, private=private, adapter_digest=tree.adapter_digest
-            )
-            request.tree = pool.tree(salt, private, tree.adapter_digest) if tree.keeps else fresh
-        assert request.tree is not None
-        request.sequence = sequence = pool.acquire(request.tree, request.reusable)
+            salt, digest = request.settings.cache_salt, tree.adapter_digest
+            if tree.keeps:
+                tree = pool.tree(salt, private, digest)
+            else:
+                tree = PrefixTree(keeps=False, salt=salt, private=private, adapter_digest=digest)
+        sequence = pool.acquire(tree, request.reusable)
+        request.hold(sequence)
         if edit.states and self._states is not None and pool.make_room(edit.computed):
             count = min(edit.computed, len(request.reusable))
             with contextlib.ExitStack() as undo:

@@ -8,7 +8,7 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.cache.token_map import TokenMap
+from llamakv.cache.drops import Mark, TokenMap
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.view import Span
 from llamakv.native import cells
@@ -16,7 +16,6 @@ from llamakv.native.adapters import AdapterSet
 from llamakv.native.attention import attention
 from llamakv.native.cells import Floats
 from llamakv.native.scratch import ScratchContexts
-from llamakv.prompt.chat import Mark
 
 Fetch = Callable[[int, int], cells.Bytes]
 

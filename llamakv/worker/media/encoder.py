@@ -8,9 +8,9 @@ from llamakv.core.threads import Executor, Task
 from llamakv.native.media import Shape
 from llamakv.native.rows import MediaRows
 from llamakv.prompt.media.items import MediaSpan, checking
+from llamakv.worker.jobs import Job
 from llamakv.worker.media.projector import LoadedProjector
-from llamakv.worker.request import Request
-from llamakv.worker.scheduling.jobs import Job
+from llamakv.worker.request.state import Request
 
 _REMEMBERED_BYTES = 128 << 20
 

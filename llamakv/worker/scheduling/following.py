@@ -1,8 +1,8 @@
 """Who waits for tokens that another request is about to compute."""
 
 from llamakv.cache.memory import Memory
-from llamakv.worker.request import Request
-from llamakv.worker.scheduling.step import RequestSlice
+from llamakv.worker.request.state import Request
+from llamakv.worker.step import RequestSlice
 
 
 def is_being_computed(request: Request, slices: list[RequestSlice], memory: Memory) -> bool:

@@ -1,6 +1,6 @@
 """Which requests may share a step."""
 
-from llamakv.worker.request import Request
+from llamakv.worker.request.state import Request
 
 # llama.cpp plans its graphs anew whenever the adapters change.
 _STEPS_PER_GROUP = 4

@@ -7,10 +7,10 @@ a step spends one budget on them.
 from dataclasses import replace
 
 from llamakv.cache.memory import Memory
-from llamakv.worker.request import Request
+from llamakv.worker.request.state import Request
 from llamakv.worker.scheduling.following import is_being_computed
 from llamakv.worker.scheduling.grouping import Grouping
-from llamakv.worker.scheduling.step import PromptBudget, RequestSlice
+from llamakv.worker.step import PromptBudget, RequestSlice
 
 # A prompt counts as this much shorter for every step that passes it over.
 _AGEING = 0.9

@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from llamakv.cache.pool import Pool
 from llamakv.cache.tree import PrefixTree, common_length
 from llamakv.core.results import FinishReason
-from llamakv.worker import report
 from llamakv.worker.commands import Reset
-from llamakv.worker.request import Request
-from llamakv.worker.scheduling.accounts import Totals
+from llamakv.worker.jobs import Jobs, Need
+from llamakv.worker.request import report
+from llamakv.worker.request.accounts import Totals
+from llamakv.worker.request.state import Request, Status
 from llamakv.worker.scheduling.following import awaits_media
-from llamakv.worker.scheduling.jobs import Jobs, Need
 from llamakv.worker.scheduling.planner import Planner
-from llamakv.worker.scheduling.step import PromptBudget, RequestSlice
+from llamakv.worker.step import PromptBudget, RequestSlice
 from llamakv.worker.tiering.tiers import Tiers
 
 
 class Scheduler:
+    """The queues of unfinished requests. `needs` say which job a request must wait for."""
+
     def __init__(
         self,
         pool: Pool,
@@ -34,7 +36,7 @@ class Scheduler:
         self.waiting: list[Request | Reset] = []
         self.running: list[Request] = []
         self.paused: list[Request] = []
-        """Parked until their readers catch up."""
+        """Waiting for their readers to catch up."""
         self.background: list[Request] = []
         """Waiting until nothing else is left to do."""
         self.parallel = parallel
@@ -43,8 +45,13 @@ class Scheduler:
         waiting = (entry for entry in self.waiting if isinstance(entry, Request))
         return [*self.running, *self.paused, *self.background, *waiting]
 
+    def add(self, request: Request) -> None:
+        (self.background if request.background else self.waiting).append(request)
+
     def resume(self, request: Request) -> None:
-        if request in self.paused:
+        """Queue a paused request again, first in line. It may have finished meanwhile."""
+        if request.status is Status.PAUSED:
+            request.resume()
             self.paused.remove(request)
             self.waiting.insert(0, request)
 
@@ -61,7 +68,8 @@ class Scheduler:
             if request.unwanted:
                 self.finish(request, "cancelled")
         for request in [r for r in self.running if r.feed.should_pause()]:
-            self._preempt(request)
+            self._vacate(request)
+            request.pause()
             self.paused.append(request)
         while True:
             self._put_background_last()
@@ -94,29 +102,31 @@ class Scheduler:
 
     def finish(self, request: Request, outcome: FinishReason | BaseException) -> None:
         """End a request wherever it is. What it computed stays cached."""
-        if request.sequence is not None:
-            self._preempt(request)
+        if request.status is Status.RUNNING:
+            self._vacate(request)
         else:
             for queue in (self.paused, self.background, self.waiting):
                 if request in queue:
                     queue.remove(request)
-        tree, request.tree = request.tree, None
+        tree = request.tree
         if tree is not None and not (tree.keeps and request.drops.is_needed(ended=True)):
             self.pool.drop_idle(tree)
         if not request.background:
             self.totals.add(report.usage(request), request.account.served())
         if isinstance(outcome, BaseException):
-            request.feed.fail(outcome)
+            request.finish(outcome)
         else:
             report.finish(request, outcome)
 
     def _preempt(self, request: Request) -> None:
+        self._vacate(request)
+        request.preempt()
+
+    def _vacate(self, request: Request) -> None:
         """Take a request's place away. Its cells are ordinary cache, and may be evicted."""
-        assert request.sequence is not None
         self.running.remove(request)
         self._jobs.end(request)
-        sequence, request.sequence, request.media.encoded = request.sequence, None, None
-        self.pool.release(sequence, lasting=not request.background)
+        self.pool.release(request.let_go(), lasting=not request.background)
 
     def _put_background_last(self) -> None:
         """Let the latest background request run alone, or make it give way."""
@@ -145,10 +155,8 @@ class Scheduler:
                     return
             self.waiting.remove(request)
             self.running.append(request)
-            request.tree, request.last_step = tree, self._planner.steps - 1
-            request.last_eligible_step = request.last_step
-            request.note_lookup()
-            request.sequence = self.pool.acquire(tree, request.reusable)
+            request.start(tree, self._planner.steps - 1)
+            request.hold(self.pool.acquire(tree, request.reusable))
             request.note_computed(request.computed, 0)
             if tree.keeps and self._tiers.restorer.has_sources(request):
                 self._jobs[request] = self._tiers.restorer.restore(request)
@@ -156,7 +164,7 @@ class Scheduler:
                 self._plan_checkpoints(request)
 
     def _give_way_to(self, newcomer: Request) -> bool:
-        """Park a request of negative priority, if the newcomer's is higher."""
+        """Preempt a request of negative priority, if the newcomer's is higher."""
         lowest = min(reversed(self.running), key=lambda r: r.settings.priority)
         if lowest.settings.priority >= min(0, newcomer.settings.priority):
             return False
@@ -173,13 +181,13 @@ class Scheduler:
                     newcomer.checkpoint_near(common)
 
     def _apply_resets(self) -> list[Request]:
-        """Apply the resets whose turn has come. Returns the requests that none holds back."""
+        """Apply the resets that are due. Returns the requests that no reset holds back."""
         free: list[Request] = []
         unstarted: list[Request] = []
         barriers: list[Reset] = []
         for entry in list(self.waiting):
             if isinstance(entry, Request):
-                if entry.tree is None:
+                if entry.status is Status.WAITING:
                     unstarted.append(entry)
                 if not (barriers and any(reset.covers(entry) for reset in barriers)):
                     free.append(entry)
@@ -191,7 +199,7 @@ class Scheduler:
         return free
 
     def _fits(self, newcomer: Request, tree: PrefixTree) -> bool:
-        """Whether the pool holds one more request, with room to spare so that it is not parked."""
+        """Whether the pool holds one more request, with room to spare against preemption."""
         pinned = [(held.tree, held.tokens[:n]) for held, n in self.pool.pinned().items()]
         group = [*pinned, *((r.tree, r.tokens[: r.context]) for r in self.running)]
         group.append((tree, newcomer.tokens[: newcomer.context]))
@@ -231,6 +239,9 @@ class Scheduler:
         ]
 
     def _choose(self) -> list[RequestSlice]:
-        """Parking a leader frees its followers, who have yet to be sent on their jobs."""
+        """The next step's slices.
+
+        Requests that waited for a preempted one's prefix may now need a job of their own first.
+        """
         ready = [r for r in self._free() if all(need(r) is None for need in self._needs)]
         return self._planner.choose(ready)

@@ -11,10 +11,10 @@ from llamakv.core.results import FinishReason
 from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
 from llamakv.worker.drafting.speculation import Speculation
-from llamakv.worker.request import Request
+from llamakv.worker.request.state import Request
 from llamakv.worker.scheduling.scheduler import Scheduler
-from llamakv.worker.scheduling.step import RequestSlice
 from llamakv.worker.scheduling.wakeups import Wakeups
+from llamakv.worker.step import RequestSlice
 
 _logger = logging.getLogger("llamakv")
 

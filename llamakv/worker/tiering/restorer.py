@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -14,8 +14,8 @@ from llamakv.cache.spans import whole
 from llamakv.cache.tiers.keys import end_of, is_checkpoint
 from llamakv.cache.tiers.search import Hit
 from llamakv.cache.tree import common_length
-from llamakv.worker.request import Request
-from llamakv.worker.scheduling.jobs import Job
+from llamakv.worker.jobs import Job
+from llamakv.worker.request.state import Request
 from llamakv.worker.tiering.link import READERS, Link
 
 T = TypeVar("T")
@@ -31,30 +31,37 @@ class _TooSlowError(Exception):
 
 
 class Restorer:
-    def __init__(self, tiers: list[Link], pool: Pool, states: States) -> None:
+    def __init__(
+        self, tiers: list[Link], pool: Pool, states: States, wake: Callable[[], None]
+    ) -> None:
+        self._wake = wake
         self._tiers, self._pool, self._states = tiers, pool, states
         self._restoring: list[Request] = []
 
     def has_sources(self, request: Request) -> bool:
-        return bool(self._tiers) or request.source is not None
+        return bool(self._tiers) or request.spec.source is not None
 
     def restore(self, request: Request) -> Job[None]:
         """Ends when the tiers have no more, or the request needs no more."""
         wanted, earlier = len(request.reusable), list(self._restoring)
         self._restoring.append(request)
+        source = request.spec.source
+        files = [] if source is None else [Link(source, self._wake)]
         try:
-            with contextlib.closing(self._restore(request, earlier)) as job:
+            with contextlib.closing(self._restore(request, earlier, files)) as job:
                 while request.computed < wanted and (worked := next(job, None)) is not None:
                     yield worked
         finally:
             self._restoring.remove(request)
+            for link in files:
+                link.close(0)
 
-    def _restore(self, request: Request, earlier: list[Request]) -> Job[None]:
+    def _restore(self, request: Request, earlier: list[Request], files: list[Link]) -> Job[None]:
         for leader in earlier:  # One request reads a common prefix, and the others share it.
             common = common_length(leader.tokens, request.tokens) * (leader.tree is request.tree)
             while leader in self._restoring and common > request.computed + _WORTH_WAITING_FOR:
                 yield False
-        for link in (*filter(None, [request.source]), *self._tiers):
+        for link in (*files, *self._tiers):
             assert request.sequence is not None
             if earlier:
                 self._pool.catch_up(request.sequence, request.reusable)
@@ -76,7 +83,7 @@ class Restorer:
         keys = tier.keys(request.tree.salt, request.reusable, request.tree.variant)
         found = yield from _result(link, link.read(lambda: tier.find(keys, position)))
         request.note_match(found.matched, [])
-        if found.parts and not (link.in_process or link is request.source):
+        if found.parts and not (link.in_process or tier is request.spec.source):
             to_read = sum(end_of(part.chunk) - part.chunk.start for part in found.parts)
             if to_read > _READ_PER_TOKEN_SAVED * (found.parts[-1].end - position):
                 return

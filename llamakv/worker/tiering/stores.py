@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Callable
 
+from llamakv.cache.tiers.container import Container
 from llamakv.cache.tiers.disk import DiskStore
 from llamakv.cache.tiers.ram import RamStore
 from llamakv.cache.tiers.secret import signing_key
@@ -68,6 +69,15 @@ class Stores:
         """The stores that this model puts nothing in. Others may, so a reset must reach them."""
         stores = [] if loaded.context.can_save else self._lasting
         return [Tier(store, bytes(32), checkpoints=False) for store, _ in stores]
+
+    def file_tier(self, loaded: Loaded, file: Container) -> Tier | None:
+        """A saved conversation or set as a tier. None if this model's state cannot be saved."""
+        if not loaded.context.can_save:
+            return None
+        digest = self.model_digest(loaded)
+        tier = Tier(file, digest, checkpoints=loaded.model.recurrent, salted=False)
+        tier.quiet = True  # Opening the file reports what came of it.
+        return tier
 
     def model_digest(self, loaded: Loaded, check: Callable[[], None] = lambda: None) -> bytes:
         """Covers the weights and every setting that shapes KV. The first call may read them all."""

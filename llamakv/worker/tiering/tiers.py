@@ -10,7 +10,7 @@ from llamakv.cache.tiers.tier import Tier
 from llamakv.cache.tree import Sequence
 from llamakv.core.errors import StorageError
 from llamakv.core.options import Scope
-from llamakv.prompt.builder import Prompt
+from llamakv.prompt.prompt import Prompt
 from llamakv.worker.tiering.link import PATIENCE_SECONDS, Link
 from llamakv.worker.tiering.restorer import Restorer
 from llamakv.worker.tiering.saver import Saver
@@ -34,7 +34,7 @@ class Tiers:
         self._savers = [*filter(None, [self._ram]), *self._lasting]
         self.links = [saver.link for saver in self._savers]
         self._unused = [Link(tier, wake) for tier in unused]
-        self.restorer = Restorer(self.links, pool, states)
+        self.restorer = Restorer(self.links, pool, states, wake)
         self._spilled: WeakKeyDictionary[Sequence, bool] = WeakKeyDictionary()
         """Idle sequences that were sent to RAM: ahead of time, or (True) as they were evicted."""
         self._changed = False
@@ -47,10 +47,6 @@ class Tiers:
     def unfinished(self) -> bool:
         """Whether `save` must be called again, even if no tier answers."""
         return bool(self._resets) or any(saver.jobs for saver in self._savers)
-
-    def link(self, tier: Tier) -> Link:
-        """For a saved file that one request reads. Any thread may call this."""
-        return Link(tier, self._wake)
 
     def save(self) -> bool:
         """Copy at most a chunk for each tier. False if there was nothing to do."""
@@ -72,7 +68,7 @@ class Tiers:
         self, tier: Tier, salt: str | None, adapter_digest: bytes, prompt: Prompt
     ) -> Future[bool]:
         """Copy a prompt from the pool to a tier that is used for nothing else, if it is there."""
-        saver, done = Saver(self.link(tier), self._pool, self._states), Future[bool]()
+        saver, done = Saver(Link(tier, self._wake), self._pool, self._states), Future[bool]()
         done.add_done_callback(lambda _: saver.link.close(0))
         saver.want(self._pool.tree(salt, prompt.private, adapter_digest), prompt.tokens, done=done)
         self._savers = [*(s for s in self._savers if s.jobs or s.link in self.links), saver]

@@ -5,7 +5,7 @@ import pytest
 
 from llamakv.worker.drafting.costs import StepCosts
 from llamakv.worker.loading.pace import Pace, measure_pace
-from llamakv.worker.scheduling.step import PromptBudget
+from llamakv.worker.step import PromptBudget
 from tests.engines import worker_of
 
 

@@ -6,11 +6,10 @@ from llamakv import WorkerError
 from llamakv.cache.pool import Pin
 from llamakv.core.feed import MAX_LAG
 from llamakv.core.options import Settings
-from llamakv.worker import report
 from llamakv.worker.commands import Reset
 from llamakv.worker.drafting.speculation import Speculation
-from llamakv.worker.request import Request
-from tests.fakes import SIZE, Rig, reply_to, result_of
+from llamakv.worker.request import report
+from tests.fakes import SIZE, Rig, new_request, reply_to, result_of
 
 
 @pytest.mark.parametrize("can_roll_back", [True, False])
@@ -38,7 +37,7 @@ def test_random_arrivals_cancels_and_evictions_keep_the_tree_true(seed, can_roll
             }
             requests.append(rig.add(prompt, rng.choice([0, 1, 5, 30]), **options))
         elif action < 0.3 and requests:
-            rng.choice(requests[-5:]).cancel_requested = True
+            rng.choice(requests[-5:]).cancel()
         elif action < 0.32:
             resets.append(Reset(rng.choice([..., None, "a"])))
             rig.scheduler.waiting.append(resets[-1])
@@ -78,7 +77,7 @@ def test_a_cancelled_leader_strands_no_one_and_loses_nothing():
     leader, follower = rig.add([3] * 200 + [0]), rig.add([3] * 200 + [1, 1])
     rig.step()
     assert rig.context.steps == [{leader: 64}]
-    leader.cancel_requested = True
+    leader.cancel()
     rig.drain()
     assert result_of(follower).usage.cached_tokens == 64
     assert rig.stepper.work.decoded_tokens == 202
@@ -186,8 +185,8 @@ def test_superseded_background_requests_end_while_others_stream():
     rig = Rig()
     rig.add([1, 2], max_tokens=50)
     rig.step()
-    warming = Request.in_background(Settings(max_tokens=0))
+    warming = new_request("warm", Settings(max_tokens=0))
     rig.scheduler.background.append(warming)
-    warming.superseded = True
+    warming.supersede()
     rig.step()
     assert (result_of(warming).finish_reason, rig.scheduler.background) == ("cancelled", [])

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from llamakv.worker.loading.pace import Pace
-from llamakv.worker.media.spans import MediaSpans
-from llamakv.worker.request import Request
+from llamakv.worker.request.spans import MediaSpans
+from llamakv.worker.request.state import Request
 
 _SHARED_SECONDS = 0.08
 _LONE_SECONDS = 0.5

@@ -1,6 +1,6 @@
 """Wait for another thread: on asyncio, on trio, or by blocking.
 
-Every `await` in this package ends in `wait`. Under `block` that never suspends, so the blocking
+Every `await` in `api/` ends in `wait`. Under `block` that never suspends, so the blocking
 API runs the very same coroutines, with no event loop.
 """
 
@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from llamakv.core.threads import spawn
-from llamakv.worker.commands import THREAD_NAME
+from llamakv.core.threads import WORKER_THREAD_NAME, spawn
 
 T = TypeVar("T")
 Subscribe = Callable[[Callable[[], None]], None]
@@ -26,7 +25,7 @@ blocking = contextvars.ContextVar("llamakv_blocking", default=False)
 
 async def wait(subscribe: Subscribe, *, shield: bool = False) -> None:
     """Hand `subscribe` a function that any thread may call, and return once one has."""
-    if threading.current_thread().name == THREAD_NAME:
+    if threading.current_thread().name == WORKER_THREAD_NAME:
         raise RuntimeError("Code that runs on an engine's worker cannot wait for an engine.")
     if blocking.get():
         called = threading.Event()
@@ -69,7 +68,7 @@ async def in_thread(function: Callable[[], T], undo: Callable[[T], None] = lambd
 
 
 def block(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run one of this package's coroutines to its end on the calling thread."""
+    """Run one of llamakv's coroutines to its end on the calling thread."""
     token = blocking.set(True)
     try:
         coroutine.send(None)
@@ -79,4 +78,4 @@ def block(coroutine: Coroutine[Any, Any, T]) -> T:
     finally:
         blocking.reset(token)
     coroutine.close()
-    raise RuntimeError("A coroutine awaited something other than llamakv.api.waiting.wait.")
+    raise RuntimeError("A coroutine awaited something other than llamakv.core.waiting.wait.")

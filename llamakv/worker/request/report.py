@@ -8,16 +8,21 @@ from llamakv.cache.spans import FIRST_CELL
 from llamakv.core.events import Reasoning
 from llamakv.core.results import CacheReport, FinishReason, Result, Timings, Usage
 from llamakv.core.stats import RequestState, RequestStats
-from llamakv.worker.request import EXCERPT, Request
+from llamakv.worker.request.state import EXCERPT, Request, Status
 
 
 def progress(request: Request) -> RequestStats:
     sampled = 0 if request.prompt is None else len(request.output.token_ids)
-    state: RequestState = "generating" if sampled else "prefilling"
-    if request.sequence is None:
-        state = "queued" if request.tree is None else "parked"
+    state: RequestState
+    match request.status:
+        case Status.PREPARING | Status.WAITING:
+            state = "queued"
+        case Status.PREEMPTED | Status.PAUSED:
+            state = "parked"
+        case Status.RUNNING | Status.FINISHED:
+            state = "generating" if sampled else "prefilling"
     return RequestStats(
-        id=request.id,
+        id=request.feed.id,
         state=state,
         prompt_tokens=0 if request.prompt is None else len(request.prompt.tokens),
         prefilled_tokens=request.account.reached,
@@ -37,14 +42,17 @@ def usage(request: Request) -> Usage:
 
 
 def finish(request: Request, reason: FinishReason) -> None:
-    """End the request's feed with its result."""
+    """Emit what was held back, make the result, and finish the request with it."""
     prompt = request.prompt
     if prompt is not None:
         request.output.flush(reason)
-    feed, ids, message = request.feed, request.sampled, request.feed.message()
-    request.cancel_requested |= reason == "cancelled"  # A cancel_event may be cleared again.
+    feed = request.feed
+    ids = request.sampled
+    message = feed.message()
+    if reason == "cancelled":
+        request.cancel()  # A cancel_event may be cleared again.
     if ids and prompt is not None and prompt.remember is not None:
-        prompt.remember(message, ids, lambda: not request.lineage.is_reset)
+        prompt.remember(message, ids, lambda: not request.spec.lineage.is_reset)
     result = Result(
         text=feed.text(),
         reasoning=feed.text(Reasoning),
@@ -52,13 +60,13 @@ def finish(request: Request, reason: FinishReason) -> None:
         stop_string=None if prompt is None else request.output.stream.stop_string,
         finish_reason="tool_calls" if reason == "stop" and "tool_calls" in message else reason,
         token_ids=ids,
-        messages=[message] if request.chat and ids else [],
+        messages=[message] if request.spec.chat and ids else [],
         logprobs=None if prompt is None else request.output.logprobs,
         usage=usage(request),
         timings=_timings(request, len(ids)),
         cache=_cache(request),
     )
-    feed.finish(result)
+    request.finish(result)
 
 
 def _timings(request: Request, sampled: int) -> Timings:

@@ -1,20 +1,17 @@
 """A request's spans of media, on their way into its sequence."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from llamakv.cache.memory import Memory
+from llamakv.native.batch import Slice
+from llamakv.native.context import Context
+from llamakv.native.rows import MediaRows
+from llamakv.native.sampling import Logits
 from llamakv.prompt.media.items import MediaSpan
-
-if TYPE_CHECKING:  # It would load llama.cpp, and requests are made on the event loop.
-    from llamakv.native.context import Context
-    from llamakv.native.rows import MediaRows
-    from llamakv.native.sampling import Logits
-    from llamakv.worker.scheduling.step import RequestSlice
 
 
 class MediaSpans:
-    """False if there are none."""
+    """Where a prompt's media lie. It is false if the prompt has none."""
 
     def __init__(self, spans: Sequence[MediaSpan] = ()) -> None:
         self._spans = spans
@@ -41,8 +38,8 @@ class MediaSpans:
             if start < span.end and span.start < end:
                 memory.fold(sequence_id, span.start, span.end, span.positions, min(end, span.end))
 
-    def decode(self, context: "Context", part: "RequestSlice") -> "Logits | None":
-        """Compute a part that lies within the encoded span."""
+    def decode(self, context: Context, part: Slice) -> Logits | None:
+        """Compute a slice that lies within the encoded span."""
         assert self.encoded is not None
         (span, rows), end = self.encoded, part.start + len(part.tokens)
         if end == span.end:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
 from llamakv.core.results import FinishReason
-from llamakv.worker.request import Request
+from llamakv.worker.request.state import Request
 
 T = TypeVar("T")
 Job = Generator[bool, None, T]
