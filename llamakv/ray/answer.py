@@ -2,18 +2,23 @@
 
 import json
 import re
-from collections.abc import Container
 
+from starlette.requests import Request
 from starlette.types import Message, Send
 
 from llamakv.protocol.failures import WireError
+from llamakv.server.exchange import json_response
 
 _EVENT_NUMBER = re.compile(rb'"sequence_number": ?(\d+)')
 
 
 class Answer:
-    def __init__(self, route: str, headers: Container[str], send: Send) -> None:
-        self.route, self._headers, self._send = route, headers, send
+    """Relays a replica's ASGI messages, and knows how far they have come."""
+
+    def __init__(self, route: str, request: Request, send: Send) -> None:
+        self.route = route
+        self._request = request
+        self._send = send
         self.started = False
         self._last_body = b""
 
@@ -28,16 +33,13 @@ class Answer:
 
     async def fail(self, error: WireError) -> None:
         """End with an error in the route's protocol: as an event, if a stream has begun."""
-        body = error.body(self.route, self._headers)
+        body = error.body(self.route, self._request.headers)
         if not self.started:
-            headers = [(b"content-type", b"application/json")]
-            await self.send(
-                {"type": "http.response.start", "status": error.status, "headers": headers}
-            )
-            text = json.dumps(body)
-        else:
-            if self.route == "/v1/responses":
-                number = max(map(int, _EVENT_NUMBER.findall(self._last_body)), default=-1) + 1
-                body |= {**body["error"], "type": "error", "sequence_number": number}
-            text = ("event: error\n" if "type" in body else "") + f"data: {json.dumps(body)}\n\n"
+            response = json_response(body, error.status)
+            await response(self._request.scope, self._request.receive, self.send)
+            return
+        if self.route == "/v1/responses":
+            number = max(map(int, _EVENT_NUMBER.findall(self._last_body)), default=-1) + 1
+            body |= {**body["error"], "type": "error", "sequence_number": number}
+        text = ("event: error\n" if "type" in body else "") + f"data: {json.dumps(body)}\n\n"
         await self.send({"type": "http.response.body", "body": text.encode()})

@@ -17,6 +17,7 @@ from llamakv.ray.broadcast import BROADCAST, ask_all
 from llamakv.ray.call import REPLICA_HEADER, Forwarded
 from llamakv.ray.prefixes import prefix_keys
 from llamakv.server.access import Access
+from llamakv.server.exchange import read_body
 
 _MOST_REMEMBERED = 100_000
 _GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
@@ -37,13 +38,15 @@ class Gateway:
             return
         request = Request(scope, receive)
         route = scope["path"].removeprefix(scope.get("root_path", ""))
-        answer = Answer(route, request.headers, send)
+        answer = Answer(route, request, send)
         try:
             caller, known = str(self._access.caller(request.headers).key_salt).encode(), True
         except WireError:  # A replica refuses it. Its prompt must not crowd the router's memory.
             caller, known = b"", False
         try:
-            call = self._call(scope, route, caller, await _body(request) if known else b"")
+            call = self._call(
+                scope, route, caller, await read_body(request, MAX_BYTES) if known else b""
+            )
             if route in BROADCAST:
                 for message in await ask_all(self._replicas, call, route):
                     await answer.send(message)
@@ -92,12 +95,3 @@ class Gateway:
                 stream.cancel()
                 raise
         raise WireError(503, "The replica died while it was answering. Send the request again.")
-
-
-async def _body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BYTES:
-            raise WireError(413, f"The body has over {MAX_BYTES:,} bytes. Send a shorter one.")
-    return bytes(body)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,9 @@ async def answer(exchange: Exchange, engine: Engine, job: Job, writer: Writer) -
                 # One at a time, so that a bad prompt is copied once, and other streams go on.
                 await replies[-1].__aenter__()
         if job.stream:
-            return await _stream(exchange, replies, writer)
+            results: list[Result] = []
+            await exchange.stream(_events(replies, writer, results), writer.fail)
+            return results
         results = [await _result(reply) for reply in replies]
         await exchange.json(writer.whole(results))
         return results
@@ -66,31 +69,32 @@ def _unfinished(error: OutputError) -> Result:
     return replace(error.result, finish_reason="length")
 
 
-async def _stream(exchange: Exchange, replies: list[Reply], writer: Writer) -> list[Result]:
+async def _events(
+    replies: list[Reply], writer: Writer, ordered: list[Result]
+) -> AsyncGenerator[str, None]:
+    """The replies' events as they come, in the wire's form. `ordered` gets their results."""
     waiting: asyncio.Queue[_Item] = asyncio.Queue(_MOST_WAITING)
     tasks = [asyncio.create_task(_forward(n, reply, waiting)) for n, reply in enumerate(replies)]
     tasks.append(asyncio.create_task(_keep_alive(waiting)))
     results: dict[int, Result] = {}
     try:
-        await exchange.begin_events(writer.fail)
         text = writer.start()
         while len(results) < len(replies):
-            if waiting.empty():  # Events that have already come go out in one send.
-                await exchange.write(text)
+            if text and waiting.empty():  # Events that have already come go out in one send.
+                yield text
                 text = ""
             index, item = await waiting.get()
             if item is None:
                 text += ": keep-alive\n\n"
             elif isinstance(item, Exception):
-                await exchange.write(text)
+                yield text
                 raise item
             else:
                 text += writer.event(index, item)
                 if isinstance(item, Done):
                     results[index] = item.result
-        ordered = [results[index] for index in range(len(replies))]
-        await exchange.write(text + writer.end(ordered), last=True)
-        return ordered
+        ordered += [results[index] for index in range(len(replies))]
+        yield text + writer.end(ordered)
     finally:
         for task in tasks:
             task.cancel()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -72,7 +73,7 @@ def create_app(
     }
 
     async def not_found(exchange: Exchange) -> None:
-        path = exchange.scope["path"]
+        path = exchange.request.scope["path"]
         raise WireError(404, f"There is no route {path!r:.100}. There are: {', '.join(table)}")
 
     routes = [
@@ -91,6 +92,8 @@ def create_app(
 
 @dataclass(frozen=True, slots=True)
 class _Endpoint:
+    """One route as an ASGI app: access, the body, the handler, errors and metrics."""
+
     route: str
     methods: str
     handler: Handler
@@ -100,16 +103,20 @@ class _Endpoint:
     max_body_size: int
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, status = Exchange(scope, receive, send, self.lenient), _CLIENT_LEFT
+        request = Request(scope, receive)
+        exchange = Exchange(request, send, self.lenient)
+        status = _CLIENT_LEFT
         try:
-            if self.methods and scope["method"] not in self.methods.split(", "):
+            if self.methods and request.method not in self.methods.split(", "):
                 raise WireError(405, f"{self.route} takes {self.methods}.")
             if self.route not in _PUBLIC:
-                exchange.caller = self.access.caller(exchange.headers)
-            if await exchange.read(self.max_body_size):
-                with exchange.until_disconnect():
-                    await self.handler(exchange)
-                    status = exchange.status or status
+                exchange.caller = self.access.caller(request.headers)
+            await exchange.read(self.max_body_size)
+            with exchange.until_disconnect():
+                await self.handler(exchange)
+                status = exchange.status or status
+        except ClientDisconnect:
+            pass
         except Exception as error:
             failure = WireError.of(error)
             if (status := failure.status) == 500:

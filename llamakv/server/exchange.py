@@ -1,56 +1,66 @@
-"""One HTTP request and its response, on plain ASGI."""
+"""One HTTP request and its response, with what every route needs around Starlette's own."""
 
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator
 
 import anyio
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Send
 
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields, parse_json
-from llamakv.protocol.job import Json, data, dumps, new_id
+from llamakv.protocol.job import Json, dumps, new_id
 from llamakv.server.access import Caller
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store",
     "x-accel-buffering": "no",  # Or nginx holds events back.
 }
 
 
+async def read_body(request: Request, limit: int) -> bytes:
+    """The whole body. Raises `WireError` past `limit`, and `ClientDisconnect`."""
+    too_large = WireError(
+        413, f"The body is over {limit:,} bytes. Send less, or see --max-body-size."
+    )
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > limit:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise too_large
+    return bytes(body)
+
+
+def json_response(value: Json, status: int = 200) -> Response:
+    return Response(dumps(value), status, media_type="application/json")
+
+
 class Exchange:
+    """A request, and the way to answer it. A handler answers while it still holds its engine."""
+
     caller: Caller
     """Set on the routes that need a key."""
     body: Fields
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, lenient: bool) -> None:
-        self.scope, self._receive, self._send, self._lenient = scope, receive, send, lenient
-        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-        given = self.headers.get("x-request-id", "")
+    def __init__(self, request: Request, send: Send, lenient: bool) -> None:
+        self.request = request
+        self._send = send
+        self._lenient = lenient
+        given = request.headers.get("x-request-id", "")
         self.id = given if _REQUEST_ID.fullmatch(given) else new_id("req-")
         self.status: int | None = None
         """None until the response has begun."""
-        self._error_event: Callable[[WireError], str] = lambda error: data(error.openai())
 
-    async def read(self, limit: int) -> bool:
-        """Take in the body. False if the client has left."""
-        declared, content = self.headers.get("content-length", ""), bytearray()
-        too_large = declared.isdecimal() and float(declared) > limit
-        while not too_large:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                return False
-            content += message.get("body", b"")
-            too_large = len(content) > limit
-            if not too_large and not message.get("more_body"):
-                self.body = Fields(parse_json(content) if content else {})
-                return True
-        raise WireError(
-            413, f"The body is over {limit:,} bytes. Send less, or see --max-body-size."
-        )
+    async def read(self, limit: int) -> None:
+        content = await read_body(self.request, limit)
+        self.body = Fields(parse_json(content) if content else {})
 
     def refuse_unknown(self) -> None:
         """To be called once the handler has read every field that it knows."""
@@ -62,7 +72,7 @@ class Exchange:
         """Cancels the block when the client leaves, also while nothing is being sent."""
 
         async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
+            while (await self.request.receive())["type"] != "http.disconnect":
                 pass
             scope.cancel()
 
@@ -73,40 +83,52 @@ class Exchange:
             finally:
                 watcher.cancel()
 
-    async def respond(self, status: int, content: bytes, headers: Mapping[str, str]) -> None:
-        await self._start(status, {**headers, "content-length": str(len(content))})
-        await self._send({"type": "http.response.body", "body": content})
+    async def respond(self, response: Response) -> None:
+        self._begin(response)
+        await response(self.request.scope, self.request.receive, self._send)
 
-    async def json(self, value: Json, status: int = 200, **headers: str) -> None:
-        headers["content-type"] = "application/json"
-        await self.respond(status, dumps(value).encode(), headers)
+    async def json(self, value: Json, status: int = 200) -> None:
+        await self.respond(json_response(value, status))
 
-    async def begin_events(self, error_event: Callable[[WireError], str]) -> None:
-        self._error_event = error_event
-        await self._start(200, _STREAM_HEADERS)
+    async def stream(
+        self, events: AsyncGenerator[str, None], error_event: Callable[[WireError], str]
+    ) -> None:
+        """Send server-sent events. An error becomes the last of them, and is then raised."""
+        failure: Exception | None = None
 
-    async def write(self, events: str, *, last: bool = False) -> None:
-        if events or last:
-            message = {"type": "http.response.body", "body": events.encode(), "more_body": not last}
-            await self._send(message)
+        async def body() -> AsyncGenerator[str, None]:
+            nonlocal failure
+            try:
+                async for text in events:
+                    yield text
+            except Exception as error:
+                failure = error
+                yield error_event(WireError.of(error))
+
+        async with contextlib.aclosing(events), contextlib.aclosing(body()) as content:
+            response = StreamingResponse(content, 200, _STREAM_HEADERS, "text/event-stream")
+            self._begin(response)
+            await response.stream_response(self._send)  # `until_disconnect` does the listening.
+        if failure is not None:
+            raise failure
 
     async def fail(self, error: WireError, **headers: str) -> None:
+        """Answer with an error, unless a stream has begun, which has told of it already."""
         if self.status is not None:
-            await self.write(self._error_event(error), last=True)
             return
         if error.status == 429:
             headers["retry-after"] = "1"
         elif error.status == 401:
             headers["www-authenticate"] = "Bearer"
-        body = error.body(self.scope["path"], self.headers)
+        body = error.body(self.request.scope["path"], self.request.headers)
         if "type" in body:  # Anthropic's shape.
             body["request_id"] = self.id
-        await self.json(body, error.status, **headers)
+        response = json_response(body, error.status)
+        response.headers.update(headers)
+        await self.respond(response)
 
-    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        self.status = status
-        # Anthropic's client reads `request-id`.
-        common = {"x-request-id": self.id, "request-id": self.id}
-        pairs = (*headers.items(), *common.items(), ("x-content-type-options", "nosniff"))
-        encoded = [(name.encode(), value.encode()) for name, value in pairs]
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+    def _begin(self, response: Response) -> None:
+        self.status = response.status_code
+        response.headers["x-request-id"] = self.id
+        response.headers["request-id"] = self.id  # Anthropic's client reads this one.
+        response.headers["x-content-type-options"] = "nosniff"

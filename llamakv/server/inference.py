@@ -39,11 +39,12 @@ class Inference:
         await self._generate(exchange, lambda body, model: read_response(body, model, stored))
 
     async def stored_response(self, exchange: Exchange) -> None:
-        stored, response_id = exchange.caller.stored, exchange.scope["path_params"]["id"]
-        if exchange.scope["method"] == "DELETE":
+        stored = exchange.caller.stored
+        response_id = exchange.request.path_params["id"]
+        if exchange.request.method == "DELETE":
             stored.delete(response_id)
             await exchange.json({"id": response_id, "object": "response", "deleted": True})
-        elif b"stream=true" in exchange.scope["query_string"].lower():
+        elif exchange.request.query_params.get("stream", "").lower() == "true":
             raise WireError(400, "A stored response cannot be streamed. Leave stream out.")
         else:
             await exchange.json(stored.get(response_id)[0])

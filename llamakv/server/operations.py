@@ -7,12 +7,13 @@ import functools
 import hashlib
 import re
 import time
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.datastructures import QueryParams
+from starlette.responses import HTMLResponse, Response
 
 from llamakv.core.progress import Progress
 from llamakv.protocol.failures import WireError
@@ -30,7 +31,8 @@ class Operations:
     started: int = field(default_factory=lambda: int(time.time()))
 
     async def page(self, exchange: Exchange) -> None:
-        await exchange.respond(200, *_page())
+        html, policy = _page()
+        await exchange.respond(HTMLResponse(html, headers={"content-security-policy": policy}))
 
     async def health(self, exchange: Exchange) -> None:
         for name, engine in self.pool.engines().items():
@@ -44,7 +46,7 @@ class Operations:
         await exchange.json({"version": version("llamakv")})
 
     async def prometheus(self, exchange: Exchange) -> None:
-        await exchange.respond(200, self.metrics.render(), {"content-type": CONTENT_TYPE_LATEST})
+        await exchange.respond(Response(self.metrics.render(), media_type=CONTENT_TYPE_LATEST))
 
     async def models(self, exchange: Exchange) -> None:
         models = [self._describe(served) for served in self.pool.served.values()]
@@ -52,11 +54,11 @@ class Operations:
         await exchange.json({"object": "list", "data": models, **ends})
 
     async def model(self, exchange: Exchange) -> None:
-        await exchange.json(self._describe(self.pool.find(exchange.scope["path_params"]["name"])))
+        await exchange.json(self._describe(self.pool.find(exchange.request.path_params["name"])))
 
     async def cache(self, exchange: Exchange) -> None:
         """Looking neither loads a model nor keeps one loaded."""
-        served = self.pool.find(QueryParams(exchange.scope["query_string"]).get("model"))
+        served = self.pool.find(exchange.request.query_params.get("model"))
         if served.engine is None:
             raise WireError(409, f"{served.name} is not loaded. Its first request will load it.")
         await exchange.json(await picture(served.engine, exchange.caller.salt()))
@@ -80,7 +82,14 @@ class Operations:
     async def load_model(self, exchange: Exchange) -> None:
         served = self.pool.find(exchange.body.take("model", str))
         exchange.refuse_unknown()
-        head, cached = {"model": served.name}, served.engine is not None
+        await exchange.stream(
+            self._loading_events(served),
+            lambda error: data({"status": "error", "model": served.name, "message": str(error)}),
+        )
+
+    async def _loading_events(self, served: Served) -> AsyncGenerator[str, None]:
+        head = {"model": served.name}
+        cached = served.engine is not None
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
         latest: dict[str, Progress] = {}  # A slow reader skips reports, but no stage.
 
@@ -93,7 +102,6 @@ class Operations:
             async with self.pool.use(served):
                 pass
 
-        await exchange.begin_events(lambda e: data({"status": "error", **head, "message": str(e)}))
         served.listeners.append(listen)
         loading = asyncio.create_task(load())
         loading.add_done_callback(lambda _: changed.set())
@@ -105,12 +113,12 @@ class Operations:
                     progress = latest.pop(stage)
                     counts = {"current": progress.current, "total": progress.total}
                     event = {"status": "loading", **head, "stage": stage, "progress": counts}
-                    await exchange.write(data(event))
+                    yield data(event)
             loading.result()
         finally:
             served.listeners.remove(listen)
             loading.cancel()
-        await exchange.write(data({"status": "ready", **head, "cached": cached}), last=True)
+        yield data({"status": "ready", **head, "cached": cached})
 
     async def unload_model(self, exchange: Exchange) -> None:
         served = self.pool.find(exchange.body.take("model", str))
@@ -137,7 +145,7 @@ class Operations:
 
 
 @functools.cache
-def _page() -> tuple[bytes, dict[str, str]]:
+def _page() -> tuple[str, str]:
     """The page, with a policy under which only its own script and style can run."""
     html = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; "
@@ -146,5 +154,4 @@ def _page() -> tuple[bytes, dict[str, str]]:
         digests = (base64.b64encode(hashlib.sha256(b.encode()).digest()).decode() for b in blocks)
         policy += f"{tag}-src " + " ".join(f"'sha256-{digest}'" for digest in digests) + "; "
     policy += "form-action 'none'; frame-ancestors 'none'"
-    headers = {"content-type": "text/html; charset=utf-8", "content-security-policy": policy}
-    return html.encode(), headers
+    return html, policy

@@ -20,11 +20,11 @@ from llamakv import (
     RemoteError,
 )
 from llamakv.api.remote.answer import Answer
-from llamakv.api.remote.chunks import EventSplitter
 from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
 from llamakv.core.waiting import block
 from tests.engines import until
+from tests.streams import events_in
 
 HANG = object()
 
@@ -233,11 +233,10 @@ def test_any_stream_gives_a_result_or_a_typed_error_however_it_is_cut(items, siz
     data = events(*items, "[DONE]").encode()
 
     def outcome(size):
-        answer, splitter = Answer(Feed(), Settings(logprobs=True), chat=True), EventSplitter()
+        answer = Answer(Feed(), Settings(logprobs=True), chat=True)
         try:
-            for at in range(0, len(data), size):
-                for event in splitter.push(data[at : at + size]):
-                    answer.read(event)
+            for event in events_in(data, size):
+                answer.read(event)
             return answer.result().text
         except LlamaKVError as error:
             return str(error)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from llamakv import LlamaKVError, RemoteError
 from llamakv.api.remote.answer import Answer
-from llamakv.api.remote.chunks import EventSplitter
 from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
 from llamakv.output.partial import Partials
@@ -18,6 +17,7 @@ from llamakv.output.values import read_literal
 from llamakv.prompt.template.generic import write_calls
 from tests.fuzz.generated import damaged, examples, mutated
 from tests.output.test_parser import FORMATS, read
+from tests.streams import events_in
 
 CALLS = [
     {"id": "abcdefghi", "function": {"name": "f", "arguments": given}}
@@ -115,13 +115,9 @@ ERROR = [{"error": {"code": 400, "message": "no", "type": "invalid_request_error
 
 
 def received(data, size, **options):
-    answer, splitter = (
-        Answer(Feed(), Settings(logprobs=True, **options), chat=True),
-        EventSplitter(),
-    )
-    for at in range(0, len(data) + size, size):
-        for event in splitter.push(data[at : at + size], last=at >= len(data)):
-            answer.read(event)
+    answer = Answer(Feed(), Settings(logprobs=True, **options), chat=True)
+    for event in events_in(data, size):
+        answer.read(event)
     return answer.result()
 
 

@@ -1,8 +1,7 @@
-"""The bytes that a server sends, as chunks and errors. There is no I/O here."""
+"""The JSON that a server sends, as chunks and errors. There is no I/O here."""
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -16,40 +15,8 @@ from llamakv.core.errors import (
 )
 from llamakv.core.results import Logprob
 
-MOST_BYTES = 64 << 20
-"""In one event, or in a body that is not streamed."""
 _OVERFLOW = re.compile(r"context[_ ](length|size|window)", re.IGNORECASE)
 _Count = Annotated[int | None, Field(ge=0, lt=1 << 53)]
-
-
-class EventSplitter:
-    """Server-sent events. A body that is plain JSON comes out as one, at the end."""
-
-    def __init__(self) -> None:
-        self._line, self._data, self._other = bytearray(), bytearray(), bytearray()
-        self._after_return = False
-
-    def push(self, data: bytes, *, last: bool = False) -> Iterator[bytes]:
-        data = data.removeprefix(b"\n") if self._after_return else data
-        self._after_return = data.endswith(b"\r")
-        *ends, rest = re.split(rb"\r\n?|\n", data + b"\n\n" * last)
-        for end in ends:
-            line, self._line = bytes(self._line + end).removeprefix(b"\xef\xbb\xbf"), bytearray()
-            name, _, value = line.partition(b":")
-            if name in (b"data", b"error"):  # Older llama-servers have a field for errors.
-                self._data += value + b"\n" if name == b"data" else b'{"error": %s}' % value
-            elif not line and (event := bytes(self._data).strip()):
-                self._data.clear()
-                yield event
-            elif name not in (b"", b"event", b"id", b"retry"):
-                self._other += line
-        self._line += rest
-        if len(self._line) + len(self._data) + len(self._other) > MOST_BYTES:
-            raise RemoteError(
-                f"The server sent an event of over {MOST_BYTES >> 20} MiB. Check its log."
-            )
-        if last and self._other.strip():
-            yield bytes(self._other)
 
 
 class Function(BaseModel):

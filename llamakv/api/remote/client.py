@@ -13,7 +13,8 @@ from typing import Any
 import httpx2
 
 from llamakv.api.remote.answer import Answer
-from llamakv.api.remote.chunks import EventSplitter, error_of
+from llamakv.api.remote.chunks import error_of
+from llamakv.api.remote.events import read_events
 from llamakv.core.errors import EngineClosedError, InvalidRequestError, LlamaKVError, RemoteError
 from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
@@ -173,7 +174,8 @@ class Client:
                 failures += 1
 
     async def _attempt(self, generation: RemoteGeneration, path: str, body: dict[str, Any]) -> None:
-        url, answer, splitter = self._server.url, generation.answer, EventSplitter()
+        url = self._server.url
+        answer = generation.answer
         if isinstance(self._http, Exception):
             raise RemoteError(
                 f"No HTTP client can be made: {self._http}. Check the proxy settings."
@@ -185,12 +187,10 @@ class Client:
                 if response.status_code != 200:
                     raise await _refusal(response)
                 generation.feed.accept()
-                async for data in response.aiter_bytes():
-                    for event in splitter.push(data):
+                async with contextlib.aclosing(read_events(response)) as events:
+                    async for event in events:
                         answer.read(event)
-                    generation.feed.notify()
-            for event in splitter.push(b"", last=True):
-                answer.read(event)
+                        generation.feed.notify()
         except (httpx2.ReadTimeout, httpx2.WriteTimeout) as error:
             if answer.reason is None:  # Asking again would double the wait.
                 raise RemoteError(
