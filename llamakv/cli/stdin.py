@@ -1,16 +1,18 @@
 """Read text that is piped in: whole for `ask`, a line at a time for `chat`."""
 
+import codecs
 import sys
 import threading
 from collections.abc import Iterator
 
 from llamakv.cli import streams
-from llamakv.cli.decoding import decode, wide_encoding
+from llamakv.cli.decoding import decode
 from llamakv.core.errors import InvalidRequestError
 
 _SOURCE = "Standard input"
 # More than any context holds. Without a limit, an endless producer would fill the memory.
 _MOST_BYTES = 64 << 20
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _PATIENCE_SECONDS = 2
 _WAITING = "Waiting for standard input. If nothing is coming, add < /dev/null to the command."
 
@@ -34,7 +36,7 @@ def read_all() -> str:
 def read_lines() -> Iterator[str]:
     """Each line as soon as it arrives, so that a program can hold a conversation."""
     while line := sys.stdin.buffer.readline(_MOST_BYTES + 1):
-        if wide_encoding(line):  # There a newline's byte can be half of another character.
+        if line.startswith(_WIDE_MARKS):  # There a newline's byte can be half of a character.
             line += sys.stdin.buffer.read(_MOST_BYTES)
         yield from _text(line).split("\n")
 

@@ -11,7 +11,7 @@ from llamakv.cli import stdin
 from llamakv.cli.decoding import decode
 
 TEXT = "“CAFÉ” costs 5 €.\n\n\tDéjà vu, naïve reader?\n"
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 
 
 def pipe_in(monkeypatch, data):
@@ -31,8 +31,29 @@ def test_lines_read_the_same_too(encoding, monkeypatch):
     assert [line for line in stdin.read_lines() if line] == ["Déjà vu", "5 €"]
 
 
-def test_one_stray_byte_does_not_garble_utf_8():
-    assert decode("日本語 ".encode() + b"caf\xe9", "It") == "日本語 café"
+@pytest.mark.parametrize(
+    "text", ["", "5 €\n", "ÀÉÎ", "a±b ≤ ∑ → ∞ ░░▒▒", "# coding: latin-1\ncafé", "😀", "日本"]
+)
+def test_short_and_odd_utf_8_is_taken_for_nothing_else(text):
+    assert decode(text.encode(), "It") == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-16-le"),
+        TEXT.encode("utf-16-be"),
+        "Привет, как дела? Это обычный русский текст.".encode("cp1251"),
+    ],
+)
+def test_text_whose_encoding_cannot_be_told_is_refused_and_not_garbled(data):
+    with pytest.raises(InvalidRequestError, match="Save it as UTF-8"):
+        decode(data, "It")
+
+
+def test_a_stray_byte_in_utf_8_is_never_passed_over_in_silence(capsys):
+    assert decode("日本語 ".encode() + b"caf\xe9", "It").endswith(" café")
+    assert "not valid UTF-8" in capsys.readouterr().err
 
 
 def test_a_coloured_log_is_text():
