@@ -18,7 +18,7 @@ from llamakv.api.chat.conversation import Conversation
 from llamakv.api.documents import Documents
 from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
-from llamakv.api.rows import Row
+from llamakv.api.rows import Row, Rows
 from llamakv.core.config import EngineConfig, EngineOptions
 from llamakv.core.events import Event, Sentence
 from llamakv.core.progress import Progress
@@ -37,6 +37,19 @@ U = TypeVar("U")
 Arguments = TypeVarTuple("Arguments")
 
 
+def _documented_as(original: type) -> Callable[[type[T]], type[T]]:
+    """Give each method and property that has no docstring that of its async twin."""
+
+    def copy(twin: type[T]) -> type[T]:
+        for name, member in vars(twin).items():
+            if not name.startswith("_") and member.__doc__ is None:
+                member.__doc__ = getattr(original, name).__doc__
+        return twin
+
+    return copy
+
+
+@_documented_as(Reply)
 class BlockingReply:
     """A `Reply` to iterate with `for`, or to wait for with `result()`. Ctrl-C cancels it."""
 
@@ -102,6 +115,7 @@ class _Iterator(Generic[T]):
         return item
 
 
+@_documented_as(Rows)
 class BlockingRows(_Iterator[Row]):
     """`Rows` to iterate with `for`."""
 
@@ -155,6 +169,7 @@ def _waiting(
     return _calling(original, block)
 
 
+@_documented_as(Conversation)
 class BlockingConversation(_Blocking):
     """A `Conversation` whose methods block."""
 
@@ -185,6 +200,7 @@ class BlockingConversation(_Blocking):
     save = _waiting(Conversation.save)
 
 
+@_documented_as(Documents)
 class BlockingDocuments(_Blocking):
     """`Documents` whose methods block."""
 
@@ -213,8 +229,20 @@ class BlockingDocuments(_Blocking):
     conversation = _calling(Documents.conversation, BlockingConversation)
 
 
+@_documented_as(Engine)
 class BlockingEngine(_Blocking):
-    """An `Engine` whose methods block. It loads the model at once, and threads may share it."""
+    """An `Engine` whose methods block. It loads the model at once, and threads may share it.
+
+    Args:
+        model: A GGUF file, a folder, or `repo[:quant][@revision]` on the Hugging Face Hub.
+        config: Engine options, which the keywords override.
+        on_progress: A plain function, called on the loading thread as each stage advances.
+        **options: Engine options.
+
+    Raises:
+        InvalidRequestError: An option is unknown or out of range.
+        ModelError: The model could not be found, converted or loaded.
+    """
 
     def __init__(
         self,
@@ -271,6 +299,7 @@ class BlockingEngine(_Blocking):
         return self._inner.health()
 
     def close(self) -> None:
+        """Fail unfinished replies with `EngineClosedError`, and free the model."""
         block(self._inner.aclose())
 
     def __enter__(self) -> Self:

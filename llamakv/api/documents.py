@@ -59,15 +59,17 @@ class _Contents:
 
 
 class Documents:
-    """Made by `Engine.documents`. The texts stay in the KV pool for as long as this object lives.
+    """A set of named texts, which stay in the KV pool for as long as this object lives.
 
-    Changes run one at a time. One that fails or is cancelled leaves the set as it was.
+    It is made by `Engine.documents`. Changes run one at a time, and one that fails or is cancelled
+    leaves the set as it was.
     """
 
     def __init__(
         self, port: Port, path: Path | None, options: Mapping[str, Any], now: datetime
     ) -> None:
         self.path = path
+        """Where `save` writes by default."""
         self.rebuilt: str | None = None
         """Why the saved KV could not be used, if it was computed again from the texts."""
         self._port, self._now = port, now
@@ -99,7 +101,7 @@ class Documents:
 
     @property
     def names(self) -> list[str]:
-        """In the order in which the model reads them."""
+        """The texts' names, in the order in which the model reads them."""
         return list(self._contents.texts)
 
     @property
@@ -109,14 +111,33 @@ class Documents:
 
     @property
     def token_count(self) -> int:
+        """How many tokens of every question's prompt the set takes."""
         return len(self._pin.place[1])
 
     async def add(self, name: str, text: str) -> None:
-        """Add a text, or replace the one of this name."""
+        """Add a text, or replace the one of this name.
+
+        Args:
+            name: What the model knows it by.
+            text: Its content.
+
+        Raises:
+            InvalidRequestError: Either is not a string, or the name is empty or too long.
+            ContextOverflowError: The set would leave no room to answer.
+        """
         new = _checked({name: text} if isinstance(name, str) else {repr(name): None})
         await self._change(lambda texts: _ordered(texts, texts | new))
 
     async def remove(self, name: str) -> None:
+        """Take a text out.
+
+        Args:
+            name: Its name.
+
+        Raises:
+            InvalidRequestError: The set has no such text.
+        """
+
         def without(texts: Texts) -> Texts:
             if not isinstance(name, str) or name not in texts:
                 raise InvalidRequestError(f"No document is named {name!r:.80}. See docs.names.")
@@ -125,12 +146,29 @@ class Documents:
         await self._change(without)
 
     async def sync(self, texts: Mapping[str, str]) -> None:
-        """Make the set hold exactly these texts. Those that have not changed keep their order."""
+        """Make the set hold exactly these texts. Those that have not changed keep their order.
+
+        Args:
+            texts: Each text by its name.
+
+        Raises:
+            InvalidRequestError: A name or a text is not valid.
+            ContextOverflowError: The set would leave no room to answer.
+        """
         wanted = _checked(texts)
         await self._change(lambda present: _ordered(present, wanted))
 
     def ask(self, question: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
-        """Answer on a fork of the set that no other question sees. `system` is the instruction."""
+        """Start an answer, on a fork of the set that no other question sees.
+
+        Args:
+            question: Text, or OpenAI-shaped messages.
+            **options: Request options. `system` is the instruction that follows the texts.
+
+        Raises:
+            InvalidRequestError: The set or the question is empty, or an option is not valid.
+            BusyError: The queue is full.
+        """
         settings, contents = self._settings(options), self._filled()
         messages = snapshot(question)
         if not messages:
@@ -142,7 +180,14 @@ class Documents:
         return start_reply(self._port, settings, prompt, chat=True)
 
     def conversation(self, **options: Unpack[RequestOptions]) -> Conversation:
-        """A chat on top of the set, as it is at each turn. `system` is the instruction."""
+        """A chat on top of the set, as it is at each turn.
+
+        Args:
+            **options: Request options. `system` is the instruction that follows the texts.
+
+        Raises:
+            InvalidRequestError: The set is empty, or an option is not valid.
+        """
         check_not_continued(options)
         token_map = self._filled().token_map
         instruction = self._settings(options).system or ""
@@ -157,7 +202,19 @@ class Documents:
         )
 
     async def save(self, path: saved.PathName | None = None) -> Path:
-        """Write the texts and their KV to `path`, or to where the set was opened from."""
+        """Write the texts and their KV.
+
+        Args:
+            path: The file, which is replaced in one step. Default: the one that the set was opened
+                with.
+
+        Returns:
+            Its absolute path.
+
+        Raises:
+            InvalidRequestError: The set has no path, and none was given.
+            StorageError: It cannot be written.
+        """
         if (target := self.path if path is None else saved.checked_path(path)) is None:
             raise InvalidRequestError("This set was made without a path. Pass one to save().")
         async with self._exclusively():

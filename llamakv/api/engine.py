@@ -34,11 +34,19 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class Engine:
-    """Runs one model for any number of callers, and computes no token twice.
+    """One model, for any number of callers, that computes no token twice.
 
-    `model` is a GGUF file, a folder, or `repo[:quant][@revision]` on the Hugging Face Hub. It is
-    loaded by `async with` or by `Engine.open`. Keywords override `config`. `on_progress` is called
-    on the loading thread.
+    It is loaded by `async with` or by `Engine.open`. Any thread or event loop may use it.
+
+    Args:
+        model: A GGUF file, a folder, or `repo[:quant][@revision]` on the Hugging Face Hub.
+        config: Engine options, which the keywords override.
+        on_progress: A plain function, called on the loading thread as each stage advances.
+        **options: Engine options.
+
+    Raises:
+        InvalidRequestError: An option is unknown or out of range.
+        ModelError: On entering, the model could not be found, converted or loaded.
     """
 
     def __init__(
@@ -54,6 +62,7 @@ class Engine:
         if on_progress is not None:
             _check_plain_function("on_progress", on_progress)
         self.config = make_config(config, options)
+        """The engine's options."""
         self._port = Port(model, self.config, LoadMonitor(os.fspath(model), on_progress))
 
     @classmethod
@@ -65,7 +74,18 @@ class Engine:
         on_progress: Callable[[Progress], object] | None = None,
         **options: Unpack[EngineOptions],
     ) -> Self:
-        """A loaded engine, to be closed with `aclose`, from any task."""
+        """A loaded engine, to be closed with `aclose`, from any task.
+
+        Args:
+            model: A GGUF file, a folder, or `repo[:quant][@revision]` on the Hugging Face Hub.
+            config: Engine options, which the keywords override.
+            on_progress: A plain function, called on the loading thread as each stage advances.
+            **options: Engine options.
+
+        Raises:
+            InvalidRequestError: An option is unknown or out of range.
+            ModelError: The model could not be found, converted or loaded.
+        """
         return await cls(model, config=config, on_progress=on_progress, **options).__aenter__()
 
     async def aclose(self) -> None:
@@ -82,7 +102,19 @@ class Engine:
     def chat(
         self, messages: str | Sequence[Message], **options: Unpack[RequestOptions[Parsed]]
     ) -> Reply[Parsed]:
-        """Answer a user's text, or OpenAI-shaped messages, through the model's chat template."""
+        """Start a reply through the model's chat template.
+
+        It returns at once. Errors in the prompt are raised by the reply.
+
+        Args:
+            messages: A user's text, or OpenAI-shaped messages.
+            **options: Request options.
+
+        Raises:
+            InvalidRequestError: An option is not valid, or the model generates no text.
+            BusyError: The queue is full.
+            EngineClosedError: The engine is not open.
+        """
         return self._chat(messages, options, settings_for(self._port, options))
 
     def complete(
@@ -93,7 +125,19 @@ class Engine:
         parse_special: bool = True,
         **options: Unpack[RequestOptions[Parsed]],
     ) -> Reply[Parsed]:
-        """Continue text or token ids, with no template. Ids are used exactly as given."""
+        """Start to continue a prompt, with no template.
+
+        Args:
+            prompt: Text, or token ids, which are used exactly as given.
+            add_bos: Whether text gets the model's start token, if the model wants one.
+            parse_special: Whether text that spells a special token becomes that token.
+            **options: Request options, but none that needs the template.
+
+        Raises:
+            InvalidRequestError: An option is not valid, or the prompt is messages.
+            BusyError: The queue is full.
+            EngineClosedError: The engine is not open.
+        """
         return self._complete(
             prompt, options, settings_for(self._port, options), add_bos, parse_special
         )
@@ -106,7 +150,19 @@ class Engine:
         parse_special: bool = True,
         **options: Unpack[RequestOptions],
     ) -> Reply:
-        """Compute a prompt into the cache: messages as `chat` would, text or ids as `complete`."""
+        """Compute a prompt into the cache. It goes on even if its reply is dropped.
+
+        Args:
+            prompt: Messages, as `chat` would read them, or text or ids, as `complete` would.
+            add_bos: Whether text gets the model's start token, if the model wants one.
+            parse_special: Whether text that spells a special token becomes that token.
+            **options: Request options.
+
+        Raises:
+            InvalidRequestError: An option is not valid, or `cache` is False.
+            BusyError: The queue is full.
+            EngineClosedError: The engine is not open.
+        """
         settings = replace(settings_for(self._port, options), max_tokens=0)
         if not settings.cache:
             raise InvalidRequestError("A prefill with cache=False keeps nothing. Pass cache=True.")
@@ -123,7 +179,19 @@ class Engine:
         ordered: bool = True,
         **options: Unpack[RequestOptions[Parsed]],
     ) -> Rows[Parsed]:
-        """`chat` for each input, at priority -1. Unless `ordered`, rows come as they finish."""
+        """Run `chat` for each input, a few at a time, at priority -1.
+
+        An input that fails gives a row with an `error`, and the rest go on.
+
+        Args:
+            inputs: Texts or lists of messages, from a plain or an async iterable.
+            ordered: Whether rows come in the inputs' order. Otherwise they come as they finish.
+            **options: Request options, for every input.
+
+        Raises:
+            InvalidRequestError: An option is not valid, or `inputs` is one prompt.
+            EngineClosedError: The engine is not open.
+        """
         settings = settings_for(self._port, {"priority": -1, **check_options(options)})
         # A second batch waits in the queue, and leaves room there for others.
         parallel = self._port.facts.parallel
@@ -135,14 +203,32 @@ class Engine:
     def conversation(
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
     ) -> Conversation:
-        """A chat that keeps its own history. The options apply to each of its turns."""
+        """A chat that keeps its own history.
+
+        Args:
+            messages: The history to start from.
+            **options: Request options, for each of its turns.
+
+        Raises:
+            InvalidRequestError: A message or an option is not valid.
+            EngineClosedError: The engine is not open.
+        """
         entries, own = opening(messages, options, settings_for(self._port, options).system)
         return Conversation(self._port, own, entries=entries)
 
     async def load_conversation(
         self, path: str | os.PathLike[str], **options: Unpack[RequestOptions]
     ) -> Conversation:
-        """A saved conversation, with any model. The options override those that were saved."""
+        """A saved conversation. With another model, its KV is computed again.
+
+        Args:
+            path: A file that `Conversation.save` wrote.
+            **options: Request options, which override those that were saved.
+
+        Raises:
+            StorageError: The file cannot be read, or is no saved conversation.
+            InvalidRequestError: An option is not valid.
+        """
         check_turn_options(options)
         return await Conversation._load(self._port, path, check_options(options))
 
@@ -153,11 +239,31 @@ class Engine:
         create: bool = True,
         **options: Unpack[RequestOptions],
     ) -> Documents:
-        """The set of texts saved at `path`, or a new one. The options apply to each question."""
+        """A set of texts to ask questions about: the one saved at `path`, or a new one.
+
+        Args:
+            path: Where the set is saved, or will be.
+            create: Whether a missing file gives an empty set.
+            **options: Request options, for each question.
+
+        Raises:
+            StorageError: The file cannot be read, or is no saved set.
+            ContextOverflowError: The saved texts do not fit in this engine.
+        """
         return await Documents._open(self._port, path, create, check_options(options))
 
     async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:
-        """A vector for each text or list of token ids, of length 1 unless told otherwise."""
+        """A vector for each text.
+
+        Args:
+            texts: One text or list of token ids, or many.
+            normalize: Whether each vector is scaled to length 1.
+
+        Raises:
+            InvalidRequestError: An input is empty or of another type, or the model is a reranker.
+            ContextOverflowError: An input is too long.
+            BusyError: Too many calls are waiting.
+        """
         return await embed(self._port, texts, normalize)
 
     async def tokenize(
@@ -168,7 +274,17 @@ class Engine:
         parse_special: bool = True,
         **options: Unpack[RequestOptions],
     ) -> list[int]:
-        """The ids that `complete` would use for this text, or `chat` for these messages."""
+        """The ids that `complete` would use for this text, or `chat` for these messages.
+
+        Args:
+            text: Text, or OpenAI-shaped messages.
+            add_bos: Whether text gets the model's start token, if the model wants one.
+            parse_special: Whether text that spells a special token becomes that token.
+            **options: For messages, the request options that shape a prompt.
+
+        Raises:
+            InvalidRequestError: The text is too long, or a message or an option is not valid.
+        """
         if _is_messages(text):
             _check_for_messages(add_bos, parse_special)
             check_one_system(text, options)
@@ -191,6 +307,15 @@ class Engine:
         )
 
     async def detokenize(self, tokens: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """The text that token ids spell.
+
+        Args:
+            tokens: The ids.
+            skip_special_tokens: Whether control tokens are left out.
+
+        Raises:
+            InvalidRequestError: An id is outside the vocabulary.
+        """
         self._port.check()
         ids = _ids(tokens)
         return await self._port.tokenize(
@@ -198,16 +323,31 @@ class Engine:
         )
 
     async def reset(self, *, cache_salt: Scope = ...) -> None:
-        """Clear the pool and RAM, or one salt from every tier. None names requests with no salt.
+        """Clear the pool and RAM, or one salt from every tier.
 
         Earlier requests still finish, and keep nothing. Later ones find nothing that was cleared.
+
+        Args:
+            cache_salt: The salt to clear. None names the requests with no salt.
+
+        Raises:
+            StorageError: A tier could not be cleared.
         """
         if cache_salt is not ...:
             check_options({"cache_salt": cache_salt})
         await self._port.reset(cache_salt)
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Call a function on the worker thread. No token is generated while it runs."""
+        """Call a function on the worker thread. No token is generated while it runs.
+
+        Args:
+            function: A plain function, which must not wait for an engine. Its errors are raised
+                here.
+            *arguments: What it is called with.
+
+        Raises:
+            InvalidRequestError: It is an `async def`.
+        """
         _check_plain_function("The function given to run()", function)
         return await self._port.call(functools.partial(function, *arguments))
 
@@ -222,13 +362,21 @@ class Engine:
         return self._port.facts.tool_support
 
     def http_client(self) -> "httpx2.AsyncClient":
-        """For `openai.AsyncOpenAI(http_client=...)`: the server's protocols, with no socket."""
+        """For `openai.AsyncOpenAI(http_client=...)`: the server's protocols, with no socket.
+
+        Raises:
+            LlamaKVError: The `server` extra is not installed.
+        """
         from llamakv.server.transport import async_client
 
         return async_client(self)
 
     def stats(self) -> Stats:
-        """Totals, and the requests that are queued or running. Also works after closing."""
+        """Totals, and the requests that are queued or running. Also works after closing.
+
+        Raises:
+            EngineClosedError: The engine has never been open.
+        """
         return self._port.stats()
 
     @property
@@ -237,6 +385,7 @@ class Engine:
         return self._port.facts.media
 
     def health(self) -> Health:
+        """Whether the engine takes requests, and if not, why. It never raises."""
         return self._port.health
 
     def _chat(

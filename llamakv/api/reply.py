@@ -33,6 +33,7 @@ class Reply(Generic[Parsed]):
 
     @property
     def id(self) -> str:
+        """A name for it, which `stats().requests` uses too."""
         return self._feed.id
 
     @property
@@ -44,6 +45,7 @@ class Reply(Generic[Parsed]):
 
     @property
     def token_count(self) -> int:
+        """How many tokens have been sampled so far."""
         return len(self.token_ids)
 
     def cancel(self) -> None:
@@ -54,6 +56,12 @@ class Reply(Generic[Parsed]):
         """Cancel, and leave only the first characters of the text in the conversation's history.
 
         It may be called from any thread, at any time, also after the reply has finished.
+
+        Args:
+            characters: How many characters were heard.
+
+        Raises:
+            InvalidRequestError: The count is not a whole number from 0 up.
         """
         if not isinstance(characters, Integral) or characters < 0:
             raise InvalidRequestError(f"truncate() got {characters!r}. Pass a count, from 0 up.")
@@ -62,7 +70,17 @@ class Reply(Generic[Parsed]):
             self._on_truncate(int(characters))
 
     async def result(self) -> Result[Parsed]:
-        """The whole result, however much has been iterated."""
+        """The whole result, however much has been iterated. `await reply` is the same.
+
+        Iterating the reply raises the same errors.
+
+        Raises:
+            InvalidRequestError: The prompt or a constraint is not valid.
+            ContextOverflowError: The prompt does not fit.
+            OutputError: Constrained output was cut off, or does not fit its schema.
+            WorkerError: Generation failed.
+            EngineClosedError: The engine closed first.
+        """
         reader = object()
         self._move(reader, math.inf)
         try:
@@ -79,18 +97,28 @@ class Reply(Generic[Parsed]):
     ) -> AsyncIterator[Sentence]:
         """Each sentence as soon as it is complete, and nothing more after a cancel.
 
-        `first_clause` lets the first one end at a comma, so that speech can start sooner.
+        Args:
+            first_clause: Whether the first may end at a comma, so that speech can start sooner.
+            language: The code of the language whose rules find the ends of sentences.
         """
         return _Sentences(self, Sentences(str(language), first_clause=first_clause))
 
     def events(self, *, partials: bool = True) -> AsyncIterator[Event]:
-        """Every event from the beginning, and `Done` last."""
+        """Every event from the beginning, and `Done` last.
+
+        Args:
+            partials: Whether a reply with a `schema` also gives `Partial` events.
+        """
         if self._tool_loop.settings.schema is None or not partials:
             return _Reader(self, lambda event: (event,))
         return _Reader(self, _WithPartials())
 
     def partials(self) -> AsyncIterator[Any]:
-        """For `schema`, the plain JSON value each time that it has grown."""
+        """For `schema`, the plain JSON value each time that it has grown.
+
+        Raises:
+            InvalidRequestError: The request has no `schema`.
+        """
         if self._tool_loop.settings.schema is None:
             raise InvalidRequestError("partials() needs typed output. Pass schema=.")
         select = _WithPartials()

@@ -25,9 +25,13 @@ class Row(Generic[Parsed]):
     """One input's outcome: a `result`, or else an `error`."""
 
     index: int
+    """The input's position, from 0."""
     input: Any
+    """The input as it was given."""
     result: Result[Parsed] | None = None
+    """None if the input failed."""
     error: Exception | None = None
+    """None unless the input failed."""
 
 
 class _Bell:
@@ -55,7 +59,10 @@ class _Bell:
 
 
 class Rows(Generic[Parsed]):
-    """Made by `Engine.map`. Leaving `async with rows`, or dropping it, cancels the rest."""
+    """The rows of `Engine.map`, to iterate with `async for`.
+
+    Leaving `async with rows`, or dropping it, cancels the rest.
+    """
 
     def __init__(
         self,
@@ -81,6 +88,7 @@ class Rows(Generic[Parsed]):
         self._failure: BaseException | None = None
 
     def cancel(self) -> None:
+        """Stop the rows that are running, and read no more inputs."""
         self._inputs, rows, self._rows = None, self._rows, {}
         if self._reading is not None:
             self._reading.cancel()

@@ -18,6 +18,8 @@ Scores = NDArray[Any]
 
 @dataclass(frozen=True)
 class _Budgeted:
+    """A policy that comes down to a share of the context."""
+
     keep: float = 0.5
     """The share of `max_context` to come down to. The less it is, the rarer drops are."""
 
@@ -34,7 +36,10 @@ class _Budgeted:
 
 @dataclass(frozen=True)
 class DropOldTurns(_Budgeted):
-    """Drops whole turns, oldest first. The system text and the last user's turn always stay."""
+    """A policy that drops whole turns, oldest first.
+
+    The system text and the last user's turn always stay.
+    """
 
     def __call__(self, view: View) -> Indices:
         if not view.spans:
@@ -51,7 +56,7 @@ class DropOldTurns(_Budgeted):
 
 @dataclass(frozen=True)
 class DropMiddle(_Budgeted):
-    """Keeps the start, with all of the system text if that fits, and the end."""
+    """A policy that keeps the start, with all of the system text if that fits, and the end."""
 
     def __call__(self, view: View) -> Indices:
         budget, count = self._budget(view), len(view.tokens)
@@ -62,9 +67,10 @@ class DropMiddle(_Budgeted):
 
 @dataclass(frozen=True)
 class SlidingWindow(_Budgeted):
-    """Keeps the latest tokens, and the first few, on which attention rests (Xiao et al., 2023)."""
+    """A policy that keeps the latest tokens, and the attention sinks (Xiao et al., 2023)."""
 
     sinks: int = 4
+    """How many of the first tokens always stay."""
 
     def __call__(self, view: View) -> Indices:
         budget, count = self._budget(view), len(view.tokens)
@@ -77,7 +83,9 @@ class _Scored(_Budgeted):
     """Keeps the best of the computed tokens, the sinks, the last `window`, and all unread ones."""
 
     sinks: int = 4
+    """How many of the first tokens always stay."""
     window: int = 32
+    """How many of the last tokens always stay."""
 
     def __call__(self, view: View) -> Indices:
         budget, computed = self._budget(view), view.computed
@@ -95,7 +103,7 @@ class _Scored(_Budgeted):
 
 @dataclass(frozen=True)
 class KeyDiff(_Scored):
-    """Keeps the tokens whose keys are least like the average key (Park et al., 2025)."""
+    """A policy that keeps the tokens whose keys are least like the average (Park et al., 2025)."""
 
     def _scores(self, view: View, window: int) -> Scores:
         scores = np.zeros(view.computed, np.float32)
@@ -106,9 +114,10 @@ class KeyDiff(_Scored):
 
 @dataclass(frozen=True)
 class SnapKV(_Scored):
-    """Keeps what the last `window` tokens attend to, with its neighbours (Li et al., 2024)."""
+    """A policy that keeps what the last `window` tokens attend to (Li et al., 2024)."""
 
     kernel: int = 7
+    """The width over which a token lifts its neighbours' scores."""
 
     def _scores(self, view: View, window: int) -> Scores:
         return _importance(view, window, int(self.kernel))
@@ -116,10 +125,12 @@ class SnapKV(_Scored):
 
 @dataclass(frozen=True)
 class RKV(_Scored):
-    """Keeps what is attended to, less what repeats other tokens (Cai et al., 2025)."""
+    """A policy that keeps what is attended to, less what repeats (Cai et al., 2025)."""
 
     window: int = 8
+    """How many of the last tokens always stay."""
     kernel: int = 7
+    """The width over which a token lifts its neighbours' scores."""
     balance: float = 0.1
     """The weight of importance. Redundancy has the rest."""
     threshold: float = 0.5

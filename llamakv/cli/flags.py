@@ -9,15 +9,15 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from cyclopts import Group, Parameter
+from docstring_parser import parse_from_object
 from pydantic import ByteSize
 
 from llamakv.cli.cache import default_folder
 from llamakv.cli.decoding import decode
-from llamakv.cli.request_help import REQUEST_HELP
 from llamakv.cli.usage import UsageError
 from llamakv.core.config import EngineConfig, make_config
 from llamakv.core.errors import InvalidRequestError
-from llamakv.core.options import RequestOptions, check_options
+from llamakv.core.options import RequestOptions, Settings, check_options
 
 Command = TypeVar("Command", bound=Callable[..., int])
 Verbose = Annotated[bool, Parameter(help="Show the log.", negative=(), show_default=False)]
@@ -43,6 +43,24 @@ _NO_FLAG = {
     "logprobs",
     "top_logprobs",
     "explain_cache",
+}
+_IN_A_FILE = "Or a file that holds it."
+_REPEATED = "Repeat the flag for each."
+_FLAG_NOTES = {
+    "schema": _IN_A_FILE,
+    "grammar": _IN_A_FILE,
+    "chat_template": _IN_A_FILE,
+    "choices": _REPEATED,
+    "stop": _REPEATED,
+    "logit_bias": """As in '{"42": -5}'.""",
+    "adapter": """As in '{"sql": 0.5}'.""",
+    "projector": "'none' turns media off.",
+    "cache_dir": "Default: the user's, and none on Ray.",
+}
+_DESCRIPTIONS = {
+    attribute.arg_name: attribute.description or ""
+    for options in (EngineConfig, RequestOptions)
+    for attribute in parse_from_object(options).params
 }
 _REQUEST_GROUP = Group("Request options", sort_key=1)
 _ENGINE_GROUP = Group("Engine options", sort_key=2)
@@ -123,17 +141,20 @@ def _kinds(hint: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _help(name: str) -> str:
-    if name == "chat_template":
-        return "Jinja source, or a file that holds it, in place of the model's chat template."
-    if name == "projector":
-        return "The mmproj file for media, or 'none'. Default: the one beside the model."
-    if name == "cache_dir":
-        return "The folder that keeps KV across runs. Default: the user's, and none on Ray."
+    """The first paragraph of the option's docstring, and what only its flag needs."""
+    text = _DESCRIPTIONS[name].partition("\n\n")[0]
     if field := EngineConfig.model_fields.get(name):
-        default = "on" if field.default is True else field.default
-        default = default.human_readable() if isinstance(default, ByteSize) else default
-        return (field.description or "") + (f" Default: {default}." if default else "")
-    return REQUEST_HELP.get(name, "")
+        default = field.default
+    else:
+        default = getattr(Settings(), name)
+    if default is True:
+        default = "on"
+    elif isinstance(default, ByteSize):
+        default = default.human_readable()
+    elif name in ("temperature", "top_p"):
+        default = f"the model's, or {default}"
+    parts = (text, _FLAG_NOTES.get(name), default and f"Default: {default}.")
+    return " ".join(filter(None, parts))
 
 
 def _value(name: str, given: Any) -> Any:

@@ -39,35 +39,54 @@ class EngineConfig(BaseModel):
         frozen=True,
         allow_inf_nan=False,
         arbitrary_types_allowed=True,
-        use_attribute_docstrings=True,
     )
 
     n_ctx: int | None = Field(default=None, ge=0, le=1 << 24)
-    """KV cells shared by all requests. 0 is the model's context. Default: what fits, to 16,384."""
+    """KV cells shared by all requests. 0 is the model's context. Default: what fits, to 16,384.
+
+    One request may use all of them, up to the model's context. See [what
+    fits](builds.md#fitting-in-memory).
+    """
     parallel: int | None = Field(default=None, ge=1, le=255)
-    """The most requests that run together. Default 16, or 4 for a recurrent or hybrid model."""
+    """The most requests that run together. Default: 16, or 4 for a recurrent or hybrid model."""
     max_queue: int = Field(default=1024, ge=0)
     """The most requests that wait. One more raises BusyError."""
     n_batch: int = Field(default=512, ge=1, le=1 << 16)
     """The most tokens in one step."""
     n_seq_max: int | None = Field(default=None, ge=1, le=255)
-    """The most running and cached sequences. Default 64; sliding window 32; recurrent 12."""
+    """The most running and cached sequences. Default: 64; sliding window 32; recurrent 12.
+
+    At most 255, or 127 with a sliding window.
+    """
     n_threads: int | None = Field(default=None, ge=1, le=512)
-    """CPU threads. Default: the physical cores that this process may use."""
+    """CPU threads. Default: the physical cores that this process may use.
+
+    That is, within the affinity and the cgroup quota.
+    """
     n_gpu_layers: int | None = Field(default=None, ge=-1, le=(1 << 31) - 1)
     """Layers to run on the GPU, or -1 for all. Default: as many as fit."""
     tensor_split: tuple[_Share, ...] | None = Field(default=None, min_length=1, max_length=16)
-    """Each GPU's share of the model."""
+    """Each GPU's share of the model. Default: llama.cpp's."""
     use_mmap: bool = True
     """Map the weights instead of reading them."""
     use_mlock: bool = False
     """Keep the weights from being swapped out."""
     trial_run: bool = True
-    """Try a new model or projector once in a child process, where a crash does no harm."""
+    """Try a new model or projector once in a child process, where a crash does no harm.
+
+    See [damaged models](limits.md#damaged-models).
+    """
     rope_scaling_type: RopeScaling | None = None
-    """How positions are scaled. RoPE options default to the model's own."""
+    """How positions are scaled. RoPE options default to the model's own.
+
+    `none`, `linear`, `yarn`, `longrope`, or llama.cpp's constant.
+    """
     rope_freq_base: float | None = Field(default=None, ge=0)
-    """RoPE base frequency."""
+    """RoPE base frequency.
+
+    Setting this, `rope_freq_scale` or `yarn_orig_ctx` lets a request go past the model's context,
+    up to `n_ctx`.
+    """
     rope_freq_scale: float | None = Field(default=None, ge=0)
     """RoPE frequency scale. 0.5 doubles the model's context."""
     yarn_ext_factor: float | None = None
@@ -83,39 +102,72 @@ class EngineConfig(BaseModel):
     chat_template: str | None = None
     """Jinja source to use in place of the model's chat template."""
     reply_format: ReplyFormat | None = None
-    """How replies lay out reasoning and tool calls. Default: derived from the chat template."""
+    """How replies lay out reasoning and tool calls. Default: derived from the chat template.
+
+    See [formats](tools.md#formats).
+    """
     kernels: Literal["auto", "llama.cpp"] = "auto"
-    """'llama.cpp' turns llamakv's own CPU kernels off."""
+    """'llama.cpp' turns llamakv's own CPU kernels off.
+
+    See [the kernels](kernels.md).
+    """
     speculation: bool = True
-    """Draft tokens and verify them in one step, whenever that is measured to pay."""
+    """Draft tokens and verify them in one step, whenever that is measured to pay.
+
+    See [speculation](architecture.md#speculation).
+    """
     draft_model: str | None = None
-    """A small model with the same vocabulary, to draft with."""
+    """A small attention-only model with the same vocabulary, to draft with."""
     projector: Path | Literal[False] | None = None
-    """The mmproj file for images, audio and video, or False. Default: the one beside the model."""
+    """The mmproj file for images, audio and video. Default: the one beside the model.
+
+    False turns [media](media.md) off.
+    """
     image_max_tokens: int | None = Field(default=None, ge=4, le=1 << 16)
     """The most cells of a picture, where the projector can scale. Default: the projector's."""
     media_dirs: tuple[Path, ...] = ()
-    """Folders whose files a part's URL may name."""
+    """Folders whose files a part's URL may name.
+
+    See [files and hosts](media.md#files-and-hosts).
+    """
     media_hosts: tuple[str, ...] = ()
     """Hosts that a part's URL may be fetched from, each as host or host:port."""
     adapters: Mapping[str, tuple[Path, Scale]] = {}
-    """LoRA adapters for requests to choose from: by name, a GGUF file, or a file and a scale."""
+    """LoRA adapters for requests to choose from: by name, a GGUF file, or a file and a scale.
+
+    See [adapters](adapters.md).
+    """
     kv_type: KvType = "f16"
-    """How the KV pool and the tiers hold keys and values. q8_0 takes about half the bytes."""
+    """How the KV pool and the tiers hold keys and values. q8_0 takes about half the bytes.
+
+    `f16`, `q8_0` or `q4_0`.
+    """
     cache_ram_size: ByteSize | None = Field(default=None, le=_MOST_BYTES)
-    """RAM for what leaves the pool, such as 2GB, or 0. Default: a quarter of the free, to 4GiB."""
+    """RAM for what leaves the pool, such as 2GB, or 0. Default: a quarter of the free, to 4GiB.
+
+    See [tiers](cache.md#tiers).
+    """
     cache_dir: Path | None = None
     """A folder to keep KV in, across restarts. Processes may share it."""
     cache_dir_size: ByteSize = Field(default=ByteSize(8 << 30), le=_MOST_BYTES)
     """The most that the folder holds, such as 20GB. 0 turns it off."""
     cache_url: str | None = Field(default=None, repr=False)
-    """A Valkey server to keep KV on, across machines: valkey://host:port/0."""
+    """A Valkey server to keep KV on, across machines: valkey://host:port/0.
+
+    See [Valkey](cache.md#valkey).
+    """
     cache_url_size: ByteSize = Field(default=ByteSize(8 << 30), ge=1, le=_MOST_BYTES)
     """The most that the server holds."""
     cache_store: Store | None = None
-    """A store of your own, as the last tier."""
+    """A store of your own, as the last tier.
+
+    See [its contract](cache.md#a-store-of-your-own).
+    """
     cache_secret: str | None = Field(default=None, repr=False)
-    """Signs what goes to cache_url and cache_store. Engines share KV if they share this."""
+    """Signs what goes to cache_url and cache_store. Engines share KV if they share this.
+
+    At least 16 characters. Default: the user's own.
+    """
     defaults: dict[str, Any] = Field(default_factory=dict)
     """Request options for every request that does not set them."""
 

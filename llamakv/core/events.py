@@ -16,8 +16,11 @@ class Text:
     """
 
     text: str
+    """The new characters."""
     token_ids: tuple[int, ...] = ()
+    """The tokens sampled since the last event."""
     logprobs: tuple[Logprob, ...] | None = None
+    """One for each of those, if they were asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +28,25 @@ class Reasoning:
     """Like `Text`, for what the model writes before it answers."""
 
     text: str
+    """The new characters."""
     token_ids: tuple[int, ...] = ()
+    """The tokens sampled since the last event."""
     logprobs: tuple[Logprob, ...] | None = None
+    """One for each of those, if they were asked for."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """A function has ended. `content` is what the model is told, also about an `error`."""
+    """The end of a function that the model called."""
 
     call: ToolCall
+    """The call that it answers."""
     content: str
+    """What the model is told, also about an error."""
     value: Any = None
+    """What the function returned."""
     error: BaseException | None = None
+    """What it raised, if anything."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +54,7 @@ class Partial:
     """The JSON so far, with its open strings and brackets closed. It is not validated."""
 
     value: Any
+    """Plain lists, dicts and scalars."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +62,23 @@ class Done:
     """The last event of a reply that did not fail."""
 
     result: Result
+    """The whole result."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sentence:
-    """`result.text[start:end]`, without the whitespace around it."""
+    """One sentence of a reply."""
 
     text: str
+    """`result.text[start:end]`, without the whitespace around it."""
     start: int
+    """Where it begins in the reply's text."""
     end: int
+    """Where it ends. Pass this to `Reply.truncate` once it has been heard."""
 
     def __str__(self) -> str:
         return self.text
 
 
 Event = Text | Reasoning | ToolCall | ToolResult | Partial | Done
+"""Anything that `Reply.events` yields."""

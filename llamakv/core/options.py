@@ -19,7 +19,7 @@ from llamakv.core.tools import Tool, checked_tools
 from llamakv.core.view import Policy
 
 LogitsProcessor = Callable[[Any, Any], Any]
-"""Takes numpy arrays of all token ids so far and of the next token's logits. Returns logits."""
+"""A function from numpy arrays of all token ids so far and of the next logits, to logits."""
 
 MOST_FORCED = 64
 """The most tokens that one step adds to a request. Only a grammar makes it more than one."""
@@ -37,48 +37,119 @@ _Source = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
 
 @with_config(ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False))
 class RequestOptions(TypedDict, Generic[Parsed], total=False):
-    """The keywords of `chat`, `complete` and `prefill`. None means the same as leaving one out."""
+    """The keywords of `chat`, `complete` and `prefill`. None is the same as leaving one out."""
 
     system: str | None
+    """A system message to put first.
+
+    As a default, it yields to messages that have their own.
+    """
     thinking: bool | None
+    """Whether a reasoning model thinks first. Default: as its template decides.
+
+    See [reasoning](tools.md#reasoning).
+    """
     thinking_budget: Annotated[int, Field(ge=0)] | None
+    """The most tokens of reasoning."""
     chat_template_kwargs: Mapping[str, Any] | None
+    """More variables for the chat template.
+
+    They are merged with those in `defaults`.
+    """
     continue_final_message: bool | None
+    """Go on from the last message, an assistant's. The result has only the new text."""
     tools: Sequence[SkipValidation[Callable[..., Any] | Mapping[str, Any]]] | None
+    """[Functions or descriptions](tools.md) that the model may call."""
     tool_choice: str | Mapping[str, Any] | None
+    """`auto`, `none`, `required`, or the tool that must be called."""
     parallel_tool_calls: bool | None
+    """Whether one message may hold several calls."""
     max_steps: Annotated[int, Field(ge=1)] | None
+    """The most rounds in a tool loop."""
     tool_timeout: Annotated[float, Field(gt=0)] | None
+    """The seconds that one round's tools may take."""
     schema: SkipValidation[type[Parsed] | Mapping[str, Any] | UnionType | _SpecialForm | None]
+    """A JSON Schema that the answer must fit.
+
+    A type will do too. Each [constraint](typed-output.md) replaces any that is a default.
+    """
     regex: _Source | None
+    """A regular expression that the whole answer must match."""
     choices: Annotated[Sequence[_Source], Field(min_length=1, max_length=10_000)] | None
+    """The answers that are allowed."""
     grammar: _Source | None
+    """A Lark or GBNF grammar that the answer must follow."""
     max_tokens: Annotated[int, Field(ge=1)] | None
+    """The most tokens in a reply. Default: the room left in the context."""
     temperature: Annotated[float, Field(ge=0, le=100)] | None
+    """Randomness. 0 always takes the likeliest token."""
     top_k: Annotated[int, Field(ge=0)] | None
+    """Draw from this many of the likeliest tokens. 0 is all."""
     top_p: _Probability | None
+    """Keep the likeliest tokens, up to this probability."""
     min_p: _Probability | None
+    """Drop tokens less likely than this share of the likeliest one."""
     min_keep: Annotated[int, Field(ge=0)] | None
+    """The fewest tokens that `top_p` and `min_p` leave."""
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None
+    """Above 1, makes recent tokens less likely.
+
+    It divides their positive logits, and multiplies the negative ones.
+    """
     frequency_penalty: _Penalty | None
+    """Lowers a recent token's logit for each time it has occurred. From -2 to 2."""
     presence_penalty: _Penalty | None
+    """Lowers a recent token's logit once. From -2 to 2."""
     penalty_last_n: Annotated[int, Field(ge=-1)] | None
+    """How many tokens are recent, the prompt's included. -1 is all."""
     seed: int | None
+    """Fixes the random draws. Default: a random one.
+
+    See [reproducibility](cache.md#reuse-and-the-answer).
+    """
     logit_bias: Mapping[int, _Bias] | None
+    """Numbers to add to logits, by token id.
+
+    `-math.inf` bans the token.
+    """
     logits_processor: LogitsProcessor | None
+    """`f(token_ids, logits) -> logits`, on numpy arrays. It runs on the worker, so it delays every
+    stream.
+    """
     stop: _Stop | Annotated[Sequence[_Stop], Field(max_length=256)] | None
+    """Texts that end the reply. No part of one is streamed.
+
+    A [constraint](typed-output.md) overrides them.
+    """
     ignore_eos: bool | None
+    """Never sample an end-of-generation token."""
     skip_special_tokens: bool | None
+    """Leave control tokens out of the text."""
     logprobs: bool | None
+    """Report each token's log-probability, before any bias, penalty or temperature."""
     top_logprobs: Annotated[int, Field(ge=0, le=100)] | None
+    """Report this many alternatives with each, up to 100."""
     adapter: str | Mapping[str, Scale] | None
+    """One of the engine's adapters by its name, or a mapping of names to scales."""
     cache: bool | None
+    """Reuse computed tokens, and keep new ones."""
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None
+    """Share cached tokens only with requests that have this salt."""
     explain_cache: bool | None
+    """Show the text around a miss in `result.cache`."""
     max_context: Annotated[int, Field(ge=8)] | None
+    """The most tokens that the request may hold at once. Default: `n_ctx`, up to the model's
+    context.
+    """
     overflow: Policy | None
+    """A policy that [drops tokens](dropping.md) at `max_context`."""
     priority: int | None
+    """Higher starts first, and has its prompt read first.
+
+    Below 0, it [yields](typed-output.md#batches) to others.
+    """
     cancel_event: threading.Event | None
+    """A `threading.Event` that cancels the reply. It is checked between steps."""
 
 
 CHAT_ONLY = (

@@ -12,9 +12,13 @@ class Progress:
     """How far a stage has come: bytes, summed over shards, except that `warmup` counts steps."""
 
     model: str
+    """The model as it was named."""
     stage: Stage
+    """The stage that is under way."""
     current: int
+    """How much of it is done."""
     total: int | None
+    """How much there is, if that is known."""
 
 
 class LoadCancelled(BaseException):

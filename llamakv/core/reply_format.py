@@ -17,7 +17,9 @@ _UNIT = re.compile(rf"{SLOT.pattern}|{TAG.pattern}|[^\W_]+|.", re.DOTALL)
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplyFormat:
-    """The defaults are the generic format, for templates that know no tools.
+    """How a model lays out its reasoning, its text and its tool calls.
+
+    The defaults are the generic format, for templates that know no tools.
 
     A run of calls is an opener, arguments, any number of separators each with more arguments, and
     the closer. Those three may hold the slots `{name}`, `{id}` and `{index}`. Where a field has
@@ -25,15 +27,19 @@ class ReplyFormat:
     """
 
     reasoning: tuple[str, str] | None = None
-    """What opens and closes it."""
+    """What opens and closes the reasoning."""
     text_openers: tuple[str, ...] = ()
+    """What may stand before the answer's text."""
     text_closers: tuple[str, ...] = ()
+    """What may stand after it."""
     call_openers: tuple[str, ...] = ('<tool_call>\n{"name": "{name}", "arguments": ',)
+    """What stands before the first call's arguments."""
     call_separators: tuple[str, ...] = (
         '}\n</tool_call>\n<tool_call>\n{"name": "{name}", "arguments": ',
     )
-    """Empty if a reply holds at most one call."""
+    """What stands between two calls' arguments. Empty if a reply holds at most one call."""
     call_closer: str = "}\n</tool_call>"
+    """What stands after the last call's arguments."""
     argument: str | None = None
     """One argument, with `{key}`, `{value}` and perhaps `{type}`. None for one JSON object."""
     string_argument: str | None = None
@@ -41,6 +47,7 @@ class ReplyFormat:
     cdata: bool = False
     """Whether a bare string may be wrapped as XML's CDATA."""
     argument_separator: str = ""
+    """What stands between two arguments."""
     quote: str | None = None
     """What stands around strings, if that is no quotation mark. Keys are then bare, and sorted."""
 
@@ -60,7 +67,11 @@ class ReplyFormat:
             raise ValueError("A delimiter of reasoning or text is blank. Leave it out.")
 
     def markup(self, *, calls: bool = True) -> str:
-        """All of its delimiters, to look for tokens in."""
+        """All of its delimiters, to look for tokens in.
+
+        Args:
+            calls: Whether those of calls are included.
+        """
         parts = [*(self.reasoning or ()), *self.text_openers, *self.text_closers]
         if calls:
             parts += [*self.call_openers, *self.call_separators, self.call_closer]

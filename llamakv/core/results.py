@@ -7,16 +7,20 @@ from typing import Any, Generic, Literal, cast
 from typing_extensions import TypeVar
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+"""Why a reply ended."""
 Parsed = TypeVar("Parsed", default=Any)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
-    """Token counts. `cached_tokens` are prompt tokens that were not computed for this request."""
+    """A reply's token counts."""
 
     prompt_tokens: int
+    """The tokens of the prompt."""
     cached_tokens: int
+    """The part of `prompt_tokens` that was not computed for this request."""
     completion_tokens: int
+    """The tokens that were sampled."""
     dropped_tokens: int = 0
     """Tokens that the overflow policy removed during this request."""
     reasoning_tokens: int = 0
@@ -24,16 +28,20 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """The prompt's and the completion's together."""
         return self.prompt_tokens + self.completion_tokens
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timings:
-    """Seconds since the call. `first_token` is None if nothing was generated."""
+    """A reply's times, in seconds since the call."""
 
     queued: float
+    """Until it began to run."""
     first_token: float | None
+    """Until its first token. None if nothing was generated."""
     total: float
+    """Until it ended."""
     tokens_per_second: float | None
     """The speed from the first token on. None for fewer than two tokens."""
 
@@ -43,25 +51,36 @@ class Logprob:
     """A token's log-probability under the model, before any bias, penalty or temperature."""
 
     token_id: int
+    """The token's id."""
     token: str
+    """Its text, with U+FFFD for a part of a character."""
     logprob: float
+    """The natural logarithm of its probability."""
     top_logprobs: tuple["Logprob", ...] = ()
+    """The likeliest tokens at its position, best first."""
     bytes: bytes = b""
     """The token's own bytes, which may be part of a character."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A whole call. `index` counts the calls of one assistant message."""
+    """A whole call of a tool by the model."""
 
     id: str
+    """What its result must give as `tool_call_id`."""
     name: str
+    """The tool's name."""
     arguments: dict[str, Any]
+    """The arguments, parsed."""
     index: int = 0
+    """Its position among the calls of one assistant message."""
     token_ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    """As an event, the tokens sampled since the last one."""
     logprobs: tuple[Logprob, ...] | None = field(default=None, repr=False, compare=False)
+    """One for each of those, if they were asked for."""
 
     def to_openai(self) -> dict[str, Any]:
+        """The call as an entry of an OpenAI-shaped message's `tool_calls`."""
         function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -85,16 +104,23 @@ class Result(Generic[Parsed]):
     """A whole reply."""
 
     text: str
+    """The answer, without reasoning and calls."""
     finish_reason: FinishReason
+    """Why it ended."""
     token_ids: list[int]
     """Every sampled token, including one that ended the reply."""
     messages: list[dict[str, Any]]
     """The new OpenAI-shaped messages, to append to the history. Empty except for `chat`."""
     logprobs: list[Logprob] | None
+    """One for each of `token_ids`, if they were asked for."""
     usage: Usage
+    """Token counts, summed over the rounds of a tool loop."""
     timings: Timings
+    """How long it took."""
     cache: CacheReport
+    """Why its prompt hit or missed the cache."""
     reasoning: str = ""
+    """What the model wrote before it answered."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     """The calls that are left for the caller. Those that were run are in `messages`."""
     parsed: Parsed = cast(Any, None)  # noqa: RUF009

@@ -23,6 +23,7 @@ class Chunk:
     start: int
     """The position of its first token."""
     hits: int = 0
+    """How often it has been used again."""
 
     @property
     def worth(self) -> float:
@@ -44,22 +45,42 @@ class Store(Protocol):
         """What `result.cache.tier` and `stats().tiers` call it."""
 
     def around(self, key: bytes) -> Sequence[Chunk]:
-        """The chunk with the greatest key up to `key`, and the one with the next key, if any."""
+        """The chunk with the greatest key up to `key`, and the one with the next key, if any.
+
+        Args:
+            key: Any bytes.
+        """
 
     def read(self, key: bytes) -> bytes | memoryview | None:
-        """What was written under this key, or None if it is not there."""
+        """What was written under this key, or None if it is not there.
+
+        Args:
+            key: A chunk's key.
+        """
 
     def write(self, chunk: Chunk, data: bytes) -> bool:
         """Add a chunk unless its key is there. False if its parent is missing, or it cannot fit.
 
         To make room, evict chunks that are nobody's parent, and not this one's either.
+
+        Args:
+            chunk: Its key and its parent.
+            data: The value.
         """
 
     def touch(self, chunks: Sequence[Chunk]) -> None:
-        """Record that these were used again, and their new `hits`."""
+        """Record that these were used again, and their new `hits`.
+
+        Args:
+            chunks: The chunks that were used.
+        """
 
     def delete(self, prefix: bytes) -> None:
-        """Remove every chunk whose key starts with `prefix`, and their descendants."""
+        """Remove every chunk whose key starts with `prefix`, and their descendants.
+
+        Args:
+            prefix: The first bytes of the keys.
+        """
 
     def size(self) -> int:
         """The bytes held."""

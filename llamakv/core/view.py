@@ -14,15 +14,19 @@ class Span:
     """A message's tokens: from where its text starts to where the next one's does."""
 
     role: str
+    """The message's role."""
     start: int
+    """The index of its first token in `View.tokens`."""
     end: int
+    """The index after its last."""
 
 
 class View(Protocol):
     """A request's resident tokens. Keys, values and attention cost nothing until they are read."""
 
     @property
-    def tokens(self) -> "NDArray[np.int64]": ...
+    def tokens(self) -> "NDArray[np.int64]":
+        """The ids of the resident tokens. A policy returns indices into these."""
 
     @property
     def computed(self) -> int:
@@ -41,11 +45,19 @@ class View(Protocol):
         """For each attention layer, an array of (computed, KV heads, head size), after RoPE."""
 
     @property
-    def values(self) -> "Sequence[NDArray[np.float32]]": ...
+    def values(self) -> "Sequence[NDArray[np.float32]]":
+        """The values, shaped like `keys`."""
 
     def attention(self, last: int = 32) -> "Sequence[NDArray[np.float32]]":
-        """For each attention layer, the last computed tokens' weights: (heads, last, computed)."""
+        """For each attention layer, the last computed tokens' weights: (heads, last, computed).
+
+        Args:
+            last: How many tokens, from 1 to 512.
+
+        Raises:
+            InvalidRequestError: The model cannot show its attention.
+        """
 
 
 Policy = Callable[[View], Iterable[int]]
-"""Returns the indices of the tokens to keep."""
+"""A function that takes a `View`, and returns the indices of the tokens to keep."""

@@ -10,6 +10,7 @@ from llamakv.core.errors import DEEPEST, InvalidRequestError, too_deep
 from llamakv.prompt.media.parts import PARTS, Part, join, rejoin
 
 Message = Mapping[str, Any]
+"""An OpenAI-shaped message: a mapping with `role` and `content`."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "reasoning", "thinking")

@@ -26,9 +26,25 @@ def application(
     config: EngineConfig | None = None,
     **options: Unpack[EngineOptions],
 ) -> "Application":
-    """What to give to `ray.serve.run`. Each replica reserves `gpus` GPUs and `n_threads` CPUs.
+    """Replicas of the server, to give to `ray.serve.run`.
 
-    With neither, each takes a machine of its own. The keys and what follows are `create_app`'s.
+    Each replica reserves `gpus` GPUs and `n_threads` CPUs. With neither, each takes a machine of
+    its own.
+
+    Args:
+        model: A GGUF file, a folder, or `repo[:quant][@revision]` on the Hugging Face Hub.
+        replicas: How many engines to run.
+        gpus: Each replica's share of a GPU, or whole number of them.
+        api_keys: As for `create_app`.
+        lenient: As for `create_app`.
+        cors_origins: As for `create_app`.
+        allowed_hosts: As for `create_app`.
+        config: Engine options, which the keywords override.
+        **options: Engine options.
+
+    Raises:
+        InvalidRequestError: An argument is not valid.
+        LlamaKVError: The `ray` extra is not installed.
     """
     config = make_config(config, options)
     if not isinstance(replicas, int) or replicas < 1:

@@ -39,9 +39,19 @@ def create_app(
     max_body_size: int = MAX_BYTES,
     max_stored_size: int = 64 << 20,
 ) -> Starlette:
-    """An app for asyncio, to run or to mount. The caller opens and closes the engine or the pool.
+    """An ASGI app for asyncio, to run or to mount.
 
-    `lenient` ignores unknown fields. `max_stored_size` bounds the stored responses of all keys.
+    Args:
+        engine_or_pool: What answers. The caller opens and closes it.
+        api_keys: Keys that clients must send. Each has a cache of its own.
+        lenient: Whether unknown fields are ignored. Otherwise they are refused.
+        cors_origins: The origins whose pages may call it.
+        allowed_hosts: The public host names that a server with no keys answers to.
+        max_body_size: The most bytes in a request's body.
+        max_stored_size: The most bytes of stored responses, over all keys.
+
+    Raises:
+        InvalidRequestError: An argument is not valid.
     """
     if not isinstance(engine_or_pool, Engine | ModelPool):
         raise InvalidRequestError(

@@ -51,10 +51,18 @@ class Served:
 
 
 class ModelPool:
-    """The only models that clients can name. Give a list, or a mapping from names to models.
+    """The only models that a server's clients can name.
 
-    A lone model is pinned: `async with` loads it, and it stays. Each of several loads on first
-    use, and leaves after `idle_seconds` (0 is never) or when another needs its memory.
+    A lone model is pinned: `async with` loads it, and it stays. Each of several loads on first use,
+    and leaves when it is idle or another needs its memory.
+
+    Args:
+        models: One model, a list, or a mapping from names to models.
+        config: The engine options of each.
+        idle_seconds: How long an unused model stays loaded. 0 is for ever.
+
+    Raises:
+        InvalidRequestError: There is no model, or two have one name.
     """
 
     def __init__(
@@ -79,7 +87,13 @@ class ModelPool:
 
     @classmethod
     def of(cls, engine: Engine, name: str | None = None, *, any_name: bool = False) -> Self:
-        """Pins an engine that its owner opens and closes. It may answer to every name."""
+        """A pool that pins one engine.
+
+        Args:
+            engine: The engine, which its owner opens and closes.
+            name: What clients call it. Default: the model's own name.
+            any_name: Whether it answers to every name.
+        """
         source = port_of(engine).source
         try:
             name = name or name_of(source)
@@ -112,9 +126,16 @@ class ModelPool:
                 served.expiry.cancel()
 
     def engines(self) -> dict[str, Engine]:
+        """The engines that are in memory, by name."""
         return {name: each.engine for name, each in self.served.items() if each.engine is not None}
 
     def find(self, name: str | None) -> Served:
+        """The served model that a client means. An unknown name raises what the server answers 404
+        with.
+
+        Args:
+            name: A name or an alias, or None for a pinned model.
+        """
         if self.pinned is not None and (not name or self._any_name):
             return self.pinned
         if name in self.served:
@@ -128,7 +149,14 @@ class ModelPool:
 
     @contextlib.asynccontextmanager
     async def use(self, served: Served) -> AsyncIterator[Engine]:
-        """The model's engine, loaded if need be. It is not unloaded before the block ends."""
+        """The model's engine, loaded if need be. It is not unloaded before the block ends.
+
+        Args:
+            served: What `find` returned.
+
+        Raises:
+            ModelError: The model could not be loaded.
+        """
         served.users += 1
         try:
             engine = served.engine
@@ -158,7 +186,11 @@ class ModelPool:
             self._used(served)
 
     async def unload(self, served: Served) -> bool:
-        """False if the model is pinned or in use."""
+        """False if the model is pinned or in use.
+
+        Args:
+            served: What `find` returned.
+        """
         if served is self.pinned or served.users:
             return False
         async with served.changing:

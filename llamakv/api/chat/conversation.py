@@ -27,7 +27,10 @@ from llamakv.worker.port import Lineage, Port, RequestSpec, Ticket
 
 
 class Conversation(History):
-    """Made by `Engine.conversation`. Any thread may use it, for one reply at a time."""
+    """A chat that keeps its messages, while the engine keeps their KV.
+
+    It is made by `Engine.conversation`. Any thread may use it, for one reply at a time.
+    """
 
     def __init__(
         self,
@@ -62,6 +65,12 @@ class Conversation(History):
         """Prefill a message that is still being spoken, when the engine has nothing else to do.
 
         Each call replaces the last. During a reply it does nothing.
+
+        Args:
+            partial_text: The user's next message so far.
+
+        Raises:
+            InvalidRequestError: It is not text.
         """
         if not isinstance(partial_text, str):
             raise InvalidRequestError(f"warm() takes text, not {type(partial_text).__name__}.")
@@ -87,7 +96,18 @@ class Conversation(History):
             return copy
 
     async def compact(self, policy: Policy | None = None) -> int:
-        """Apply a policy now, or the conversation's own. Returns how many tokens it dropped."""
+        """Drop tokens now, even if there is room.
+
+        Args:
+            policy: The policy to apply. Default: the conversation's `overflow`.
+
+        Returns:
+            How many tokens it dropped.
+
+        Raises:
+            InvalidRequestError: There is no policy.
+            BusyError: A reply is still running.
+        """
         settings = self._settings({"overflow": policy})
         if settings.overflow is None:
             raise InvalidRequestError(
@@ -100,7 +120,17 @@ class Conversation(History):
         return (await reply).usage.dropped_tokens
 
     async def save(self, path: saved.PathName) -> Path:
-        """Write the messages and their KV, without any turn that is still running."""
+        """Write the messages and their KV, without any turn that is still running.
+
+        Args:
+            path: The file, which is replaced in one step.
+
+        Returns:
+            Its absolute path.
+
+        Raises:
+            StorageError: It cannot be written.
+        """
         target, settings, copy = saved.checked_path(path), self._settings({}), self.fork()
         entries = copy._entries
         history = self._snapshot(entries, copy._drops)

@@ -33,7 +33,12 @@ class History(abc.ABC):
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """A copy of the history, OpenAI-shaped. Assign a list to edit it."""
+        """A copy of the history, OpenAI-shaped. Assign a list to edit it.
+
+        Raises:
+            InvalidRequestError: An assigned message is not valid.
+            BusyError: A list is assigned while a reply is running.
+        """
         with self._lock:
             turn = self._turn
             entries = self._state()[0]
@@ -55,7 +60,16 @@ class History(abc.ABC):
     def send(
         self, message: str | Message | Sequence[Message], **options: Unpack[RequestOptions[Parsed]]
     ) -> Reply[Parsed]:
-        """Add a user's text, or messages such as tool results, and answer."""
+        """Add to the history, and start the reply.
+
+        Args:
+            message: A user's text, a message, or several, such as tool results.
+            **options: Request options, for this turn alone.
+
+        Raises:
+            InvalidRequestError: The message is empty, or it or an option is not valid.
+            BusyError: A reply is still running, or the queue is full.
+        """
         given = [{"role": "user", "content": message}] if isinstance(message, str) else message
         new = checked_entries([given] if isinstance(given, Mapping) else given)
         if not new or message == "":
@@ -64,7 +78,15 @@ class History(abc.ABC):
             return self._start([*self._settle(), *new], None, self._settings(options))
 
     def resume(self, **options: Unpack[RequestOptions]) -> Reply:
-        """Go on with the last reply. The new text is appended to the same message."""
+        """Go on with the last reply. The new text is appended to the same message.
+
+        Args:
+            **options: Request options, for this turn alone.
+
+        Raises:
+            InvalidRequestError: The history does not end in a reply.
+            BusyError: A reply is still running.
+        """
         with self._lock:
             *asked, last = self._settle() or [Entry({})]
             if last.message.get("role") != "assistant" or not asked:
@@ -81,7 +103,15 @@ class History(abc.ABC):
     def fork(self) -> Self: ...
 
     def rewind(self, turns: int = 1) -> None:
-        """Take back the last user messages, with all that followed them."""
+        """Take back the last user messages, with all that followed them.
+
+        Args:
+            turns: How many user messages to take back.
+
+        Raises:
+            InvalidRequestError: The history has fewer.
+            BusyError: A reply is still running.
+        """
         with self._lock:
             entries = self._settle()
             starts = [n for n, entry in enumerate(entries) if entry.message["role"] == "user"]

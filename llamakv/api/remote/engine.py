@@ -27,8 +27,20 @@ from llamakv.prompt.messages import Entry, Message, has_system, normalize, snaps
 class RemoteEngine:
     """An engine on any OpenAI-compatible server. It connects when it is first asked.
 
-    `stall_timeout` is the longest silence that is waited out, and reading a long prompt is one.
-    A request is sent again, up to `retries` times, only if it has had no output.
+    Its replies raise `RemoteError` if the server cannot be reached, refuses, or breaks off.
+
+    Args:
+        base_url: The server's address. `/v1` is added unless the path has a version.
+        model: The name that the server knows the model by.
+        api_key: Sent as a bearer token.
+        connect_timeout: The seconds to wait for a connection.
+        stall_timeout: The longest silence that is waited out. Reading a long prompt is one.
+        retries: How often a request that has had no output is sent again.
+        defaults: Request options for every request.
+        extra_body: More fields for every request's body.
+
+    Raises:
+        InvalidRequestError: An argument is not valid.
     """
 
     def __init__(
@@ -76,7 +88,16 @@ class RemoteEngine:
     def chat(
         self, messages: str | Sequence[Message], **options: Unpack[RequestOptions[Parsed]]
     ) -> Reply[Parsed]:
-        """Answer a user's text, or OpenAI-shaped messages."""
+        """Start a reply through the server's chat template.
+
+        Args:
+            messages: A user's text, or OpenAI-shaped messages.
+            **options: Request options.
+
+        Raises:
+            InvalidRequestError: A message is not valid, or the protocol cannot carry an option.
+            EngineClosedError: The engine is not open.
+        """
         settings, given = self._settings(options), snapshot(messages)
         normalize(given, None)
         check_one_system(given, options)
@@ -92,7 +113,16 @@ class RemoteEngine:
     def complete(
         self, prompt: str | Iterable[int], **options: Unpack[RequestOptions[Parsed]]
     ) -> Reply[Parsed]:
-        """Continue text or token ids, with no template."""
+        """Start to continue a prompt, with no template.
+
+        Args:
+            prompt: Text, or token ids.
+            **options: Request options.
+
+        Raises:
+            InvalidRequestError: The prompt is messages, or the protocol cannot carry an option.
+            EngineClosedError: The engine is not open.
+        """
         given = check_completion(prompt, options)
         try:
             given = given if isinstance(given, str) else list(map(operator.index, given))
@@ -108,7 +138,15 @@ class RemoteEngine:
     def conversation(
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
     ) -> "RemoteConversation":
-        """A chat that keeps its own history. The options apply to each of its turns."""
+        """A chat that keeps its own history.
+
+        Args:
+            messages: The history to start from.
+            **options: Request options, for each of its turns.
+
+        Raises:
+            InvalidRequestError: A message or an option is not valid.
+        """
         return RemoteConversation(self, *opening(messages, options, self._settings(options).system))
 
     def _check(self) -> None:
@@ -126,7 +164,7 @@ class RemoteEngine:
 
 
 class RemoteConversation(History):
-    """Made by `RemoteEngine.conversation`. Its KV is the server's business."""
+    """A chat on a server, made by `RemoteEngine.conversation`. Its KV is the server's business."""
 
     def __init__(
         self, engine: RemoteEngine, entries: Sequence[Entry], options: Mapping[str, Any]
@@ -135,7 +173,11 @@ class RemoteConversation(History):
         self._engine, self._options = engine, options
 
     def warm(self, partial_text: str = "") -> None:
-        """Does nothing: the protocol has no way to ask for it."""
+        """Does nothing: the protocol has no way to ask for it.
+
+        Args:
+            partial_text: Ignored.
+        """
 
     def fork(self) -> Self:
         """An independent copy, without any turn that is still running."""
