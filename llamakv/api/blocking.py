@@ -101,6 +101,8 @@ class BlockingReply:
 
 
 class _Iterator(Generic[T]):
+    """A plain iterator over one of the async API's."""
+
     def __init__(self, view: AsyncIterator[T]) -> None:
         self._view: Any = view
 
@@ -206,7 +208,8 @@ class BlockingDocuments(_Blocking):
 
     def __init__(self, documents: Documents) -> None:
         self._inner: Documents = documents
-        self.path, self.rebuilt = documents.path, documents.rebuilt
+        self.path = documents.path
+        self.rebuilt = documents.rebuilt
 
     @property
     def names(self) -> list[str]:

@@ -48,6 +48,8 @@ Texts = dict[str, str]
 
 @dataclass(frozen=True, slots=True)
 class _Contents:
+    """A set at one moment. A change replaces it whole, so a question never sees half of one."""
+
     texts: Texts = field(default_factory=dict)
     layout: DocumentLayout = field(default_factory=DocumentLayout)
     prompt: Prompt | None = None
@@ -72,7 +74,8 @@ class Documents:
         """Where `save` writes by default."""
         self.rebuilt: str | None = None
         """Why the saved KV could not be used, if it was computed again from the texts."""
-        self._port, self._now = port, now
+        self._port = port
+        self._now = now
         self._options = {"system": INSTRUCTION, "temperature": 0, **options}
         self._contents = _Contents()
         self._pin = Pin(self._settings({}).cache_salt)
@@ -169,7 +172,8 @@ class Documents:
             InvalidRequestError: The set or the question is empty, or an option is not valid.
             BusyError: The queue is full.
         """
-        settings, contents = self._settings(options), self._filled()
+        settings = self._settings(options)
+        contents = self._filled()
         messages = snapshot(question)
         if not messages:
             raise InvalidRequestError("The question is empty. Pass some text.")
@@ -273,7 +277,8 @@ class Documents:
         """A lock that works across threads and event loops."""
         own: Future[None] = Future()
         with self._lock:
-            before, self._last_change = self._last_change, own
+            before = self._last_change
+            self._last_change = own
         try:
             if before is not None:
                 await result_of(before)

@@ -170,7 +170,8 @@ class _Reader(Generic[T]):
     """A reader of a reply's events. Not a generator, so that it needs no closing."""
 
     def __init__(self, reply: Reply[Any], select: Callable[[Event], Sequence[T]]) -> None:
-        self._reply, self._select = reply, select
+        self._reply = reply
+        self._select = select
         self._position = self._characters = 0
         self._ready: deque[T] = deque()
         self._reader = object()
@@ -221,6 +222,8 @@ class _Reader(Generic[T]):
 
 
 class _Sentences(_Reader[Sentence]):
+    """A reader that gives whole sentences, and nothing after a cancel."""
+
     def __init__(self, reply: Reply[Any], splitter: Sentences) -> None:
         def split(event: Event) -> list[Sentence]:
             if isinstance(event, Text):

@@ -74,7 +74,10 @@ class Rows(Generic[Parsed]):
     ) -> None:
         self._rows: dict[int, tuple[Any, Reply | Exception]] = {}
         self._taken: deque[Any] = deque()
-        self._ask, self._width, self._ordered, self._bell = ask, width, ordered, _Bell()
+        self._ask = ask
+        self._width = width
+        self._ordered = ordered
+        self._bell = _Bell()
         self._reading: Future[None] | None = None
         if isinstance(inputs, str | bytes | Mapping) or not isinstance(
             inputs, Iterable | AsyncIterable
@@ -116,7 +119,8 @@ class Rows(Generic[Parsed]):
             self.cancel()
             raise
         # The rows before an input that failed are delivered first.
-        failure, self._failure = self._failure, None
+        failure = self._failure
+        self._failure = None
         raise failure or StopAsyncIteration
 
     async def __aenter__(self) -> Self:
@@ -161,7 +165,8 @@ class Rows(Generic[Parsed]):
             except InvalidRequestError as error:
                 reply = error
             self._rows[self._count] = given, reply
-            self._count, running = self._count + 1, running + 1
+            self._count = self._count + 1
+            running = running + 1
             self._bell.ring()  # An async source may go on. After a refusal this would only spin.
 
     def _next(self) -> Any:

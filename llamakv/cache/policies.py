@@ -59,7 +59,8 @@ class DropMiddle(_Budgeted):
     """A policy that keeps the start, with all of the system text if that fits, and the end."""
 
     def __call__(self, view: View) -> Indices:
-        budget, count = self._budget(view), len(view.tokens)
+        budget = self._budget(view)
+        count = len(view.tokens)
         system = next((span.start for span in view.spans if span.role == "user"), 0)
         head = max(budget // 2, system if system < 3 * view.max_context // 4 else 0)
         return _ends(count, head, count - max(budget - head, view.max_context // 8, 1))
@@ -73,7 +74,8 @@ class SlidingWindow(_Budgeted):
     """How many of the first tokens always stay."""
 
     def __call__(self, view: View) -> Indices:
-        budget, count = self._budget(view), len(view.tokens)
+        budget = self._budget(view)
+        count = len(view.tokens)
         sinks = min(int(self.sinks), budget // 2)
         return _ends(count, sinks, count - budget + sinks)
 
@@ -88,7 +90,8 @@ class _Scored(_Budgeted):
     """How many of the last tokens always stay."""
 
     def __call__(self, view: View) -> Indices:
-        budget, computed = self._budget(view), view.computed
+        budget = self._budget(view)
+        computed = view.computed
         if computed <= budget:
             return np.arange(len(view.tokens))
         window = max(1, min(int(self.window), budget // 2))
@@ -146,7 +149,8 @@ class RKV(_Scored):
         return self.balance * importance - (1 - self.balance) * redundancy
 
     def _redundancy(self, keys: Scores) -> Scores:
-        count, keys = len(keys), np.ascontiguousarray(keys)
+        count = len(keys)
+        keys = np.ascontiguousarray(keys)
         totals = keys @ keys.sum(0) - 1
         for first in range(0, count, 256):
             similar = keys[first : first + 256] @ keys.T
@@ -175,7 +179,8 @@ def _unit(vectors: Scores) -> Scores:
 
 
 def _importance(view: View, window: int, kernel: int) -> Scores:
-    total, layers = np.zeros(view.computed, np.float32), view.attention(window)
+    total = np.zeros(view.computed, np.float32)
+    layers = view.attention(window)
     for weights in layers:
         votes = weights.mean(1)
         votes[:, -window:] = 0  # They stay anyway, and would only lift their neighbours.

@@ -20,7 +20,10 @@ class Pin:
 
 
 class Pool:
-    """Changes the model's memory and the trees together, so that they always agree."""
+    """The KV cells and their sequences.
+
+    Changes the model's memory and the trees together, so that they always agree.
+    """
 
     def __init__(self, memory: Memory, cells: int, sequences: int) -> None:
         self.memory = memory
@@ -219,7 +222,8 @@ class Pool:
         return [sequence for sequence in self.sequences.values() if not sequence.in_use]
 
     def _cheapest_idle(self) -> Sequence:
-        floors, now = self.pinned(), self._clock + 1
+        floors = self.pinned()
+        now = self._clock + 1
         return min(self._idle(), key=lambda s: (s in floors, self._loss(s) / (now - s.last_used)))
 
     def _loss(self, sequence: Sequence) -> int:

@@ -15,7 +15,8 @@ Items = TypeVar("Items", list[int], bytes)
 
 def common_length(a: Items, b: Items) -> int:
     """The length of the longest common prefix, found by comparing slices at C speed."""
-    low, high = 0, min(len(a), len(b))
+    low = 0
+    high = min(len(a), len(b))
     if a[:high] == b[:high]:
         return high
     while high - low > 1:
@@ -29,6 +30,8 @@ def common_length(a: Items, b: Items) -> int:
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A run of tokens that the same sequences hold."""
+
     tokens: list[int]
     parent: "Node | None"
     holders: set["Sequence"]
@@ -65,7 +68,8 @@ class PrefixTree:
     ) -> None:
         self.adapter_digest = adapter_digest
         """A digest of the adapters that shaped its KV, if any did."""
-        self.salt, self.private = salt, private
+        self.salt = salt
+        self.private = private
         """A private tree holds KV that has survived a drop, which is approximate."""
         self.variant = adapter_digest + private
         """What sets its stored keys apart from those of the salt's other trees."""
@@ -111,7 +115,8 @@ class PrefixTree:
 
     def truncate(self, sequence: Sequence, length: int) -> int:
         """Record that a sequence let go of its tail. Returns the number of cells freed."""
-        old_leaf, new_leaf = sequence.leaf, self._split(sequence, length)
+        old_leaf = sequence.leaf
+        new_leaf = self._split(sequence, length)
         path = list(_upward(old_leaf))
         freed = 0
         for node in path:

@@ -72,7 +72,8 @@ def reading_bar(stats: Callable[[], Stats]) -> Iterator[None]:
         yield
         return
     bar = counting_bar("Reading", "tokens")
-    task, done = bar.add_task("", total=None), threading.Event()
+    task = bar.add_task("", total=None)
+    done = threading.Event()
 
     def follow() -> None:
         while not done.wait(0.1):

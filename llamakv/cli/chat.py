@@ -26,7 +26,8 @@ class _Chat:
             self._reply.cancel()
 
     def send(self, text: str) -> None:
-        shown, self._stopped = 0, False
+        shown = 0
+        self._stopped = False
         self._reply = reply = self.history.send(text)
         with reply:
             try:

@@ -28,7 +28,8 @@ def read_documents(paths: Sequence[Path]) -> dict[str, str]:
             if (real := path.resolve()) in found:
                 continue
             data = _read(path, room)
-            text, changed = decode(data, str(path)), path.stat().st_mtime_ns
+            text = decode(data, str(path))
+            changed = path.stat().st_mtime_ns
         except OSError as error:
             streams.report(f"Skipping {path}: {error.strerror}.")
             continue

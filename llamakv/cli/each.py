@@ -29,7 +29,8 @@ def read_rows(path: Path, instruction: str) -> dict[int, Prompt]:
         raise UsageError(f"--each {path} cannot be read: {error.strerror}. Name a file.") from None
     if len(data) > _MOST_BYTES:
         raise UsageError(f"{path} is over {_MOST_BYTES >> 30} GiB. Split it.")
-    is_json, rows = path.suffix.lower() in (".jsonl", ".ndjson"), {}
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson")
+    rows = {}
     for number, line in enumerate(decode(data, str(path)).split("\n"), 1):
         if line.strip():
             row = _from_json(line, f"Line {number} of {path}") if is_json else line.strip()
@@ -94,7 +95,9 @@ def _digest(value: object) -> str:
 def answer_each(engine: "llamakv.BlockingEngine", rows: dict[int, Prompt], journal: Journal) -> int:
     """Print a line of JSON for each row, in order. Returns the exit status."""
     ready = {n: record for n, row in rows.items() if (record := journal.get(n, row)) is not None}
-    todo, unprinted, failed = [n for n in rows if n not in ready], list(reversed(rows)), 0
+    todo = [n for n in rows if n not in ready]
+    unprinted = list(reversed(rows))
+    failed = 0
     if ready:
         streams.report(f"Resuming: {len(ready):,} of {len(rows):,} rows are done.")
 

@@ -101,7 +101,8 @@ def _parameter(name: str) -> inspect.Parameter:
     parsed: Any = str
     metavar = None
     if Sequence in kinds:
-        parsed, metavar = list[str], "TEXT"
+        parsed = list[str]
+        metavar = "TEXT"
     elif Mapping in kinds:
         metavar = "NAME" if name == "adapter" else "JSON"
     elif ByteSize in kinds:

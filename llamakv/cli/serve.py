@@ -121,7 +121,8 @@ def _named(models: list[str]) -> dict[str, str]:
     for model in models:
         name, _, source = model.partition("=")
         if not (name and source) or Path(model).exists():
-            name, source = "", model
+            name = ""
+            source = model
         default = name_of(source)  # It also finds a mistyped path now, and not at first use.
         if (name := name or default) in named:
             raise UsageError(f"Two models are called {name}. Give one as NAME=MODEL.")

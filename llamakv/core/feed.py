@@ -16,15 +16,17 @@ _BETWEEN_ROUNDS = "\n\n"
 
 
 class Feed:
-    """An append-only list of events. It takes no lock, so a finalizer may use it.
+    """A reply's events, in a list that only grows, and how it ended.
 
-    Each round of a reply has a feed of its own, which adds to the list of the `whole` reply's.
+    It takes no lock, so a finalizer may use it. Each round of a reply has a feed of its own, which
+    adds to the list of the `whole` reply's.
     """
 
     def __init__(self, whole: "Feed | None" = None) -> None:
         self.id: str = whole.id if whole else f"req-{os.urandom(12).hex()}"
         self.events: list[Event] = whole.events if whole else []
-        self.start, self._is_round = len(self.events), whole is not None
+        self.start = len(self.events)
+        self._is_round = whole is not None
         self._end: int | None = None
         self._earlier = {type(e) for e in self.events if isinstance(e, Text | Reasoning) and e.text}
         self.accepted: Future[None] = Future()

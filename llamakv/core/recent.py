@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """Any thread may use it."""
+    """A cache of the latest values under each salt. Any thread may use it."""
 
     def __init__(self, capacity: int, size: Callable[[T], int]) -> None:
         self._size = size

@@ -21,6 +21,8 @@ _KEYWORDS = ("type", "properties", "items", "enum", "const", "$ref", "anyOf", "o
 
 @dataclass(frozen=True, slots=True)
 class Schema:
+    """A JSON Schema, and the pydantic adapter for the type that it came from, if any."""
+
     json: dict[str, Any]
     adapter: TypeAdapter[Any] | None = None
 

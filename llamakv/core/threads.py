@@ -62,7 +62,8 @@ class Executor:
 
     def __init__(self, name: str, threads: int = 1) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._name, self._most = name, threads
+        self._name = name
+        self._most = threads
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:

@@ -22,6 +22,8 @@ _Call = Callable[[Mapping[str, Any]], Any]
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A tool that the model may call."""
+
     description: dict[str, Any]
     """OpenAI-shaped, in the caller's key order."""
     call: _Call | None = None
@@ -98,7 +100,8 @@ def _is_object(schema: Any) -> bool:
 def _from_function(function: Callable[..., Any], where: str) -> tuple[dict[str, Any], _Call]:
     import docstring_parser
 
-    inner, bound = function, set[str]()
+    inner = function
+    bound = set[str]()
     while isinstance(inner, functools.partial):  # What the program has bound is not the model's.
         bound |= inner.keywords.keys()
         inner = inner.func
@@ -120,7 +123,8 @@ def _from_function(function: Callable[..., Any], where: str) -> tuple[dict[str, 
         if told.description and told.arg_name in schema.get("properties", ()):
             schema["properties"][told.arg_name].setdefault("description", told.description)
     schema.pop("description", None)
-    description, parameters = (doc.description or "").strip(), rewritten(schema, _untitled)
+    description = (doc.description or "").strip()
+    parameters = rewritten(schema, _untitled)
     return {"name": name, "description": description, "parameters": parameters}, call
 
 

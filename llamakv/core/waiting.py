@@ -59,11 +59,16 @@ async def result_of(future: Future[T], *, shield: bool = False) -> T:
 
 async def in_thread(function: Callable[[], T], undo: Callable[[T], None] = lambda _: None) -> T:
     """Run a function that waits for a disk. If the caller is cancelled, its result is undone."""
+
+    def discard(done: Future[T]) -> None:
+        if done.exception() is None:
+            undo(done.result())
+
     done = spawn("llamakv-file", function)
     try:
         return await result_of(done)
     except BaseException:
-        done.add_done_callback(lambda _: None if done.exception() else undo(done.result()))
+        done.add_done_callback(discard)
         raise
 
 

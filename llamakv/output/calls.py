@@ -50,6 +50,8 @@ _layout = functools.lru_cache(maxsize=16)(_Layout)
 
 
 class CallReader:
+    """A parser for one run of tool calls."""
+
     def __init__(
         self,
         form: ReplyFormat,
@@ -59,7 +61,10 @@ class CallReader:
     ) -> None:
         self.cut = False
         """Set if the text has ended before the model did."""
-        self._form, self._layout, self._cursor, self._emit = form, _layout(form), cursor, emit
+        self._form = form
+        self._layout = _layout(form)
+        self._cursor = cursor
+        self._emit = emit
         self._tools = {tool.name: tool for tool in tools}
         self._ids: set[str] = set()
 
@@ -71,7 +76,8 @@ class CallReader:
                 return False
             own_id = found.slots.get("id")
             if self._form.argument is None:
-                arguments, found = (yield from self._json()), None
+                arguments = yield from self._json()
+                found = None
             else:
                 arguments, found = yield from self._listed(tool.parameters)
             if arguments is None:
@@ -103,7 +109,8 @@ class CallReader:
         arguments: dict[str, Any] = {}
         found = yield from self._cursor.expect(self._layout.first)
         while found is not None and found.kind not in ("call", "end"):
-            key, kind = found.slots["key"].strip(), found.kind.removeprefix("unclosed ")
+            key = found.slots["key"].strip()
+            kind = found.kind.removeprefix("unclosed ")
             if self._form.string_argument is None:
                 try:
                     text = yield from self._cursor.literal(self._form.quote)
@@ -133,7 +140,8 @@ class CallReader:
                 None, (fill(tail, key=key).strip(), self._form.call_closer.strip())
             ):
                 if (at := text.rfind(closer)) >= 0:
-                    text, found = text[:at], Found("end", closer, 0, 0, {})
+                    text = text[:at]
+                    found = Found("end", closer, 0, 0, {})
                     break
         lead, trail = head[len(head.rstrip()) :], tail[: len(tail) - len(tail.lstrip())]
         text = text.removeprefix(lead).removesuffix(trail)

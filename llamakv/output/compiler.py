@@ -37,12 +37,17 @@ class Grammars:
 
 
 class Compiler:
-    """`encode` tokenizes plain text that goes on from other text."""
+    """A compiler of grammars for one vocabulary.
+
+    `encode` tokenizes plain text that goes on from other text.
+    """
 
     def __init__(
         self, vocabulary: Vocabulary, form: ReplyFormat, encode: Callable[[str], list[int]]
     ) -> None:
-        self._vocabulary, self._encode, markup = vocabulary, encode, form.markup()
+        self._vocabulary = vocabulary
+        self._encode = encode
+        markup = form.markup()
         self.markers = {
             text: token.id
             for text, token in vocabulary.specials.items()
@@ -64,7 +69,8 @@ class Compiler:
     def grammars(self, form: ReplyFormat, settings: Settings) -> Grammars:
         """Slow for a new constraint or new tools, and instant without any."""
         closer = form.reasoning[1] if form.reasoning else ""
-        gap, may_reason = closer[len(closer.rstrip()) :], settings.thinking is not False
+        gap = closer[len(closer.rstrip()) :]
+        may_reason = settings.thinking is not False
         tokens = tuple(self.tokens(closer))
         if not (settings.constrained or settings.callable_tools):
             return Grammars(closer=tokens)
@@ -109,7 +115,9 @@ class Compiler:
         special = vocabulary.control.union(ends) - set(self.markers.values())
 
         class Source:
-            eos_token_id, bos_token_id, special_token_ids = ends[0], None, sorted(special)
+            eos_token_id = ends[0]
+            bos_token_id = None
+            special_token_ids = sorted(special)
 
             def __init__(self) -> None:
                 self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]

@@ -10,16 +10,22 @@ Reading = Generator[None, None, T]
 
 
 class Cursor:
+    """A position in text that is still arriving."""
+
     def __init__(self) -> None:
-        self.text, self.at, self.ended = "", 0, False
+        self.text = ""
+        self.at = 0
+        self.ended = False
         self.kept: list[str] | None = None
         """What has been read, while someone may want it back."""
 
     def add(self, text: str) -> None:
-        self.text, self.at = self.text[self.at :] + text, 0
+        self.text = self.text[self.at :] + text
+        self.at = 0
 
     def take(self, end: int) -> str:
-        taken, self.at = self.text[self.at : end], end
+        taken = self.text[self.at : end]
+        self.at = end
         if self.kept is not None:
             self.kept.append(taken)
         return taken

@@ -19,6 +19,8 @@ _SLOTS = {
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """A delimiter that was matched."""
+
     kind: str
     pattern: str
     start: int

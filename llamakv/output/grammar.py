@@ -49,7 +49,9 @@ def answer_grammar(
     must_call = settings.tool_choice not in ("auto", "none")
     if not (must_call or settings.constrained):
         return None
-    rules, choices, user = _Rules(form), [], None
+    rules = _Rules(form)
+    choices = []
+    user = None
     if settings.callable_tools:
         lead = form.call_openers[0][: -len(form.call_openers[0].lstrip())]
         choices.append(f"{_text(gap or lead)} {rules.calls(settings)}")
@@ -140,6 +142,8 @@ def _in_python(schema: Mapping[str, Any]) -> list[str]:
 
 
 class _Rules:
+    """The rules of a Lark grammar that is being written."""
+
     def __init__(self, form: ReplyFormat) -> None:
         self._form = form
         self._lines: list[str] = []
@@ -223,7 +227,8 @@ class _Rules:
     def _members(
         self, schema: Mapping[str, Any], root: Mapping[str, Any], pattern: str, separator: str
     ) -> str:
-        properties, between = schema.get("properties") or {}, _text(separator)
+        properties = schema.get("properties") or {}
+        between = _text(separator)
         if not properties:
             if (rest := schema.get("additionalProperties", True)) is False:
                 return self.add([""])
@@ -235,7 +240,8 @@ class _Rules:
 
         @functools.cache
         def after(written: frozenset[str]) -> str:
-            lead, left = between * bool(written), (key for key in keys if key not in written)
+            lead = between * bool(written)
+            left = (key for key in keys if key not in written)
             more = [f"{lead} {members[key]} {after(written | {key})}" for key in left]
             return self.add(more + [""] * (required <= written))
 
@@ -250,7 +256,8 @@ class _Rules:
         return first
 
     def _member(self, key: str | None, schema: Any, root: Mapping[str, Any], pattern: str) -> str:
-        form, choices = self._form, []
+        form = self._form
+        choices = []
         for one in alternatives(rewritten(schema, modernized), root):
             types = types_of(one) or {"string"}
             bare = form.string_argument if "string" in types else None
@@ -290,7 +297,8 @@ class _Rules:
         if (known := self._known.get(key := json.dumps(schema))) is not None:
             return known
         name = self._known[key] = next(self._names)
-        quote, choices = self._form.quote or "", []
+        quote = self._form.quote or ""
+        choices = []
         for kind in sorted(types_of(schema) or _EVERY_TYPE):
             if kind == "string":
                 choices.append(f"{_text(quote)} {self._bare(schema, quote)}")
@@ -300,7 +308,8 @@ class _Rules:
                 item = self.add(
                     self._quoted(s, root) for s in alternatives(schema.get("items"), root)
                 )
-                fewest, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+                fewest = int(schema.get("minItems", 0))
+                most = schema.get("maxItems")
                 times = f"{{{max(0, fewest - 1)},{'' if most is None else int(most) - 1}}}"
                 more = "" if most in (0, 1) else f'("," {item}){times}'
                 choices += ['"[" "]"'] * (not fewest) + [f'"[" {item} {more} "]"'] * (most != 0)

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Guide:
-    """The stream says where the reply is, so free text and reasoning cost no mask."""
+    """The masks and forced tokens that hold one reply to its grammars.
+
+    The stream says where the reply is, so free text and reasoning cost no mask.
+    """
 
     def __init__(
         self,
@@ -25,8 +28,11 @@ class Guide:
         ends: Collection[int],
         budget: int | None,
     ) -> None:
-        self._grammars, self._stream, self._ends = grammars, stream, ends
-        self._budget, self._closed = budget, False
+        self._grammars = grammars
+        self._stream = stream
+        self._ends = ends
+        self._budget = budget
+        self._closed = False
         first = None if stream.section == "reasoning" else grammars.start
         self._matcher = first and first.deep_copy()
         self._forced: deque[int] = deque()

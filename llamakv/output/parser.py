@@ -57,7 +57,10 @@ def _trigger(form: ReplyFormat, opener: str) -> str:
 
 
 class Parser:
-    """`stray` are markers to leave out wherever they stand. `verbatim` text has no markup."""
+    """A streaming parser of one reply into reasoning, text and calls.
+
+    `stray` are markers to leave out wherever they stand. `verbatim` text has no markup.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,8 @@ class Parser:
     ) -> None:
         self.section = section
         self._watch = _watch(form, tuple(tool.name for tool in tools), stray)
-        self._verbatim, self._cursor = verbatim, Cursor()
+        self._verbatim = verbatim
+        self._cursor = Cursor()
         self._parts: list[Fragment] = []
         self._has_text = False
         self._calls = CallReader(form, tools, self._cursor, self._parts.append)
@@ -88,12 +92,14 @@ class Parser:
         cursor = self._cursor
         if cut and self.section != "call" and len(cursor.text) - cursor.at > 2:
             cursor.at = len(cursor.text)  # It was held back as the start of a delimiter.
-        cursor.ended, self._calls.cut = True, cut
+        cursor.ended = True
+        self._calls.cut = cut
         return self.push("")
 
     def would_begin(self, text: str) -> tuple[str, str] | None:
         """What this text would begin: `reasoning`, a `call` or the `answer`, and with what text."""
-        whole, found = self._cursor.text[self._cursor.at :] + text, None
+        whole = self._cursor.text[self._cursor.at :] + text
+        found = None
         if self.section == "start":
             whole = whole.lstrip()
             found = self._watch.start.match(whole, 0, ended=False)[0]
@@ -161,13 +167,15 @@ class Parser:
         cursor = self._cursor
         cursor.kept = []
         whole = yield from self._calls.read()
-        kept, cursor.kept = "".join(cursor.kept), None
+        kept = "".join(cursor.kept)
+        cursor.kept = None
         self.section = "start" if whole else "text"
         if not whole and self._calls.cut:
             cursor.take(len(cursor.text))
         elif not whole:
             shown = Cursor()
-            shown.text, shown.ended = kept or cursor.take(cursor.at + 1), True
+            shown.text = kept or cursor.take(cursor.at + 1)
+            shown.ended = True
             while found := (yield from shown.until(self._watch.noise, self._say)):
                 shown.take(found.end)
 

@@ -8,7 +8,10 @@ from llamakv.core.events import Partial
 
 
 class Partials:
-    """Long text is parsed only when it has grown by a share, which keeps the total cost linear."""
+    """A parser of JSON that is still being written.
+
+    Long text is parsed only when it has grown by a share, which keeps the total cost linear.
+    """
 
     def __init__(self) -> None:
         self._pieces: list[str] = []

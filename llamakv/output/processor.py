@@ -20,7 +20,9 @@ from llamakv.output.stream import ReplyStream
 
 
 class OutputProcessor:
-    """Has its own sampler, random numbers and byte buffer. `room` caps the tokens generated.
+    """All that turns one request's logits into events.
+
+    Has its own sampler, random numbers and byte buffer. `room` caps the tokens generated.
 
     `markers` are the special tokens of `form`, and `section` is where the prompt leaves the reply.
     """
@@ -50,7 +52,9 @@ class OutputProcessor:
         self.logprobs: list[Logprob] | None = [] if wants_logprobs else None
         self.first_token_at: float | None = None
         self.remaining = room if settings.max_tokens is None else min(room, settings.max_tokens)
-        self._settings, self.vocabulary, self._feed = settings, vocabulary, feed
+        self._settings = settings
+        self.vocabulary = vocabulary
+        self._feed = feed
         self._ends = ends = vocabulary.end_of_generation
         self._sampler = Sampler(
             settings, vocabulary.suppressed.union(ends if settings.ignore_eos else ())
@@ -101,7 +105,8 @@ class OutputProcessor:
         return None if self.remaining else "length"
 
     def _emit(self, part: Fragment) -> None:
-        start, self._emitted = self._emitted, len(self.token_ids)
+        start = self._emitted
+        self._emitted = len(self.token_ids)
         ids = tuple(self.token_ids[start:])
         logprobs = None if self.logprobs is None else tuple(self.logprobs[start:])
         if isinstance(part, tuple):
@@ -124,7 +129,8 @@ def _stream(
     started: bool,
 ) -> ReplyStream:
     tools = settings.tools if form.call_openers else ()
-    markup, parser = form.markup(calls=bool(tools)), None
+    markup = form.markup(calls=bool(tools))
+    parser = None
     used = {
         text: token for text, token in markers.items() if settings.constrained or text in markup
     }

@@ -21,7 +21,8 @@ class Sampler:
 
     def __init__(self, settings: Settings, banned: Collection[int]) -> None:
         self._settings = settings
-        self._chain, self._draw = Chain.of(settings), fastest_draw()
+        self._chain = Chain.of(settings)
+        self._draw = fastest_draw()
         self._random = random.Random(None if settings.seed is None else str(settings.seed))
         bias = {**settings.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._biased = np.array(list(bias), np.intp)
@@ -31,7 +32,8 @@ class Sampler:
             settings.repeat_penalty != 1 or settings.frequency_penalty or settings.presence_penalty
         )
         self._counts: Counter[int] = Counter()
-        self._counted, self._tokens = range(0), list[int]()
+        self._counted = range(0)
+        self._tokens = list[int]()
 
     def sample(self, logits: Logits, tokens: list[int], guide: Guide | None = None) -> int:
         """The token after `tokens`, a list that only ever grows. `logits` is overwritten."""
@@ -62,7 +64,8 @@ class Sampler:
         settings, counts = self._settings, self._counts
         if tokens is not self._tokens:  # A drop makes a new list.
             counts.clear()
-            self._counted, self._tokens = range(0), tokens
+            self._counted = range(0)
+            self._tokens = tokens
         start = max(0, len(tokens) - settings.penalty_last_n) if settings.penalty_last_n > 0 else 0
         counts.update(t for t in tokens[max(start, self._counted.stop) :] if t < FIRST_CELL)
         for token in tokens[self._counted.start : min(start, self._counted.stop)]:

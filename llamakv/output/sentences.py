@@ -16,11 +16,16 @@ _PAIRS = ("()", "\u201c\u201d", "\u00ab\u00bb", "\u300c\u300d", "\u300e\u300f", 
 
 
 class Sentences:
-    """Looks only at the text that has not been released, of which there is never much."""
+    """A splitter of streamed text into sentences.
+
+    Looks only at the text that has not been released, of which there is never much.
+    """
 
     def __init__(self, language: str = "en", *, first_clause: bool = False) -> None:
-        self._language, self._wants_clause = language, first_clause
-        self._tail, self._offset = "", 0
+        self._language = language
+        self._wants_clause = first_clause
+        self._tail = ""
+        self._offset = 0
 
     def push(self, text: str) -> list[Sentence]:
         found: list[Sentence] = []
@@ -36,8 +41,10 @@ class Sentences:
         return self._release(len(self._tail))
 
     def _release(self, end: int) -> list[Sentence]:
-        text, rest = self._tail[:end].rstrip(), self._tail[end:].lstrip()
-        start, self._offset = self._offset, self._offset + len(self._tail) - len(rest)
+        text = self._tail[:end].rstrip()
+        rest = self._tail[end:].lstrip()
+        start = self._offset
+        self._offset = self._offset + len(self._tail) - len(rest)
         self._tail = rest
         self._wants_clause = self._wants_clause and not text
         return [Sentence(text, start, start + len(text))] if text else []

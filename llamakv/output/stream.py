@@ -9,7 +9,10 @@ from llamakv.output.text import OuterWhitespace, StopStrings
 
 
 class ReplyStream:
-    """Bytes that form no character become U+FFFD. Stop strings are looked for in the text alone."""
+    """A detokenizer for one reply.
+
+    Bytes that form no character become U+FFFD. Stop strings are looked for in the text alone.
+    """
 
     def __init__(
         self,
@@ -23,7 +26,9 @@ class ReplyStream:
     ) -> None:
         self.stop_string: str | None = None
         self.reasoning_tokens = 0
-        self._piece, self._hidden, self._parser = vocabulary.piece, hidden, parser
+        self._piece = vocabulary.piece
+        self._hidden = hidden
+        self._parser = parser
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopStrings(stops) if stops else None
         self._text = OuterWhitespace(started and self.section != "reasoning") if strip else None

@@ -13,7 +13,8 @@ class StopStrings:
         self._held = ""
 
     def push(self, text: str, *, last: bool) -> str:
-        text, self._held = self._held + text, ""
+        text = self._held + text
+        self._held = ""
         # The stop that ends first wins, so the result does not depend on how the text was cut.
         spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if spans:

@@ -28,7 +28,10 @@ _MOST_BEFORE_DROPPING = 1 << 20
 
 
 class PromptBuilder:
-    """`limit` is the most tokens that one request may hold. `advice` says how to raise it."""
+    """One model's way from messages or text to a `Prompt`.
+
+    `limit` is the most tokens that one request may hold. `advice` says how to raise it.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,9 @@ class PromptBuilder:
         self._media = media
         self.tokenizer = Tokenizer(vocabulary)
         self.replies = RecentReplies()
-        self.limit, self.needs_checkpoints, self._advice = limit, checkpoints, advice
+        self.limit = limit
+        self.needs_checkpoints = checkpoints
+        self._advice = advice
         self._chat: ChatEncoder | None = None
         self._no_chat = (
             "This model has no chat template. Pass one as Jinja source with "

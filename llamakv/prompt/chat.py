@@ -43,6 +43,8 @@ class Rendered:
 
 
 class ChatEncoder:
+    """A chat template and a tokenizer, which together turn messages into tokens."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -50,7 +52,9 @@ class ChatEncoder:
         replies: RecentReplies,
         form: ReplyFormat | None,
     ) -> None:
-        self._tokenizer, self._template, self._replies = tokenizer, template, replies
+        self._tokenizer = tokenizer
+        self._template = template
+        self._replies = replies
         vocabulary = tokenizer.vocabulary
         constants = {
             name: "" if token is None else vocabulary.piece(token).decode(errors="replace")
@@ -191,7 +195,10 @@ class ChatEncoder:
         known: Mapping[int, list[int]] | None,
     ) -> tuple[dict[int, Sampled], dict[int, list[int]], Remember | None]:
         """The ids that earlier replies were sampled in, and where to leave those of the next."""
-        history, sampled, rewritten, salt = b"", {}, {}, settings.cache_salt
+        history = b""
+        sampled = {}
+        rewritten = {}
+        salt = settings.cache_salt
         for n, message in enumerate(messages):
             history = chain(history, message)
             ids = (known or {}).get(n) or (settings.cache and self._replies.recall(salt, history))
@@ -223,12 +230,16 @@ class ChatEncoder:
         if message.get("tool_calls"):
             raise InvalidRequestError("A reply with tool calls is over. Send the calls' results.")
         form, escape = self.capabilities.format, self._tokenizer.markers.escape
-        content, thought, lead = message["content"], message.get("reasoning_content", ""), ""
+        content = message["content"]
+        thought = message.get("reasoning_content", "")
+        lead = ""
         if form.reasoning and (thought or (content and section == "reasoning")):
             lead = form.reasoning[0] * (section != "reasoning") + escape(thought)
-            lead, section = lead + form.reasoning[1] * bool(content), "reasoning"
+            lead = lead + form.reasoning[1] * bool(content)
+            section = "reasoning"
         if content:
-            lead, section = lead + "".join(form.text_openers[:1]), "text"
+            lead = lead + "".join(form.text_openers[:1])
+            section = "text"
         sampled = align(self._tokenizer, [] if lead else ids, content, exact=True)
         rest = lead + escape(content, control_only=True)[len(sampled.escaped) :]
         tokens = sampled.ids + self._tokenizer.encode_marked(rest, escaped=True, first=False)
@@ -236,7 +247,8 @@ class ChatEncoder:
 
     def _safe_cut(self, text: str) -> int:
         """A place near the end at which the text can be cut without changing its tokens."""
-        markers, body = self._tokenizer.markers, text.rstrip()
+        markers = self._tokenizer.markers
+        body = text.rstrip()
         for found in markers.pattern.finditer(body, max(0, len(body) - 256)):
             if found.end() == len(body):  # A marker changes how the text beside it is read.
                 before = text[: found.start()]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class PromptInput(Protocol):
-    """Also implemented in `history.py` for conversations, and in `documents.py` for questions."""
+    """Anything that a prompt can be built from. `history.py` and `documents.py` have more."""
 
     def build(self, builder: "PromptBuilder", settings: Settings) -> Prompt:
         """Render and tokenize it. Raises `InvalidRequestError` if it is bad, or too long."""

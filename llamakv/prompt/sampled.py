@@ -27,7 +27,10 @@ def align(tokenizer: Tokenizer, ids: list[int], content: str, *, exact: bool = F
     """
     vocabulary = tokenizer.vocabulary
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    leading, at, count, covered = "", 0, 0, 0
+    leading = ""
+    at = 0
+    count = 0
+    covered = 0
     for n, token in enumerate(ids, 1):
         if token in vocabulary.control or token in vocabulary.end_of_generation:
             break
@@ -63,7 +66,8 @@ def respell(tokenizer: Tokenizer, tokens: list[int], ids: list[int]) -> list[int
     count = (
         bisect_left(range(len(ids) + 1), True, key=lambda n: said[: said_ends[n]] not in text) - 1
     )
-    at, places = text.rfind(said[: said_ends[count]]), {end: n for n, end in enumerate(ends)}
+    at = text.rfind(said[: said_ends[count]])
+    places = {end: n for n, end in enumerate(ends)}
     while count and at + said_ends[count] not in places:
         count -= 1
     if at not in places or count < min(_SURELY_THE_REPLY, len(ids) // 2):

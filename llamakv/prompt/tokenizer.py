@@ -11,6 +11,8 @@ _WHITESPACE = " \t\n\v\f\r"
 
 
 class Tokenizer:
+    """A vocabulary, with our own handling of special tokens."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.markers = Markers(vocabulary)

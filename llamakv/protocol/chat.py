@@ -26,7 +26,8 @@ from llamakv.protocol.sampling import (
 
 
 def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:
-    options, extras = read_options(body), read_extras(body)
+    options = read_options(body)
+    extras = read_extras(body)
     put(options, max_tokens=body.take("max_tokens", int))
     put(
         options,

@@ -42,8 +42,11 @@ def finish_reason(result: Result) -> str:
 
 
 class ChoiceWriter(Writer):
+    """What OpenAI's chat and text completions have in common."""
+
     def __init__(self, job: Job, extras: Extras, model: str, prefix: str, kind: str) -> None:
-        self._job, self._extras = job, extras
+        self._job = job
+        self._extras = extras
         self._head = {
             "id": new_id(prefix),
             "object": kind,
@@ -66,7 +69,8 @@ class ChoiceWriter(Writer):
 
     def _usage(self, results: list[Result]) -> Json:
         """A prompt counts once, and as cached only so far as none of its choices computed it."""
-        usages, n = [result.usage for result in results], self._job.n
+        usages = [result.usage for result in results]
+        n = self._job.n
         groups = [usages[start : start + n] for start in range(0, len(usages), n)]
         prompt = sum(group[0].prompt_tokens for group in groups)
         cached = sum(min(usage.cached_tokens for usage in group) for group in groups)

@@ -19,7 +19,8 @@ def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:
     if any(type(token) is not int for p in prompts if isinstance(p, list) for token in p):
         raise body.error("prompt", "must be text, token ids, or a list of either.")
 
-    options, extras = read_options(body, chat=False), read_extras(body)
+    options = read_options(body, chat=False)
+    extras = read_extras(body)
     put(options, max_tokens=body.take("max_tokens", int), **read_tokenizing(body))
     if (top := body.take("logprobs", int)) is not None:
         put(options, logprobs=True, top_logprobs=top)

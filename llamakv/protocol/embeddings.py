@@ -13,6 +13,8 @@ MAX_INPUTS = 2048
 
 
 class EmbeddingRequest:
+    """The body of an embeddings request, and the shape of its answer."""
+
     def __init__(self, body: Fields) -> None:
         given = body.need("input", (str, list))
         several = isinstance(given, list) and not (given and type(given[0]) is int)
@@ -20,7 +22,8 @@ class EmbeddingRequest:
         if not 1 <= len(self.inputs) <= MAX_INPUTS:
             raise body.error("input", f"has {len(self.inputs):,} texts. Send 1 to {MAX_INPUTS:,}.")
         self._packed = body.choice("encoding_format", ("float", "base64"), "float") == "base64"
-        self._dimensions, self._body = body.take("dimensions", int), body
+        self._dimensions = body.take("dimensions", int)
+        self._body = body
         body.ignore("user")
 
     def answer(self, vectors: NDArray[np.float32], tokens: int, model: str) -> Json:

@@ -22,13 +22,18 @@ _ANTHROPIC_TYPES = {
 
 
 class WireError(LlamaKVError):
-    """`param` is the field at fault, and `code` is OpenAI's name for the fault."""
+    """An error as an HTTP client is told it.
+
+    `param` is the field at fault, and `code` is OpenAI's name for the fault.
+    """
 
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @staticmethod
     def of(error: Exception) -> "WireError":

@@ -31,7 +31,8 @@ def parse_json(text: bytes | bytearray | str, what: str = "The body") -> Any:
         raise WireError(
             400, str(too_deep(what)) if deep else f"{what} is not valid JSON: {error}."
         ) from None
-    level, count = [[value]], 0
+    level = [[value]]
+    count = 0
     for _ in range(DEEPEST + 1):
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in members for item in items if type(item) in (dict, list)]

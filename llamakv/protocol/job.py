@@ -22,7 +22,10 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
-    """`n` replies to each prompt. A prompt is messages if `chat`, or else text or token ids."""
+    """What one HTTP request asks an engine for.
+
+    `n` replies to each prompt. A prompt is messages if `chat`, or else text or token ids.
+    """
 
     prompts: list[Any]
     options: Json

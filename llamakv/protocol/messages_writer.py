@@ -9,6 +9,8 @@ _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
 
 
 class MessageWriter(Writer):
+    """A reply in the shape of Anthropic's Messages API."""
+
     def __init__(self, model: str, shows_thinking: bool) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._shows_thinking = shows_thinking
@@ -53,7 +55,8 @@ class MessageWriter(Writer):
 
     def _begin(self, block: Json) -> str:
         closing = self._close()
-        self._index, self._open = self._index + 1, block["type"]
+        self._index = self._index + 1
+        self._open = block["type"]
         start = {"type": "content_block_start", "index": self._index, "content_block": block}
         return closing + named(start)
 
@@ -64,7 +67,8 @@ class MessageWriter(Writer):
         )
 
     def _close(self) -> str:
-        was_open, self._open = self._open, None
+        was_open = self._open
+        self._open = None
         return named({"type": "content_block_stop", "index": self._index}) if was_open else ""
 
 

@@ -109,7 +109,8 @@ def _messages(items: list[Fields]) -> list[Json]:
             call = item.need("call_id", str), item.need("name", str), item.need("arguments", str)
             turn().setdefault("tool_calls", []).append(call_shape(*call))
         elif kind == "function_call_output":
-            call_id, output = item.need("call_id", str), _content(item, "output")
+            call_id = item.need("call_id", str)
+            output = _content(item, "output")
             messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
         elif kind == "reasoning":
             name = "content" if item.left.get("content") else "summary"

@@ -13,10 +13,14 @@ from llamakv.protocol.stored import StoredResponses
 
 
 class ResponseWriter(Writer):
-    """`echo` holds the request's fields that a response repeats. `history` is its input."""
+    """A reply in the shape of OpenAI's Responses API.
+
+    `echo` holds the request's fields that a response repeats. `history` is its input.
+    """
 
     def __init__(self, echo: Json, history: list[Json], stored: StoredResponses | None) -> None:
-        self._history, self._stored = history, stored
+        self._history = history
+        self._stored = stored
         self._output: list[Json] = []
         self._response: Json = {
             "id": new_id("resp_"),
@@ -102,7 +106,9 @@ class ResponseWriter(Writer):
             added = self._add("msg_", type="message", role="assistant", content=[])
         else:
             added = self._add("rs_", type="reasoning", summary=[], content=[])
-        self._open, self._pieces, self._logprobs = kind, [], []
+        self._open = kind
+        self._pieces = []
+        self._logprobs = []
         place = self._place() | {"content_index": 0}
         self._delta_opening = named({"type": f"response.{kind}.delta", **place})[: -len("}\n\n")]
         return added + self._say("content_part.added", **place, part=self._part())
@@ -116,7 +122,8 @@ class ResponseWriter(Writer):
     def _close(self, status: str = "completed") -> str:
         if self._open is None:
             return ""
-        part, place = self._part(), self._place() | {"content_index": 0}
+        part = self._part()
+        place = self._place() | {"content_index": 0}
         self._open = None
         return (
             self._say(f"{part['type']}.done", **place, text=part["text"], logprobs=self._logprobs)
@@ -125,7 +132,8 @@ class ResponseWriter(Writer):
         )
 
     def _call(self, call: ToolCall) -> str:
-        arguments, name = arguments_of(call), call.name
+        arguments = arguments_of(call)
+        name = call.name
         return (
             self._add("fc_", type="function_call", call_id=call.id, name=name, arguments="")
             + self._say("function_call_arguments.delta", **self._place(), delta=arguments)

@@ -13,7 +13,10 @@ def _cost(entry: str) -> int:
 
 
 class StoredResponses:
-    """Holds at most `capacity` bytes. The least recently used go first."""
+    """The responses that later requests may name.
+
+    Holds at most `capacity` bytes. The least recently used go first.
+    """
 
     def __init__(self, capacity: int) -> None:
         # As text, whose size is known, and which no reader can change.

@@ -8,6 +8,8 @@ REPLICA_HEADER = b"x-llamakv-replica"
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class Forwarded:
+    """An HTTP request, with what the router needs to place it."""
+
     scope: dict[str, Any]
     body: bytes
     keys: list[bytes]

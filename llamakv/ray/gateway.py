@@ -27,8 +27,11 @@ _RESPONSE_ID = re.compile(rb'"id": ?"(resp_\w+)"')
 
 
 class Gateway:
+    """The ASGI app that forwards each request to a replica."""
+
     def __init__(self, replicas: DeploymentHandle[Any], access: Access) -> None:
-        self._replicas, self._access = replicas, access
+        self._replicas = replicas
+        self._access = access
         self._stream: Any = replicas.options(method_name="stream", stream=True)
         self._homes = LRUCache[str | bytes, str](_MOST_REMEMBERED)
         """Which replica stores each response, and which last answered each API key."""
@@ -40,7 +43,8 @@ class Gateway:
         route = scope["path"].removeprefix(scope.get("root_path", ""))
         answer = Answer(route, request, send)
         try:
-            caller, known = str(self._access.caller(request.headers).key_salt).encode(), True
+            caller = str(self._access.caller(request.headers).key_salt).encode()
+            known = True
         except WireError:  # A replica refuses it. Its prompt must not crowd the router's memory.
             caller, known = b"", False
         try:
@@ -76,7 +80,8 @@ class Gateway:
         """Ray's proxy cancels this when the client leaves."""
         # Only once more, in case it is this request that kills replicas.
         for _ in range(2):
-            stream, replica = self._stream.remote(call), None
+            stream = self._stream.remote(call)
+            replica = None
             try:
                 async for messages in stream:
                     for message in messages:

@@ -12,7 +12,8 @@ _MOST_BLOCKS = 2048
 
 def prefix_keys(body: Mapping[str, Any], caller: bytes) -> list[bytes]:
     """A key for each block of text and each end of a message, which covers all before it."""
-    key, keys = caller + ascii(body.get("cache_salt")).encode(), []
+    key = caller + ascii(body.get("cache_salt")).encode()
+    keys = []
     for block in islice(_blocks(body), _MOST_BLOCKS):
         key = hashlib.sha256(key + block.encode(errors="surrogatepass")).digest()[:16]
         keys.append(key)

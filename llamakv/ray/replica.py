@@ -15,6 +15,8 @@ from llamakv.server import create_app
 
 
 class Replica:
+    """A Ray actor with one engine and its server."""
+
     async def __init__(  # type: ignore[misc]  # Ray awaits it.
         self, model: str, config: EngineConfig, server: dict[str, Any]
     ) -> None:
@@ -25,7 +27,8 @@ class Replica:
 
     async def stream(self, call: Forwarded) -> AsyncIterator[list[Message]]:
         """The app's ASGI messages. Those that are ready go together, since each trip costs."""
-        incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
+        incoming = asyncio.Queue[Message]()
+        outgoing = asyncio.Queue[Message | None]()
         incoming.put_nowait({"type": "http.request", "body": call.body})
 
         async def send(message: Message) -> None:

@@ -11,7 +11,10 @@ from llamakv.ray.placement import Placement
 
 
 class PrefixRouter(RequestRouter):
-    """Runs in the gateway's process. Ray's proxy could not use it: that routes before the body."""
+    """A router that sends a prompt to the replica that holds its prefix.
+
+    Runs in the gateway's process. Ray's proxy could not use it: that routes before the body.
+    """
 
     # Ray passes over a replica that is slow to give its queue's length, and ours keep cores busy.
     queue_len_response_deadline_s = 2.0
@@ -34,7 +37,8 @@ class PrefixRouter(RequestRouter):
         self._unfinished.pop(request, None)
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         if call.replica in replicas:
-            best, others = call.replica, []
+            best = call.replica
+            others = []
         else:
             # Unless it is given, an engine chooses it for its model.
             known = (replica.routing_stats.get("parallel") for replica in candidate_replicas)

@@ -37,6 +37,8 @@ class Caller:
 
 
 class Access:
+    """The rules for who may call."""
+
     def __init__(
         self,
         api_keys: Iterable[str],
@@ -64,7 +66,8 @@ class Access:
             self._check_host(headers.get("host", ""))
             return self._everyone
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for key in (bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")):
+        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+        for key in (bearer, headers.get("x-api-key", "")):
             if caller := self._callers.get(_digest(key)):
                 return caller
         raise WireError(

@@ -58,8 +58,10 @@ def create_app(
             f"create_app takes an Engine or a ModelPool, not a {type(engine_or_pool).__name__}."
         )
     pool = ModelPool.of(engine_or_pool) if isinstance(engine_or_pool, Engine) else engine_or_pool
-    access, metrics = Access(api_keys, allowed_hosts, cors_origins, max_stored_size), Metrics(pool)
-    inference, operations = Inference(pool, metrics), Operations(pool, metrics)
+    access = Access(api_keys, allowed_hosts, cors_origins, max_stored_size)
+    metrics = Metrics(pool)
+    inference = Inference(pool, metrics)
+    operations = Operations(pool, metrics)
     table: dict[str, tuple[str, Handler]] = {
         "/v1/chat/completions": ("POST", inference.chat),
         "/v1/completions": ("POST", inference.completion),

@@ -22,6 +22,8 @@ Read = Callable[[Fields, str], tuple[Job, Writer]]
 
 @dataclass(frozen=True, slots=True)
 class Inference:
+    """The handlers of the routes that use a model."""
+
     pool: ModelPool
     metrics: Metrics
 
@@ -59,7 +61,8 @@ class Inference:
 
     async def detokenize(self, exchange: Exchange) -> None:
         body = exchange.body
-        served, tokens = self.pool.find(body.take("model", str)), body.need("tokens", list)
+        served = self.pool.find(body.take("model", str))
+        tokens = body.need("tokens", list)
         skip = body.take("skip_special_tokens", bool, False)
         exchange.refuse_unknown()
         async with self.pool.use(served) as engine:

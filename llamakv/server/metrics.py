@@ -32,10 +32,14 @@ _TIER: dict[str, tuple[_Family, str]] = {
 
 
 class Metrics(Collector):
-    """Has a registry of its own, so that several apps can live in one process."""
+    """An app's Prometheus metrics.
+
+    Has a registry of its own, so that several apps can live in one process.
+    """
 
     def __init__(self, pool: ModelPool) -> None:
-        self._pool, self._registry = pool, CollectorRegistry()
+        self._pool = pool
+        self._registry = CollectorRegistry()
         self._registry.register(self)
         self.requests = Counter(
             "llamakv_http_requests",

@@ -26,6 +26,8 @@ from llamakv.server.pool import ModelPool, Served
 
 @dataclass(frozen=True, slots=True)
 class Operations:
+    """The handlers of the routes that show and manage the server."""
+
     pool: ModelPool
     metrics: Metrics
     started: int = field(default_factory=lambda: int(time.time()))
@@ -90,7 +92,8 @@ class Operations:
     async def _loading_events(self, served: Served) -> AsyncGenerator[str, None]:
         head = {"model": served.name}
         cached = served.engine is not None
-        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        changed = asyncio.Event()
         latest: dict[str, Progress] = {}  # A slow reader skips reports, but no stage.
 
         def listen(progress: Progress) -> None:

@@ -80,7 +80,8 @@ class ModelPool:
         if not idle_seconds >= 0:
             raise InvalidRequestError(f"idle_seconds is {idle_seconds}. Pass 0 or more.")
         self.pinned = next(iter(self.served.values())) if len(self.served) == 1 else None
-        self._config, self._idle_seconds = config, idle_seconds
+        self._config = config
+        self._idle_seconds = idle_seconds
         self._loading = asyncio.Lock()
         self._leaving: set[Engine] = set()
         self._any_name = self._closed = False
@@ -101,7 +102,8 @@ class ModelPool:
             name = model_stem(Path(source).name)
         pool = cls({name: source})
         assert pool.pinned is not None
-        pool.pinned.engine, pool._any_name = engine, any_name
+        pool.pinned.engine = engine
+        pool._any_name = any_name
         return pool
 
     async def __aenter__(self) -> Self:
@@ -200,7 +202,8 @@ class ModelPool:
         return True
 
     async def _close(self, served: Served) -> None:
-        engine, served.engine = served.engine, None
+        engine = served.engine
+        served.engine = None
         if engine is not None:
             self._leaving.add(engine)
             await engine.aclose()

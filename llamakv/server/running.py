@@ -33,7 +33,10 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """After a signal, requests have `drain_seconds` to finish. The rest get an error."""
+    """A uvicorn server that drains.
+
+    After a signal, requests have `drain_seconds` to finish. The rest get an error.
+    """
 
     def __init__(
         self, app: ASGIApp, pool: ModelPool, drain_seconds: float, on_ready: Callable[[], None]
@@ -50,7 +53,9 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=int(drain_seconds) + _LAST_WORDS_SECONDS,
             )
         )
-        self._pool, self._drain_seconds, self._on_ready = pool, drain_seconds, on_ready
+        self._pool = pool
+        self._drain_seconds = drain_seconds
+        self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

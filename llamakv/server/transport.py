@@ -36,7 +36,8 @@ class _AppCall:
     """One request to the app, on one asyncio loop."""
 
     def __init__(self, app: ASGIApp, request: httpx2.Request) -> None:
-        self._request, url = request, request.url
+        self._request = request
+        url = request.url
         self._content: bytes | None = request.content
         self._sent: asyncio.Queue[Message] = asyncio.Queue(2)
         scope = {
@@ -81,7 +82,8 @@ class _AppCall:
             await self._sent.put({"error": error})
 
     async def _receive(self) -> Message:
-        content, self._content = self._content, None
+        content = self._content
+        self._content = None
         if content is None:  # A caller that leaves cancels the task, so there is no more to tell.
             await asyncio.Event().wait()
         return {"type": "http.request", "body": content}
@@ -142,7 +144,9 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def __init__(
         self, call: _AppCall, loop: asyncio.AbstractEventLoop | None, transport: _Transport
     ) -> None:
-        self._call, self._loop, self._transport = call, loop, transport
+        self._call = call
+        self._loop = loop
+        self._transport = transport
         self._more = True
         self._cancel = weakref.finalize(self, call.cancel)
 

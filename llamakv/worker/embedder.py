@@ -54,7 +54,8 @@ class Embedder:
     def __init__(self, loaded: Loaded, config: EngineConfig) -> None:
         self.budget = PromptBudget()
         self.budget.seed(loaded.pace)
-        self._loaded, self._config = loaded, config
+        self._loaded = loaded
+        self._config = config
         self._jobs: deque[tuple[EmbeddingRequest, Generator[bool, None, Vectors]]] = deque()
         self._context = loaded.context if isinstance(loaded.context, EmbeddingContext) else None
         self._tokens = 0
@@ -155,7 +156,8 @@ class Embedder:
             rows = self._compute(context, runs)
             for run in runs:
                 self._pool(vectors[at], rows[: run.outputs], 0, run.outputs)
-                rows, at = rows[run.outputs :], at + 1
+                rows = rows[run.outputs :]
+                at = at + 1
         return vectors
 
     def _room(self, context: EmbeddingContext) -> int:

@@ -37,7 +37,9 @@ class Intake:
     """Prepares requests for the worker, and delivers their outcomes. Any thread may call it."""
 
     def __init__(self, session: Session, max_queue: int, send: Callable[[Command], None]) -> None:
-        self._session, self._max_queue, self._send = session, max_queue, send
+        self._session = session
+        self._max_queue = max_queue
+        self._send = send
         self._lock = threading.RLock()
         self._requests: dict[Request, None] = {}
         self._control: set[Future[Any]] = set()
@@ -110,9 +112,8 @@ class Intake:
         """
         with self._lock:
             self._check_open()
-            (self._blocking if blocks else self._aside).put(
-                lambda: fail(call.done, self._refusal()) if self._refusal else call.run()
-            )
+            executor = self._blocking if blocks else self._aside
+            executor.put(functools.partial(self._run_unless_closed, call))
 
     def requests(self) -> tuple[RequestStats, ...]:
         """The progress of every unfinished request."""
@@ -134,6 +135,12 @@ class Intake:
             fail(done, refusal())
         self._aside.close()
         self._blocking.close()
+
+    def _run_unless_closed(self, call: Call) -> None:
+        if self._refusal is None:
+            call.run()
+        else:
+            fail(call.done, self._refusal())
 
     def _check_open(self) -> None:
         if self._refusal is not None:

@@ -1,4 +1,4 @@
-"""Work for a running request that takes several turns of the worker's loop, and other threads."""
+"""Work for a running request that takes several passes of the worker's loop, and other threads."""
 
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -17,7 +17,7 @@ _TIME_SLICE_SECONDS = 0.01
 
 
 class Jobs(dict[Request, Job[FinishReason | None]]):
-    """A request that is out on one is put into no step."""
+    """The job that each request waits for, if any. Such a request is put into no step."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         super().__init__()

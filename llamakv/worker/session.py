@@ -42,7 +42,10 @@ _DRAFT_OPTIONS = (
 
 
 class Session:
-    """Built on the worker. `cleanup` gets whatever must be freed, even if building fails."""
+    """The parts that work on one loaded model.
+
+    Built on the worker. `cleanup` gets whatever must be freed, even if building fails.
+    """
 
     def __init__(
         self,

@@ -49,7 +49,9 @@ class Worker:
         self.health = Health("new")
         self.ready: Future[None] = Future()
         self.ended: Future[None] = Future()
-        self.source, self._config, self._monitor = model, config, monitor
+        self.source = model
+        self._config = config
+        self._monitor = monitor
         # The intake bounds this queue. SimpleQueue, because finalizers put to it. None only wakes.
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._forked = False
@@ -143,7 +145,9 @@ class Worker:
         self.ready.set_result(None)
 
     def _serve(self) -> None:
-        stepper, embedder, busy = self.session.stepper, self.session.embedder, False
+        stepper = self.session.stepper
+        embedder = self.session.embedder
+        busy = False
         while not self._stopping.is_set():
             if not busy:
                 self._wait()

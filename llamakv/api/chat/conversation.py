@@ -44,7 +44,9 @@ class Conversation(History):
         origin: Drops | None = None,
     ) -> None:
         super().__init__(entries, drops, origin)
-        self._port, self._options, self._frame = port, dict(options), frame
+        self._port = port
+        self._options = dict(options)
+        self._frame = frame
         self._now = now or datetime.now()
         self._warming: Ticket | None = None
         self._lineage = Lineage()
@@ -58,7 +60,8 @@ class Conversation(History):
         entries, drops = self._state()
         if not entries and self._frame is None:
             return 0
-        history, settings = self._snapshot(entries, drops), self._settings({})
+        history = self._snapshot(entries, drops)
+        settings = self._settings({})
         return len(self._port.tokenize_now(lambda b: history.opening(b, settings)).tokens)
 
     def warm(self, partial_text: str = "") -> None:
@@ -131,7 +134,9 @@ class Conversation(History):
         Raises:
             StorageError: It cannot be written.
         """
-        target, settings, copy = saved.checked_path(path), self._settings({}), self.fork()
+        target = saved.checked_path(path)
+        settings = self._settings({})
+        copy = self.fork()
         entries = copy._entries
         history = self._snapshot(entries, copy._drops)
         prompt = None

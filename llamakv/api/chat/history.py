@@ -27,7 +27,9 @@ class History(abc.ABC):
         self, entries: Sequence[Entry], drops: Drops | None = None, origin: Drops | None = None
     ) -> None:
         """`origin` is what a reset goes back to: the drops of documents that lie under the chat."""
-        self._entries, self._drops, self._origin = list(entries), drops, origin
+        self._entries = list(entries)
+        self._drops = drops
+        self._origin = origin
         self._turn: Turn | None = None
         self._lock = threading.RLock()
 

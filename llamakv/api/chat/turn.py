@@ -63,8 +63,10 @@ class Turn:
 
     def truncated(self, entries: list[Entry]) -> tuple[list[Entry], set[str]]:
         """A history with only what was heard of this reply, and the replies that had resumed it."""
-        own, heard = self.tool_loop.feed.id, self.added()
-        kept, resumed = list[Entry](), set[str]()
+        own = self.tool_loop.feed.id
+        heard = self.added()
+        kept = list[Entry]()
+        resumed = set[str]()
         for entry in entries:
             ids = list(entry.replies)
             if own in ids:

@@ -50,15 +50,19 @@ class Answer:
         self.token_ids: list[int] = []
         self.first_output_at: float | None = None
         self.reason: str | None = None
-        self._feed, self._settings, self._chat = feed, settings, chat
-        self._called_at, self._usage = time.perf_counter(), Counts()
+        self._feed = feed
+        self._settings = settings
+        self._chat = chat
+        self._called_at = time.perf_counter()
+        self._usage = Counts()
         exact = not chat or (settings.constrained and settings.schema is None)
         self._shown = str if exact else OuterWhitespace(settings.continue_final_message).push
         self._thought = OuterWhitespace(started=False).push
         self._logprobs: list[Logprob] | None = (
             [] if settings.logprobs or settings.top_logprobs else None
         )
-        self._emitted, self._received = (0, 0), 0
+        self._emitted = (0, 0)
+        self._received = 0
         self._calls: list[tuple[CallDelta, list[str]]] = []
 
     def read(self, event: bytes) -> None:
@@ -92,7 +96,10 @@ class Answer:
         reason = "cancelled" if cancelled else _REASONS.get(self.reason or "", "stop")
         self._finish_calls(cut=reason != "stop")
         self._emit(Text, "", last=True)
-        feed, usage, now, first = self._feed, self._usage, time.perf_counter(), self.first_output_at
+        feed = self._feed
+        usage = self._usage
+        now = time.perf_counter()
+        first = self.first_output_at
         count = usage.completion_tokens or len(self.token_ids)
         cached = (usage.prompt_tokens_details or Details()).cached_tokens or 0
         result: Result = Result(
@@ -134,10 +141,8 @@ class Answer:
         return self._settings.choices is None or text in self._settings.choices
 
     def _take(self, choice: Choice) -> None:
-        delta, entries = (
-            choice.delta or choice.message or Delta(),
-            choice.logprobs.entries() if choice.logprobs else [],
-        )
+        delta = choice.delta or choice.message or Delta()
+        entries = choice.logprobs.entries() if choice.logprobs else []
         given = choice.token_ids or []
         logprobs = [
             logprob_of(e, given[n] if len(given) == len(entries) else -1)
@@ -175,7 +180,8 @@ class Answer:
                 raise RemoteError(
                     f"The server has sent over {_MOST_CALLS:,} calls. Set max_tokens."
                 )
-            call, parts = piece, []
+            call = piece
+            parts = []
             self._calls.append((call, parts))
         if call.function is None or not call.function.name:
             call.function = function
@@ -185,7 +191,8 @@ class Answer:
     def _finish_calls(self, *, cut: bool) -> None:
         ids: set[str] = set()
         for call, parts in self._calls:
-            name, text = call.function and call.function.name, "".join(parts)
+            name = call.function and call.function.name
+            text = "".join(parts)
             try:
                 arguments = read_literal(text or "{}" * (not cut))
             except ValueError:

@@ -48,6 +48,8 @@ _TRANSLATED = [
 
 @dataclass(frozen=True, slots=True)
 class RemoteSettings(Settings):
+    """Settings that know which options were given, because only those are sent."""
+
     given: frozenset[str] = frozenset()
 
     @classmethod

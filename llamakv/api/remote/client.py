@@ -28,6 +28,8 @@ _OPTIONAL = ("return_token_ids", "stream_options")
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    """Where a server is, and how patient to be with it."""
+
     url: httpx2.URL
     headers: Mapping[str, str]
     connect_timeout: float
@@ -39,14 +41,17 @@ class _Again(Exception):
     """An attempt has failed in a way that another may not."""
 
     def __init__(self, error: LlamaKVError, pause: float | None = None) -> None:
-        self.error, self.pause = error, pause
+        self.error = error
+        self.pause = pause
 
 
 class RemoteGeneration:
-    """Implements `llamakv.api.tool_loop.loop.Generation`."""
+    """One request to a server. Implements `llamakv.api.tool_loop.loop.Generation`."""
 
     def __init__(self, feed: Feed, answer: Answer, loop: asyncio.AbstractEventLoop) -> None:
-        self.feed, self.answer, self._loop = feed, answer, loop
+        self.feed = feed
+        self.answer = answer
+        self._loop = loop
         self.continued: list[int] = []
         self.stop = asyncio.Event()
 
@@ -64,12 +69,17 @@ class RemoteGeneration:
 
 
 class Client:
+    """An HTTP client on a thread and an event loop of its own."""
+
     def __init__(self, server: Server) -> None:
         self.ended: Future[None] = Future()
-        self._server, self._loop = server, asyncio.new_event_loop()
+        self._server = server
+        self._loop = asyncio.new_event_loop()
         self._generations: set[RemoteGeneration] = set()
         self._refused: set[str] = set()
-        self._closed, self._closing, self._lock = False, asyncio.Event(), threading.RLock()
+        self._closed = False
+        self._closing = asyncio.Event()
+        self._lock = threading.RLock()
         threading.Thread(target=self._run, name="llamakv-remote", daemon=True).start()
 
     def check(self) -> None:
@@ -213,7 +223,8 @@ async def _refusal(response: httpx2.Response) -> Exception:
     async for data in response.aiter_bytes():
         if len(body := body + data) > 1 << 16:
             break
-    error, after = error_of(response.status_code, body), response.headers.get("retry-after", "")
+    error = error_of(response.status_code, body)
+    after = response.headers.get("retry-after", "")
     if response.status_code not in _RETRIED:
         return error
     return _Again(error, float(after) if after.isascii() and after.isdigit() else None)

@@ -98,7 +98,8 @@ class RemoteEngine:
             InvalidRequestError: A message is not valid, or the protocol cannot carry an option.
             EngineClosedError: The engine is not open.
         """
-        settings, given = self._settings(options), snapshot(messages)
+        settings = self._settings(options)
+        given = snapshot(messages)
         normalize(given, None)
         check_one_system(given, options)
         given = [{"role": "user", "content": given}] if isinstance(given, str) else given
@@ -170,7 +171,8 @@ class RemoteConversation(History):
         self, engine: RemoteEngine, entries: Sequence[Entry], options: Mapping[str, Any]
     ) -> None:
         super().__init__(entries)
-        self._engine, self._options = engine, options
+        self._engine = engine
+        self._options = options
 
     def warm(self, partial_text: str = "") -> None:
         """Does nothing: the protocol has no way to ask for it.

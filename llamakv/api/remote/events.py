@@ -25,7 +25,8 @@ async def read_events(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
         yield b"\n\n"  # Not every server ends its last event.
 
     # Nor does every server label its stream, which httpx2 insists on.
-    content, headers = body(), {"content-type": "text/event-stream; charset=utf-8-sig"}
+    content = body()
+    headers = {"content-type": "text/event-stream; charset=utf-8-sig"}
     labelled = httpx2.Response(200, headers=headers, content=content, request=response.request)
     try:
         async for event in httpx2.EventSource(labelled, MOST_BYTES):

@@ -50,7 +50,8 @@ def common_fields(
 def read_common_fields(
     manifest: Mapping[str, Any], port: Port, same_model: bool
 ) -> tuple[dict[str, Any], datetime, TokenMap | None]:
-    options, token_map = check_options(manifest["options"]), None
+    options = check_options(manifest["options"])
+    token_map = None
     if not isinstance(manifest.get("left_out") or [], list):
         raise TypeError("left_out is no list")
     if manifest["overflow"] is not None:

@@ -17,6 +17,8 @@ KIND = "conversation"
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
+    """A conversation as it was read from a file."""
+
     entries: list[Entry]
     drops: Drops | None
     options: dict[str, Any]

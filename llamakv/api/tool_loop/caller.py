@@ -56,7 +56,8 @@ class Caller:
                 outcome.cancel()
 
         async def on_asyncio() -> None:
-            task, loop = asyncio.current_task(), asyncio.get_running_loop()
+            task = asyncio.current_task()
+            loop = asyncio.get_running_loop()
             assert task is not None
             on_cancel(loop.call_soon_threadsafe, task.cancel)
             with contextlib.suppress(asyncio.CancelledError):

@@ -33,16 +33,16 @@ def results(
     running: dict[Future[Any], ToolCall] = {}
     try:
         for call in calls:
-            running[
-                future := caller.start(functools.partial(functions[call.name], call.arguments))
-            ] = call
+            future = caller.start(functools.partial(functions[call.name], call.arguments))
+            running[future] = call
             future.add_done_callback(ended.put)
         while running and wanted():
             try:
                 future = ended.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                for late in list(running) if time.monotonic() > deadline else ():
-                    late.cancel()
+                if time.monotonic() > deadline:
+                    for late in list(running):
+                        late.cancel()
                 continue
             yield _result(running.pop(future), future, settings.tool_timeout)
     finally:

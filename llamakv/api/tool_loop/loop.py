@@ -75,7 +75,8 @@ class ToolLoop:
 
     def entries(self, characters: int | None = None) -> list[Entry]:
         """The new messages so far, with only the first `characters` of the text."""
-        entries, own = list[Entry](), self.feed.id
+        entries = list[Entry]()
+        own = self.feed.id
         for generation, results in zip(self.generations[:], self._results, strict=False):
             feed = generation.feed
             if feed.outcome.done() and (error := feed.outcome.exception()):
@@ -85,7 +86,8 @@ class ToolLoop:
                     if isinstance(error, ContextOverflowError)
                     else entries
                 )
-            message, ids = feed.message(characters), [*generation.continued, *generation.sampled]
+            message = feed.message(characters)
+            ids = [*generation.continued, *generation.sampled]
             characters = characters and max(0, characters - len(feed.text()))
             calls = feed.calls()
             # A call with no result would leave a history that templates refuse.
@@ -118,10 +120,12 @@ class ToolLoop:
         self.generations.append(generation)
         if self.cancel_requested:
             generation.cancel()
-        generation.feed.accepted.add_done_callback(
-            lambda done: None if done.exception() else self.feed.accept()
-        )
+        generation.feed.accepted.add_done_callback(self._round_accepted)
         generation.feed.outcome.add_done_callback(self._round_ended)
+
+    def _round_accepted(self, accepted: Future[None]) -> None:
+        if accepted.exception() is None:
+            self.feed.accept()
 
     def _round_ended(self, outcome: Future[Result]) -> None:
         """Runs on the thread that delivers outcomes, so the user's code is left to another."""

@@ -32,7 +32,8 @@ class Container:
     name = "file"
 
     def __init__(self, path: Path, file: BinaryIO, manifest: Mapping[str, Any]) -> None:
-        self.path, self.manifest = path, manifest
+        self.path = path
+        self.manifest = manifest
         self._file = file
         self._places = RamStore(sys.maxsize)
         self._lock = threading.Lock()

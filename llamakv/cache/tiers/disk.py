@@ -31,7 +31,8 @@ class DiskStore:
     name = "disk"
 
     def __init__(self, cache_dir: Path, budget: int) -> None:
-        self.folder, self._budget = Folder(cache_dir), budget
+        self.folder = Folder(cache_dir)
+        self._budget = budget
         self.label: tuple[bytes, str] | None = None
         """The digest and name of the model whose chunks are written, for listings."""
 
@@ -105,7 +106,8 @@ class DiskStore:
 
     def verify(self) -> tuple[int, int]:
         """Read everything, and remove what is damaged. Returns the chunks read and the bad ones."""
-        chunks, damaged = [chunk for chunk, _ in self.everything()], []
+        chunks = [chunk for chunk, _ in self.everything()]
+        damaged = []
         for chunk in chunks:
             try:
                 if (data := self.read(chunk.key)) is not None:

@@ -45,7 +45,8 @@ class Index:
     """One connection, for one thread at a time. Change it only inside `with index.writing()`."""
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
-        self.read_only, mode = read_only, "mode=ro&immutable=1" if read_only else "mode=rw"
+        self.read_only = read_only
+        mode = "mode=ro&immutable=1" if read_only else "mode=rw"
         self._db = sqlite3.connect(
             f"{path.as_uri()}?{mode}",
             timeout=_BUSY_SECONDS,
@@ -68,7 +69,8 @@ class Index:
             children.setdefault(chunk.parent, []).append((chunk, size, age))
         count = sum(map(len, children.values()))
         path.touch(0o600)
-        index, reached = cls(path), children.pop(None, [])
+        index = cls(path)
+        reached = children.pop(None, [])
         try:
             index._db.executescript(_SCHEMA)
             with index.writing():

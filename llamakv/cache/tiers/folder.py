@@ -169,7 +169,8 @@ class Folder:
 
 def _describe(path: Path) -> tuple[Chunk, int, float] | None:
     with contextlib.suppress(OSError, envelope.DamagedError), path.open("rb") as file:
-        chunk, status = envelope.describe(file.read(envelope.LONGEST_HEADER)), path.stat()
+        chunk = envelope.describe(file.read(envelope.LONGEST_HEADER))
+        status = path.stat()
         if name_of(chunk.key) == path.name:
             return chunk, status.st_size, status.st_mtime
     return None

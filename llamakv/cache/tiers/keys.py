@@ -25,7 +25,8 @@ class Keys:
 
     def __init__(self, model: bytes, salt: str | None, tokens: list[int]) -> None:
         self.tokens = tokens
-        self._model, self._salt = model, salt
+        self._model = model
+        self._salt = salt
 
     def of(self, end: int, *, checkpoint: bool = False) -> bytes:
         """The key of a chunk that ends at `end`."""
@@ -40,7 +41,9 @@ class Keys:
     @cached_property
     def _heads(self) -> list[bytes]:
         tenant = tenant_of(self._salt)
-        owner, digest, heads = tenant + self._model[:8], _digest(tenant + self._model), []
+        owner = tenant + self._model[:8]
+        digest = _digest(tenant + self._model)
+        heads = []
         for at in range(0, len(self._packed), 4 * BLOCK):
             heads.append(owner + digest)
             digest = _digest(digest + self._packed[at : at + 4 * BLOCK])

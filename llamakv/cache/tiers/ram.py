@@ -35,7 +35,8 @@ class RamStore:
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._size, self._clock = 0, 0.0
+        self._size = 0
+        self._clock = 0.0
         self._entries: dict[bytes, _Entry] = {}
         self._keys: list[bytes] = []
         self._leaves: list[tuple[float, bytes]] = []  # A heap, with outdated items left in.

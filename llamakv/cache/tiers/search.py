@@ -28,7 +28,8 @@ def find_cells(store: Store, keys: Keys, position: int) -> list[Hit]:
 def find_checkpoint(store: Store, keys: Keys, after: int, end: int) -> Hit | None:
     """The last checkpoint that is past `after`, and not past `end`."""
     while end > after:
-        key, first = keys.of(end, checkpoint=True), block_start(end - 1)
+        key = keys.of(end, checkpoint=True)
+        first = block_start(end - 1)
         below = next((chunk for chunk in store.around(key) if chunk.key <= key), None)
         end = first + (0 if below is None else shared_tokens(key, below.key))
         if below is not None and key.startswith(below.key):

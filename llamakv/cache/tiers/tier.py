@@ -19,6 +19,8 @@ _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 2.0, 60.0
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """What a tier has of a prompt."""
+
     parts: list[Hit] = field(default_factory=list)
     """What to restore, in order. The last one ends where the model can resume."""
     matched: int = 0
@@ -29,7 +31,8 @@ class _Rest:
     """After a failure a store is left alone, for twice as long each time."""
 
     def __init__(self) -> None:
-        self._until, self._seconds = 0.0, _FIRST_REST_SECONDS
+        self._until = 0.0
+        self._seconds = _FIRST_REST_SECONDS
 
     def is_over(self) -> bool:
         return time.monotonic() >= self._until
@@ -45,7 +48,9 @@ class _Rest:
 
 
 class Tier:
-    """No method raises, except `erase`. Any thread may call them.
+    """A store, with what guards against its faults.
+
+    No method raises, except `erase`. Any thread may call them.
 
     `model` is a digest of all that shapes KV, besides the salt, the variant and the tokens. A tier
     that is not `sealed` never leaves the process. One that is not `salted` has a single owner.
@@ -65,9 +70,13 @@ class Tier:
         self.checkpoints = checkpoints
         self.size = self.faults = 0
         self.quiet = False
-        self.reading, self.writing = _Rest(), _Rest()
-        self._store, self._model, self._secret = store, model, secret
-        self._sealed, self._salted = sealed, salted
+        self.reading = _Rest()
+        self.writing = _Rest()
+        self._store = store
+        self._model = model
+        self._secret = secret
+        self._sealed = sealed
+        self._salted = salted
         self._warned: dict[str, object] = {}
 
     def keys(self, salt: str | None, tokens: list[int], variant: bytes = b"") -> Keys:
@@ -103,7 +112,8 @@ class Tier:
     def held(self, keys: Keys, *, touch: bool) -> list[Hit] | None:
         """All that it has of these tokens, and their checkpoint. None if it cannot be written."""
         with self._guard(self.writing):
-            parts, end = find_cells(self._store, keys, 0), len(keys.tokens)
+            parts = find_cells(self._store, keys, 0)
+            end = len(keys.tokens)
             if self.checkpoints and (last := find_checkpoint(self._store, keys, end - 1, end)):
                 parts.append(last)
             if touch and parts:
@@ -159,7 +169,8 @@ class Extension:
         self.length = 0
         self.lacks_checkpoint = tier.checkpoints
         self.refused = False
-        self._tier, self._keys = tier, keys
+        self._tier = tier
+        self._keys = keys
         self._parts: list[Hit] = []
 
     @property

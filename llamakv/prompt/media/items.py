@@ -25,6 +25,8 @@ class MediaLayout:
 
 @dataclass(eq=False, slots=True)
 class Item:
+    """An image, a sound or a video that has been read."""
+
     name: str
     kind: Kind
     data: bytes
@@ -47,6 +49,8 @@ class MediaSpan:
 
 
 class Reader(Protocol):
+    """What reads a prompt's media. The worker has one."""
+
     def read(self, parts: Mapping[str, Part], settings: Settings, most: int) -> dict[str, Item]:
         """Raises as soon as they have over `most` tokens. It may take seconds."""
 
@@ -85,5 +89,6 @@ def place(tokens: list[int], items: Collection[Item]) -> tuple[list[MediaSpan], 
 
 
 def _match(tokens: list[int], at: int, item: Item) -> tuple[Item, int] | None:
-    own, start = item.layout.tokens, at - item.layout.spans[0][0]
+    own = item.layout.tokens
+    start = at - item.layout.spans[0][0]
     return (item, start) if tokens[start : start + len(own)] == own else None

@@ -45,6 +45,8 @@ _SIGNATURES: dict[str, bytes] = {
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """A piece of media in a message, which has not been read yet."""
+
     kind: Kind | None
     """None if only its bytes can tell."""
     source: str | bytes | Path
@@ -83,7 +85,9 @@ def media_type(data: bytes) -> str:
 
 def join(content: list[Any], message: int) -> tuple[str, dict[str, Part]]:
     """A list of parts as one text. Only neighbouring texts get a line break between them."""
-    text, parts, after_text = [], {}, False
+    text = []
+    parts = {}
+    after_text = False
     for index, part in enumerate(content):
         where = f"messages[{message}]['content'][{index}]"
         if _is_text(part) and not isinstance(part := part.get("text"), str):
@@ -130,7 +134,8 @@ def _describe(part: object, where: str) -> tuple[Kind | None, str | bytes | Path
             "or a string, bytes or a Path."
         )
     kind, key = _TYPES[name]
-    source, field = part.get(key), "data" if name == "input_audio" else "url"
+    source = part.get(key)
+    field = "data" if name == "input_audio" else "url"
     if isinstance(source, Mapping):
         source = source.get(field)
     if not isinstance(source, str | bytes | Path) or not source:

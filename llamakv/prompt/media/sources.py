@@ -24,6 +24,8 @@ _INLINE = "Send its bytes as a data: URL"
 
 
 class Sources:
+    """The folders and hosts that media may be read from."""
+
     def __init__(self, folders: Sequence[Path], hosts: Sequence[str]) -> None:
         self._folders = [folder.expanduser().resolve() for folder in folders]
         self._hosts = {host.lower() for host in hosts}

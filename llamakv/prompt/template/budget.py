@@ -10,7 +10,8 @@ from jinja2.utils import Namespace
 _OPERATIONS, _OPERATIONS_PER_CHARACTER = 100_000, 4
 _OPERATIONS_PER_PAIR, _MOST_PAIRED = 4, 4096
 """Gemma's and Cohere's templates go through all the messages for each one."""
-_ROOM, _ROOM_PER_CHARACTER = 4 << 20, 64
+_ROOM = 4 << 20
+_ROOM_PER_CHARACTER = 64
 _VALUE = 32
 """What any value counts as, in characters."""
 _COPIED, _SCANNED = 1024, 16
@@ -25,7 +26,10 @@ class Exhausted(Exception):
 
 
 class RenderBudget:
-    """`operations` stand for time and `room` for characters in memory. Both grow with the input."""
+    """What one rendering may still spend.
+
+    `operations` stand for time and `room` for characters in memory. Both grow with the input.
+    """
 
     __slots__ = ("operations", "room")
 
@@ -77,7 +81,8 @@ class RenderBudget:
 
     def call(self, name: str, subject: Any, arguments: Sequence[Any]) -> None:
         """Pay for a filter's or a method's input, and refuse one that would multiply it."""
-        size, sizes = self.read(subject), [self.read(given) for given in arguments]
+        size = self.read(subject)
+        sizes = [self.read(given) for given in arguments]
         widths = [abs(n) if isinstance(n, int) else len(str(n)) for n in arguments] or [0]
         if name in _PADDING:
             self.spend(max(widths))
@@ -106,7 +111,8 @@ def _sizes(value: Any) -> Iterator[int]:
     """Of the value and of each one inside it."""
     waiting = [value]
     while waiting:
-        size, value = _VALUE, waiting.pop()
+        size = _VALUE
+        value = waiting.pop()
         if isinstance(value, str):
             size += len(value)
         elif isinstance(value, dict):

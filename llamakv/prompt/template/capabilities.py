@@ -20,7 +20,9 @@ _ASKED = {"role": "user", "content": QUESTION}
 
 
 class Capabilities:
-    """All of it is found by trying: a template's source says little about what it does.
+    """What one template can render, and how its model lays replies out.
+
+    All of it is found by trying: a template's source says little about what it does.
 
     `constants` go into every rendering. `specials` are the vocabulary's special tokens, and `ends`
     those among them that end a reply.
@@ -34,7 +36,8 @@ class Capabilities:
         ends: Collection[str],
         override: ReplyFormat | None = None,
     ) -> None:
-        self._template, self._constants = template, constants
+        self._template = template
+        self._constants = constants
         self._quirks: set[str] = set()
         self.format = ReplyFormat()
         self.tool_support: ToolSupport = "native"
@@ -49,7 +52,8 @@ class Capabilities:
             shown = self._after_question(calling({"qza": "Qzva"}), True) or ""
             start = "".join(override.call_openers[:1]).partition("{name}")[0].split()
             native = self.tool_support != "generic" and "".join(start) in "".join(shown.split())
-            self.format, self.tool_support = override, "native" if native else "generic"
+            self.format = override
+            self.tool_support = "native" if native else "generic"
             if not override.call_openers:
                 self.tool_support = "unsupported"
 
@@ -119,7 +123,8 @@ class Capabilities:
         self, message: dict[str, Any], names: dict[Any, str]
     ) -> tuple[Messages, Messages]:
         """The message, and any calls of it that must each wait for the result before."""
-        quirks, message = self._quirks, dict(message)
+        quirks = self._quirks
+        message = dict(message)
         thought, calls = message.get("reasoning_content", ""), message.get("tool_calls", [])
         if calls and message["content"] and thought and "text or reasoning" in quirks:
             thought, message["content"] = f"{thought}\n\n{message['content']}", ""

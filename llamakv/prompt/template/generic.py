@@ -63,7 +63,8 @@ def write_calls(form: ReplyFormat, calls: Iterable[dict[str, Any]]) -> str:
             return fill(form.string_argument, key=key, value=given, type="string")
         return fill(form.argument or "", key=key, value=value(given), type="object")
 
-    text, slots = "", {}
+    text = ""
+    slots = {}
     for n, call in enumerate(calls):
         given = call["function"]["arguments"]
         slots = {"name": call["function"]["name"], "id": call.get("id", ""), "index": n}

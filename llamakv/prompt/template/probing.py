@@ -11,8 +11,13 @@ from llamakv.core.results import ToolCall
 from llamakv.core.tools import checked_tools
 from llamakv.output.parser import Parser
 
-QUESTION, TEXT, THOUGHT, NAME = "Qzquestion", "Qztext", "Qzthought", "qzname"
-_OTHER, _IDS, _NUMBER = "qzother", ("Qzid0000a", "Qzid0000b"), 7351
+QUESTION = "Qzquestion"
+TEXT = "Qztext"
+THOUGHT = "Qzthought"
+NAME = "qzname"
+_OTHER = "qzother"
+_IDS = ("Qzid0000a", "Qzid0000b")
+_NUMBER = 7351
 _TYPES = {"qza": "string", "qzb": "string", "qzn": "integer", "qzo": "array"}
 TOOLS = checked_tools(
     [
@@ -50,10 +55,14 @@ def calling(*arguments: dict[str, Any], **fields: str) -> dict[str, Any]:
 
 
 class Probe:
-    """`ends` are the texts of the tokens at which a model stops."""
+    """An experiment on a template, which finds its reply format.
+
+    `ends` are the texts of the tokens at which a model stops.
+    """
 
     def __init__(self, render: Render, ends: Collection[str]) -> None:
-        self._render, self._ends = render, ends
+        self._render = render
+        self._ends = ends
         prompt = render(None, True) or ""
         shown = (render(m, True) for m in (calling(content=TEXT), calling({"qza": "Qzva"})))
         self._header = _common_start([prompt, *(text for text in shown if text is not None)])
@@ -67,10 +76,8 @@ class Probe:
             pair for pair in _REASONING if mentions(pair[1].strip()) or pair[0] in self._opened
         )
         self._reasoning = (self._shown_reasoning(before) if found else None) or next(known, None)
-        opener, closer = (
-            self._after_reasoning(before) * bool(found),
-            self._until_end(after).rstrip(),
-        )
+        opener = self._after_reasoning(before) * bool(found)
+        closer = self._until_end(after).rstrip()
         prompted = (self._header + self._opened).rstrip().endswith(opener.strip())
         return ReplyFormat(
             reasoning=self._reasoning,
@@ -194,7 +201,8 @@ class Probe:
 
 def _with_habits(form: ReplyFormat) -> ReplyFormat:
     """Add what some models write, although their templates do not."""
-    first, openers = form.call_openers[0], []
+    first = form.call_openers[0]
+    openers = []
     if first.startswith(" to=functions.{name}<|channel|>"):  # gpt-oss
         openers = [
             f"<|channel|>{channel} to=functions.{{name}}{kind}<|message|>"

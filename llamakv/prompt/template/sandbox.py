@@ -23,6 +23,8 @@ _REFUSED = {"encode", "to_bytes", "translate", "lipsum", "urlize", "striptags", 
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """A Jinja environment that charges a `RenderBudget` for what a template does."""
+
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
     def metered(self, source: str) -> Template:

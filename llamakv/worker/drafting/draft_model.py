@@ -17,6 +17,8 @@ _CATCH_UP = 128
 
 
 class DraftModel:
+    """A small model that guesses the next tokens of the large one."""
+
     def __init__(self, loaded: Loaded, target: Vocabulary) -> None:
         own = loaded.model.vocabulary
         # Sizes of one family pad their vocabularies differently.
@@ -34,7 +36,8 @@ class DraftModel:
                 "Choose an attention-only model."
             )
         self.seconds_per_token = 0.0
-        self._context, self._limit = loaded.context, loaded.limit
+        self._context = loaded.context
+        self._limit = loaded.limit
         sizes = loaded.context.sizes
         self._pool = Pool(loaded.context.memory, sizes.n_ctx, sizes.n_seq_max)
         self._trees: WeakKeyDictionary[PrefixTree, PrefixTree] = WeakKeyDictionary()

@@ -20,12 +20,15 @@ class Lookup:
     """One request's search. `earlier` is the text of earlier replies."""
 
     def __init__(self, earlier: str = "") -> None:
-        self._text, self._earlier = "", earlier
+        self._text = ""
+        self._earlier = earlier
 
     def guess(self, tokens: list[int], count: int) -> tuple[int, list[int]]:
         """The length of the best match for the last tokens, and up to `count` that followed it."""
         self._text += _spell(tokens[len(self._text) :])
-        text, matched, following = self._text, 0, ""
+        text = self._text
+        matched = 0
+        following = ""
         for source, end in ((text, len(text) - 1), (self._earlier, len(self._earlier))):
             for length in MATCH_LENGTHS:
                 if length <= matched:

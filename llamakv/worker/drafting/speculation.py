@@ -56,16 +56,20 @@ class _Record:
 
 
 class Speculation:
+    """The choice, for each step, of which draft tokens to verify."""
+
     def __init__(self, pool: Pool, n_tokens: int, draft_model: DraftModel | None = None) -> None:
         """`n_tokens` is the most tokens with logits that a step may hold."""
         self.costs = StepCosts()
-        self._pool, self._n_tokens, self._draft_model = pool, n_tokens, draft_model
+        self._pool = pool
+        self._n_tokens = n_tokens
+        self._draft_model = draft_model
         self._replies = EarlierReplies()
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
         self._drafted = 0
 
     def add_drafts(self, slices: list[RequestSlice]) -> None:
-        """For a step in which every part is one token to sample after."""
+        """For a step in which every slice is one token to sample after."""
         chances: list[tuple[float, int]] = []
         depth = self._drafted = 0
         for n, part in enumerate(slices):
@@ -101,11 +105,13 @@ class Speculation:
         record.kind, record.guess = record.lookup.guess(request.tokens, most)
         record.position, rates = len(request.tokens), record.rates
         if self._draft_model is not None and rates.get(record.kind, 0) < rates[_MODEL]:
-            record.kind, record.guess = _MODEL, []
+            record.kind = _MODEL
+            record.guess = []
             rates[_MODEL] += 0.002  # It is scored only when used, so it gets a new try.
         elif rates.get(record.kind, 0) < _HOPELESS:
             return []
-        chances, chance = [], 1.0
+        chances = []
+        chance = 1.0
         for offset in range(most if record.kind == _MODEL else len(record.guess)):
             chance *= min(rates[record.kind_at(offset)], 0.999)
             if chance < _HOPELESS:
@@ -118,8 +124,10 @@ class Speculation:
         table = self.costs.table()
         if 0 not in table:
             return 0
-        best, best_speed = 0, _MARGIN * len(slices) / table[0]
-        tokens, drafting = float(len(slices)), 0.0
+        best = 0
+        best_speed = _MARGIN * len(slices) / table[0]
+        tokens = float(len(slices))
+        drafting = 0.0
         for size, (chance, n) in enumerate(chances[: self._n_tokens - len(slices)], 1):
             tokens += chance
             if self._draft_model is not None and self._records[slices[n].request].kind == _MODEL:

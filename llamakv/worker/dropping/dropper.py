@@ -37,6 +37,8 @@ from llamakv.worker.request.state import Request
 
 @dataclass(frozen=True, slots=True)
 class _Edit:
+    """What a policy has decided, with the KV that carries it out."""
+
     kept: list[int]
     computed: int
     """How many of the kept tokens had been computed."""
@@ -45,7 +47,10 @@ class _Edit:
 
 
 class Dropper:
-    """Each policy runs on a thread of its own, so other streams keep flowing."""
+    """The source of the jobs that apply overflow policies.
+
+    Each policy runs on a thread of its own, so other streams keep flowing.
+    """
 
     def __init__(
         self,
@@ -55,7 +60,10 @@ class Dropper:
         limit: int,
         wake: Callable[[], None],
     ) -> None:
-        self._pool, self._states, self._scratch, self._wake = pool, states, scratch, wake
+        self._pool = pool
+        self._states = states
+        self._scratch = scratch
+        self._wake = wake
         self._measure = functools.cache(lambda: rope.measure(scratch, limit))
         self._measuring = threading.Lock()
 
@@ -68,13 +76,16 @@ class Dropper:
         return self._drop(request) if due else None
 
     def _drop(self, request: Request) -> Job[FinishReason | None]:
-        policy, compacts = request.settings.overflow, len(request.tokens) <= request.context
+        policy = request.settings.overflow
+        compacts = len(request.tokens) <= request.context
         assert policy is not None
         if request.media:
             raise InvalidRequestError(f"{NO_DROPS}. Remove the media from the messages first.")
-        drops, cuts = request.drops, self._cuts(request.computed)
+        drops = request.drops
+        cuts = self._cuts(request.computed)
         token_map = drops.current(request.tokens, request.sampled)
-        needs, gone = queue.SimpleQueue[Task[cells.Bytes]](), threading.Event()
+        needs = queue.SimpleQueue[Task[cells.Bytes]]()
+        gone = threading.Event()
 
         fetched: dict[tuple[int, int], cells.Bytes] = {}
 
@@ -159,12 +170,19 @@ class Dropper:
             return self._measure()
 
     def _apply(self, request: Request, token_map: TokenMap, edit: _Edit) -> None:
-        pool, old, tree = self._pool, request.sequence, request.tree
+        pool = self._pool
+        old = request.sequence
+        tree = request.tree
         needed = request.drops.is_needed(ended=False)
         assert old is not None
         assert tree is not None
         unmoved = not edit.computed or edit.kept[edit.computed - 1] == edit.computed - 1
-        private = os.urandom(16) if edit.states else token_map.private if unmoved else b""
+        if edit.states:  # Moved KV is approximate, so it gets a tree of its own.
+            private = os.urandom(16)
+        elif unmoved:
+            private = token_map.private
+        else:  # It is all computed again, and so exact.
+            private = b""
         request.keep(token_map.keep(edit.kept, private), edit.kept)
         pool.release(old)
         if private != tree.private:

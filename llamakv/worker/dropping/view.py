@@ -28,7 +28,8 @@ class _Layers(Sequence[Floats]):
     """A layer is decoded when it is read: all of them as floats can be gigabytes."""
 
     def __init__(self, count: int, read: Callable[[int], Floats]) -> None:
-        self._indices, self._read = range(count), read
+        self._indices = range(count)
+        self._read = read
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -44,7 +45,10 @@ class _Layers(Sequence[Floats]):
 
 
 class RequestView:
-    """Implements `llamakv.core.view.View`. `fetch` gives the cells between two of the `cuts`."""
+    """A request as its policy sees it.
+
+    Implements `llamakv.core.view.View`. `fetch` gives the cells between two of the `cuts`.
+    """
 
     def __init__(
         self,
@@ -58,13 +62,19 @@ class RequestView:
     ) -> None:
         self.tokens: NDArray[np.int64] = np.array(token_map.tokens, np.int64)
         self.tokens.flags.writeable = False
-        self.computed, self.max_context = cuts[-1], max_context
-        self._window, self._marks, self._cuts = token_map, marks, cuts
-        self._fetch, self._scratch, self._adapters = fetch, scratch, adapters
+        self.computed = cuts[-1]
+        self.max_context = max_context
+        self._window = token_map
+        self._marks = marks
+        self._cuts = cuts
+        self._fetch = fetch
+        self._scratch = scratch
+        self._adapters = adapters
 
     @cached_property
     def spans(self) -> list[Span]:
-        spans, end = [], len(self.tokens)
+        spans = []
+        end = len(self.tokens)
         for n, (role, position) in reversed(list(enumerate(self._marks))):
             start = self._window.resident(position)
             if start < end and (position >= 0 or not n):

@@ -13,6 +13,8 @@ from llamakv.native.model import Model
 
 
 class Adapters:
+    """The LoRA adapters that an engine has loaded, by name."""
+
     def __init__(
         self, model: Model, named: Mapping[str, tuple[Path, float]], monitor: LoadMonitor
     ) -> None:

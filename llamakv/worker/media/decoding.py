@@ -82,11 +82,13 @@ def sound(data: bytes, rate: int, check: Callable[[], None]) -> tuple[NDArray[np
 def frames(data: bytes, check: Callable[[], None]) -> list["Image"]:
     from PIL import Image
 
-    most, side = LONGEST_VIDEO_SECONDS * FRAMES_PER_SECOND, LONGEST_FRAME_SIDE
+    most = LONGEST_VIDEO_SECONDS * FRAMES_PER_SECOND
+    side = LONGEST_FRAME_SIDE
     fit = f"scale='min(iw,{side})':'min(ih,{side})':force_original_aspect_ratio=decrease"
     options = ["-map", "0:v:0", "-vf", f"fps={FRAMES_PER_SECOND}:eof_action=pass,{fit}"]
     options += ["-frames:v", f"{most + 1}", "-pix_fmt", "rgb24", "-c:v", "ppm", "-f", "image2pipe"]
-    raw, at = ffmpeg.convert(data, options, MOST_PIXELS, check), 0
+    raw = ffmpeg.convert(data, options, MOST_PIXELS, check)
+    at = 0
     images: list[Image.Image] = []
     while header := _FRAME.match(raw, at):
         width, height = int(header[1]), int(header[2])
@@ -103,7 +105,8 @@ def frames(data: bytes, check: Callable[[], None]) -> list["Image"]:
 def _plain_wav(data: bytes) -> tuple[NDArray[np.float32], int] | None:
     """16-bit PCM, which is what microphones give, needs no ffmpeg."""
     with contextlib.suppress(wave.Error, EOFError, RuntimeError), wave.open(io.BytesIO(data)) as f:
-        channels, rate = f.getnchannels(), f.getframerate()
+        channels = f.getnchannels()
+        rate = f.getframerate()
         if f.getsampwidth() == 2 and rate in _RATES:
             # A recorder that streams leaves the length at 0.
             raw = f.readframes(len(data)) or data.partition(b"data\0\0\0\0")[2]

@@ -20,12 +20,16 @@ class _Unwanted(Exception):
 
 
 class Encoder:
-    """`recent` serves a picture that comes after other text than before, so that its KV differs."""
+    """The source of the jobs that run the projector.
+
+    `recent` serves a picture that comes after other text than before, so that its KV differs.
+    """
 
     def __init__(self, projector: LoadedProjector, wake: Callable[[], None]) -> None:
         self.count = 0
         self.recent = Recent[MediaRows](_REMEMBERED_BYTES, lambda rows: rows.values.nbytes)
-        self._projector, self._wake = projector, wake
+        self._projector = projector
+        self._wake = wake
         self._executor = Executor("llamakv-encoder")
         self._closed = False
 

@@ -25,7 +25,8 @@ def convert(data: bytes, output: list[str], most_pixels: int, check: Callable[[]
     command = [program, "-nostdin", "-v", "fatal", "-max_alloc", f"{512 << 20}", "-threads", "2"]
     command += ["-protocol_whitelist", "file", "-format_whitelist", _CONTAINERS]
     command += ["-max_pixels", f"{most_pixels}"]
-    deadline, pipe = time.monotonic() + SECONDS, subprocess.PIPE
+    deadline = time.monotonic() + SECONDS
+    pipe = subprocess.PIPE
     with (
         _seekable(data) as (name, file),
         subprocess.Popen(

@@ -18,7 +18,8 @@ from llamakv.prompt.media.parts import Kind, Part
 from llamakv.prompt.media.sources import Sources
 from llamakv.worker.media.projector import LoadedProjector, overflow
 
-MOST_ITEMS, MOST_TOTAL_BYTES = 256, 512 << 20
+MOST_ITEMS = 256
+MOST_TOTAL_BYTES = 512 << 20
 _REMEMBERED_TOKENS = 1 << 18
 # Raise it whenever the same bytes would give other pixels or samples.
 _VERSION = b"1"
@@ -26,7 +27,9 @@ _NOUNS = {"image": "images", "audio": "audio", "video": "video"}
 
 
 class MediaReader:
-    """Implements `llamakv.prompt.media.items.Reader`.
+    """The reader of a prompt's media.
+
+    Implements `llamakv.prompt.media.items.Reader`.
 
     `projector` is the loaded projector, or a text that says why the model has none.
     """
@@ -37,7 +40,8 @@ class MediaReader:
         self.layouts = Recent[MediaLayout](
             _REMEMBERED_TOKENS, lambda layout: len(layout.tokens) + 64
         )
-        self._projector, self._n_batch = projector, n_batch
+        self._projector = projector
+        self._n_batch = n_batch
         self._sources = Sources(config.media_dirs, config.media_hosts)
         self._kinds: list[Kind] = []
         if isinstance(projector, LoadedProjector):

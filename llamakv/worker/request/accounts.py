@@ -9,9 +9,12 @@ from llamakv.core.results import Usage
 
 @dataclass(slots=True)
 class Account:
+    """Where one request's prompt tokens came from."""
+
     reached: int = 0
     """How far the prompt has been in the pool."""
     paid: int = 0
+    """How many of those were computed for this request."""
     dropped: int = 0
     restored: Counter[str] = field(default_factory=Counter)
     nearest: tuple[int, list[int]] = field(default_factory=lambda: (0, []))
@@ -37,7 +40,8 @@ class Account:
 
     def served(self) -> Counter[str]:
         """The cached tokens, by the tier that they came from."""
-        served, rest = Counter[str](), self.cached
+        served = Counter[str]()
+        rest = self.cached
         for tier, count in (*self.restored.items(), ("pool", rest)):
             served[tier] = min(count, rest)
             rest -= served[tier]
@@ -46,6 +50,8 @@ class Account:
 
 @dataclass(slots=True)
 class Totals:
+    """The sums over an engine's finished requests."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0

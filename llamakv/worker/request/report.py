@@ -70,7 +70,8 @@ def finish(request: Request, reason: FinishReason) -> None:
 
 
 def _timings(request: Request, sampled: int) -> Timings:
-    now, called = time.perf_counter(), request.called_at
+    now = time.perf_counter()
+    called = request.called_at
     first = request.output.first_token_at if sampled else None
     return Timings(
         queued=(request.started_at or now) - called,
@@ -91,6 +92,7 @@ def _cache(request: Request) -> CacheReport:
 
 
 def _spell(request: Request, tokens: list[int]) -> str:
-    piece, runs = request.output.vocabulary.piece, groupby(tokens, FIRST_CELL.__le__)
+    piece = request.output.vocabulary.piece
+    runs = groupby(tokens, FIRST_CELL.__le__)
     pieces = (b"[media]" if media else b"".join(map(piece, run)) for media, run in runs)
     return b"".join(pieces).decode(errors="replace")

@@ -42,6 +42,8 @@ Deliver = Callable[[Callable[[], None]], None]
 
 
 class Status(enum.Enum):
+    """Where a request is in its life. The module's docstring has the transitions."""
+
     PREPARING = enum.auto()
     """Its prompt is being rendered and tokenized."""
     WAITING = enum.auto()
@@ -175,7 +177,8 @@ class Request:
 
     def let_go(self) -> Sequence:
         """Give up the sequence, which the caller returns to the pool."""
-        sequence, self.sequence = self.sequence, None
+        sequence = self.sequence
+        self.sequence = None
         assert sequence is not None
         self.media.encoded = None
         return sequence

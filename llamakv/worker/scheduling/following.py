@@ -13,7 +13,7 @@ def is_being_computed(request: Request, slices: list[RequestSlice], memory: Memo
         if memory.can_roll_back:
             end = start + 1 if part.start == start else 0
         else:  # Only a checkpoint can be taken over.
-            end = min((s for s in leader.checkpoints if s > max(start, part.start)), default=0)
+            end = min((at for at in leader.checkpoints if at > max(start, part.start)), default=0)
         if (
             0 < end <= min(len(request.tokens) - request.samples, request.context)
             and leader.tree is request.tree
@@ -31,7 +31,7 @@ def awaits_media(request: Request, running: list[Request], memory: Memory) -> bo
     for other in running:
         end = span.end
         if not memory.can_roll_back:  # Only a checkpoint can be taken over.
-            end = min((stop for stop in other.checkpoints if stop >= span.end), default=0)
+            end = min((at for at in other.checkpoints if at >= span.end), default=0)
         if (
             other.tree is request.tree
             and other.settings.priority >= request.settings.priority

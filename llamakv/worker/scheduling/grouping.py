@@ -7,7 +7,10 @@ _STEPS_PER_GROUP = 4
 
 
 class Grouping:
-    """A step has one blend of adapters, and holds either text or one request's media."""
+    """The choice of which requests share the next step.
+
+    A step has one set of adapters, and holds either text or one request's media.
+    """
 
     def __init__(self) -> None:
         self._key: object = ()
@@ -19,7 +22,8 @@ class Grouping:
         stays = same and step - self._since < _STEPS_PER_GROUP
         first = min(same if stays else ready, key=lambda request: request.last_eligible_step)
         if first.adapters != self._key:
-            self._key, self._since = first.adapters, step
+            self._key = first.adapters
+            self._since = step
         kind = (first.adapters, first.span is None)
         group = [request for request in ready if (request.adapters, request.span is None) == kind]
         for request in group:

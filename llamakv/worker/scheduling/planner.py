@@ -19,14 +19,14 @@ _LOW_PRIORITY_PERIOD = 32
 
 
 class Planner:
+    """The choice of how many of each running request's tokens go into a step."""
+
     def __init__(self, memory: Memory, budget: PromptBudget, n_batch: int) -> None:
         self.steps = 0
-        self._memory, self._budget, self._n_batch, self._grouping = (
-            memory,
-            budget,
-            n_batch,
-            Grouping(),
-        )
+        self._memory = memory
+        self._budget = budget
+        self._n_batch = n_batch
+        self._grouping = Grouping()
 
     def steady(self, running: list[Request]) -> list[RequestSlice]:
         """The commonest step, planned in one pass. Empty unless everyone just generates."""
@@ -62,7 +62,9 @@ class Planner:
             return [
                 replace(_slice(request, min(request.until_boundary, most)), media=request.media)
             ]
-        slices, prompts, room = [], [], self._n_batch - sum(r.generates for r in group)
+        slices = []
+        prompts = []
+        room = self._n_batch - sum(r.generates for r in group)
         for request in group:
             if request.generates:
                 slices.append(_slice(request, min(request.until_boundary, room + 1)))

@@ -29,7 +29,9 @@ class Scheduler:
         needs: Sequence[Need] = (),
     ) -> None:
         self.pool = pool
-        self._tiers, self._jobs, self._needs = tiers, jobs, needs
+        self._tiers = tiers
+        self._jobs = jobs
+        self._needs = needs
         self.budget = PromptBudget()
         self.totals = Totals()
         self._planner = Planner(pool.memory, self.budget, n_batch)
@@ -58,8 +60,9 @@ class Scheduler:
     def plan(self) -> list[RequestSlice]:
         """The next step, with room made for it in the pool. Empty if there is nothing to do."""
         self._planner.steps += 1
-        for request in self.background and [r for r in self.background if r.unwanted]:
-            self.finish(request, "cancelled")  # Steady steps would let them pile up.
+        if self.background:  # Steady steps would let the unwanted ones pile up.
+            for request in [r for r in self.background if r.unwanted]:
+                self.finish(request, "cancelled")
         if not (self.waiting or self.paused or self._jobs):
             slices = self._planner.steady(self.running)
             if slices and self.pool.make_room(len(slices)):
@@ -91,7 +94,7 @@ class Scheduler:
                 return slices
 
     def record(self, part: RequestSlice) -> None:
-        """Note that a part's tokens are now in the pool."""
+        """Note that a slice's tokens are now in the pool."""
         request = part.request
         assert request.sequence is not None
         self.pool.extend(request.sequence, part.tokens)

@@ -24,6 +24,8 @@ _WORTH_INTERRUPTING_SECONDS = 0.05
 
 @dataclass(slots=True)
 class Work:
+    """What an engine's steps have done so far."""
+
     steps: int = 0
     decoded_tokens: int = 0
     drafted_tokens: int = 0
@@ -33,13 +35,19 @@ class Work:
 
 
 class Stepper:
-    """`interrupt_for` may be called from any thread, and the rest only from the worker."""
+    """The runner of decode steps.
+
+    `interrupt_for` may be called from any thread, and the rest only from the worker.
+    """
 
     def __init__(
         self, context: Context, scheduler: Scheduler, speculation: Speculation | None
     ) -> None:
-        self.work, self.wakeups = Work(), Wakeups()
-        self._context, self._scheduler, self._speculation = context, scheduler, speculation
+        self.work = Work()
+        self.wakeups = Wakeups()
+        self._context = context
+        self._scheduler = scheduler
+        self._speculation = speculation
         self._long_step: list[RequestSlice] = []
         self._interruptible_until = 0.0
         self._interrupted = False
@@ -87,7 +95,10 @@ class Stepper:
             self._context.interrupt()
 
     def _decode(self, slices: list[RequestSlice], prompts: int) -> Logits | None:
-        context, budget, work, count = self._context, self._scheduler.budget, self.work, 0
+        context = self._context
+        budget = self._scheduler.budget
+        work = self.work
+        count = 0
         for part in slices:
             count += len(part.tokens)
         context.interrupt(False)
@@ -112,7 +123,8 @@ class Stepper:
             self._long_step = []
         self._last_seconds = _clock() - started
         work.decode_seconds += context.native_seconds
-        self._interrupted, self._failures = logits is None, 0
+        self._interrupted = logits is None
+        self._failures = 0
         if logits is None:
             for part in slices:
                 assert part.request.sequence is not None
@@ -128,7 +140,9 @@ class Stepper:
 
     def _sample(self, part: RequestSlice, logits: Logits, row: int) -> None:
         """Sample a token from each of its rows, for as long as the draft had guessed the last."""
-        request, tokens, at = part.request, part.request.tokens, 0
+        request = part.request
+        tokens = part.request.tokens
+        at = 0
         outcome: FinishReason | BaseException | None = None
         self.wakeups.owe(request.feed)
         try:

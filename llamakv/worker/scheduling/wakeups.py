@@ -9,7 +9,10 @@ _BURST_SECONDS = 0.05
 
 
 class Wakeups:
-    """They are sent just before a decode, so that readers take the GIL as it becomes free."""
+    """The wake-ups that readers of new text are owed.
+
+    They are sent just before a decode, so that readers take the GIL as it becomes free.
+    """
 
     def __init__(self) -> None:
         self._owed: set[Feed] = set()

@@ -19,10 +19,14 @@ PATIENCE_SECONDS = 3.0
 
 
 class Link:
-    """For the worker alone. With no `wake`, the tier is RAM, and calls run on the spot."""
+    """One tier, with the threads that read and write it.
+
+    For the worker alone. With no `wake`, the tier is RAM, and calls run on the spot.
+    """
 
     def __init__(self, tier: Tier, wake: Callable[[], None] | None) -> None:
-        self.tier, self._wake = tier, wake
+        self.tier = tier
+        self._wake = wake
         self.erasure: Future[None] | None = None
         """The last reset. Reads have threads of their own, and must not overtake it."""
         self._readers = Executor(f"llamakv-{tier.name}-reader", READERS)

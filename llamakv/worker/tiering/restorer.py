@@ -31,11 +31,15 @@ class _TooSlowError(Exception):
 
 
 class Restorer:
+    """The source of the jobs that load KV from the tiers."""
+
     def __init__(
         self, tiers: list[Link], pool: Pool, states: States, wake: Callable[[], None]
     ) -> None:
         self._wake = wake
-        self._tiers, self._pool, self._states = tiers, pool, states
+        self._tiers = tiers
+        self._pool = pool
+        self._states = states
         self._restoring: list[Request] = []
 
     def has_sources(self, request: Request) -> bool:
@@ -43,7 +47,8 @@ class Restorer:
 
     def restore(self, request: Request) -> Job[None]:
         """Ends when the tiers have no more, or the request needs no more."""
-        wanted, earlier = len(request.reusable), list(self._restoring)
+        wanted = len(request.reusable)
+        earlier = list(self._restoring)
         self._restoring.append(request)
         source = request.spec.source
         files = [] if source is None else [Link(source, self._wake)]
@@ -58,7 +63,9 @@ class Restorer:
 
     def _restore(self, request: Request, earlier: list[Request], files: list[Link]) -> Job[None]:
         for leader in earlier:  # One request reads a common prefix, and the others share it.
-            common = common_length(leader.tokens, request.tokens) * (leader.tree is request.tree)
+            if leader.tree is not request.tree:
+                continue
+            common = common_length(leader.tokens, request.tokens)
             while leader in self._restoring and common > request.computed + _WORTH_WAITING_FOR:
                 yield False
         for link in (*files, *self._tiers):
@@ -87,7 +94,8 @@ class Restorer:
             to_read = sum(end_of(part.chunk) - part.chunk.start for part in found.parts)
             if to_read > _READ_PER_TOKEN_SAVED * (found.parts[-1].end - position):
                 return
-        unread, reads = iter(found.parts), deque[Future[memoryview | None]]()
+        unread = iter(found.parts)
+        reads = deque[Future[memoryview | None]]()
         arrived: list[tuple[Hit, memoryview]] = []
         try:
             for part in found.parts:
@@ -107,7 +115,9 @@ class Restorer:
                 read.cancel()
 
     def _place(self, link: Link, request: Request, parts: list[tuple[Hit, memoryview]]) -> bool:
-        sequence, start, end = request.sequence, request.computed, parts[-1][0].end
+        sequence = request.sequence
+        start = request.computed
+        end = parts[-1][0].end
         assert sequence is not None
         if not (parts := [(part, state) for part, state in parts if part.end > start]):
             return True
@@ -118,7 +128,8 @@ class Restorer:
             first = whole(request.tokens, first)  # A span's last chunk may hold all of its cells.
         if not self._pool.make_room(max(map(end_of, chunks)) - first, pinned=alone):
             return False
-        memory, chunk = self._pool.memory, chunks[0]
+        memory = self._pool.memory
+        chunk = chunks[0]
         request.media.fold(memory, sequence.id, start, end)
         try:
             for part, state in parts:

@@ -19,6 +19,8 @@ _MOST_JOBS = 256
 
 @dataclass(eq=False, slots=True)
 class _Save:
+    """Tokens whose KV a tier is to get."""
+
     tree: PrefixTree
     tokens: list[int]
     extension: Extension
@@ -29,10 +31,15 @@ class _Save:
 
 
 class Saver:
-    """Jobs take turns, so that each finds what the one before has written."""
+    """The queue of sequences to copy to one tier.
+
+    They go one at a time, so that each finds what the one before has written.
+    """
 
     def __init__(self, link: Link, pool: Pool, states: States) -> None:
-        self.link, self._pool, self._states = link, pool, states
+        self.link = link
+        self._pool = pool
+        self._states = states
         self.jobs: deque[_Save] = deque()
         self._sent: deque[tuple[Future[None], int]] = deque()
 
@@ -45,7 +52,8 @@ class Saver:
         done: Future[bool] | None = None,
     ) -> None:
         """In the end, `done` gets whether the tier has all of the tokens."""
-        tier, tokens = self.link.tier, list(tokens)
+        tier = self.link.tier
+        tokens = list(tokens)
         if self._pool.memory.can_roll_back:
             for job in [job for job in self.jobs if job.tree is tree and job.looked is None]:
                 if common_length(job.tokens, tokens) == len(job.tokens):
@@ -89,14 +97,17 @@ class Saver:
         return job.looked
 
     def _copy(self, job: _Save) -> None:
-        extension, source = job.extension, self._source(job)
-        start, length = max(job.position, extension.length), len(job.tokens)
+        extension = job.extension
+        source = self._source(job)
+        start = max(job.position, extension.length)
+        length = len(job.tokens)
         try:
             if source is None or extension.refused:
                 self._end(job)
             elif start < length:
                 end = self._states.limit(start, min(block_start(start) + BLOCK, length))
-                cells, job.position = self._states.save_cells(source.id, start, end), end
+                cells = self._states.save_cells(source.id, start, end)
+                job.position = end
                 written = self.link.write(lambda: extension.add_cells(start, end, cells))
                 self._sent.append((written, len(cells)))
             else:

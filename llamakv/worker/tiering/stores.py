@@ -25,7 +25,10 @@ _MOST_DEFAULT_RAM = 4 << 30
 
 
 class Stores:
-    """Made before the model loads, so that a bad option is refused at once."""
+    """The stores that an engine's options name.
+
+    Made before the model loads, so that a bad option is refused at once.
+    """
 
     def __init__(self, config: EngineConfig, cleanup: contextlib.ExitStack) -> None:
         self._config = config

@@ -17,7 +17,10 @@ from llamakv.worker.tiering.saver import Saver
 
 
 class Tiers:
-    """For the worker alone. `wake` is called from other threads, when a tier has answered."""
+    """An engine's tiers, and the rules for when KV is copied to them.
+
+    For the worker alone. `wake` is called from other threads, when a tier has answered.
+    """
 
     def __init__(
         self,
@@ -28,7 +31,9 @@ class Tiers:
         wake: Callable[[], None],
         unused: Iterable[Tier] = (),
     ) -> None:
-        self._pool, self._states, self._wake = pool, states, wake
+        self._pool = pool
+        self._states = states
+        self._wake = wake
         self._ram = None if ram is None else Saver(Link(ram, None), pool, states)
         self._lasting = [Saver(Link(tier, wake), pool, states) for tier in lasting]
         self._savers = [*filter(None, [self._ram]), *self._lasting]
@@ -39,7 +44,8 @@ class Tiers:
         """Idle sequences that were sent to RAM: ahead of time, or (True) as they were evicted."""
         self._changed = False
         self._resets: dict[Future[None], dict[Link, Future[None]]] = {}
-        pool.on_release, pool.on_evict = self._released, self._evicting
+        pool.on_release = self._released
+        pool.on_evict = self._evicting
         for link in self.links:
             link.write(link.tier.measure)
 
@@ -68,7 +74,8 @@ class Tiers:
         self, tier: Tier, salt: str | None, adapter_digest: bytes, prompt: Prompt
     ) -> Future[bool]:
         """Copy a prompt from the pool to a tier that is used for nothing else, if it is there."""
-        saver, done = Saver(Link(tier, self._wake), self._pool, self._states), Future[bool]()
+        saver = Saver(Link(tier, self._wake), self._pool, self._states)
+        done = Future[bool]()
         done.add_done_callback(lambda _: saver.link.close(0))
         saver.want(self._pool.tree(salt, prompt.private, adapter_digest), prompt.tokens, done=done)
         self._savers = [*(s for s in self._savers if s.jobs or s.link in self.links), saver]
