@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from llamakv.core.errors import ModelError
+from llamakv.core.gguf_header import Header, read_header
 from llamakv.core.shards import shard_names
-from llamakv.models.header import Header, read_header
 
 _MAX_LAYERS = 512  # LLAMA_MAX_LAYERS
 _LOOKALIKES = {

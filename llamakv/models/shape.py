@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llamakv.core.gguf_header import read_header
 from llamakv.core.shards import shard_paths
-from llamakv.models.header import read_header
 from llamakv.native.context import Sizes
 from llamakv.native.kernels.packing import is_packable
 from llamakv.native.sequences import ids_for

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from llamakv import BlockingEngine, InvalidRequestError, ModelError, StorageError
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.container import Container
+from llamakv.core.gguf_header import read_header
 from llamakv.core.store import Chunk
 from llamakv.models.check import check_gguf
-from llamakv.models.header import read_header
 from llamakv.models.shape import read_shape
 from tests.engines import check_cache
 from tests.fuzz.generated import damaged, examples

@@ -138,7 +138,7 @@ class ToolLoop:
         else:
             arguments = (outcome.result(),)
             threading.Thread(
-                target=self._go_on, args=arguments, name="llamakv-tool-loop", daemon=True
+                target=self._go_on, args=arguments, name="llamakv-run", daemon=True
             ).start()
 
     def _go_on(self, last: Result) -> None:

@@ -1,14 +1,13 @@
 """Decide how much of a model's weights our kernels may keep a packed copy of."""
 
-import ctypes
 import functools
 import logging
-import os
 from collections.abc import Iterator
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamakv.core.gguf_header import read_header
 from llamakv.core.shards import shard_paths
 from llamakv.host import free_memory
 from llamakv.native.kernels import binding
@@ -66,22 +65,13 @@ def _has_accelerator() -> bool:
     return bool(ggml_function("ggml_backend_dev_by_type", c_void_p, c_int)(_ACCELERATOR))
 
 
-class _GgufParams(ctypes.Structure):
-    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
-
-
 def tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
-    """Yield each tensor's name, type and bytes. ggml reads a header far faster than `gguf`."""
-    read = ggml_function("gguf_init_from_file", c_void_p, c_char_p, _GgufParams)
-    count = ggml_function("gguf_get_n_tensors", c_int64, c_void_p)
-    name = ggml_function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
-    kind = ggml_function("gguf_get_tensor_type", c_int, c_void_p, c_int64)
-    size = ggml_function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+    """Yield the name, type and bytes of each tensor in all of a model's files."""
     for shard in shard_paths(path):
-        # A bad file is for the model loader to report.
-        if header := read(os.fsencode(shard), _GgufParams(no_alloc=True)):
-            try:
-                for i in range(count(header)):
-                    yield name(header, i), kind(header, i), size(header, i)
-            finally:
-                ggml_function("gguf_free", None, c_void_p)(header)
+        try:
+            with shard.open("rb") as file:
+                file.seek(4)
+                header = read_header(file)
+        except (OSError, EOFError, ValueError):  # A bad file is for the model loader to report.
+            continue
+        yield from ((name.encode(), kind, size) for name, kind, size in header.tensors)
