@@ -7,9 +7,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
-from llamakv.api.chat.conversation import Conversation
 from llamakv.api.chat.history import check_one_system, check_turn_options, opening
-from llamakv.api.documents import Documents
 from llamakv.api.embedding import Embeddings, Texts, embed
 from llamakv.api.reply import Reply
 from llamakv.api.requests import settings_for, start_reply
@@ -28,6 +26,10 @@ from llamakv.worker.port import Port
 
 if TYPE_CHECKING:
     import httpx2
+
+    # These two are imported when first used, which most programs never do.
+    from llamakv.api.chat.conversation import Conversation
+    from llamakv.api.documents import Documents
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -202,7 +204,7 @@ class Engine:
 
     def conversation(
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
-    ) -> Conversation:
+    ) -> "Conversation":
         """A chat that keeps its own history.
 
         Args:
@@ -213,12 +215,14 @@ class Engine:
             InvalidRequestError: A message or an option is not valid.
             EngineClosedError: The engine is not open.
         """
+        from llamakv.api.chat.conversation import Conversation
+
         entries, own = opening(messages, options, settings_for(self._port, options).system)
         return Conversation(self._port, own, entries=entries)
 
     async def load_conversation(
         self, path: str | os.PathLike[str], **options: Unpack[RequestOptions]
-    ) -> Conversation:
+    ) -> "Conversation":
         """A saved conversation. With another model, its KV is computed again.
 
         Args:
@@ -229,6 +233,8 @@ class Engine:
             StorageError: The file cannot be read, or is no saved conversation.
             InvalidRequestError: An option is not valid.
         """
+        from llamakv.api.chat.conversation import Conversation
+
         check_turn_options(options)
         return await Conversation._load(self._port, path, check_options(options))
 
@@ -238,7 +244,7 @@ class Engine:
         *,
         create: bool = True,
         **options: Unpack[RequestOptions],
-    ) -> Documents:
+    ) -> "Documents":
         """A set of texts to ask questions about: the one saved at `path`, or a new one.
 
         Args:
@@ -250,6 +256,8 @@ class Engine:
             StorageError: The file cannot be read, or is no saved set.
             ContextOverflowError: The saved texts do not fit in this engine.
         """
+        from llamakv.api.documents import Documents
+
         return await Documents._open(self._port, path, create, check_options(options))
 
     async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:

@@ -1,6 +1,6 @@
 """Request options: their names and ranges, their defaults, and how layers of them combine."""
 
-import difflib
+import functools
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -223,13 +223,18 @@ class Settings:
 
 _VARIABLES = "chat_template_kwargs"
 _NO_POLICY = "overflow takes a policy, as in DropOldTurns(), or a plain `def`."
-_adapter: TypeAdapter[RequestOptions] = TypeAdapter(RequestOptions)
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[RequestOptions]:
+    """Slow to build, so not at import. Loading a model builds it, on the worker thread."""
+    return TypeAdapter(RequestOptions)
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set, validated and ready to be passed to `Settings`."""
     try:
-        valid = _adapter.validate_python(options)
+        valid = _adapter().validate_python(options)
     except ValidationError as error:
         raise InvalidRequestError(explain(error, RequestOptions.__annotations__)) from None
     checked: dict[str, Any] = {name: value for name, value in valid.items() if value is not None}
@@ -305,6 +310,8 @@ _ELSEWHERE = {
 def _instead_of(name: str, known: Collection[str]) -> str:
     if name in _ELSEWHERE:
         return _ELSEWHERE[name]
+    import difflib
+
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     return f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
 

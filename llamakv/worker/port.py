@@ -18,7 +18,7 @@ from llamakv.core.feed import Feed
 from llamakv.core.options import Scope, Settings
 from llamakv.core.progress import LoadMonitor
 from llamakv.core.stats import Health, Stats
-from llamakv.core.waiting import block, in_thread, result_of
+from llamakv.core.waiting import block, in_thread, raise_if_cancelled, result_of
 from llamakv.worker.commands import Call, Reset
 from llamakv.worker.facts import ModelFacts
 from llamakv.worker.request.spec import Kind, Lineage, Outcome, RequestSpec
@@ -110,6 +110,8 @@ class Port:
 
     async def open(self) -> None:
         """Load the model, unless that has been done. A cancel stops the load."""
+        # anyio imports its backend now. Beside the worker's imports, that would take twice as long.
+        await raise_if_cancelled()
         if self.health.state == "new":
             self._worker.start()
         elif self.health.state not in ("loading", "ready"):

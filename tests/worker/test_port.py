@@ -85,4 +85,4 @@ def test_importing_the_engine_leaves_slow_imports_to_the_worker():
     code = "import sys; from llamakv import Engine; print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "llamakv.worker.port" in imported
-    assert not imported & {"llama_cpp", "numpy", "jinja2", "llguidance", "httpx2", "psutil"}
+    assert not imported & {"llama_cpp", "numpy", "jinja2", "llguidance", "httpx2", "asyncio"}

@@ -1,6 +1,5 @@
 """Run the user's code from any thread, as if from the place that asked for it."""
 
-import asyncio
 import contextlib
 import contextvars
 import inspect
@@ -47,6 +46,8 @@ class Caller:
         return outcome
 
     def _spawn(self, work: Awaitable[Any], outcome: Future[Any]) -> None:
+        import asyncio  # Slow to import, and a blocking program may never need it.
+
         async def run() -> None:
             try:
                 _settle(outcome.set_result, await work)
