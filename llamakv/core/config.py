@@ -74,7 +74,8 @@ class EngineConfig(BaseModel):
     trial_run: bool = True
     """Try a new model or projector once in a child process, where a crash does no harm.
 
-    See [damaged models](limits.md#damaged-models).
+    See [damaged models](limits.md#damaged-models). The
+    [build is probed](builds.md#choosing-a-code-path) regardless.
     """
     rope_scaling_type: RopeScaling | None = None
     """How positions are scaled. RoPE options default to the model's own.

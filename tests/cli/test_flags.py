@@ -5,10 +5,9 @@ import shlex
 import pytest
 from cyclopts import App
 
-from llamakv import EngineConfig, RequestOptions
+from llamakv import EngineConfig
 from llamakv.cli.commands import ask
-from llamakv.cli.flags import make_engine_config
-from llamakv.cli.request_help import REQUEST_HELP
+from llamakv.cli.flags import _FLAG_NOTES, make_engine_config
 from llamakv.cli.usage import UsageError
 
 APP = App(default_command=ask)
@@ -84,4 +83,4 @@ def test_a_bad_value_is_a_usage_error(flags, words):
 def test_every_flag_has_help_and_all_help_has_a_flag():
     flags = {a.field_info.name: a.parameter.help for a in APP.assemble_argument_collection()}
     assert [name for name, text in flags.items() if not text] == []
-    assert flags.keys() & RequestOptions.__annotations__.keys() == REQUEST_HELP.keys()
+    assert _FLAG_NOTES.keys() <= flags.keys()

@@ -1,9 +1,10 @@
 """The worker's private state of one request, and every change of its status.
 
     PREPARING -> WAITING -> RUNNING -> FINISHED
-                             |   ^
-                             v   |
-                   PAUSED -> PREEMPTED
+                            |    ^
+                 +----------+    |
+                 v          v    |
+               PAUSED ---> PREEMPTED
 
 A request is PREPARING on the intake's threads, and from then on only the worker changes it. Other
 threads may read it, and may call `cancel` and `supersede`, which only set flags. It can finish from

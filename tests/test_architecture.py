@@ -1,0 +1,43 @@
+"""The path of a request in docs/architecture.md is the one that a request takes."""
+
+import re
+import sys
+import threading
+from pathlib import Path
+
+import llamakv
+
+PAGE = (Path(__file__).parents[1] / "docs/architecture.md").read_text(encoding="utf-8")
+ROOT = Path(llamakv.__file__).parent
+THREADS = {"Caller's": "MainThread", "Prompts": "llamakv-prompts", "Worker": "llamakv-worker"}
+
+
+def test_each_function_of_the_path_runs_on_its_thread(open_engine):
+    rows = re.findall(r"^\| \d+ \| ?(.*?) \| `(.*?)` \| `(.*?)`", PAGE, re.MULTILINE)
+    assert 10 < len(rows) <= 20
+    ran = set()
+
+    def note(frame, *_):
+        name = frame.f_code.co_qualname.removesuffix(".__post_init__")
+        ran.add((threading.current_thread().name, frame.f_code.co_filename, name))
+
+    engine = open_engine()
+    threading.setprofile(note)  # For the prompts thread, which the first call starts.
+    engine.run(sys.setprofile, note)
+    sys.setprofile(note)
+    try:
+        engine.chat("Hello", max_tokens=3).result()
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+        engine.run(sys.setprofile, None)
+    expected, thread = set(), None
+    for named, file, function in rows:
+        thread = THREADS[named] if named else thread
+        expected.add((thread, str(ROOT / file), function))
+    assert expected - ran == set()
+
+
+def test_every_file_that_it_names_exists():
+    names = re.findall(r"`(\w+/[\w/]+\.py)`", PAGE)
+    assert [n for n in names if not (ROOT / n).exists() and not (ROOT.parent / n).exists()] == []
