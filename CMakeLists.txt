@@ -110,7 +110,7 @@ foreach(isa IN LISTS isas)
   target_compile_options(${isa} PRIVATE ${${isa}_flags})
 endforeach()
 
-add_library(llamakv_kernels SHARED llamakv/native/sampling.cpp)
+add_library(llamakv_kernels SHARED llamakv/native/run_ahead.cpp llamakv/native/sampling.cpp)
 target_link_libraries(llamakv_kernels PRIVATE hook ${isas})
 set_target_properties(llamakv_kernels PROPERTIES SUFFIX .so)
 install(TARGETS llamakv_kernels LIBRARY DESTINATION llamakv/native/kernels)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import (
+    busy_host,
     dropping,
     full_size,
     headline,
@@ -31,6 +32,7 @@ _SUITES = (
     "kernels",
     "1b",
     "shapes",
+    "busy_host",
     "footprint",
     "tiers",
     "restarts",
@@ -81,6 +83,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         return own(setup, args.rounds)
     if suite == "shapes":
         return full_size.run(setup, args.rounds, args.only)
+    if suite == "busy_host":
+        return busy_host.run(setup.model, args.threads, args.rounds)
     if suite == "scaling":
         return scaling.run(setup.model, args.threads)
     if suite == "dropping":

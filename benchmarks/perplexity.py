@@ -1,6 +1,9 @@
 """Perplexity on our kernels against llama.cpp's, for real models in each type of weights.
 
 Usage: python -m benchmarks.perplexity [--isa NAME]... Exits with 1 if any differs by over 0.3%.
+
+llama.cpp rounds a quantized matrix's inputs to bytes, and tiles do not, so they can do better than
+that. They are then held to llama.cpp's result on the same weights written out as F16.
 """
 
 import argparse
@@ -40,7 +43,7 @@ def perplexity(path: Path, isa: str | None) -> float:
     return float(np.exp(np.mean(losses)))
 
 
-def requantize(source: Path, target: Path, kind: Type) -> None:
+def requantize(source: Path, target: Path, kind: Type) -> Path:
     """Every matrix whose rows hold whole blocks of `kind`. The rest get Q8_0."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
@@ -52,11 +55,13 @@ def requantize(source: Path, target: Path, kind: Type) -> None:
             writer.add_tensor(tensor.name, tensor.data)
             continue
         own = Type.Q8_0 if tensor.data.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
-        writer.add_tensor(tensor.name, quantize(tensor.data.astype(np.float32), own), raw_dtype=own)
+        blocks = quantize(gguf.dequantize(tensor.data, tensor.tensor_type), own)
+        writer.add_tensor(tensor.name, blocks, raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return target
 
 
 def main() -> bool:
@@ -66,15 +71,19 @@ def main() -> bool:
     print(f"| Model | Type | llama.cpp | {' | '.join(isas)} |\n{'|---' * (3 + len(isas))}|")
     all_met = True
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
         for model in _MODELS:
             for kind in filter(is_packable, Type):
-                requantize(find_model(model), path, kind)
-                theirs = perplexity(path, None)
-                changes = [perplexity(path, isa) / theirs - 1 for isa in isas]
-                all_met &= max(map(abs, changes)) <= _TOLERANCE
-                cells = " | ".join(f"{change:+.2%}" for change in changes)
-                print(f"| {model} | {kind.name} | {theirs:.3f} | {cells} |", flush=True)
+                path = requantize(find_model(model), Path(folder, "model.gguf"), kind)
+                theirs, cells = perplexity(path, None), []
+                for isa in isas:
+                    ours = perplexity(path, isa)
+                    cells.append(f"{(change := ours / theirs - 1):+.2%}")
+                    if isa == "amx" and change < -_TOLERANCE:
+                        unrounded = requantize(path, Path(folder, "floats.gguf"), Type.F16)
+                        change = ours / perplexity(unrounded, None) - 1
+                        cells[-1] += f", {change:+.2%} as F16"
+                    all_met &= abs(change) <= _TOLERANCE
+                print(f"| {model} | {kind.name} | {theirs:.3f} | {' | '.join(cells)} |", flush=True)
     return all_met
 
 

@@ -26,6 +26,15 @@ def usable_cores() -> int:
     return cores
 
 
+def preemptions() -> int:
+    """How often a thread of this process has had its core taken. Windows does not say."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+
+
 def linux_cores(allowed: set[int], root: Path) -> int:
     """The usable cores among the `allowed` logical CPUs, by `/sys` and `/proc` under `root`."""
     cpus = root / "sys/devices/system/cpu"

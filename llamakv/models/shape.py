@@ -52,6 +52,11 @@ class Shape:
     experts: bool = False
     architecture: str = ""
 
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent state."""
+        return sum(layer.state_values for layer in self.layers) * _FLOAT
+
     def kv_bytes(self, layer: Layer, sizes: Sizes, kv_type: str) -> int:
         cells = layer.cell_values * _KV_BYTES[kv_type] * sizes.cells
         return int(cells) + layer.state_values * _FLOAT * ids_for(sizes.n_seq_max, self.window)

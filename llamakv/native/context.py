@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
-from ctypes import c_void_p
+from ctypes import c_int32, c_void_p
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -24,11 +24,13 @@ from llamakv.native.library import (
 )
 from llamakv.native.model import Model
 from llamakv.native.rows import MediaRows
-from llamakv.native.sampling import Logits
+from llamakv.native.run_ahead import is_available, run_ahead
+from llamakv.native.sampling import Draws, Logits
 from llamakv.native.sequences import Sequences, ids_for
 from llamakv.native.state import States
 
 _logits_now = quick("llama_get_logits", c_void_p, c_void_p)
+_set_threads = quick("llama_set_n_threads", None, c_void_p, c_int32, c_int32)
 _logits_when_ready = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("llama_get_logits", lib._lib))
 
 # ggml asks the abort callback after every graph node, so it must not be Python, which would wait
@@ -148,6 +150,28 @@ class Context:
             ]
         return self._run(self._batch.struct, slices, self._batch.fill(slices))
 
+    @property
+    def can_run_ahead(self) -> bool:
+        """A sliding window's cells need protecting after every step."""
+        return self.interruptible and not self.memory.window and is_available()
+
+    def run_ahead(self, part: Slice, draws: Draws) -> tuple[list[int], Logits]:
+        """Decode one token, then those that are drawn. Returns them, and every step's logits."""
+        position = self.memory.folds.position(part.sequence_id, part.start)
+        self._batch.fill([TokenSlice(part.tokens, position, part.sequence_id)])
+        self._guard.check()
+        started = perf_counter()
+        status, drawn, logits = run_ahead(
+            self._pointer, self._batch.struct, self._vocabulary_size, draws
+        )
+        self.native_seconds = perf_counter() - started
+        self._guard.check()
+        _check(status)
+        return drawn, logits
+
+    def use_threads(self, count: int) -> None:
+        _set_threads(self._pointer, count, count)
+
     def decode_media(self, run: Slice, rows: MediaRows, start: int) -> Logits | None:
         """Like `decode`, for cells of the span that begins at `start`. It gives no logits."""
         if len(run.tokens) > self.sizes.n_batch:
@@ -174,9 +198,7 @@ class Context:
         self._guard.check()  # Cells from other weights must not be kept.
         if status == _ABORTED:
             return None
-        if status:
-            cause = _FAILURES.get(status, "the backend failed")
-            raise RuntimeError(f"llama_decode returned {status}: {cause}")
+        _check(status)
         if self.memory.window:
             for run in slices:
                 self.memory.protect(run.sequence_id, run.start)
@@ -216,6 +238,12 @@ class Context:
             if (value := getattr(config, name)) is not None:
                 setattr(params, name, value)
         return params
+
+
+def _check(status: int) -> None:
+    if status:
+        cause = _FAILURES.get(status, "the backend failed")
+        raise RuntimeError(f"llama_decode returned {status}: {cause}")
 
 
 def _kv_settings(model: Model, config: EngineConfig, cells: int) -> dict[str, object]:

@@ -7,8 +7,9 @@ longer than all of sampling.cpp. Without llamakv's compiled library, numpy does 
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from ctypes import c_char, c_double, c_int32, c_void_p
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,18 @@ class Chain(ctypes.Structure):
         temperature = settings.temperature and max(settings.temperature, 1e-9)
         counts = min(settings.top_k, _LARGEST), min(settings.min_keep, _LARGEST)
         return cls(temperature, settings.top_p, settings.min_p, *counts)
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """All that decides a request's next tokens, besides their logits."""
+
+    chain: Chain
+    uniforms: Sequence[float]
+    """The random number of each token that is to be drawn."""
+    bias: dict[int, float]
+    ends: Collection[int]
+    """Tokens after which nothing is decoded."""
 
 
 Draw = Callable[[Logits, Chain, float], int]

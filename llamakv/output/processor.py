@@ -11,7 +11,7 @@ from llamakv.core.options import MOST_FORCED, Settings
 from llamakv.core.reply_format import ReplyFormat
 from llamakv.core.results import FinishReason, Logprob
 from llamakv.core.vocabulary import Vocabulary
-from llamakv.native.sampling import Logits
+from llamakv.native.sampling import Draws, Logits
 from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.output.guide import Guide
 from llamakv.output.parser import Fragment, Parser, Section
@@ -85,6 +85,12 @@ class OutputProcessor:
                     break
                 outcome = self._add(token, tokens)
         return outcome
+
+    def next_draws(self, count: int) -> Draws | None:
+        """What its next tokens are drawn with. None if their text decides how the reply goes on."""
+        if self._guide is not None or self._settings.stop:
+            return None
+        return self._sampler.next_draws(count, self._ends)
 
     def flush(self, reason: FinishReason) -> None:
         """Emit what was held back, and the ids of last tokens that showed nothing."""

@@ -1,5 +1,6 @@
 """Choose the next token: bias, penalties, top-k, top-p and min-p, temperature, a seeded draw."""
 
+import copy
 import math
 import random
 from collections import Counter
@@ -10,7 +11,7 @@ import numpy as np
 from llamakv.cache.spans import FIRST_CELL
 from llamakv.core.errors import InvalidRequestError, WorkerError
 from llamakv.core.options import Settings
-from llamakv.native.sampling import NO_WINNER, Chain, Logits, fastest_draw
+from llamakv.native.sampling import NO_WINNER, Chain, Draws, Logits, fastest_draw
 from llamakv.output.guide import Guide
 
 _FEW = 16
@@ -59,6 +60,15 @@ class Sampler:
                 "logit_bias, logits_processor, any constraint, the RoPE options and the model file."
             )
         return token
+
+    def next_draws(self, count: int, ends: Collection[int]) -> Draws | None:
+        """What its next `count` tokens are drawn with. None if that depends on the tokens."""
+        if self._penalizes or self._settings.logits_processor is not None:
+            return None
+        preview = copy.copy(self._random)
+        uniforms = [preview.random() for _ in range(count)]
+        bias = dict(zip(self._biased.tolist(), self._bias.tolist(), strict=True))
+        return Draws(self._chain, uniforms, bias, ends)
 
     def _penalize(self, logits: Logits, tokens: list[int]) -> None:
         settings, counts = self._settings, self._counts

@@ -26,6 +26,8 @@ class RequestSlice:
     tokens: list[int]
     outputs: int
     drafted: int = 0
+    ahead: int = 0
+    """How many of its last tokens were drawn natively, each in a step of its own."""
     media: MediaSpans | None = None
     """Set if its tokens are cells of media. It then has the step to itself."""
 

@@ -14,6 +14,7 @@ from llamakv.native.sequences import MOST_IDS, ids_for
 
 _DEFAULT_N_CTX = 16384
 _OUTPUTS = 48
+_STATES_BYTES = 512 << 20
 
 
 class Traits(Protocol):
@@ -41,8 +42,7 @@ def sizes_for(model: Traits, config: EngineConfig) -> Sizes:
     """The dimensions that there would be with memory to spare."""
     n_ctx = min(model.n_ctx_train, _DEFAULT_N_CTX) if config.n_ctx is None else config.n_ctx
     n_ctx = n_ctx or model.n_ctx_train
-    # Recurrent state is allocated for every sequence id, at tens of megabytes each.
-    sequences = 12 if model.recurrent else 32 if model.window else 64
+    sequences = _recurrent_sequences(model) if model.recurrent else 32 if model.window else 64
     sequences = config.n_seq_max or max(sequences, config.parallel or 0)
     threads = config.n_threads or usable_cores()
     if not model.generates:  # It reads a text in one step, and every token is an output.
@@ -50,6 +50,12 @@ def sizes_for(model: Traits, config: EngineConfig) -> Sizes:
         return Sizes(n_ctx, n_ctx, n_ctx, sequences, threads)
     outputs = max(config.parallel or 0, _OUTPUTS)
     return Sizes(n_ctx, min(config.n_batch, n_ctx), outputs, sequences, threads)
+
+
+def _recurrent_sequences(model: Traits) -> int:
+    """State is allocated for every sequence id, at tens of megabytes each."""
+    small = isinstance(model, Shape) and 24 * model.state_bytes <= _STATES_BYTES
+    return 24 if small else 12
 
 
 def check_sequences(model: Traits, sizes: Sizes) -> None:
@@ -61,4 +67,6 @@ def check_sequences(model: Traits, sizes: Sizes) -> None:
 
 
 def parallel_for(model: Traits, config: EngineConfig, sizes: Sizes) -> int:
-    return config.parallel or min(4 if model.recurrent else 16, sizes.n_seq_max, config.n_batch)
+    # A recurrent request also keeps checkpoints, each in a sequence.
+    most = max(sizes.n_seq_max // 3, 4) if model.recurrent else 16
+    return config.parallel or min(16, most, sizes.n_seq_max, config.n_batch)

@@ -12,6 +12,7 @@ from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
 from llamakv.worker.drafting.speculation import Speculation
 from llamakv.worker.request.state import Request
+from llamakv.worker.scheduling.decoding import CpuDecoder
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.wakeups import Wakeups
 from llamakv.worker.step import RequestSlice
@@ -41,13 +42,18 @@ class Stepper:
     """
 
     def __init__(
-        self, context: Context, scheduler: Scheduler, speculation: Speculation | None
+        self,
+        context: Context,
+        scheduler: Scheduler,
+        speculation: Speculation | None,
+        cpu: CpuDecoder | None = None,
     ) -> None:
         self.work = Work()
         self.wakeups = Wakeups()
         self._context = context
         self._scheduler = scheduler
         self._speculation = speculation
+        self._cpu = cpu
         self._long_step: list[RequestSlice] = []
         self._interruptible_until = 0.0
         self._interrupted = False
@@ -115,7 +121,10 @@ class Stepper:
         try:
             if slices[0].request.adapters != context.adapters:
                 context.adapt(slices[0].request.adapters)
-            logits = media.decode(context, slices[0]) if media else context.decode(slices)
+            if media:
+                logits = media.decode(context, slices[0])
+            else:
+                logits = self._cpu.decode(slices, count) if self._cpu else context.decode(slices)
         except Exception as error:
             self._fail(slices, error)
             return None
@@ -130,12 +139,13 @@ class Stepper:
                 assert part.request.sequence is not None
                 self._scheduler.pool.roll_back(part.request.sequence)
             return None
-        work.steps += 1
-        work.decoded_tokens += count
+        ahead = slices[0].ahead
+        work.steps += 1 + ahead
+        work.decoded_tokens += count + ahead
         if prompts:
             budget.learn(count, self._last_seconds)
         elif self._speculation is not None:
-            self._speculation.learn_cost(self._last_seconds)
+            self._speculation.learn_cost(self._last_seconds / (1 + ahead))
         return logits
 
     def _sample(self, part: RequestSlice, logits: Logits, row: int) -> None:
@@ -144,20 +154,22 @@ class Stepper:
         tokens = part.request.tokens
         at = 0
         outcome: FinishReason | BaseException | None = None
+        guessed = part.drafted + part.ahead
         self.wakeups.owe(request.feed)
         try:
             while part.outputs:
                 known = len(tokens)
                 outcome = request.output.step(logits[row + at], tokens)
                 end = at + len(tokens) - known
-                if outcome or end > part.drafted or tokens[known:] != part.tokens[at + 1 : end + 1]:
+                if outcome or end > guessed or tokens[known:] != part.tokens[at + 1 : end + 1]:
                     break
                 at = end
         except BaseException as error:  # From the request's own options or code: it fails alone.
             outcome = error
-        if part.drafted:
+        if guessed:
             assert request.sequence is not None
             self._scheduler.pool.truncate(request.sequence, part.start + at + 1)
+        if part.drafted:
             self.work.drafted_tokens += part.drafted
             self.work.accepted_tokens += at
         if outcome is not None:

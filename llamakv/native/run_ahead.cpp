@@ -1,0 +1,47 @@
+// Decodes and samples several tokens of one sequence in one call, for run_ahead.py.
+#include <algorithm>
+#include <cstdint>
+
+extern "C" {
+
+int32_t llamakv_draw(const float* logits, int32_t count, const void* chain, double uniform);
+
+// llama.h's llama_batch.
+struct Batch {
+    int32_t n_tokens;
+    int32_t* token;
+    float* embd;
+    int32_t *pos, *n_seq_id, **seq_id;
+    int8_t* logits;
+};
+
+struct RunAhead {
+    int32_t (*decode)(void* context, Batch batch);
+    float* (*get_logits)(void* context);
+    void* context;
+    Batch* batch;  // It holds the first token.
+    const void* chain;
+    const double* uniforms;
+    const int32_t *biased, *ends;
+    const float* biases;
+    int32_t bias_count, end_count, vocabulary, most;
+    float* rows;      // Out: each step's logits, as the model gave them.
+    int32_t* tokens;  // Out: each step's token, from the second on.
+    int32_t steps;    // Out.
+};
+
+// Returns the last status of llama_decode.
+__attribute__((visibility("default"))) int32_t llamakv_run_ahead(RunAhead* run) {
+    for (run->steps = 0;; run->batch->pos[0]++) {
+        if (const int32_t status = run->decode(run->context, *run->batch)) return status;
+        float* logits = run->get_logits(run->context);
+        std::copy_n(logits, run->vocabulary, run->rows + int64_t{run->steps} * run->vocabulary);
+        if (++run->steps == run->most) return 0;
+        for (int i = 0; i < run->bias_count; i++) logits[run->biased[i]] += run->biases[i];
+        const int32_t token =
+            llamakv_draw(logits, run->vocabulary, run->chain, run->uniforms[run->steps - 1]);
+        if (token < 0 || std::count(run->ends, run->ends + run->end_count, token)) return 0;
+        run->batch->token[0] = run->tokens[run->steps - 1] = token;
+    }
+}
+}

@@ -1,0 +1,63 @@
+"""Decode and sample several tokens of one sequence without taking the GIL between them."""
+
+import ctypes
+import functools
+from ctypes import addressof, c_double, c_float, c_int32, c_void_p
+from typing import Any
+
+import numpy as np
+
+from llamakv.native.kernels import binding
+from llamakv.native.library import ggml_address
+from llamakv.native.sampling import Draws, Logits
+
+
+class _Run(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("decode", "get_logits", "context", "batch", "chain")),
+        *((name, c_void_p) for name in ("uniforms", "biased", "ends", "biases")),
+        *((name, c_int32) for name in ("bias_count", "end_count", "vocabulary", "most")),
+        ("rows", c_void_p),
+        ("tokens", c_void_p),
+        ("steps", c_int32),
+    )
+
+
+@functools.cache
+def _compiled() -> Any:
+    try:
+        function = ctypes.CDLL(str(binding.library_path())).llamakv_run_ahead
+    except (binding.Unavailable, OSError, AttributeError):
+        return None
+    function.restype, function.argtypes = c_int32, (c_void_p,)
+    return function
+
+
+def is_available() -> bool:
+    return _compiled() is not None
+
+
+def run_ahead(
+    context: Any, batch: Any, vocabulary_size: int, draws: Draws
+) -> tuple[int, list[int], Logits]:
+    """Decode the batch's one token, and then each that is drawn.
+
+    Returns llama_decode's last status, the tokens that followed, and a row for every step.
+    """
+    count = len(draws.uniforms)
+    rows = np.empty((count + 1, vocabulary_size), np.float32)
+    tokens = (c_int32 * count)()
+    arrays = (
+        (c_double * count)(*draws.uniforms),
+        (c_int32 * len(draws.bias))(*draws.bias),
+        (c_int32 * len(draws.ends))(*draws.ends),
+        (c_float * len(draws.bias))(*draws.bias.values()),
+    )
+    run = _Run(
+        *(ggml_address(b"llama_decode"), ggml_address(b"llama_get_logits"), context),
+        *map(addressof, (batch, draws.chain, *arrays)),
+        *(len(draws.bias), len(draws.ends), vocabulary_size, count + 1),
+        *(rows.ctypes.data, addressof(tokens)),
+    )
+    status: int = _compiled()(addressof(run))
+    return status, tokens[: max(run.steps - 1, 0)], rows[: run.steps]

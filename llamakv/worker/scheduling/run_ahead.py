@@ -1,0 +1,42 @@
+"""Take several steps of a lone reply in one native call, while other threads keep the GIL busy.
+
+Taking the GIL back from a busy thread costs a whole switch interval, which can be as long as the
+step. The native loop draws each token just as the request's sampler will. Its tokens then pass
+through the sampler like a draft, so the reply is the same either way.
+"""
+
+import sys
+
+from llamakv.cache.pool import Pool
+from llamakv.native.sampling import Draws
+from llamakv.worker.step import RequestSlice
+
+_BURST_SECONDS = 0.15
+_MOST_STEPS = 16
+_LEARNING = 0.25
+
+
+class RunAhead:
+    """The choice of when to run ahead, and how far."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._waiting_share = 0.0
+        """Of recent decode calls, the share that waited for the GIL."""
+        self._step_seconds = _BURST_SECONDS
+
+    def learn(self, waited: float, step_seconds: float) -> None:
+        """`waited` is the time of a call that was not spent computing."""
+        held_up = waited > sys.getswitchinterval() / 2
+        self._waiting_share += _LEARNING * (held_up - self._waiting_share)
+        self._step_seconds = step_seconds
+
+    def draws_for(self, part: RequestSlice) -> Draws | None:
+        """For a slice that is one token to sample after, and has the step to itself."""
+        if self._waiting_share < 0.5:
+            return None
+        request = part.request
+        steps = min(int(_BURST_SECONDS / self._step_seconds), _MOST_STEPS, request.output.remaining)
+        count = min(steps - 1, request.context - len(request.tokens))
+        draws = request.output.next_draws(count) if count > 0 else None
+        return draws if draws and self._pool.make_room(1 + count) else None

@@ -1,0 +1,102 @@
+"""Follow the cores that are really free.
+
+ggml's threads wait for each other after every node, so one that shares its core holds up the rest,
+and fewer threads are then faster. When the system keeps preempting this process, a smaller count
+gets a short trial. While the count is below the most, so does a larger one, now and then.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_WINDOW_SECONDS = 0.1
+_CROWDED = 100
+"""Preemptions a second."""
+_SLOWDOWN = 1.6
+"""A step that is suddenly so much slower cuts the wait for the next trial short."""
+_MARGIN = 0.95
+_MOST_LOSS_SECONDS = 0.02
+_FIRST_WAIT_SECONDS = 2.0
+_MOST_DOUBLINGS = 3
+_WIDE = 32
+
+
+@dataclass(slots=True)
+class _Window:
+    """Steps that ran on one number of threads."""
+
+    preemptions_before: int
+    seconds: float = 0.0
+    expected: float = 0.0
+    """What the same steps would have taken on the count that is on trial against."""
+    token_seconds: dict[int, float] = field(default_factory=dict)
+    """By width. All wide steps count as one width."""
+
+
+class ThreadCount:
+    """The number of threads for the next step, from one to `most`."""
+
+    def __init__(
+        self, most: int, apply: Callable[[int], None], preemptions: Callable[[], int]
+    ) -> None:
+        """`preemptions` counts the times that a thread of this process has lost its core."""
+        self.current = self._settled = self._most = most
+        self._apply = apply
+        self._preemptions = preemptions
+        self._window = _Window(preemptions())
+        self._known: dict[int, float] = {}
+        self._failures = 0
+        self._wait = 0.0
+
+    def learn(self, tokens: int, seconds: float, steps: int = 1) -> None:
+        """Of a decode call: the tokens in each of its steps, and the seconds of all of them."""
+        if self._most == 1:
+            return
+        window, width = self._window, min(tokens, _WIDE)
+        if self.current != self._settled:
+            self._try(width, tokens * steps, seconds)
+            return
+        cost = seconds / (tokens * steps)
+        window.token_seconds[width] = (window.token_seconds.get(width, cost) + cost) / 2
+        window.seconds += seconds
+        if window.seconds >= _WINDOW_SECONDS:
+            slowed = cost > _SLOWDOWN * self._known.get(width, cost) and self._is_crowded()
+            self._wait = 0.0 if slowed else self._wait - window.seconds
+            self._known = window.token_seconds
+            self._start(self._next_trial() if self._wait <= 0 else self._settled)
+
+    def _is_crowded(self) -> bool:
+        window = self._window
+        return self._preemptions() - window.preemptions_before > _CROWDED * window.seconds
+
+    def _next_trial(self) -> int:
+        if self._is_crowded() and self._settled > 1:
+            # One fewer may still be too many, so each failure doubles the stride, up to a half.
+            return self._settled - (1 << self._failures % (self._settled // 2).bit_length())
+        return min(self._settled + 1, self._most)
+
+    def _try(self, width: int, tokens: int, seconds: float) -> None:
+        window = self._window
+        if width not in self._known:  # The work has changed, so there is nothing to compare.
+            self._wait = _FIRST_WAIT_SECONDS
+            self._start(self._settled)
+            return
+        window.seconds += seconds
+        window.expected += tokens * self._known[width]
+        losing = window.seconds > window.expected + _MOST_LOSS_SECONDS
+        if window.seconds < _WINDOW_SECONDS and not losing:
+            return
+        if window.seconds < _MARGIN * window.expected:
+            # More threads may do better yet. Fewer have just fixed the trouble.
+            self._wait = 0.0 if self.current > self._settled else _FIRST_WAIT_SECONDS
+            self._settled = self.current
+            self._failures = 0
+        else:
+            self._wait = _FIRST_WAIT_SECONDS * (1 << min(self._failures, _MOST_DOUBLINGS))
+            self._failures += 1
+        self._start(self._settled)
+
+    def _start(self, count: int) -> None:
+        if count != self.current:
+            self._apply(count)
+            self.current = count
+        self._window = _Window(self._preemptions())

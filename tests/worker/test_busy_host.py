@@ -1,0 +1,109 @@
+"""The thread count on made-up machines, and running ahead on the real llama.cpp."""
+
+import pytest
+
+from llamakv.native.context import Context
+from llamakv.worker.scheduling.run_ahead import RunAhead
+from llamakv.worker.scheduling.thread_count import ThreadCount
+
+
+class Machine:
+    """A step takes 20 ms on one core, and three times as long if any thread shares its core."""
+
+    def __init__(self, cores):
+        self.free = self.threads = cores
+        self.preempted = 0.0
+        self.noise = 0
+        self.count = ThreadCount(cores, self.apply, lambda: int(self.preempted))
+
+    def apply(self, threads):
+        self.threads = threads
+
+    def run(self, seconds):
+        """The share of the best possible steps that it gets done."""
+        steps, left = 0, seconds
+        while left > 0:
+            crowded = self.threads > self.free
+            took = 0.06 / self.free if crowded else 0.02 / self.threads
+            self.preempted += took * (300 * crowded + self.noise)
+            self.count.learn(1, took)
+            steps, left = steps + 1, left - took
+        return steps * 0.02 / self.free / seconds
+
+
+@pytest.mark.parametrize(("cores", "free"), [(2, 1), (8, 7), (8, 4), (16, 9)])
+def test_the_threads_follow_the_free_cores_down_and_up(cores, free):
+    machine = Machine(cores)
+    assert machine.run(10) > 0.999
+    machine.free = free
+    machine.run(30)
+    assert machine.run(60) > 0.95
+    machine.free = cores
+    machine.run(20)
+    assert machine.threads == cores
+
+
+def test_preemptions_that_cost_nothing_cause_only_rare_trials():
+    machine = Machine(2)
+    machine.noise = 500
+    assert machine.run(60) > 0.99
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Makes every decode seem to wait for the GIL, and lists what each native run draws."""
+    drawn, learn, run_ahead = [], RunAhead.learn, Context.run_ahead
+
+    def recording(context, part, draws):
+        tokens, logits = run_ahead(context, part, draws)
+        drawn.append(tokens)
+        return tokens, logits
+
+    def start():
+        monkeypatch.setattr(RunAhead, "learn", lambda self, waited, seconds: learn(self, 1, 1e-3))
+        monkeypatch.setattr(Context, "run_ahead", recording)
+        return drawn
+
+    return start
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0, "ignore_eos": True},
+        {"temperature": 1, "seed": 3, "ignore_eos": True, "top_logprobs": 2},
+        {"temperature": 1, "seed": 5, "logit_bias": dict.fromkeys(range(97, 123), 2)},
+    ],
+)
+def test_running_ahead_changes_neither_the_reply_nor_the_work(open_engine, calls, options):
+    def answer():
+        engine = open_engine(speculation=False)
+        reply = engine.complete("Once", max_tokens=60, **options)
+        result, stats = reply.result(), engine.stats()
+        return reply.token_ids, result.logprobs, stats.steps, stats.decoded_tokens
+
+    expected, drawn = answer(), calls()
+    assert answer() == expected
+    assert sum(map(len, drawn)) > 0.6 * len(expected[0])
+
+
+def test_running_ahead_stops_at_the_end_of_a_reply(open_engine, calls):
+    engine, drawn = open_engine(speculation=False), calls()
+    end = engine.tokenize("<|im_end|>")[0]
+    replies = [
+        engine.complete([n], max_tokens=500, temperature=1, seed=n, logit_bias={end: 4}).result()
+        for n in range(5)
+    ]
+    assert {reply.finish_reason for reply in replies} == {"stop"}
+    assert drawn
+    assert engine.stats().decoded_tokens == sum(r.usage.completion_tokens for r in replies)
+
+
+@pytest.mark.parametrize(
+    "options", [{"stop": ["never said"]}, {"repeat_penalty": 1.2}, {"regex": "[a-z]{40}"}]
+)
+def test_a_reply_that_depends_on_its_text_does_not_run_ahead(open_engine, calls, options):
+    engine, drawn = open_engine(speculation=False), calls()
+    ends = {} if "regex" in options else {"ignore_eos": True}
+    assert engine.complete("Once", max_tokens=30, **options, **ends).result().text
+    assert not drawn
