@@ -107,10 +107,6 @@ class Driver:
         self._send("run", threads, len(nodes), *(node.index for node in nodes))
         return [bool(taken) for taken in self._numbers()]
 
-    def rounds_to_bfloat(self, tokens: int) -> bool:
-        """Whether a matrix that meets so many tokens is multiplied on tiles."""
-        return self.has_tiles and tokens > 16
-
     def abandon(self, *nodes: Tensor) -> None:
         """Show the hook a graph, then abort it."""
         self.run(*nodes, threads=0)

@@ -189,7 +189,7 @@ class Weights:
         return driver.tensor(self.kind, (self.rows, self.columns), self.stored, **options)
 
     def check(self, driver: Driver, inputs: np.ndarray, result: np.ndarray) -> None:
-        check_product(driver, self.exact, inputs, result)
+        check_product(driver, self.kind, self.exact, inputs, result)
 
 
 def block_of(kind: Type) -> int:
@@ -197,14 +197,15 @@ def block_of(kind: Type) -> int:
 
 
 def check_product(
-    driver: Driver, weights: np.ndarray, inputs: np.ndarray, result: np.ndarray
+    driver: Driver, kind: Type, weights: np.ndarray, inputs: np.ndarray, result: np.ndarray
 ) -> None:
     """For inputs that quantize exactly, which leaves only float32's rounding.
 
     On tiles each weight is rounded too. Such errors are independent, and add up as their squares.
     """
     slack = 1e-6 * np.abs(inputs) @ np.abs(weights).T
-    if driver.rounds_to_bfloat(inputs[..., 0].size):
+    fewest_on_tiles = {1: 12, 32: 40, 256: 25}[GGML_QUANT_SIZES[kind][0]]
+    if driver.has_tiles and inputs[..., 0].size >= fewest_on_tiles:
         slack += 3 * BFLOAT_ERROR * np.sqrt(inputs.astype("f8") ** 2 @ (weights**2).T)
     assert np.all(np.abs(result - inputs @ weights.T) <= slack)
 

@@ -32,7 +32,7 @@ class Mixture:
         inputs = np.broadcast_to(self.inputs, (*self.ids.shape, COLUMNS))
         for expert, matrix in enumerate(np.split(self.weights.exact, self.experts)):
             picks = self.ids == expert
-            check_product(driver, matrix, inputs[picks], result[picks])
+            check_product(driver, self.weights.kind, matrix, inputs[picks], result[picks])
         assert not result[self.ids < 0].any()
         return result
 
@@ -45,7 +45,7 @@ def routed(tokens: int, experts: int, used: int, seed: int = 0) -> np.ndarray:
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 def test_every_type_matches_float64(driver: Driver, kind: Type) -> None:
-    Mixture(kind, 9, routed(40, 9, 2)).check(driver)
+    Mixture(kind, 9, routed(60, 9, 2)).check(driver)
 
 
 @pytest.mark.parametrize("shared", [True, False])

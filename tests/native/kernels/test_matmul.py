@@ -16,7 +16,7 @@ def multiply(driver: Driver, weights: Weights, inputs: np.ndarray, threads: int 
 
 def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
     rng = np.random.default_rng(int(kind))
-    for seed, tokens in enumerate([*range(1, 15), 17, 20, 33, 97, 130]):
+    for seed, tokens in enumerate([*range(1, 15), 20, 25, 33, 41, 97, 130]):
         block = block_of(kind)
         rows, columns = int(rng.integers(1, 140)), block * int(rng.integers(1, 768 // block + 1))
         weights = Weights(kind, rows, columns, seed)
@@ -26,7 +26,7 @@ def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
         )
 
 
-@pytest.mark.parametrize("tokens", [2, 18])
+@pytest.mark.parametrize("tokens", [2, 40])
 def test_long_rows_match_float64(driver: Driver, kind: Type, tokens: int) -> None:
     weights, inputs = Weights(kind, 33, 28672), exact_inputs(tokens, 28672)
     weights.check(driver, inputs, multiply(driver, weights, inputs))
@@ -79,6 +79,6 @@ def test_only_tiles_make_a_wide_step_differ_from_a_narrow_one(driver: Driver, ki
     weights = Weights(kind, 70, 512)
     inputs = np.random.default_rng(0).standard_normal((100, 512), "f4")
     together = multiply(driver, weights, inputs, threads=3)
-    np.testing.assert_array_equal(multiply(driver, weights, inputs[40:60]), together[40:60])
+    np.testing.assert_array_equal(multiply(driver, weights, inputs[30:75]), together[30:75])
     alone = multiply(driver, weights, inputs[4:5])
     assert np.array_equal(alone, together[4:5]) != driver.has_tiles

@@ -40,8 +40,6 @@ struct Unpacker {
 
 class TileMatmul {
   public:
-    static constexpr int kMinTokens =
-        17;  // Measured. With fewer, unpacking costs more than it saves.
     static constexpr int kPanels = 16, kBatches = 16;
 
     TileMatmul(const Product& product, const Unpacker& unpacker, int64_t block_strips)
@@ -182,6 +180,10 @@ class TileMatmul {
 template <class Panel>
 struct OnTiles {
     static constexpr int kBlockStrips = Panel::Input::kValues / 32;
+    // Measured. With fewer tokens, unpacking costs more than it saves over this panel's vectors.
+    static constexpr int kMinTokens = std::is_same_v<typename Panel::Input, ActivationsFloat> ? 12
+                                      : kBlockStrips > 1                                      ? 25
+                                                                                              : 40;
 
     static void unpack(const char* panel, int64_t strip, UnpackedStrip& to) {
         const Panel& block = reinterpret_cast<const Panel*>(panel)[uint64_t(strip) / kBlockStrips];
@@ -198,7 +200,7 @@ struct OnTiles {
     }
 
     static constexpr Multiplier kValue{&kFormOf<ActivationsBfloat, kLanes, true>,
-                                       TileMatmul::kMinTokens,
+                                       kMinTokens,
                                        TileMatmul::kPanels,
                                        TileMatmul::kBatches,
                                        sizeof(TileMatmul),
