@@ -201,12 +201,17 @@ def check_product(
 ) -> None:
     """For inputs that quantize exactly, which leaves only float32's rounding.
 
-    On tiles each weight is rounded too. Such errors are independent, and add up as their squares.
+    On tiles each weight is rounded too: to a byte in a block of 256, and otherwise to bfloat16.
+    Such errors are independent, and add up as their squares.
     """
     slack = 1e-6 * np.abs(inputs) @ np.abs(weights).T
-    fewest_on_tiles = {1: 12, 32: 40, 256: 25}[GGML_QUANT_SIZES[kind][0]]
+    fewest_on_tiles = {1: 12, 32: 40, 256: 20}[GGML_QUANT_SIZES[kind][0]]
     if driver.has_tiles and inputs[..., 0].size >= fewest_on_tiles:
-        slack += 3 * BFLOAT_ERROR * np.sqrt(inputs.astype("f8") ** 2 @ (weights**2).T)
+        errors = BFLOAT_ERROR * weights
+        if block_of(kind) == 256:
+            blocks = np.abs(weights).reshape(len(weights), -1, 256)
+            errors = blocks.max(axis=-1).repeat(256, axis=1) / 126
+        slack += 3 * np.sqrt(inputs.astype("f8") ** 2 @ (errors**2).T)
     assert np.all(np.abs(result - inputs @ weights.T) <= slack)
 
 

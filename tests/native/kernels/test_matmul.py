@@ -59,6 +59,17 @@ def test_the_largest_values_do_not_saturate(driver: Driver, kind: Type, byte: in
     weights.check(driver, inputs, multiply(driver, weights, inputs))
 
 
+@pytest.mark.parametrize("byte", [None, 0x00, 0xFF])
+def test_a_wide_step_keeps_every_single_weight(
+    driver: Driver, kind: Type, byte: int | None
+) -> None:
+    """Each token picks one column out, which also shows any weight that wraps around."""
+    weights = Weights(kind, 32, 256, byte=byte)
+    error = multiply(driver, weights, np.eye(256, dtype="f4") * 127).T / 127 - weights.exact
+    most = np.abs(weights.exact).max(axis=1, keepdims=True)
+    assert np.all(np.abs(error) <= most * (0.02 if driver.has_tiles else 1e-6))
+
+
 def test_inputs_are_rounded_to_the_nearest_step(driver: Driver, kind: Type) -> None:
     weights = Weights(kind, 64, 1024)
     inputs = np.random.default_rng(0).standard_normal((9, 1024), "f4")

@@ -49,6 +49,19 @@ inline void add_products(int sums, int left, int right) {
     }
 }
 
+inline void add_byte_products(int sums, int left, int right) {
+    auto &c = tile(sums), &a = tile(left), &b = tile(right);
+    for (int m = 0; m < kLanes; m++) {
+        for (int n = 0; n < kLanes; n++) {
+            for (int k = 0; k < kLanes; k++) {
+                for (int bit = 0; bit < 32; bit += 8) {
+                    c[m][n] += int8_t(a[m][k] >> bit) * int8_t(b[k][n] >> bit);
+                }
+            }
+        }
+    }
+}
+
 template <int kTile>
 void tile_zero() {
     std::memset(tile(kTile), 0, sizeof tile(kTile));
@@ -60,8 +73,10 @@ void tile_load(const void* from) {
 }
 
 template <int kTile>
-void tile_stream(const void* from) {
-    tile_load<kTile>(from);
+void tile_stream(const void* from, int64_t stride) {
+    for (int row = 0; row < kLanes; row++) {
+        std::memcpy(tile(kTile)[row], static_cast<const char*>(from) + row * stride, sizeof(Ints));
+    }
 }
 
 template <int kTile>
@@ -69,10 +84,10 @@ void tile_store(void* to) {
     std::memcpy(to, tile(kTile), sizeof tile(kTile));
 }
 
-template <int kSums, int kLeft, int kRight>
+template <int kSums, int kLeft, int kRight, bool kBytes = false>
 void tile_dot() {
     static_assert(kSums != kLeft && kSums != kRight && kLeft != kRight);
-    add_products(kSums, kLeft, kRight);
+    (kBytes ? add_byte_products : add_products)(kSums, kLeft, kRight);
 }
 
 }  // namespace llamakv::ISA

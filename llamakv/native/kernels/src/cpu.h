@@ -40,9 +40,9 @@ inline bool has_avx512() {
 // Linux gives a process the tiles' state only when it asks.
 inline bool enable_amx() {
 #if defined(__linux__)
-    constexpr unsigned kTilesAndBfloat = 1 << 24 | 1 << 22;
+    constexpr unsigned kAllOfAmx = 1 << 25 | 1 << 24 | 1 << 22;
     constexpr int kRequestPermission = 0x1023, kTileData = 18;
-    return (Leaf(7, 0).d & kTilesAndBfloat) == kTilesAndBfloat &&
+    return (Leaf(7, 0).d & kAllOfAmx) == kAllOfAmx &&
            syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
     return false;

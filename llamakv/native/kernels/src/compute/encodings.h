@@ -5,6 +5,8 @@
 // A code is its own level, unless the type has a table. A block of 32 is one group, of scale one.
 #pragma once
 
+#include <algorithm>
+
 #include "../simd/vector.h"
 
 namespace llamakv::ISA {
@@ -19,6 +21,7 @@ template <int kCodeBits, int kZeroLevel, int kGroupWeights = 32, bool kMins = fa
 struct Linear {
     static constexpr int kBits = kCodeBits, kZero = kZeroLevel, kGroup = kGroupWeights;
     static constexpr int kTopLevel = (1 << kBits) - 1;
+    static constexpr int kLeast = -kZero, kMost = kTopLevel - kZero;  // Of level - kZero.
     static constexpr bool kHasMins = kMins;
 
     static INLINE Ints levels(Ints codes) { return codes; }
@@ -27,6 +30,7 @@ struct Linear {
 template <int kZeroLevel, int kTop, int... kValues>
 struct Tabled : Linear<4, kZeroLevel> {
     static constexpr int kTopLevel = kTop;
+    static constexpr int kLeast = std::min({kValues...}), kMost = std::max({kValues...});
     static constexpr uint8_t kTable[16] = {static_cast<uint8_t>(kValues + kZeroLevel)...};
 
     static INLINE Ints levels(Ints codes) { return look_up(kTable, codes); }

@@ -9,7 +9,8 @@
 //   Source, Input               the block in the file, and the activations that it multiplies
 //   set_row(row, source)        packs one row, losing nothing
 //   multiply<kTokens>(...)      adds its product with one Input for each token to `sums`
-//   weights(strip, half, take)  calls take(pair, even, odd) with each two of 32 columns, as floats
+//   weights(half, take)         calls take(pair, even, odd) with each two of 32 columns, as floats;
+//                               blocks of 256 have `largest` and `bytes` instead
 #pragma once
 
 #include "activations.h"
@@ -93,15 +94,15 @@ class Strip {
         }
     }
 
-    // The weights of kCount steps from `first` are scale * (level - kZero) - minimum.
-    template <int kCount, class Take>
-    INLINE void weights(int first, int half, Floats scale, Floats minimum, Take take) const {
+    // Calls take(pair, even, odd) with the weights scale * (level - kZero).
+    template <class Take>
+    INLINE void weights(int half, Floats scale, Take take) const {
         // A byte under 128 at the top of a float's fraction needs no conversion: it is 128 more.
         constexpr bool kShort = Code::kTopLevel < 128;
         const Floats unit = kShort ? scale : scale * 0x1p-24f;
-        const Floats shift = kShort ? scale * -(128.0f + Code::kZero) - minimum : Floats{};
+        const Floats shift = kShort ? scale * -(128.0f + Code::kZero) : Floats{};
         UNROLL
-        for (int step = first; step < first + kCount; step++) {
+        for (int step = 0; step < kSteps; step++) {
             const Ints four = levels(step, half) ^ (kShort ? 0 : int32_t(Code::kZero * mask(1)));
             auto weight = [&](auto byte) {
                 if (kShort) return Floats(move_byte<byte.value, 2>(four, 0x43)) * unit + shift;

@@ -42,8 +42,8 @@ struct Panel32 {
     }
 
     template <class Take>
-    INLINE void weights(int, int half, Take take) const {
-        strip_.template weights<8>(0, half, scale(half), Floats{}, take);
+    INLINE void weights(int half, Take take) const {
+        strip_.weights(half, scale(half), take);
     }
 
   private:

@@ -39,7 +39,7 @@ struct PanelFloat {
     }
 
     template <class Take>
-    INLINE void weights(int, int half, Take take) const {
+    INLINE void weights(int half, Take take) const {
         UNROLL
         for (int pair = 0; pair < kPairs; pair++) {
             take(pair, column(pair, 0, half), column(pair, 1, half));

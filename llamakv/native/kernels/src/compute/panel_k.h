@@ -46,18 +46,37 @@ struct PanelK {
         }
     }
 
+    // No weight of a row is larger than this.
+    INLINE Floats largest(int half) const {
+        Floats most{};
+        for (int g = 0; g < kGroups; g++) {
+            const Floats scale = factor(0, g, half), minimum = this->minimum(g, half);
+            const Floats lowest = scale * float(Code::kLeast) - minimum;
+            const Floats highest = scale * float(Code::kMost) - minimum;
+            most = max(most, max(abs(lowest), abs(highest)));
+        }
+        return most;
+    }
+
+    // Calls take(step, four) with a strip's weights times `inverse`, rounded to bytes.
     template <class Take>
-    INLINE void weights(int strip, int half, Take take) const {
-        auto factor = [&](int which, int g) {
-            return load_halves(scales_[which] + half * kLanes) *
-                   to_floats(group_integer(which * kFirstMin, g, half));
-        };
+    INLINE void bytes(int strip, int half, Floats inverse, Take take) const {
+        // The arithmetic is on 16-bit halves, with eight bits of fraction. It may wrap on the way.
+        typedef uint16_t Words __attribute__((vector_size(sizeof(Ints))));
+        auto twice = [](Ints x) { return Words(high_halves(shift_left(x, 16), shift_left(x, 16))); };
+        const Floats unit = inverse * 256.0f;
         UNROLL
         for (int part = 0; part < kStripGroups; part++) {
             const int g = strip * kStripGroups + part;
-            const Floats minimum = kHasMins ? factor(kHasMins, g) : Floats{};
-            strips_[strip].template weights<kSteps>(part * kSteps, half, factor(0, g), minimum,
-                                                    take);
+            const Ints scale = round_to_int(factor(0, g, half) * unit);
+            const Ints shift = 128 - scale * Code::kZero - round_to_int(minimum(g, half) * unit);
+            const Words times = twice(scale), plus = twice(shift);
+            UNROLL
+            for (int step = part * kSteps; step < (part + 1) * kSteps; step++) {
+                const Words levels = Words(strips_[strip].levels(step, half));
+                const Words even = (levels & 255) * times + plus, odd = (levels >> 8) * times + plus;
+                take(step, Ints(even >> 8) | (Ints(odd) & int32_t(0xff00ff00)));
+            }
         }
     }
 
@@ -70,6 +89,15 @@ struct PanelK {
     INLINE Ints group_integer(int first_pair, int g, int half) const {
         const Ints pair = load_byte_pairs(pairs_[first_pair + g / 2][half * kLanes]);
         return shift_left(pair, g % 2 ? 0 : 16) >> 16;
+    }
+
+    INLINE Floats factor(int which, int g, int half) const {
+        return load_halves(scales_[which] + half * kLanes) *
+               to_floats(group_integer(which * kFirstMin, g, half));
+    }
+
+    INLINE Floats minimum(int g, int half) const {
+        return kHasMins ? factor(kHasMins, g, half) : Floats{};
     }
 
     template <int kTokens>

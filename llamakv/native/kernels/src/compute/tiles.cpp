@@ -32,6 +32,18 @@ bool work() {
         for (int k = 0; k < 2 * kLanes; k++) expected += left(m, k) * right(k, n);
         if (Floats(sums[tile][m])[n] != expected) return false;
     }
+    for (int i = 0; i < kLanes; i++) {
+        for (int j = 0; j < kLanes; j++) a[i][j] = 0xff & (i - j), b[i][j] = 0xff & (i - 2 * j);
+    }
+    Square<false>::zero();
+    Square<false>::add<Operands::kStreamedBytes>(a, a, b, b);
+    Square<false>::store(sums);
+    for (int at = 0; at < kLanes * kLanes; at++) {
+        const int m = at / kLanes, n = at % kLanes;
+        int expected = 0;
+        for (int k = 0; k < kLanes; k++) expected += (m - k) * (k - 2 * n);
+        if (sums[0][m][n] != expected) return false;
+    }
     return true;
 }
 

@@ -17,6 +17,11 @@ INLINE Ints to_bfloat_pairs(Floats low, Floats high) {
     return high_halves(rounded(low), rounded(high));
 }
 
+constexpr int kChunkStrips = 16;  // Of 32 columns. Two unpacked chunks nearly fit the L1 cache.
+
+// Streamed left operands pass through the L1 cache without pushing the right ones out.
+enum class Operands { kBfloats, kStreamedBfloats, kStreamedBytes };
+
 // Tiles 0 to 3 hold the products of two left tiles with two right ones. With kTall false, only the
 // first left tile counts.
 template <bool kTall = true>
@@ -37,18 +42,20 @@ struct Square {
     }
 
     // A load waits for the last product that read its tile, so they alternate.
-    template <bool kStreamLeft = false>
+    template <Operands kKind = Operands::kBfloats>
     static INLINE void add(const void* left0, const void* left1, const void* right0,
-                           const void* right1) {
-        kStreamLeft ? tile_stream<4>(left0) : tile_load<4>(left0);
+                           const void* right1, int64_t left_stride = sizeof(Ints)) {
+        constexpr bool kStream = kKind != Operands::kBfloats;
+        constexpr bool kBytes = kKind == Operands::kStreamedBytes;
+        kStream ? tile_stream<4>(left0, left_stride) : tile_load<4>(left0);
         tile_load<6>(right0);
-        tile_dot<0, 4, 6>();
+        tile_dot<0, 4, 6, kBytes>();
         tile_load<7>(right1);
-        tile_dot<1, 4, 7>();
+        tile_dot<1, 4, 7, kBytes>();
         if (!kTall) return;
-        kStreamLeft ? tile_stream<5>(left1) : tile_load<5>(left1);
-        tile_dot<2, 5, 6>();
-        tile_dot<3, 5, 7>();
+        kStream ? tile_stream<5>(left1, left_stride) : tile_load<5>(left1);
+        tile_dot<2, 5, 6, kBytes>();
+        tile_dot<3, 5, 7, kBytes>();
     }
 };
 

@@ -1,52 +1,41 @@
-// Multiplies packed weights on tiles, in bfloat16.
+// Multiplies packed weights on tiles.
 //
-// A panel's weights are unpacked a chunk of columns at a time, into the L1 cache, and all the
-// tokens run through that chunk. The next chunk is unpacked meanwhile, so that vectors and tiles
-// work at once. Sums stay in the tiles for a whole chunk, and one kernel serves every type of
-// weights.
+// A panel's weights are unpacked a chunk of columns at a time, into the L1 cache, and all the tokens
+// run through that chunk. The next chunk is unpacked meanwhile, so that vectors and tiles work at
+// once. A Precision says what the tiles multiply:
+//
+//   Input, Chunk                  a block of one token's inputs, and a panel's unpacked chunk
+//   unpack(block, strip, to, i)   unpacks 32 columns of a panel's block, as strip i of the chunk
+//   add<kTall>(...)               adds a chunk's product with two batches of inputs to their sums,
+//                                 and calls between() after each of steps(strips) steps
 #pragma once
 
 #include <new>
 
 #include "panels.h"
-#include "tiles.h"
+#include "tiles_bfloat.h"
+#include "tiles_bytes.h"
 
 namespace llamakv::ISA::TILES {
 
-struct ActivationsBfloat {
-    static constexpr int kValues = 2 * kLanes;  // A row of a tile.
-    Ints pairs;
-
-    INLINE void fill(const float* from) {
-        typedef uint16_t Words __attribute__((vector_size(2 * kLanes)));
-        for (int half = 0; half < 2; half++) {
-            const Ints wide = rounded(load<Floats>(from + half * kLanes)) >> 16;
-            store(reinterpret_cast<Words*>(&pairs) + half, __builtin_convertvector(wide, Words));
-        }
-    }
-};
-
-// 32 columns of a panel, as bfloat16.
-struct UnpackedStrip {
-    static constexpr int kDepth = 16 / kLanes;
-    Tile tiles[kDepth][2];
-};
-
-struct Unpacker {
-    int64_t strip_bytes;  // Rounded down: a block's scales lie together.
-    int64_t block_bytes;
-    void (*unpack)(const char* panel, int64_t strip, UnpackedStrip& to);
-};
-
+template <class Precision>
 class TileMatmul {
+    using Unpacked = typename Precision::Chunk;
+
   public:
+    struct Unpacker {
+        int64_t block_strips, block_bytes;
+        void (*unpack)(const char* panel, int64_t strip, Unpacked& to);
+    };
+
     static constexpr int kPanels = 16, kBatches = 16;
 
-    TileMatmul(const Product& product, const Unpacker& unpacker, int64_t block_strips)
+    TileMatmul(const Product& product, const Unpacker& unpacker)
         : product_(product),
           unpacker_(unpacker),
-          strips_(product.inputs.blocks / UnpackedStrip::kDepth),
-          panel_bytes_(strips_ / block_strips * unpacker.block_bytes),
+          strips_(product.inputs.blocks * Precision::Input::kValues / 32),
+          strip_bytes_(unpacker.block_bytes / unpacker.block_strips),
+          panel_bytes_(strips_ / unpacker.block_strips * unpacker.block_bytes),
           panels_(divide_up(product.rows.size(), kPanelRows)),
           squares_(divide_up(product.batches.size(), 2)),
           // Few tokens stay in the cache anyway, so the weights can be read in order.
@@ -60,31 +49,28 @@ class TileMatmul {
 
     void run() {
         const TileScope scope;
-        Chunk chunk{0, 0}, next = after(chunk), later = after(next);
-        for (int s = 0; s < length(chunk); s++) unpack(chunk, s, next, unpacked_[0]);
-        for (int side = 0; chunk.panel < panels_; side ^= 1) {
-            fetch_inputs_after(chunk);
-            const Work work{chunk, next, later, unpacked_[side], unpacked_[side ^ 1]};
+        Chunk chunk{0, 0};
+        next_ = chunk, later_ = after(next_);
+        for (done_ = 0; done_ < length(next_);) unpack_strip(unpacked_[0]);
+        for (int side = 0; chunk.panel < panels_; side ^= 1, chunk = next_) {
+            next_ = later_, later_ = after(later_);
+            done_ = owed_ = 0;
             for (int square = 0; square < squares_; square++) {
-                2 * square + 1 < product_.batches.size() ? multiply<true>(work, square)
-                                                         : multiply<false>(work, square);
+                2 * square + 1 < product_.batches.size() ? multiply<true>(chunk, square, side)
+                                                         : multiply<false>(chunk, square, side);
             }
-            for (int s = length(chunk); s < length(next); s++) unpack(next, s, later, work.spare);
-            chunk = next, next = later, later = after(later);
         }
     }
 
   private:
-    static constexpr int kChunkStrips = 16;
+    static constexpr int64_t kStripInputBytes =
+        32 * kLanes * sizeof(typename Precision::Input) / Precision::Input::kValues;
+    // Each panel of a group fetches its share of the inputs' next chunk, and each step its part.
+    static constexpr int64_t kShareBytes = kChunkStrips * kStripInputBytes / kPanels;
+    static constexpr int64_t kStepBytes = kShareBytes / Precision::steps(kChunkStrips);
 
     struct Chunk {
         int64_t panel, strip;
-    };
-
-    struct Work {
-        Chunk chunk, next, later;
-        const UnpackedStrip* weights;
-        UnpackedStrip* spare;
     };
 
     // All the panels of a group meet a chunk of the inputs while it is in the L2 cache.
@@ -101,53 +87,43 @@ class TileMatmul {
         return chunk.panel < panels_ ? smaller<int64_t>(kChunkStrips, strips_ - chunk.strip) : 0;
     }
 
-    INLINE void unpack(Chunk chunk, int s, Chunk ahead, UnpackedStrip* to) const {
-        const char* fetch = product_.panels + ahead.panel * panel_bytes_ +
-                            (ahead.strip + s) * unpacker_.strip_bytes;
-        for (int64_t at = 0; at < unpacker_.strip_bytes; at += 64) prefetch(fetch + at);
-        unpacker_.unpack(product_.panels + chunk.panel * panel_bytes_, chunk.strip + s, to[s]);
-    }
-
-    // Each panel of a group fetches its share of the inputs' next chunk.
-    void fetch_inputs_after(Chunk chunk) {
-        const int64_t strip = chunk.strip + kChunkStrips < strips_ ? chunk.strip + kChunkStrips : 0;
-        input_lead_ =
-            (strip - chunk.strip) * kStripInputBytes + chunk.panel % kPanels * kShareBytes;
+    // Unpacks one more strip of the next chunk, and fetches one of the chunk after it.
+    INLINE void unpack_strip(Unpacked& to) {
+        const char* fetch =
+            product_.panels + later_.panel * panel_bytes_ + (later_.strip + done_) * strip_bytes_;
+        for (int64_t at = 0; at < strip_bytes_; at += 64) prefetch(fetch + at);
+        unpacker_.unpack(product_.panels + next_.panel * panel_bytes_, next_.strip + done_++, to);
     }
 
     template <bool kTall>
-    INLINE void multiply(const Work& work, int square) {
-        const int strips = length(work.chunk), next_strips = length(work.next);
-        const bool last = work.chunk.strip + strips == strips_;
-        const int64_t row = product_.rows.begin + work.chunk.panel * kPanelRows;
-        const int64_t first_token = 2 * kLanes * square;
-        const int tokens = smaller<int64_t>(2 * kLanes, tokens_ - first_token);
-        const char* inputs =
-            inputs_ + 2 * square * batch_bytes_ + work.chunk.strip * kStripInputBytes;
-        Tile* sums = sums_[work.chunk.panel % group_ * squares_ + square];
-        work.chunk.strip ? Square<kTall>::load(sums) : Square<kTall>::zero();
-        for (int s = 0, due = square, fetched = 0; s < strips; s++) {
-            for (const auto& weights : work.weights[s].tiles) {
-                Square<kTall>::template add<true>(inputs, inputs + batch_bytes_, weights[0],
-                                                  weights[1]);
-                for (int at = 0; group_ > 1 && at < kShareBytes; at += 64) {
-                    prefetch(inputs + input_lead_ + at);
-                    prefetch(inputs + input_lead_ + at + batch_bytes_);
-                }
-                inputs += sizeof(Tile);
+    INLINE void multiply(Chunk chunk, int square, int side) {
+        const int strips = length(chunk), steps = Precision::steps(strips);
+        const int next_strips = length(next_), all_steps = steps * squares_;
+        const bool last = chunk.strip + strips == strips_;
+        const int64_t row = product_.rows.begin + chunk.panel * kPanelRows;
+        float* const* results = results_ + 2 * kLanes * square;
+        const int tokens = smaller<int64_t>(2 * kLanes, tokens_ - 2 * kLanes * square);
+        const char* batch = inputs_ + 2 * square * batch_bytes_;
+        const char* fetch = batch + (last ? 0 : chunk.strip + strips) * kStripInputBytes +
+                            chunk.panel % kPanels * kShareBytes;
+        int step = 0, fetched = 0;
+        auto between = [&]() __attribute__((always_inline)) {
+            for (int at = 0; group_ > 1 && at < kStepBytes; at += 64) {
+                prefetch(fetch + step * kStepBytes + at);
+                prefetch(fetch + step * kStepBytes + at + batch_bytes_);
             }
-            if (s == due && s < next_strips) {
-                unpack(work.next, s, work.later, work.spare);
-                due += squares_;
+            for (owed_ += next_strips; owed_ >= all_steps; owed_ -= all_steps) {
+                unpack_strip(unpacked_[side ^ 1]);
             }
             // Each token's results lie far from the last's, where the CPU will not look.
-            for (; last && fetched * strips < tokens * (s + 1); fetched++) {
-                const float* to = results_[first_token + fetched] + row;
-                for (int at = 0; at < kPanelRows; at += 16) prefetch(to + at);
+            for (step++; last && fetched * steps < tokens * step; fetched++) {
+                for (int at = 0; at < kPanelRows; at += 16) prefetch(results[fetched] + row + at);
             }
-        }
-        Square<kTall>::store(sums);
-        if (last) write_results(sums, results_ + first_token, tokens, row);
+        };
+        Tile* sums = sums_[chunk.panel % group_ * squares_ + square];
+        precision_.template add<kTall>(batch + chunk.strip * kStripInputBytes, batch_bytes_,
+                                       unpacked_[side], strips, sums, chunk.strip == 0, between);
+        if (last) write_results(sums, results, tokens, row);
     }
 
     INLINE void write_results(const Tile* sums, float* const* results, int tokens, int64_t row) {
@@ -164,46 +140,44 @@ class TileMatmul {
         }
     }
 
-    static constexpr int64_t kStripInputBytes = UnpackedStrip::kDepth * sizeof(Tile);
-    static constexpr int64_t kShareBytes = sizeof(Tile) / kPanels;
-
     const Product& product_;
     const Unpacker& unpacker_;
-    const int64_t strips_, panel_bytes_, panels_, squares_, group_, batch_bytes_;
+    const int64_t strips_, strip_bytes_, panel_bytes_, panels_, squares_, group_, batch_bytes_;
     const char* const inputs_;
-    int64_t tokens_, input_lead_;
+    int64_t tokens_;
+    Chunk next_, later_;
+    int done_, owed_;  // Strips of next_ that are unpacked, and the progress toward one more.
     float* results_[kBatches * kLanes];
-    UnpackedStrip unpacked_[2][kChunkStrips];
+    Precision precision_;
+    Unpacked unpacked_[2];
     Tile sums_[kPanels * kBatches / 2][4];
 };
 
 template <class Panel>
 struct OnTiles {
     static constexpr int kBlockStrips = Panel::Input::kValues / 32;
+    static constexpr bool kFloats = std::is_same_v<typename Panel::Input, ActivationsFloat>;
+    using Precision = std::conditional_t<(kBlockStrips > 1), InBytes, InBfloat>;
+    using Matmul = TileMatmul<Precision>;
     // Measured. With fewer tokens, unpacking costs more than it saves over this panel's vectors.
-    static constexpr int kMinTokens = std::is_same_v<typename Panel::Input, ActivationsFloat> ? 12
-                                      : kBlockStrips > 1                                      ? 25
-                                                                                              : 40;
+    static constexpr int kMinTokens = kFloats ? 12 : kBlockStrips > 1 ? 20 : 40;
 
-    static void unpack(const char* panel, int64_t strip, UnpackedStrip& to) {
-        const Panel& block = reinterpret_cast<const Panel*>(panel)[uint64_t(strip) / kBlockStrips];
-        for (int half = 0; half < 2; half++) {
-            block.weights(uint64_t(strip) % kBlockStrips, half, [&](int pair, Floats a, Floats b) {
-                to.tiles[pair / kLanes][half][pair % kLanes] = to_bfloat_pairs(a, b);
-            });
-        }
+    static void unpack(const char* panel, int64_t index, typename Precision::Chunk& to) {
+        const uint64_t strip = index;
+        const Panel& block = reinterpret_cast<const Panel*>(panel)[strip / kBlockStrips];
+        Precision::unpack(block, strip % kBlockStrips, to, strip % kChunkStrips);
     }
 
     static void run(const Product& product, char* workspace) {
-        static constexpr Unpacker kUnpacker{sizeof(Panel) / kBlockStrips, sizeof(Panel), unpack};
-        (new (workspace) TileMatmul(product, kUnpacker, kBlockStrips))->run();
+        static constexpr typename Matmul::Unpacker kUnpacker{kBlockStrips, sizeof(Panel), unpack};
+        (new (workspace) Matmul(product, kUnpacker))->run();
     }
 
-    static constexpr Multiplier kValue{&kFormOf<ActivationsBfloat, kLanes, true>,
+    static constexpr Multiplier kValue{&kFormOf<typename Precision::Input, kLanes, true>,
                                        kMinTokens,
-                                       TileMatmul::kPanels,
-                                       TileMatmul::kBatches,
-                                       sizeof(TileMatmul),
+                                       Matmul::kPanels,
+                                       Matmul::kBatches,
+                                       sizeof(Matmul),
                                        run};
 };
 

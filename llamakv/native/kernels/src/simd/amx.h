@@ -3,10 +3,10 @@
 //
 //   TileScope                 sets the tiles up, and afterwards puts back what the thread had
 //   tile_zero<t>()
-//   tile_load<t>(p)           and tile_stream<t>(p), for data that need not stay in the L1 cache
+//   tile_load<t>(p)           and tile_stream<t>(p, stride), for data that need not stay in the L1 cache
 //   tile_store<t>(p)
 //   tile_dot<c, a, b>()       c[m][n] += the sum over k of a[m][k] . b[k][n], where those are
-//                             pairs of bfloat16
+//                             pairs of bfloat16, or with <c, a, b, true> four signed bytes
 //
 // The tests put a plain C++ model of these in this file's place. They are assembly because GCC 12's
 // intrinsics do not tell the optimizer what memory they read.
@@ -55,9 +55,8 @@ INLINE void tile_load(const void* from) {
 }
 
 template <int kTile>
-INLINE void tile_stream(const void* from) {
-    asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" ::"r"(from), "r"(64L), "i"(kTile),
-                 "m"(*static_cast<const TileMemory*>(from)));
+INLINE void tile_stream(const void* from, int64_t stride) {
+    asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
 }
 
 template <int kTile>
@@ -67,9 +66,13 @@ INLINE void tile_store(void* to) {
                  : "r"(to), "r"(64L), "i"(kTile));
 }
 
-template <int kSums, int kLeft, int kRight>
+template <int kSums, int kLeft, int kRight, bool kBytes = false>
 INLINE void tile_dot() {
-    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+    if (kBytes) {
+        asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+    } else {
+        asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+    }
 }
 
 }  // namespace llamakv::ISA
