@@ -12,6 +12,7 @@ from benchmarks import (
     full_size,
     headline,
     lookup,
+    opening,
     races,
     report,
     restarts,
@@ -33,6 +34,7 @@ _SUITES = (
     "1b",
     "shapes",
     "busy_host",
+    "opening",
     "footprint",
     "tiers",
     "restarts",
@@ -85,6 +87,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         return full_size.run(setup, args.rounds, args.only)
     if suite == "busy_host":
         return busy_host.run(setup.model, args.threads, args.rounds)
+    if suite == "opening":
+        return opening.run(str(setup.model))
     if suite == "scaling":
         return scaling.run(setup.model, args.threads)
     if suite == "dropping":

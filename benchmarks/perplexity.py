@@ -1,9 +1,10 @@
 """Perplexity on our kernels against llama.cpp's, for real models in each type of weights.
 
-Usage: python -m benchmarks.perplexity [--isa NAME]... Exits with 1 if any differs by over 0.3%.
+Usage: python -m benchmarks.perplexity [--isa NAME]... [--type NAME]...
+It exits with 1 if any differs by over 0.3%.
 
-llama.cpp rounds a quantized matrix's inputs to bytes, and tiles do not, so they can do better than
-that. They are then held to llama.cpp's result on the same weights written out as F16.
+llama.cpp rounds a quantized matrix's inputs to bytes. In bfloat16, tiles do not, so they can do
+better than that. They are then held to llama.cpp's result on the same weights as F16.
 """
 
 import argparse
@@ -67,12 +68,15 @@ def requantize(source: Path, target: Path, kind: Type) -> Path:
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isa", action="append", choices=binding.ISAS, help="default: the best")
-    isas = parser.parse_args().isa or [BareContext.best()]
+    parser.add_argument("--type", action="append", help="such as Q4_K; default: all")
+    arguments = parser.parse_args()
+    kinds = [Type[name] for name in arguments.type or ()] or list(filter(is_packable, Type))
+    isas = arguments.isa or [BareContext.best()]
     print(f"| Model | Type | llama.cpp | {' | '.join(isas)} |\n{'|---' * (3 + len(isas))}|")
     all_met = True
     with tempfile.TemporaryDirectory() as folder:
         for model in _MODELS:
-            for kind in filter(is_packable, Type):
+            for kind in kinds:
                 path = requantize(find_model(model), Path(folder, "model.gguf"), kind)
                 theirs, cells = perplexity(path, None), []
                 for isa in isas:

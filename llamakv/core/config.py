@@ -48,7 +48,10 @@ class EngineConfig(BaseModel):
     fits](builds.md#fitting-in-memory).
     """
     parallel: int | None = Field(default=None, ge=1, le=255)
-    """The most requests that run together. Default: 16, or 4 for a recurrent or hybrid model."""
+    """The most requests that run together. Default: 16.
+
+    For a recurrent or hybrid model it is a third of `n_seq_max`, from 4 to 16.
+    """
     max_queue: int = Field(default=1024, ge=0)
     """The most requests that wait. One more raises BusyError."""
     n_batch: int = Field(default=512, ge=1, le=1 << 16)
@@ -56,12 +59,13 @@ class EngineConfig(BaseModel):
     n_seq_max: int | None = Field(default=None, ge=1, le=255)
     """The most running and cached sequences. Default: 64; sliding window 32; recurrent 12.
 
-    At most 255, or 127 with a sliding window.
+    A recurrent model gets 24 if their states fit in 512 MiB. At most 255, or 127 with a
+    sliding window.
     """
     n_threads: int | None = Field(default=None, ge=1, le=512)
-    """CPU threads. Default: the physical cores that this process may use.
+    """The most CPU threads. Default: the physical cores that this process may use.
 
-    That is, within the affinity and the cgroup quota.
+    That is, within the affinity and the cgroup quota. Fewer run while other work takes cores.
     """
     n_gpu_layers: int | None = Field(default=None, ge=-1, le=(1 << 31) - 1)
     """Layers to run on the GPU, or -1 for all. Default: as many as fit."""

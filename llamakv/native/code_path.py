@@ -20,6 +20,8 @@ class CodePath:
         theirs = "llama.cpp's matmul on repacked weights" if self.repacks else "llama.cpp's matmul"
         if self.isa is None:
             return f"llama.cpp's attention and {theirs.partition(' ')[2]}"
+        if not self.packs and not self.repacks:
+            return f"llamakv's attention and wide matmul for {self.isa}, and {theirs} for the rest"
         if not self.packs:
             return f"llamakv's attention for {self.isa}, and {theirs}"
         ours = f"llamakv's attention and matmul for {self.isa}"

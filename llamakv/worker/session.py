@@ -28,7 +28,7 @@ from llamakv.worker.loading.load import Loaded, load
 from llamakv.worker.media.encoder import Encoder
 from llamakv.worker.media.projector import LoadedProjector, load_projector
 from llamakv.worker.media.reader import MediaReader
-from llamakv.worker.scheduling.decoding import CpuDecoder
+from llamakv.worker.scheduling.busy_host import BusyHost
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.stepper import Stepper
 from llamakv.worker.tiering.stores import Stores
@@ -108,8 +108,8 @@ class Session:
             self.speculation.costs.seed(loaded.pace)
         elif config.draft_model:
             _logger.warning("draft_model is not used: this model cannot take a wrong draft back.")
-        cpu = None if context.on_gpu else CpuDecoder(context, pool)
-        self.stepper = Stepper(context, self.scheduler, self.speculation, cpu)
+        host = None if context.on_gpu else BusyHost(context, pool)
+        self.stepper = Stepper(context, self.scheduler, self.speculation, host)
         self.embedder = Embedder(loaded, config)
         self.facts = ModelFacts(
             file_name=model.files[0].name,

@@ -13,6 +13,8 @@ _SHARED_STEPS = 2
 _LONE_STEPS = 8
 _SHARED_FEWEST = 16
 _LONE_FEWEST = 64
+_FULL_SPEED = 256
+"""A lone step may take twice its time to hold this many tokens, at which tiles do their best."""
 _ROUND = 16
 
 
@@ -49,7 +51,8 @@ class PromptBudget:
 
     def lone(self) -> int:
         """Prompt tokens for a step that holds nobody up. Larger steps cost less per token."""
-        return self._tokens(_LONE_SECONDS, _LONE_STEPS, _LONE_FEWEST)
+        stretched = self._tokens(2 * _LONE_SECONDS, _LONE_STEPS, _LONE_FEWEST)
+        return self._tokens(_LONE_SECONDS, _LONE_STEPS, min(stretched, _FULL_SPEED))
 
     def learn(self, tokens: int, seconds: float) -> None:
         if tokens >= _SHARED_FEWEST:

@@ -100,5 +100,7 @@ def _combine(
     if ours and mixed and repacks:
         rivals.append(replace(ours[0], repacks=True))
     attention = [CodePath(isa, repacks=repacks) for isa in isas]
+    if isas and repacks and not packs:  # We still multiply wide steps, if we can see the weights.
+        rivals.append(CodePath(isas[0]))
     rivals += [*attention[:1], *theirs[:1]]
     return rivals, [*(ours[2:] if ours else attention[1:]), *theirs[1:]]

@@ -12,7 +12,7 @@ from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
 from llamakv.worker.drafting.speculation import Speculation
 from llamakv.worker.request.state import Request
-from llamakv.worker.scheduling.decoding import CpuDecoder
+from llamakv.worker.scheduling.busy_host import BusyHost
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.wakeups import Wakeups
 from llamakv.worker.step import RequestSlice
@@ -46,14 +46,14 @@ class Stepper:
         context: Context,
         scheduler: Scheduler,
         speculation: Speculation | None,
-        cpu: CpuDecoder | None = None,
+        host: BusyHost | None = None,
     ) -> None:
         self.work = Work()
         self.wakeups = Wakeups()
         self._context = context
         self._scheduler = scheduler
         self._speculation = speculation
-        self._cpu = cpu
+        self._host = host
         self._long_step: list[RequestSlice] = []
         self._interruptible_until = 0.0
         self._interrupted = False
@@ -123,8 +123,8 @@ class Stepper:
                 context.adapt(slices[0].request.adapters)
             if media:
                 logits = media.decode(context, slices[0])
-            else:
-                logits = self._cpu.decode(slices, count) if self._cpu else context.decode(slices)
+            elif not self._host or (logits := self._host.run_ahead(slices[0], count)) is None:
+                logits = context.decode(slices)
         except Exception as error:
             self._fail(slices, error)
             return None
@@ -142,6 +142,8 @@ class Stepper:
         ahead = slices[0].ahead
         work.steps += 1 + ahead
         work.decoded_tokens += count + ahead
+        if self._host and not media:
+            self._host.learn(count, 1 + ahead, self._last_seconds)
         if prompts:
             budget.learn(count, self._last_seconds)
         elif self._speculation is not None:

@@ -11,14 +11,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
+from benchmarks.perplexity import requantize
 from benchmarks.sdist import llama_cpp_source
 from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
 from llamakv.native.kernels import Kernels, binding, packing
 from llamakv.native.library import build_folder, ggml_function, lib
 from llamakv.native.quantize import quantize
-from tests.native.kernels.conftest import run
+from tests.native.kernels.conftest import host_isas, run
 from tests.tiny_models import KINDS, write_tiny
 
 Run = tuple[int, Sequence[int]]
@@ -238,16 +240,27 @@ def perplexity(context: Context) -> float:
 
 
 @pytest.fixture(scope="module")
-def real_model() -> tuple[Path, float]:
+def real_model(tmp_path_factory: pytest.TempPathFactory) -> tuple[Path, list[float]]:
+    """With llama.cpp's perplexity. Tiles do not round Q8_0's inputs to bytes, and so do better.
+
+    Their measure is llama.cpp on the same weights as F16, whose inputs it does not round either.
+    """
     path = resolve("HuggingFaceTB/SmolLM2-135M-Instruct", LoadMonitor("test"))
-    with opened(path, ours=False) as theirs:
-        return path, perplexity(theirs)
+    paths, results = [path], []
+    if "amx" in host_isas():
+        paths.append(requantize(path, tmp_path_factory.mktemp("f16") / "model.gguf", Type.F16))
+    for each in paths:
+        with opened(each, ours=False) as theirs:
+            results.append(perplexity(theirs))
+    return path, results
 
 
-def test_perplexity_is_within_0_3_percent(host_isa: str, real_model: tuple[Path, float]) -> None:
+def test_perplexity_is_within_0_3_percent(
+    host_isa: str, real_model: tuple[Path, list[float]]
+) -> None:
     path, expected = real_model
     with opened(path, ours=True) as ours:
-        assert perplexity(ours) == pytest.approx(expected, rel=0.003)
+        assert perplexity(ours) == pytest.approx(expected[host_isa == "amx"], rel=0.003)
         assert set(ours.kernels.running()) == labels(host_isa, "attention", "matmul", "norm")
 
 

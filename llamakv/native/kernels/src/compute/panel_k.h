@@ -63,7 +63,9 @@ struct PanelK {
     INLINE void bytes(int strip, int half, Floats inverse, Take take) const {
         // The arithmetic is on 16-bit halves, with eight bits of fraction. It may wrap on the way.
         typedef uint16_t Words __attribute__((vector_size(sizeof(Ints))));
-        auto twice = [](Ints x) { return Words(high_halves(shift_left(x, 16), shift_left(x, 16))); };
+        auto twice = [](Ints x) {
+            return Words(high_halves(shift_left(x, 16), shift_left(x, 16)));
+        };
         const Floats unit = inverse * 256.0f;
         UNROLL
         for (int part = 0; part < kStripGroups; part++) {
@@ -74,7 +76,8 @@ struct PanelK {
             UNROLL
             for (int step = part * kSteps; step < (part + 1) * kSteps; step++) {
                 const Words levels = Words(strips_[strip].levels(step, half));
-                const Words even = (levels & 255) * times + plus, odd = (levels >> 8) * times + plus;
+                const Words even = (levels & 255) * times + plus,
+                            odd = (levels >> 8) * times + plus;
                 take(step, Ints(even >> 8) | (Ints(odd) & int32_t(0xff00ff00)));
             }
         }

@@ -57,14 +57,16 @@ struct InBytes {
         auto scale = [&](int b, int begin, int end) {
             const Floats left = weights[b].scales[0], right = weights[b].scales[1];
             for (int t = begin; t < end; t++) {
-                const auto* batch = reinterpret_cast<const Input*>(inputs + t / kLanes * batch_bytes);
+                const auto* batch =
+                    reinterpret_cast<const Input*>(inputs + t / kLanes * batch_bytes);
                 const float own = batch[b * kLanes + t % kLanes].scale;
                 const int at = t / kLanes * 2 * kLanes + t % kLanes;
                 const Ints* dots = reinterpret_cast<const Ints*>(products_) + at;
                 Floats* to = reinterpret_cast<Floats*>(sums) + at;
                 const bool fresh = first && b == 0;
                 to[0] = (fresh ? Floats{} : to[0]) + to_floats(dots[0]) * (left * own);
-                to[kLanes] = (fresh ? Floats{} : to[kLanes]) + to_floats(dots[kLanes]) * (right * own);
+                to[kLanes] =
+                    (fresh ? Floats{} : to[kLanes]) + to_floats(dots[kLanes]) * (right * own);
             }
         };
         for (int b = 0; b < blocks; b++) {
@@ -74,7 +76,8 @@ struct InBytes {
                 Square<kTall>::template add<Operands::kStreamedBytes>(
                     left, left + batch_bytes, weights[b].tiles[step][0], weights[b].tiles[step][1],
                     sizeof(Input));
-                if (b) scale(b - 1, kTokens * step / kBlockSteps, kTokens * (step + 1) / kBlockSteps);
+                if (b)
+                    scale(b - 1, kTokens * step / kBlockSteps, kTokens * (step + 1) / kBlockSteps);
                 between();
             }
             Square<kTall>::store(products_);

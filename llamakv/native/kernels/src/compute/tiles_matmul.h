@@ -1,8 +1,8 @@
 // Multiplies packed weights on tiles.
 //
-// A panel's weights are unpacked a chunk of columns at a time, into the L1 cache, and all the tokens
-// run through that chunk. The next chunk is unpacked meanwhile, so that vectors and tiles work at
-// once. A Precision says what the tiles multiply:
+// A panel's weights are unpacked a chunk of columns at a time, into the L1 cache, and all the
+// tokens run through that chunk. The next chunk is unpacked meanwhile, so that vectors and tiles
+// work at once. A Precision says what the tiles multiply:
 //
 //   Input, Chunk                  a block of one token's inputs, and a panel's unpacked chunk
 //   unpack(block, strip, to, i)   unpacks 32 columns of a panel's block, as strip i of the chunk

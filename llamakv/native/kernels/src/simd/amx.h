@@ -3,9 +3,9 @@
 //
 //   TileScope                 sets the tiles up, and afterwards puts back what the thread had
 //   tile_zero<t>()
-//   tile_load<t>(p)           and tile_stream<t>(p, stride), for data that need not stay in the L1 cache
-//   tile_store<t>(p)
-//   tile_dot<c, a, b>()       c[m][n] += the sum over k of a[m][k] . b[k][n], where those are
+//   tile_load<t>(p)           and tile_stream<t>(p, stride), for data that need not stay in the L1
+//   cache tile_store<t>(p) tile_dot<c, a, b>()       c[m][n] += the sum over k of a[m][k] .
+//   b[k][n], where those are
 //                             pairs of bfloat16, or with <c, a, b, true> four signed bytes
 //
 // The tests put a plain C++ model of these in this file's place. They are assembly because GCC 12's
@@ -71,7 +71,8 @@ INLINE void tile_dot() {
     if (kBytes) {
         asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
     } else {
-        asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+        asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft),
+                     "i"(kRight));
     }
 }
 

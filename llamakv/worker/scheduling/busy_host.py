@@ -1,0 +1,44 @@
+"""Adapt a CPU's decode calls to the other work of the host."""
+
+from time import thread_time
+
+from llamakv.cache.pool import Pool
+from llamakv.host import preemptions
+from llamakv.native.context import Context
+from llamakv.native.sampling import Logits
+from llamakv.worker.scheduling.run_ahead import RunAhead
+from llamakv.worker.scheduling.thread_count import ThreadCount
+from llamakv.worker.step import RequestSlice
+
+
+class BusyHost:
+    """The observer of decode calls, which sets their threads and runs ahead when that pays."""
+
+    def __init__(self, context: Context, pool: Pool) -> None:
+        self._context = context
+        self._threads = ThreadCount(context.sizes.n_threads, context.use_threads, preemptions)
+        self._run_ahead = RunAhead(pool) if context.can_run_ahead else None
+        self._computing_before = 0.0
+
+    def run_ahead(self, part: RequestSlice, tokens: int) -> Logits | None:
+        """Call it before each step, with its first slice. None leaves the decoding to the caller.
+
+        Otherwise the slice has grown by the tokens that were drawn, and each has a row.
+        """
+        self._computing_before = thread_time()
+        if self._run_ahead is None or tokens != 1 or not part.outputs:
+            return None
+        if (draws := self._run_ahead.draws_for(part)) is None:
+            return None
+        drawn, logits = self._context.run_ahead(part, draws)
+        part.tokens += drawn
+        part.outputs += len(drawn)
+        part.ahead = len(drawn)
+        return logits
+
+    def learn(self, tokens: int, steps: int, seconds: float) -> None:
+        """Of the call that has just returned: the tokens in each step, and all their seconds."""
+        self._threads.learn(tokens, seconds, steps)
+        if self._run_ahead is not None and tokens == 1:
+            computing = thread_time() - self._computing_before
+            self._run_ahead.learn(seconds - computing, seconds / steps)
