@@ -114,11 +114,6 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         table, met = report.describe(race, results)
         print(table, flush=True)
         all_met &= met
-        peers = [
-            track.median(s) for e, s in results.items() if e.side in (races.SERVER, races.LLAMA)
-        ]
-        if peers and suite != "1b":
-            headline.note(race.title, min(peers) / track.median(results[race.ours]))
     return all_met
 
 

@@ -6,15 +6,16 @@ from benchmarks.sdist import CACHE, ROOT
 
 PLOT = ROOT / "docs" / "headline.svg"
 _NOTES = CACHE / "headline.json"
+_SHAPES = {
+    "dense-q4_k_m": "Llama 3.2 1B",
+    "experts-q4_k_m": "Qwen3-30B-A3B, 8 layers",
+    "hybrid-q4_k_m": "Qwen3.5-0.8B",
+}
+_WORKLOADS = ("prefill", "a turn", "one stream", "eight callers")
 _LABELS = {
-    "Cold prefill": "Reading a new 3,000-token prompt",
-    "Generating, shallow": "Generating, with no context",
-    "Generating, deep": "Generating, 3,000 tokens deep",
-    "First token of a turn": "First token of a turn, 2,000 deep",
-    "Eight callers, one new system prompt": "Eight callers on one new system prompt",
-    "Editing code": "Editing code, with speculation",
-    "Extractions": "200 extractions to a schema",
-    "One object": "One JSON object with long keys",
+    f"{shape}: {workload}": f"{model}: {workload}"
+    for shape, model in _SHAPES.items()
+    for workload in _WORKLOADS
 }
 
 
@@ -39,7 +40,7 @@ def draw() -> None:
         bars = axes.barh(list(leads), list(leads.values()), color="#3b6ea5")
         axes.bar_label(bars, fmt="%.1fx", padding=3)
         axes.axvline(1, color="#bbbbbb")
-        axes.set_xticks([1], ["the faster of llama-server and llama_cpp.Llama"], ha="left")
+        axes.set_xticks([1], ["the fastest peer"], ha="left")
         axes.set(ylim=(len(leads) - 0.5, -0.5))
         axes.margins(x=0.1)
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from benchmarks import headline
 from benchmarks.servers import Process, Served, Server
 from benchmarks.track import Setup
 from benchmarks.verdicts import verdicts
@@ -198,8 +197,6 @@ def run(setup: Setup, rounds: int) -> bool:
         }
         our_object, their_object = _race(sides, 1, 3 * rounds).values()
         total, decoded, again = _tool_loop(engine)
-    headline.note("Extractions", min(one_at_a_time, batched) / served)
-    headline.note("One object", their_object / our_object)
     leads = {
         "Extractions against one at a time": (one_at_a_time / served, 3),
         "Extractions against 8 slots": (batched / served, 1),
