@@ -26,6 +26,7 @@ from llamakv.core.events import (
     Sentence,
     Text,
     ToolCall,
+    ToolCallDelta,
     ToolResult,
 )
 from llamakv.core.options import LogitsProcessor, RequestOptions
@@ -139,6 +140,7 @@ __all__ = [
     "TierStats",
     "Timings",
     "ToolCall",
+    "ToolCallDelta",
     "ToolResult",
     "Usage",
     "View",

@@ -7,11 +7,13 @@ from typing import (
     Any,
     Concatenate,
     Generic,
+    Literal,
     ParamSpec,
     Self,
     TypeVar,
     TypeVarTuple,
     Unpack,
+    overload,
 )
 
 from llamakv.api.chat.conversation import Conversation
@@ -20,7 +22,7 @@ from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
 from llamakv.api.rows import Row, Rows
 from llamakv.core.config import EngineConfig, EngineOptions
-from llamakv.core.events import Event, Sentence
+from llamakv.core.events import Event, Sentence, ToolCallDelta
 from llamakv.core.progress import Progress
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.results import Result
@@ -83,8 +85,18 @@ class BlockingReply:
     def result(self) -> Result:
         return block(self._reply.result())
 
-    def events(self, *, partials: bool = True) -> Iterator[Event]:
-        return _Iterator(self._reply.events(partials=partials))
+    @overload
+    def events(
+        self, *, partials: bool = True, deltas: Literal[False] = False
+    ) -> Iterator[Event]: ...
+
+    @overload
+    def events(self, *, partials: bool = True, deltas: bool) -> Iterator[Event | ToolCallDelta]: ...
+
+    def events(
+        self, *, partials: bool = True, deltas: bool = False
+    ) -> Iterator[Event | ToolCallDelta]:
+        return _Iterator(self._reply.events(partials=partials, deltas=deltas))
 
     def __iter__(self) -> Iterator[str]:
         return _Iterator(aiter(self._reply))

@@ -4,11 +4,20 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from numbers import Integral
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from llamakv.api.tool_loop.loop import ToolLoop
 from llamakv.core.errors import InvalidRequestError
-from llamakv.core.events import Done, Event, Partial, Sentence, Text, ToolCall, ToolResult
+from llamakv.core.events import (
+    Done,
+    Event,
+    Partial,
+    Sentence,
+    Text,
+    ToolCall,
+    ToolCallDelta,
+    ToolResult,
+)
 from llamakv.core.results import Parsed, Result
 from llamakv.core.waiting import raise_if_cancelled, result_of, wait
 from llamakv.output.partial import Partials
@@ -103,15 +112,34 @@ class Reply(Generic[Parsed]):
         """
         return _Sentences(self, Sentences(str(language), first_clause=first_clause))
 
-    def events(self, *, partials: bool = True) -> AsyncIterator[Event]:
+    @overload
+    def events(
+        self, *, partials: bool = True, deltas: Literal[False] = False
+    ) -> AsyncIterator[Event]: ...
+
+    @overload
+    def events(
+        self, *, partials: bool = True, deltas: bool
+    ) -> AsyncIterator[Event | ToolCallDelta]: ...
+
+    def events(
+        self, *, partials: bool = True, deltas: bool = False
+    ) -> AsyncIterator[Event | ToolCallDelta]:
         """Every event from the beginning, and `Done` last.
 
         Args:
             partials: Whether a reply with a `schema` also gives `Partial` events.
+            deltas: Whether calls also give `ToolCallDelta` events while they are written.
         """
-        if self._tool_loop.settings.schema is None or not partials:
-            return _Reader(self, lambda event: (event,))
-        return _Reader(self, _WithPartials())
+        typed = partials and self._tool_loop.settings.schema is not None
+        with_partials = _WithPartials()
+
+        def select(event: Event | ToolCallDelta) -> Sequence[Event | ToolCallDelta]:
+            if isinstance(event, ToolCallDelta):
+                return [event] if deltas else []
+            return with_partials(event) if typed else [event]
+
+        return _Reader(self, select)
 
     def partials(self) -> AsyncIterator[Any]:
         """For `schema`, the plain JSON value each time that it has grown.
@@ -169,7 +197,9 @@ class Reply(Generic[Parsed]):
 class _Reader(Generic[T]):
     """A reader of a reply's events. Not a generator, so that it needs no closing."""
 
-    def __init__(self, reply: Reply[Any], select: Callable[[Event], Sequence[T]]) -> None:
+    def __init__(
+        self, reply: Reply[Any], select: Callable[[Event | ToolCallDelta], Sequence[T]]
+    ) -> None:
         self._reply = reply
         self._select = select
         self._position = self._characters = 0
@@ -225,11 +255,11 @@ class _Sentences(_Reader[Sentence]):
     """A reader that gives whole sentences, and nothing after a cancel."""
 
     def __init__(self, reply: Reply[Any], splitter: Sentences) -> None:
-        def split(event: Event) -> list[Sentence]:
+        def split(event: Event | ToolCallDelta) -> list[Sentence]:
             if isinstance(event, Text):
                 return splitter.push(event.text)
             # "Let me look that up." is spoken while the tool runs.
-            return splitter.flush() if isinstance(event, ToolCall | Done) else []
+            return splitter.flush() if isinstance(event, ToolCallDelta | ToolCall | Done) else []
 
         super().__init__(reply, split)
 
@@ -248,7 +278,7 @@ class _WithPartials:
     def __init__(self) -> None:
         self._partials = Partials()
 
-    def __call__(self, event: Event) -> list[Event]:
+    def __call__(self, event: Event | ToolCallDelta) -> list[Event | ToolCallDelta]:
         if isinstance(event, ToolResult):
             self._partials = Partials()
         elif isinstance(event, Text) and (partial := self._partials.push(event.text)):

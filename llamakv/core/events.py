@@ -5,7 +5,17 @@ from typing import Any
 
 from llamakv.core.results import Logprob, Result, ToolCall
 
-__all__ = ["Done", "Event", "Partial", "Reasoning", "Sentence", "Text", "ToolCall", "ToolResult"]
+__all__ = [
+    "Done",
+    "Event",
+    "Partial",
+    "Reasoning",
+    "Sentence",
+    "Text",
+    "ToolCall",
+    "ToolCallDelta",
+    "ToolResult",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +43,24 @@ class Reasoning:
     """The tokens sampled since the last event."""
     logprobs: tuple[Logprob, ...] | None = None
     """One for each of those, if they were asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """More of a call that is still being written. Only `events(deltas=True)` gives these.
+
+    A call's first delta comes as soon as its tool is named, and its `ToolCall` follows the last.
+    A call that is cut off has deltas and no `ToolCall`.
+    """
+
+    id: str
+    """The id that its `ToolCall` will have."""
+    name: str
+    """The tool's name."""
+    arguments: str
+    """New characters. Joined, a call's deltas are its arguments in JSON, whatever the format."""
+    index: int = 0
+    """The call's position among those of one assistant message."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,4 +109,4 @@ class Sentence:
 
 
 Event = Text | Reasoning | ToolCall | ToolResult | Partial | Done
-"""Anything that `Reply.events` yields."""
+"""Anything that `Reply.events` yields, unless it is asked for deltas too."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from llamakv.core.events import Done, Event, Reasoning, Text, ToolCall
+from llamakv.core.events import Done, Event, Reasoning, Text, ToolCall, ToolCallDelta
 from llamakv.core.results import Result
 
 MAX_LAG = 256
@@ -24,7 +24,7 @@ class Feed:
 
     def __init__(self, whole: "Feed | None" = None) -> None:
         self.id: str = whole.id if whole else f"req-{os.urandom(12).hex()}"
-        self.events: list[Event] = whole.events if whole else []
+        self.events: list[Event | ToolCallDelta] = whole.events if whole else []
         self.start = len(self.events)
         self._is_round = whole is not None
         self._end: int | None = None
@@ -39,8 +39,8 @@ class Feed:
         self._paused = False
         self._waiters: deque[Callable[[], None]] = whole._waiters if whole else deque()
 
-    def add(self, event: Text | Reasoning | ToolCall) -> None:
-        if type(event) in self._earlier and not isinstance(event, ToolCall) and event.text:
+    def add(self, event: Text | Reasoning | ToolCall | ToolCallDelta) -> None:
+        if type(event) in self._earlier and isinstance(event, Text | Reasoning) and event.text:
             self._earlier.remove(type(event))
             self.events.append(type(event)(_BETWEEN_ROUNDS))
         self.events.append(event)
