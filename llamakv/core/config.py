@@ -24,10 +24,15 @@ from llamakv.core.store import Store
 RopeScaling = Literal["none", "linear", "yarn", "longrope"]
 ROPE_SCALINGS = get_args(RopeScaling)
 """By llama.cpp's number for each."""
+SplitMode = Literal["none", "layer", "row", "tensor"]
+SPLIT_MODES = get_args(SplitMode)
+"""By llama.cpp's number for each."""
+Override = bool | int | float | str
 KvType = Literal["f16", "q8_0", "q4_0"]
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?")
 _PathName = str | PathLike[str]
 _MOST_BYTES = 1 << 60
+_LONGEST_OVERRIDE = 127  # llama_model_kv_override has 128 bytes for a key, and for a text.
 _Share = Annotated[float, Field(ge=0)]
 
 
@@ -56,6 +61,11 @@ class EngineConfig(BaseModel):
     """The most requests that wait. One more raises BusyError."""
     n_batch: int = Field(default=512, ge=1, le=1 << 16)
     """The most tokens in one step."""
+    n_ubatch: int | None = Field(default=None, ge=1, le=1 << 16)
+    """The most tokens that llama.cpp computes at once. Default: `n_batch`.
+
+    A smaller one saves memory, and lets the parts of a step pipeline across GPUs.
+    """
     n_seq_max: int | None = Field(default=None, ge=1, le=255)
     """The most running and cached sequences. Default: 64; sliding window 32; recurrent 12.
 
@@ -71,6 +81,25 @@ class EngineConfig(BaseModel):
     """Layers to run on the GPU, or -1 for all. Default: as many as fit."""
     tensor_split: tuple[_Share, ...] | None = Field(default=None, min_length=1, max_length=16)
     """Each GPU's share of the model. Default: llama.cpp's."""
+    split_mode: SplitMode | None = None
+    """How several GPUs share the model. Default: by layer, or `none` if only main_gpu is given.
+
+    `none`, `layer`, `row`, `tensor`, or llama.cpp's constant.
+    """
+    main_gpu: int | None = Field(default=None, ge=0, le=15)
+    """The GPU that takes the model when it is not split, counted from 0."""
+    flash_attn: bool | None = None
+    """Use flash attention. Default: where the device has it.
+
+    Without it, every cell of the pool costs each request time.
+    """
+    swa_full: bool | None = None
+    """Keep the cells that have left a sliding window. Default: if they fit.
+
+    See [sliding windows](builds.md#sliding-windows).
+    """
+    kv_overrides: Mapping[str, Override] = {}
+    """Values to use in place of those in the model's header, by key."""
     use_mmap: bool = True
     """Map the weights instead of reading them."""
     use_mlock: bool = False
@@ -245,6 +274,24 @@ class EngineConfig(BaseModel):
         numbered = {-1: None, **dict(enumerate(ROPE_SCALINGS))}
         return numbered.get(value, value) if isinstance(value, int) else value
 
+    @field_validator("split_mode", mode="before")
+    @classmethod
+    def _accept_split_constants(cls, value: Any) -> Any:
+        return dict(enumerate(SPLIT_MODES)).get(value, value) if type(value) is int else value
+
+    @field_validator("kv_overrides", mode="before")
+    @classmethod
+    def _check_overrides(cls, overrides: Any) -> Any:
+        if not isinstance(overrides, Mapping | None):
+            raise ValueError("kv_overrides takes keys and values, as in {'llama.block_count': 2}.")
+        for key, value in (overrides or {}).items():
+            if not (key and _is_short_text(key) and _is_override(value)):
+                raise ValueError(
+                    f"kv_overrides has {key!r:.60}: {value!r:.60}. Give a boolean, a number that "
+                    f"fits in 32 bits or a text. Keys and texts may have {_LONGEST_OVERRIDE} bytes."
+                )
+        return overrides or {}
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         for name, limit in (("n_seq_max", self.n_seq_max), ("n_batch", self.n_batch)):
@@ -255,6 +302,8 @@ class EngineConfig(BaseModel):
                 )
         if self.tensor_split is not None and not any(self.tensor_split):
             raise ValueError("tensor_split gives no GPU a share. Make one of its values positive.")
+        if self.flash_attn is False and self.kv_type != "f16":
+            raise ValueError(f"kv_type={self.kv_type!r} needs flash attention. Remove one of them.")
         if self.draft_model and not self.speculation:
             raise ValueError("draft_model has no effect with speculation=False. Remove one.")
         return self
@@ -267,10 +316,16 @@ class EngineOptions(TypedDict, total=False):
     parallel: int | None
     max_queue: int
     n_batch: int
+    n_ubatch: int | None
     n_seq_max: int | None
     n_threads: int | None
     n_gpu_layers: int | None
     tensor_split: Sequence[float] | None
+    split_mode: SplitMode | int | None
+    main_gpu: int | None
+    flash_attn: bool | None
+    swa_full: bool | None
+    kv_overrides: Mapping[str, Override] | None
     use_mmap: bool
     use_mlock: bool
     trial_run: bool
@@ -305,6 +360,18 @@ class EngineOptions(TypedDict, total=False):
 
 def _is_path(value: object) -> bool:
     return isinstance(value, PathLike) or (isinstance(value, str) and "\0" not in value != "")
+
+
+def _is_short_text(value: object) -> bool:
+    if not isinstance(value, str) or not value.isprintable():
+        return False
+    return len(value.encode()) <= _LONGEST_OVERRIDE
+
+
+def _is_override(value: object) -> bool:
+    if isinstance(value, int):
+        return -(1 << 31) <= value < 1 << 32
+    return isinstance(value, float) or _is_short_text(value)
 
 
 def refuse_engine_options(options: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 from pydantic import ByteSize, TypeAdapter
@@ -15,6 +16,15 @@ from llamakv.host.cgroups import folders, read
 _LIMITS = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
 
 
+class Promise(Protocol):
+    """Memory that this process has allocated and may yet use. The system still calls it free."""
+
+    def untouched_bytes(self) -> int: ...
+
+
+promises: set[Promise] = set()
+
+
 def free_memory() -> int:
     """In a container, less what all of its processes hold. `LLAMAKV_FREE_RAM` overrides it."""
     if given := os.environ.get("LLAMAKV_FREE_RAM"):
@@ -22,7 +32,8 @@ def free_memory() -> int:
             return TypeAdapter(ByteSize).validate_python(given)
         except ValueError:
             raise ModelError(f"LLAMAKV_FREE_RAM is {given!r:.40}. Give a size like 16GB.") from None
-    return max(0, min([psutil.virtual_memory().available, *room_in_groups(Path("/"))]))
+    free = min([psutil.virtual_memory().available, *room_in_groups(Path("/"))])
+    return max(0, free - sum(promise.untouched_bytes() for promise in promises.copy()))
 
 
 def room_in_groups(root: Path) -> Iterator[int]:

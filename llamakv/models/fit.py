@@ -10,7 +10,7 @@ from pydantic import ByteSize
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.models.shape import Shape
-from llamakv.native.context import Sizes
+from llamakv.native.sizes import Sizes
 from llamakv.native.devices import Gpu
 
 # What no header tells: the vocabulary and Python in RAM, the driver's own needs on a GPU.

@@ -9,7 +9,7 @@ from typing import Any
 
 from llamakv.core.gguf_header import read_header
 from llamakv.core.shards import shard_paths
-from llamakv.native.context import Sizes
+from llamakv.native.sizes import Sizes
 from llamakv.native.kernels.packing import is_packable
 from llamakv.native.sequences import ids_for
 

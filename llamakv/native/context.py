@@ -10,24 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from llamakv.core.config import ROPE_SCALINGS, EngineConfig
+from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.native.adapters import AdapterSet, apply_adapters
 from llamakv.native.batch import Batch, Slice
-from llamakv.native.library import (
-    bindings_version,
-    collect_errors,
-    collect_lines,
-    expect_failure,
-    lib,
-    quick,
-)
+from llamakv.native.context_params import context_params, kv_settings
+from llamakv.native.library import collect_errors, collect_lines, expect_failure, lib, quick
 from llamakv.native.model import Model
+from llamakv.native.residency import Reservation
 from llamakv.native.rows import MediaRows
 from llamakv.native.run_ahead import is_available, run_ahead
 from llamakv.native.sampling import Draws, Logits
-from llamakv.native.sequences import Sequences, ids_for
+from llamakv.native.sequences import Sequences
+from llamakv.native.sizes import Sizes
 from llamakv.native.state import States
+from llamakv.native.thread_pool import attach_thread_pool, free_thread_pool
 
 _logits_now = quick("llama_get_logits", c_void_p, c_void_p)
 _set_threads = quick("llama_set_n_threads", None, c_void_p, c_int32, c_int32)
@@ -38,25 +35,8 @@ _logits_when_ready = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("llama_get_logits", l
 _libc = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
 _READ_FLAG = ctypes.cast(_libc.strlen, lib.ggml_abort_callback)
 
-_ROPE_OPTIONS = [name for name in EngineConfig.model_fields if name.startswith(("rope_f", "yarn_"))]
 _ABORTED = 2
 _FAILURES = {1: "the KV pool had no room", -1: "the batch was invalid", -2: "it ran out of memory"}
-
-
-@dataclass(frozen=True, slots=True)
-class Sizes:
-    """A context's dimensions, with every default worked out."""
-
-    n_ctx: int
-    n_batch: int
-    n_outputs: int
-    n_seq_max: int
-    n_threads: int
-
-    @property
-    def cells(self) -> int:
-        """llama.cpp rounds n_ctx up too, but only after it has clamped n_batch to it."""
-        return -(-self.n_ctx // 256) * 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,9 +73,10 @@ class Context:
             observer(params)
         elif model.kernels is not None:
             model.kernels.configure_context(params)
-        self.kv_settings = _kv_settings(model, config, params.n_ctx)
+        self.kv_settings = kv_settings(config, long_rope=model.uses_long_rope(params.n_ctx))
         self.cell_bytes = 0
-        with collect_errors() as errors, collect_lines() as lines:
+        self._reservation = Reservation()
+        with collect_errors() as errors, collect_lines() as lines, self._reservation.collecting():
             pointer = lib.llama_init_from_model(model.pointer, params)
         if not pointer:
             raise ModelError(
@@ -104,6 +85,8 @@ class Context:
                 f"{'' if config.kv_type == 'f16' else ', or leave kv_type out'}."
             )
         self._pointer: Any = pointer
+        self._reservation.keep()
+        self._thread_pool = attach_thread_pool(pointer, sizes.n_threads)
         self.skips_other_cells = any("K/V rows enabled" in line for line in lines)
         """Whether a sequence's attention costs only as much as its own cells. Not on Vulkan."""
         if not (memory := lib.llama_get_memory(pointer)) and model.generates:
@@ -174,8 +157,8 @@ class Context:
 
     def decode_media(self, run: Slice, rows: MediaRows, start: int) -> Logits | None:
         """Like `decode`, for cells of the span that begins at `start`. It gives no logits."""
-        if len(run.tokens) > self.sizes.n_batch:
-            raise ValueError(f"A step holds at most {self.sizes.n_batch} cells.")
+        if len(run.tokens) > (most := self.sizes.n_batch if rows.causal else self.sizes.micro_batch):
+            raise ValueError(f"A step holds at most {most} cells.")
         position = self.memory.folds.position(run.sequence_id, start)
         batch = rows.batch(run.sequence_id, position, run.start - start, len(run.tokens))
         lib.llama_set_causal_attn(self._pointer, rows.causal)
@@ -183,6 +166,10 @@ class Context:
             return self._run(batch, [run], 0)
         finally:
             lib.llama_set_causal_attn(self._pointer, True)
+
+    def release_cells(self) -> None:
+        """Give the pool's pages back to the system. No sequence may hold anything."""
+        lib.llama_memory_clear(lib.llama_get_memory(self._pointer), True)
 
     def adapt(self, adapters: AdapterSet) -> None:
         apply_adapters(self._pointer, adapters)
@@ -214,29 +201,15 @@ class Context:
 
     def close(self) -> None:
         if self._pointer:
+            self._reservation.close()
             lib.llama_free(self._pointer)
+            free_thread_pool(self._thread_pool)
             self._pointer = None
 
     def _params(self, model: Model, config: EngineConfig) -> Any:
-        sizes = self.sizes
-        params = lib.llama_context_default_params()
-        params.n_ctx = sizes.cells
-        # It reserves a token and an output for every sequence, and aborts if they do not fit.
-        params.n_seq_max = ids_for(sizes.n_seq_max, model.window)
-        params.n_outputs_max = min(max(sizes.n_outputs, params.n_seq_max), params.n_ctx)
-        params.n_batch = params.n_ubatch = max(sizes.n_batch, params.n_outputs_max, 2)
-        params.n_threads = params.n_threads_batch = sizes.n_threads
-        params.kv_unified = params.swa_full = True
-        params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{config.kv_type.upper()}")
-        params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_AUTO
-        params.no_perf = True
+        params = context_params(config, self.sizes, model.window)
         params.abort_callback = _READ_FLAG
         params.abort_callback_data = ctypes.addressof(self._flag)
-        if config.rope_scaling_type is not None:
-            params.rope_scaling_type = ROPE_SCALINGS.index(config.rope_scaling_type)
-        for name in _ROPE_OPTIONS:
-            if (value := getattr(config, name)) is not None:
-                setattr(params, name, value)
         return params
 
 
@@ -244,13 +217,3 @@ def _check(status: int) -> None:
     if status:
         cause = _FAILURES.get(status, "the backend failed")
         raise RuntimeError(f"llama_decode returned {status}: {cause}")
-
-
-def _kv_settings(model: Model, config: EngineConfig, cells: int) -> dict[str, object]:
-    """All that shapes saved KV, besides the weights and the tokens."""
-    names = ("kv_type", "rope_scaling_type", *_ROPE_OPTIONS)
-    return {
-        "llama-cpp-python": bindings_version,
-        "long_rope": model.uses_long_rope(cells),
-        **{name: value for name in names if (value := getattr(config, name)) is not None},
-    }

@@ -1,4 +1,4 @@
-"""Find and change this process's mappings of a file. Only Linux lists them."""
+"""Find and change this process's mappings. Only Linux lists them."""
 
 import ctypes
 import mmap
@@ -43,6 +43,20 @@ def release_pages(mappings: list[Mapping]) -> None:
     madvise = _libc("madvise", c_int, c_void_p, c_size_t, c_int)
     for each in mappings:
         madvise(each.start, each.size, mmap.MADV_DONTNEED)
+
+
+def discard(start: int, size: int) -> bool:
+    """Hand whole pages of the heap back, to be read as zeros. False if they are locked."""
+    if sys.platform != "linux":
+        return False
+    return not _libc("madvise", c_int, c_void_p, c_size_t, c_int)(start, size, mmap.MADV_DONTNEED)
+
+
+def resident_bytes(start: int, size: int) -> int:
+    """Of whole pages."""
+    pages = ctypes.create_string_buffer(size // mmap.PAGESIZE)
+    _libc("mincore", c_int, c_void_p, c_size_t, c_void_p)(start, size, pages)
+    return size - pages.raw.count(0) * mmap.PAGESIZE
 
 
 def remap(mappings: list[Mapping], descriptor: int | None) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,9 @@ from llamakv.native.file_guard import FileGuard
 from llamakv.native.kernels import Kernels
 from llamakv.native.kernels.packing import tensors
 from llamakv.native.library import collect_errors, lib
+from llamakv.native.model_params import model_params
 from llamakv.native.vocabulary import NativeVocabulary
 
-_LOAD_MODES = {
-    (True, False): lib.LLAMA_LOAD_MODE_AUTO,
-    (True, True): lib.LLAMA_LOAD_MODE_MMAP_MLOCK,
-    (False, False): lib.LLAMA_LOAD_MODE_NONE,
-    (False, True): lib.LLAMA_LOAD_MODE_MLOCK,
-}
 _POOLINGS = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
 
 
@@ -38,8 +34,14 @@ class Model:
         code_path: CodePath,
         *,
         generates: bool = True,
+        cpu_experts: Sequence[int] = (),
     ) -> None:
-        """`generates` says that it is not just an encoder."""
+        """`generates` says that it is not just an encoder.
+
+        The experts of the blocks in `cpu_experts` stay in RAM, wherever the rest of them goes.
+        """
+        self._params = model_params(config, n_gpu_layers, cpu_experts)
+        self._overrides = config.kv_overrides
         self.generates, self.code_path = generates, code_path
         self.pointer: Any = None
         self.files = shard_paths(path)
@@ -48,7 +50,7 @@ class Model:
         try:
             with self.guard.remapping_held():
                 self.guard.check_loading()
-                self.pointer = self._load(path, config, n_gpu_layers, monitor)
+                self.pointer = self._load(path, monitor)
                 # Asked now, because the file may be another by the time that it matters.
                 self._has_long_rope = self._has_tensor(b"rope_factors_long")
                 self.guard.check_loading()
@@ -72,6 +74,8 @@ class Model:
 
     def metadata(self, key: str) -> str | None:
         """A scalar from the file's header, as text."""
+        if (value := self._overrides.get(key)) is not None:
+            return str(value).lower() if isinstance(value, bool) else str(value)
         length = lib.llama_model_meta_val_str(self.pointer, key.encode(), b"", 0)
         if length < 0:
             return None
@@ -115,14 +119,9 @@ class Model:
         if self.kernels is not None:
             self.kernels.close()
 
-    def _load(
-        self, path: Path, config: EngineConfig, n_gpu_layers: int, monitor: LoadMonitor
-    ) -> Any:
-        params = lib.llama_model_default_params()
-        params.n_gpu_layers, params.use_extra_bufts = n_gpu_layers, self.code_path.repacks
-        params.load_mode = _LOAD_MODES[config.use_mmap, config.use_mlock]
-        if config.tensor_split:
-            params.tensor_split = (ctypes.c_float * lib.llama_max_devices())(*config.tensor_split)
+    def _load(self, path: Path, monitor: LoadMonitor) -> Any:
+        params = self._params
+        params.use_extra_bufts = self.code_path.repacks
         if self.kernels is not None and self.code_path.packs:
             self.kernels.configure_model(params, path, repacks=self.code_path.repacks)
 

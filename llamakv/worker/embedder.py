@@ -25,7 +25,8 @@ from llamakv.core.threads import fail
 from llamakv.host import free_memory
 from llamakv.models.fit import size_text
 from llamakv.native import devices
-from llamakv.native.context import Sizes, TokenSlice
+from llamakv.native.context import TokenSlice
+from llamakv.native.sizes import Sizes
 from llamakv.native.embedding import EmbeddingContext, framed
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.worker.loading.load import Loaded

@@ -18,7 +18,8 @@ from llamakv.core.progress import LoadMonitor
 from llamakv.host import usable_cores
 from llamakv.native.adapters import load_adapter
 from llamakv.native.code_path import CodePath
-from llamakv.native.context import Context, Sizes, TokenSlice
+from llamakv.native.context import Context, TokenSlice
+from llamakv.native.sizes import Sizes
 from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.media import Chunks, Projector, Shape
 from llamakv.native.model import Model

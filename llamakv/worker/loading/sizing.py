@@ -8,7 +8,7 @@ from llamakv.host import free_memory, usable_cores
 from llamakv.models.fit import Machine, Plan, choose_plan
 from llamakv.models.shape import Shape
 from llamakv.native import devices
-from llamakv.native.context import Sizes
+from llamakv.native.sizes import Sizes
 from llamakv.native.kernels import would_pack
 from llamakv.native.sequences import MOST_IDS, ids_for
 
@@ -49,7 +49,8 @@ def sizes_for(model: Traits, config: EngineConfig) -> Sizes:
         n_ctx = min(n_ctx, model.n_ctx_train)
         return Sizes(n_ctx, n_ctx, n_ctx, sequences, threads)
     outputs = max(config.parallel or 0, _OUTPUTS)
-    return Sizes(n_ctx, min(config.n_batch, n_ctx), outputs, sequences, threads)
+    n_batch, full = min(config.n_batch, n_ctx), config.swa_full is not False
+    return Sizes(n_ctx, n_batch, outputs, sequences, threads, swa_full=full)
 
 
 def _recurrent_sequences(model: Traits) -> int:
