@@ -1,16 +1,17 @@
-"""Files that go with a model: find its projector, and check projectors and adapters.
+"""Files that go with a model: find its projector and drafter, and check projectors and adapters.
 
 llama.cpp asserts on the types of their keys, so they are checked before it sees them.
 """
 
 import contextlib
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.models.check import read_whole
-from llamakv.models.choice import choose_projector, is_quant
+from llamakv.models.choice import choose_drafter, choose_projector, is_quant
 from llamakv.models.sources import list_folder
 
 _CONVERT = "Convert it with llama.cpp's convert_lora_to_gguf.py"
@@ -32,17 +33,22 @@ def companion_bytes(config: EngineConfig, model: Path) -> int:
 
 def find_projector(model: Path, config: EngineConfig) -> Path | None:
     if config.projector is None:
-        with contextlib.suppress(OSError):
-            return _projector_beside(model.absolute())
+        return _beside(model.absolute(), choose_projector)
     return config.projector.expanduser() if config.projector else None
 
 
-def _projector_beside(model: Path) -> Path | None:
+def find_drafter(model: Path) -> Path | None:
+    """The file beside `model` that holds its MTP layers."""
+    return _beside(model.absolute(), choose_drafter)
+
+
+def _beside(model: Path, choose: Callable[[Collection[str], str], str | None]) -> Path | None:
     """In the model's folder, or above it if that holds only the shards of one quant."""
     folders = [model.parent, model.parent.parent]
-    for folder in folders[: 1 + is_quant(model.parent.name)]:
-        if name := choose_projector(list_folder(folder), model.relative_to(folder).as_posix()):
-            return folder / name
+    with contextlib.suppress(OSError):
+        for folder in folders[: 1 + is_quant(model.parent.name)]:
+            if name := choose(list_folder(folder), model.relative_to(folder).as_posix()):
+                return folder / name
     return None
 
 
