@@ -56,7 +56,7 @@ def _machine(config: EngineConfig) -> Rows:
     yield "System", f"{platform.system()} on {platform.machine()}"
     # After the first rows, since these load llama.cpp, which may be what is broken.
     from llamakv.host import free_memory, usable_cores
-    from llamakv.models.fit import size_text
+    from llamakv.models.plan import size_text
     from llamakv.native import advice, devices, library
 
     gpus, features, backends = devices.gpus(), devices.cpu_features(), devices.backends()
@@ -116,13 +116,19 @@ def _model(engine: "llamakv.Engine") -> Rows:
     model, sizes = loaded.model, loaded.context.sizes
     yield "Model", f"{model.files[0]} ({model.metadata('general.architecture')})"
     yield "Context", f"n_ctx {sizes.n_ctx:,}, of {model.n_ctx_train:,} that it was trained for"
-    yield "GPU layers", f"{stats.n_gpu_layers} of {model.n_layers}"
+    if model.window:
+        kept = "every cell is kept" if sizes.swa_full else "older cells are let go"
+        yield "Window", f"{model.window:,} tokens, and {kept}"
+    moved = (
+        f", the experts of {len(experts)} in RAM" if (experts := loaded.plan.cpu_experts) else ""
+    )
+    yield "GPU layers", f"{stats.n_gpu_layers} of {model.n_layers}{moved}"
     for need in loaded.plan.needs:
         yield "Memory", str(need)
     yield from _choice(loaded.survey, engine.config)
     if model.code_path.packs:
         ours, total = (
-            sum(layer.packable for layer in loaded.shape.layers),
+            sum(layer.weights.packable for layer in loaded.shape.layers),
             sum(loaded.shape.weights.values()),
         )
         yield "Weights", f"{ours / total:.0%} are in types that llamakv multiplies"

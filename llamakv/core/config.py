@@ -47,30 +47,38 @@ class EngineConfig(BaseModel):
     )
 
     n_ctx: int | None = Field(default=None, ge=0, le=1 << 24)
-    """KV cells shared by all requests. 0 is the model's context. Default: what fits, to 16,384.
+    """KV cells shared by all requests. 0 is the model's context. Default: that, if there is room.
 
-    One request may use all of them, up to the model's context. See [what
-    fits](builds.md#fitting-in-memory).
+    One request may use all of them, up to the model's context. The default stays within
+    `context_share`, but is 16,384 wherever that [fits](builds.md#fitting-in-memory).
+    """
+    context_share: float | None = Field(default=None, ge=0, le=1)
+    """How much of the free memory a default context may grow to take. Default: 0.25.
+
+    That is, of what the weights leave. `llamakv serve` takes 0.75.
     """
     parallel: int | None = Field(default=None, ge=1, le=255)
     """The most requests that run together. Default: 16.
 
-    For a recurrent or hybrid model it is a third of `n_seq_max`, from 4 to 16.
+    Where requests keep checkpoints, as a hybrid model's do, it is from 4 to 16, by `n_seq_max`.
     """
     max_queue: int = Field(default=1024, ge=0)
     """The most requests that wait. One more raises BusyError."""
     n_batch: int = Field(default=512, ge=1, le=1 << 16)
-    """The most tokens in one step."""
+    """The most tokens in one step.
+
+    Left out, it is at least `n_ubatch`, and four times that if the layers lie on several GPUs.
+    """
     n_ubatch: int | None = Field(default=None, ge=1, le=1 << 16)
-    """The most tokens that llama.cpp computes at once. Default: `n_batch`.
+    """The most tokens that llama.cpp computes at once. Default: a whole step, or 512.
 
     A smaller one saves memory, and lets the parts of a step pipeline across GPUs.
     """
     n_seq_max: int | None = Field(default=None, ge=1, le=255)
-    """The most running and cached sequences. Default: 64; sliding window 32; recurrent 12.
+    """The most running and cached sequences. Default: 64; sliding window 32; recurrent 4 to 48.
 
-    A recurrent model gets 24 if their states fit in 512 MiB. At most 255, or 127 with a
-    sliding window.
+    Each sequence of a recurrent or hybrid model has a state, so their number follows memory. At
+    most 255, or 127 with a sliding window.
     """
     n_threads: int | None = Field(default=None, ge=1, le=512)
     """The most CPU threads. Default: the physical cores that this process may use.
@@ -313,6 +321,7 @@ class EngineOptions(TypedDict, total=False):
     """`EngineConfig`'s fields as keywords, for editors and type checkers."""
 
     n_ctx: int | None
+    context_share: float | None
     parallel: int | None
     max_queue: int
     n_batch: int
@@ -390,6 +399,7 @@ def make_config(base: EngineConfig | None, options: Mapping[str, Any]) -> Engine
             f"or give the engine defaults={{{misplaced[0]!r}: ...}}."
         )
     try:
-        return EngineConfig.model_validate({**dict(base or ()), **options})
+        given = {name: getattr(base, name) for name in base.model_fields_set} if base else {}
+        return EngineConfig.model_validate({**given, **options})
     except ValidationError as error:
         raise InvalidRequestError(explain(error, EngineConfig.model_fields)) from None

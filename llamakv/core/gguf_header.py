@@ -25,9 +25,9 @@ class Header:
 
     values: dict[str, Any]
     tensors: list[tuple[str, int, int]]
-    """The name, type and bytes of each."""
+    """The name, type and number of values of each."""
     file_size: int
-    """How long the file must be to hold all its tensors."""
+    """How long the file must be, at least, to hold all its tensors."""
     digest: bytes
     """Of the header's own bytes."""
 
@@ -68,9 +68,8 @@ def read_header(file: BinaryIO) -> Header:
         except (KeyError, ValueError):
             # llama.cpp knows types that the gguf package does not, and rejects the others itself.
             block, block_size = 8, 1
-        size = elements // block * block_size
-        tensors.append((name, kind, size))
-        data_size = max(data_size, offset + size)
+        tensors.append((name, kind, elements))
+        data_size = max(data_size, offset + elements // block * block_size)
 
     alignment = values.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:

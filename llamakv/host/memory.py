@@ -25,7 +25,7 @@ class Promise(Protocol):
 promises: set[Promise] = set()
 
 
-def free_memory() -> int:
+def free_memory(at_least: int = 0) -> int:
     """In a container, less what all of its processes hold. `LLAMAKV_FREE_RAM` overrides it."""
     if given := os.environ.get("LLAMAKV_FREE_RAM"):
         try:
@@ -33,7 +33,7 @@ def free_memory() -> int:
         except ValueError:
             raise ModelError(f"LLAMAKV_FREE_RAM is {given!r:.40}. Give a size like 16GB.") from None
     free = min([psutil.virtual_memory().available, *room_in_groups(Path("/"))])
-    return max(0, free - sum(promise.untouched_bytes() for promise in promises.copy()))
+    return max(at_least, free - sum(promise.untouched_bytes() for promise in promises.copy()))
 
 
 def room_in_groups(root: Path) -> Iterator[int]:

@@ -25,8 +25,8 @@ def choose_gguf(
 ) -> list[str] | None:
     """The shards of the GGUF that `quant` names, or None if safetensors should be converted.
 
-    `quant` is a whole tag in any case, or a file's name. Without it the choice is Q4_K_M. If `files`
-    is a `complete` listing that lacks one, it is Q8_0, or the only model there is.
+    `quant` is a whole tag in any case, or a file's name. Without it the choice is Q4_K_M. If
+    `files` is a `complete` listing that lacks one, it is Q8_0, or the only model.
     """
     models = {model_stem(name): name for name in _models(files)}
     wanted = model_stem(quant or DEFAULT_QUANT).upper()

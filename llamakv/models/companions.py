@@ -12,6 +12,7 @@ from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.models.check import read_whole
 from llamakv.models.choice import choose_drafter, choose_projector, is_quant
+from llamakv.models.projector_memory import working_bytes
 from llamakv.models.sources import list_folder
 
 _CONVERT = "Convert it with llama.cpp's convert_lora_to_gguf.py"
@@ -26,9 +27,13 @@ def check_companions(config: EngineConfig) -> None:
 
 
 def companion_bytes(config: EngineConfig, model: Path) -> int:
-    """Their weights. A projector's working memory depends on the picture, and is not counted."""
-    paths = [find_projector(model, config), *(path for path, _ in config.adapters.values())]
-    return sum(path.expanduser().stat().st_size for path in paths if path is not None)
+    """Their weights, and a projector's working memory."""
+    size = sum(path.expanduser().stat().st_size for path, _ in config.adapters.values())
+    if (projector := find_projector(model, config)) is not None:
+        with contextlib.suppress(ModelError):  # A damaged one is reported as it loads.
+            size += working_bytes(_values(projector), config.image_max_tokens)
+        size += projector.stat().st_size
+    return size
 
 
 def find_projector(model: Path, config: EngineConfig) -> Path | None:

@@ -43,7 +43,7 @@ class Hardware:
 def hardware() -> Hardware:
     has = cpu_features()
     vectors = [theirs for ours, theirs in _VECTORS.items() if ours in has]
-    if sys.platform == "darwin" and platform.machine() == "arm64":
+    if is_apple_silicon():
         return Hardware(vectors, "Apple's GPU", "metal")
     if _has_nvidia_gpu():
         return Hardware(vectors, "an NVIDIA GPU", "cuda")
@@ -54,22 +54,20 @@ def hardware() -> Hardware:
     return Hardware(vectors)
 
 
+def is_apple_silicon() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
+
+
 def warnings_for(
     machine: Hardware, features: Collection[str], backends: Collection[str], *, uses_gpu: bool
 ) -> list[str]:
     """What is wrong with a build that has these CPU features and backends, with each fix."""
     found = []
     if not uses_gpu:
-        if idle := [name for name in _BACKENDS.values() if name in backends]:
-            found.append(
-                f"llama.cpp was built for {idle[0]} but finds no such GPU, so models run on the "
-                "CPU. If there is one, check its driver and that this process may see it."
-            )
+        if idle := idle_backend(backends):
+            found.append(idle)
         elif machine.gpu is not None:
-            found.append(
-                f"This machine has {machine.gpu}, but llama.cpp was built without it. "
-                f"Run: {build_command(machine.preset)}"
-            )
+            found.append(missing_backend(machine))
     if unused := [name for name in machine.vectors if name not in features]:
         preset = preset_of(backends) if uses_gpu else machine.preset
         found.append(
@@ -77,6 +75,23 @@ def warnings_for(
             f"Run: {build_command(preset)}"
         )
     return found
+
+
+def idle_backend(backends: Collection[str]) -> str | None:
+    """The warning for a build that finds no GPU, if it was made for one."""
+    if name := next((name for name in _BACKENDS.values() if name in backends), None):
+        return (
+            f"llama.cpp was built for {name} but finds no such GPU, so models run on the CPU. "
+            "If there is one, check its driver and that this process may see it."
+        )
+    return None
+
+
+def missing_backend(machine: Hardware) -> str:
+    return (
+        f"This machine has {machine.gpu}, but llama.cpp was built without it. "
+        f"Run: {build_command(machine.preset)}"
+    )
 
 
 def preset_of(backends: Collection[str]) -> str:

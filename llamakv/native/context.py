@@ -157,7 +157,9 @@ class Context:
 
     def decode_media(self, run: Slice, rows: MediaRows, start: int) -> Logits | None:
         """Like `decode`, for cells of the span that begins at `start`. It gives no logits."""
-        if len(run.tokens) > (most := self.sizes.n_batch if rows.causal else self.sizes.micro_batch):
+        if len(run.tokens) > (
+            most := self.sizes.n_batch if rows.causal else self.sizes.micro_batch
+        ):
             raise ValueError(f"A step holds at most {most} cells.")
         position = self.memory.folds.position(run.sequence_id, start)
         batch = rows.batch(run.sequence_id, position, run.start - start, len(run.tokens))

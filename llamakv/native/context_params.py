@@ -24,7 +24,8 @@ def context_params(config: EngineConfig, sizes: Sizes, window: int) -> Any:
     params.n_batch = max(sizes.n_batch, params.n_ubatch)
     params.n_threads = params.n_threads_batch = sizes.n_threads
     params.kv_unified = True
-    params.swa_full = sizes.swa_full
+    # DeepSeek V4 reports no window, since it cannot be rolled back however much of it is kept.
+    params.swa_full = sizes.swa_full and window > 0
     params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{config.kv_type.upper()}")
     params.flash_attn_type = _FLASH_ATTENTION[config.flash_attn]
     params.no_perf = True

@@ -19,6 +19,8 @@ class Gpu:
     total: int
     shares_ram: bool = False
     """What it holds is also taken from RAM, as on Apple silicon."""
+    has_working_set: bool = False
+    """It is Apple's, and `free` is what Metal may have. macOS makes that room when it is asked."""
 
 
 def gpus() -> list[Gpu]:
@@ -34,7 +36,7 @@ def gpus() -> list[Gpu]:
             memory(device, ctypes.byref(free), ctypes.byref(total))
             apple = name.startswith("MTL") and platform.machine() == "arm64"
             shares = kind == _INTEGRATED or apple
-            found[kind].append(Gpu(name, description, free.value, total.value, shares))
+            found[kind].append(Gpu(name, description, free.value, total.value, shares, apple))
     return found[_DISCRETE] or found[_INTEGRATED]
 
 

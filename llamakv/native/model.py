@@ -14,9 +14,9 @@ from llamakv.core.shards import shard_paths
 from llamakv.native.code_path import CodePath
 from llamakv.native.file_guard import FileGuard
 from llamakv.native.kernels import Kernels
-from llamakv.native.kernels.packing import tensors
 from llamakv.native.library import collect_errors, lib
 from llamakv.native.model_params import model_params
+from llamakv.native.tensors import tensors
 from llamakv.native.vocabulary import NativeVocabulary
 
 _POOLINGS = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
@@ -35,12 +35,16 @@ class Model:
         *,
         generates: bool = True,
         cpu_experts: Sequence[int] = (),
+        dry: bool = False,
     ) -> None:
         """`generates` says that it is not just an encoder.
 
         The experts of the blocks in `cpu_experts` stay in RAM, wherever the rest of them goes.
+        A `dry` model has no weights, and its contexts no buffers.
         """
         self._params = model_params(config, n_gpu_layers, cpu_experts)
+        if dry:
+            self._params.no_alloc, self._params.load_mode = True, lib.LLAMA_LOAD_MODE_NONE
         self._overrides = config.kv_overrides
         self.generates, self.code_path = generates, code_path
         self.pointer: Any = None
@@ -52,7 +56,7 @@ class Model:
                 self.guard.check_loading()
                 self.pointer = self._load(path, monitor)
                 # Asked now, because the file may be another by the time that it matters.
-                self._has_long_rope = self._has_tensor(b"rope_factors_long")
+                self._has_long_rope = self._has_tensor("rope_factors_long")
                 self.guard.check_loading()
             if sys.platform == "linux" or not config.use_mmap:
                 self.guard.close_unless_mapped()
@@ -63,6 +67,8 @@ class Model:
             raise
         self.n_layers: int = lib.llama_model_n_layer(self.pointer)
         self.n_gpu_layers = self.n_layers if n_gpu_layers < 0 else min(n_gpu_layers, self.n_layers)
+        self.uploads = bool(cpu_experts) or 0 < n_gpu_layers <= self.n_layers
+        """Whether a wide step copies weights from RAM to a GPU."""
         self.width: int = lib.llama_model_n_embd_out(self.pointer)
         self.pooling = self._declared_pooling() or "mean"
         self.n_ctx_train: int = lib.llama_model_n_ctx_train(self.pointer)
@@ -153,7 +159,7 @@ class Model:
             )
         return pointer
 
-    def _has_tensor(self, part: bytes) -> bool:
+    def _has_tensor(self, part: str) -> bool:
         return any(part in name for name, _, _ in tensors(self.files[0]))
 
     def _declared_pooling(self) -> str | None:

@@ -8,9 +8,9 @@ from typing import Any
 from llamakv.core.config import EngineConfig, KvType
 from llamakv.core.errors import EngineClosedError
 from llamakv.native.context import Context
-from llamakv.native.sizes import Sizes
 from llamakv.native.library import lib
 from llamakv.native.model import Model
+from llamakv.native.sizes import Sizes
 
 
 class ScratchContexts:

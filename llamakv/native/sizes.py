@@ -32,3 +32,16 @@ class Sizes:
     def ids(self, window: int) -> int:
         """How many of llama.cpp's sequence ids a model with this sliding window takes."""
         return ids_for(self.n_seq_max, window if self.swa_full else 0)
+
+    def window_cells(self, window: int) -> int:
+        """The cells of a sliding-window layer, as llama-kv-cache-iswa.cpp works them out."""
+        if self.swa_full:
+            return self.cells
+        ids = self.ids(window)
+        needed = window * ids + max(self.micro_batch, self.n_outputs, ids)
+        return min(-(-needed // 256) * 256, self.cells)
+
+    def graph_tokens(self, window: int) -> int:
+        """The tokens that llama.cpp reserves a graph for: the same number for every sequence id."""
+        ids = self.ids(window)
+        return -(-min(max(self.micro_batch, self.n_outputs), self.cells) // ids) * ids

@@ -23,11 +23,11 @@ from llamakv.core.errors import (
 )
 from llamakv.core.threads import fail
 from llamakv.host import free_memory
-from llamakv.models.fit import size_text
+from llamakv.models.plan import size_text
 from llamakv.native import devices
 from llamakv.native.context import TokenSlice
-from llamakv.native.sizes import Sizes
 from llamakv.native.embedding import EmbeddingContext, framed
+from llamakv.native.sizes import Sizes
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.worker.loading.load import Loaded
 from llamakv.worker.step import PromptBudget
@@ -202,8 +202,8 @@ class Embedder:
         if self._loaded.model.n_gpu_layers and not any(gpu.shares_ram for gpu in devices.gpus()):
             return
         shape = self._loaded.shape
-        need = sum(shape.kv_bytes(layer, sizes, self._config.kv_type) for layer in shape.layers)
-        need += shape.graph_bytes(sizes) + shape.logits_bytes(sizes)
+        # Its logits are in the graph as well as in the output.
+        need = shape.pool_bytes(sizes) + shape.graph_bytes(sizes) + 2 * shape.logits_bytes(sizes)
         if need > (free := free_memory()):
             raise ModelError(
                 f"Embedding up to {sizes.n_ctx:,} tokens needs {size_text(need)} more RAM, and "

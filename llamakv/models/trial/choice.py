@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamakv.core.config import EngineConfig
 from llamakv.core.progress import LoadMonitor
-from llamakv.models.fit import Plan, is_evictable
+from llamakv.models.plan import Plan, is_evictable
 from llamakv.models.shape import Shape
 from llamakv.models.trial.crash import Crash, remedy
 from llamakv.models.trial.files import try_model
@@ -31,12 +31,11 @@ def choose_code_path(
         experts=shape.experts,
         kernels=config.kernels == "auto" and plan.n_gpu_layers >= 0,
         packs=plan.packs and packing.choose(path, evictable=is_evictable(config)).budget > 0,
+        repacks=not plan.pages,  # That would read all the experts into RAM.
         amx=not shape.recurrent or shape.architecture in _FLATTEN_SEQUENCES,
     )
     if config.trial_run:
-        chosen, crashes = try_model(
-            path, shape, config, plan.n_gpu_layers, found.code_paths, monitor
-        )
+        chosen, crashes = try_model(path, shape, config, plan, found.code_paths, monitor)
         found = Survey([chosen], [*found.crashes, *crashes], found.seconds)
     if found.crashes:
         _warn_once(crash_warning(found.crashes, embeds=found.code_paths[0].embeds))

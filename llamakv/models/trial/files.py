@@ -15,6 +15,7 @@ from llamakv.core.shards import shard_paths
 from llamakv.host.notes import Note
 from llamakv.models.check import read_whole
 from llamakv.models.fingerprint import Fingerprint
+from llamakv.models.plan import Plan
 from llamakv.models.shape import Shape
 from llamakv.models.trial.crash import Crash, rebuild_advice, remedy
 from llamakv.models.trial.machine import machine_identity, rehearse
@@ -26,6 +27,10 @@ _OPTIONS = {
     "use_mmap",
     "use_mlock",
     "tensor_split",
+    "split_mode",
+    "main_gpu",
+    "flash_attn",
+    "kv_overrides",
     *(name for name in EngineConfig.model_fields if name.startswith(("rope_", "yarn_"))),
 }
 _DAMAGED = "Download it again, or use another build of it."
@@ -39,7 +44,7 @@ def try_model(
     path: Path,
     shape: Shape,
     config: EngineConfig,
-    n_gpu_layers: int,
+    plan: Plan,
     code_paths: Sequence[CodePath],
     monitor: LoadMonitor,
 ) -> tuple[CodePath, list[Crash]]:
@@ -48,11 +53,12 @@ def try_model(
     adapters = [file.expanduser() for file, _ in config.adapters.values()]
     headers = [shape.digest, *sorted(read_whole(file).digest for file in adapters)]
     # How many layers a GPU takes changes with its free memory, but the code that runs does not.
-    offload = min(n_gpu_layers, 1)
+    offload = min(plan.n_gpu_layers, 1), bool(plan.cpu_experts)
     job = {
         "model": str(path),
         "generates": shape.generates,
-        "layers": n_gpu_layers,
+        "layers": plan.n_gpu_layers,
+        "cpu_experts": plan.cpu_experts,
         "options": options | {"n_threads": config.n_threads},
         "adapters": [str(file) for file in adapters],
     }
@@ -78,7 +84,8 @@ def try_model(
             code_path = replace(crash.code_path, embeds=False)
             note.write([astuple(code_path), [crash.to_json() for crash in crashes]])
             return code_path, crashes
-    raise CrashError(_blame(path, crashes, on_gpu=n_gpu_layers != 0, adapted=bool(adapters)))
+    on_gpu = plan.n_gpu_layers != 0
+    raise CrashError(_blame(path, crashes, on_gpu=on_gpu, adapted=bool(adapters)))
 
 
 def _shares_crashed_parts(code_path: CodePath, crashes: Sequence[Crash]) -> bool:

@@ -19,10 +19,10 @@ from llamakv.host import usable_cores
 from llamakv.native.adapters import load_adapter
 from llamakv.native.code_path import CodePath
 from llamakv.native.context import Context, TokenSlice
-from llamakv.native.sizes import Sizes
 from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.media import Chunks, Projector, Shape
 from llamakv.native.model import Model
+from llamakv.native.sizes import Sizes
 
 Job = dict[str, Any]
 
@@ -89,7 +89,10 @@ def time_steps(job: Job) -> Iterator[list[list[float]]]:
 
 def _load(job: Job, config: EngineConfig, code_path: CodePath) -> Model:
     path, layers, generates = Path(job["model"]), job.get("layers", 0), job.get("generates", True)
-    return Model(path, config, layers, LoadMonitor(""), code_path, generates=generates)
+    experts = job.get("cpu_experts", ())
+    return Model(
+        path, config, layers, LoadMonitor(""), code_path, generates=generates, cpu_experts=experts
+    )
 
 
 def _run_contexts(model: Model, config: EngineConfig, adapters: list[str]) -> Iterator[str]:

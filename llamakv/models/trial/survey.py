@@ -41,17 +41,19 @@ def survey(
     experts: bool,
     kernels: bool,
     packs: bool,
+    repacks: bool = True,
     amx: bool = True,
 ) -> Survey:
     """`weights` has the bytes of each type.
 
-    `kernels` and `packs` say what we may use of ours, and `amx` whether we may use llama.cpp's.
+    `kernels` and `packs` say what we may use of ours, `repacks` and `amx` what of llama.cpp's.
     """
     isas = _isas() if kernels else []
     parts = [*(CodePath(isa, packs=True) for isa in isas), _REPACKED, _PLAIN]
     crashes = probe(StandIn.with_each(weights, experts), parts, monitor)
     # It is the one part that is known to be miscompiled, so it is never entered untried.
-    if (crashes is None or not amx) and "AMX_INT8" in devices.cpu_features():
+    doubts_amx = (crashes is None or not amx) and "AMX_INT8" in devices.cpu_features()
+    if doubts_amx or not repacks:
         parts.remove(_REPACKED)
     crashes = [crash for crash in crashes or () if crash.code_path in parts]
     sound, embeds = _sound(parts, crashes)

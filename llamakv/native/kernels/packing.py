@@ -2,16 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Iterator
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamakv.core.gguf_header import read_header
-from llamakv.core.shards import shard_paths
 from llamakv.host import free_memory
 from llamakv.native.kernels import binding
 from llamakv.native.library import ggml_function
+from llamakv.native.tensors import tensors
 
 _logger = logging.getLogger("llamakv")
 
@@ -38,8 +36,8 @@ def choose(path: Path, *, evictable: bool = True) -> Choice:
     for name, kind, size in tensors(path):
         total += size
         if is_packable(kind):
-            experts += size if b"_exps" in name else 0
-            matrices += 0 if b"_exps" in name else size
+            experts += size if "_exps" in name else 0
+            matrices += 0 if "_exps" in name else size
     ours = matrices + experts
     room = int(free_memory() * _SHARE_OF_MEMORY)
     if ours <= (budget := room - (total - ours if evictable else total)):
@@ -63,15 +61,3 @@ def is_packable(kind: int) -> bool:
 
 def _has_accelerator() -> bool:
     return bool(ggml_function("ggml_backend_dev_by_type", c_void_p, c_int)(_ACCELERATOR))
-
-
-def tensors(path: Path) -> Iterator[tuple[bytes, int, int]]:
-    """Yield the name, type and bytes of each tensor in all of a model's files."""
-    for shard in shard_paths(path):
-        try:
-            with shard.open("rb") as file:
-                file.seek(4)
-                header = read_header(file)
-        except (OSError, EOFError, ValueError):  # A bad file is for the model loader to report.
-            continue
-        yield from ((name.encode(), kind, size) for name, kind, size in header.tensors)

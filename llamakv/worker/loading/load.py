@@ -15,7 +15,9 @@ from llamakv.core.progress import LoadMonitor
 from llamakv.core.shards import shard_paths
 from llamakv.models import resolve
 from llamakv.models.fingerprint import Fingerprint
-from llamakv.models.fit import Plan, choose_plan
+from llamakv.models.fit import fit
+from llamakv.models.footprint import with_footprint
+from llamakv.models.plan import Estimator, Plan
 from llamakv.models.shape import Shape, read_shape
 from llamakv.models.trial.choice import choose_code_path
 from llamakv.models.trial.files import CrashError
@@ -24,17 +26,13 @@ from llamakv.native.context import Context
 from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.model import Model
 from llamakv.worker.loading.pace import Pace, measure_pace
-from llamakv.worker.loading.sizing import (
-    check_sequences,
-    parallel_for,
-    plan_for,
-    sizes_for,
-    this_machine,
-)
+from llamakv.worker.loading.shortfalls import shortfalls
+from llamakv.worker.loading.sizing import parallel_for, plan_for, sizes_for, this_machine
 
 _logger = logging.getLogger("llamakv")
 
 _DENSE_SEQUENCES = 8
+_DRAFTERS = ("gemma4-assistant", "eagle3", "dflash")
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -88,35 +86,59 @@ def load(
     """`extra_bytes` gets the model's file, and says how much will be loaded beside it."""
     path = resolve(name, monitor, projector=config.projector is None)
     fingerprint = Fingerprint(shard_paths(path))
-    shape = read_shape(path)
-    plan = plan_for(shape, config, extra_bytes(path))
-    if config.n_gpu_layers not in (None, 0, -1) and plan.n_gpu_layers == 0:
-        _logger.warning("n_gpu_layers has no effect: this llama.cpp build found no GPU.")
-    if plan.sizes.n_ctx < sizes_for(shape, config).n_ctx:
-        _logger.warning("n_ctx is %s, as no more fits in memory.", f"{plan.sizes.n_ctx:,}")
+    shape = read_shape(path, config.kv_overrides)
+    if shape.architecture in _DRAFTERS:
+        raise ModelError(f"{path} only drafts for another model. Name that one.", "resolve")
+    estimator = Estimator(shape, config, this_machine(config), extra_bytes(path))
     while True:
+        plan = None
         try:
-            return _load(path, shape, config, plan, monitor, fingerprint)
+            sized = replace(estimator, shape=_with_footprint(path, estimator, monitor))
+            plan = plan_for(sized)
+            for warning in shortfalls(sized, plan):
+                _logger.warning("%s", warning)
+            return _load(path, sized.shape, config, plan, monitor, fingerprint)
         except ModelError as error:
             fingerprint.check_unchanged()  # That would be the real cause.
-            layers = _fewer_layers(error, shape, plan) if config.n_gpu_layers is None else None
-            if layers is None:
+            if (humbler := _asking_less(estimator, plan, error)) is None:
                 raise
-            _logger.warning("Trying %s GPU layers, because: %s", "fewer" if layers else "no", error)
-        fewer = config.model_copy(update={"n_gpu_layers": layers})
-        plan = choose_plan(shape, fewer, plan.sizes, this_machine(config), extra_bytes(path))
+            _logger.warning("Trying again with less on the GPU, because: %s", error)
+            estimator = humbler
 
 
-def _fewer_layers(error: ModelError, shape: Shape, plan: Plan) -> int | None:
-    """How many to try on the GPU next, if the error may be its doing."""
-    if plan.n_gpu_layers == 0:
+def _with_footprint(path: Path, estimator: Estimator, monitor: LoadMonitor) -> Shape:
+    """A new model is first tried in a child process, on a plan for its weights alone."""
+    shape, config = estimator.shape, estimator.config
+    wanted = sizes_for(shape, config)
+
+    def try_in_child() -> None:
+        if config.trial_run:
+            choose_code_path(path, shape, config, fit(estimator, wanted), monitor)
+
+    return with_footprint(path, shape, config, wanted, monitor, try_in_child)
+
+
+def _asking_less(estimator: Estimator, plan: Plan | None, error: ModelError) -> Estimator | None:
+    """For the next attempt, if the error may be a GPU's doing.
+
+    A plan is an estimate, and another program may have taken memory since.
+    """
+    config, machine = estimator.config, estimator.machine
+    taken = {}
+    if not isinstance(error, CrashError):
+        lacks_memory = "alloc" in str(error).lower() or "memory" in str(error).split(". ")[0]
+        if plan is None or plan.n_gpu_layers == 0 or not lacks_memory:
+            return None
+        if (
+            config.context_share != 0
+            and plan.sizes.n_ctx > sizes_for(estimator.shape, config).n_ctx
+        ):
+            return replace(estimator, config=config.model_copy(update={"context_share": 0}))
+        taken = {need.place: need.total - (need.total - need.reserve) // 4 for need in plan.needs}
+    if config.n_gpu_layers is not None or not any(gpu.free for gpu in machine.gpus):
         return None
-    if isinstance(error, CrashError):
-        return 0
-    # A plan is an estimate, and another program may have taken memory since.
-    if "alloc" in str(error).lower() or "memory" in str(error).split(". ")[0]:
-        return (len(shape.layers) if plan.n_gpu_layers < 0 else plan.n_gpu_layers) * 3 // 4
-    return None
+    gpus = [replace(gpu, free=taken.get(gpu.name, 0)) for gpu in machine.gpus]
+    return replace(estimator, machine=replace(machine, gpus=gpus))
 
 
 def _load(
@@ -133,37 +155,39 @@ def _load(
         plan = plan.without_packing(config)
     with contextlib.ExitStack() as undo:
         model = Model(
-            path, config, plan.n_gpu_layers, monitor, code_path, generates=shape.generates
+            path,
+            config,
+            plan.n_gpu_layers,
+            monitor,
+            code_path,
+            generates=shape.generates,
+            cpu_experts=plan.cpu_experts,
         )
         undo.callback(model.close)
         fingerprint.check_unchanged()
-        # A header may name a window that llama.cpp does not use, so the model has the last word.
         sizes = plan.sizes
-        if not shape.recurrent:
-            sizes = replace(sizes, n_seq_max=sizes_for(model, config).n_seq_max)
-        check_sequences(model, sizes)
         context = (Context if model.generates else EmbeddingContext)(model, config, sizes)
         undo.callback(context.close)
         monitor.report("warmup", 0, 1)
         try:
             context.warm_up()
-            pace = measure_pace(context, monitor.check) if model.generates else None
+            pace = measure_pace(context, model, monitor.check) if model.generates else None
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"{path} does not run: {error}. Lower n_ctx.", "warmup") from error
         model.release_file_pages()
         monitor.report("warmup", 1, 1)
         undo.pop_all()
-    if config.n_seq_max is None and _pays_for_idle_cells(model, context):
+    if config.n_seq_max is None and _pays_for_idle_cells(model, context, config):
         fewer = max(config.parallel or 0, _DENSE_SEQUENCES)
         context.sizes = sizes = replace(sizes, n_seq_max=min(sizes.n_seq_max, fewer))
     limit = min(sizes.n_ctx, _model_limit(model, config))
-    parallel = parallel_for(model, config, sizes)
+    parallel = parallel_for(shape, config, sizes)
     return Loaded(model, context, fingerprint, parallel, limit, shape, plan, pace, survey)
 
 
-def _pays_for_idle_cells(model: Model, context: Context) -> bool:
+def _pays_for_idle_cells(model: Model, context: Context, config: EngineConfig) -> bool:
     """Then idle branches are better off in the RAM tier. Our attention skips masked cells."""
-    ours = model.kernels is not None and not context.on_gpu
+    ours = model.kernels is not None and not context.on_gpu and config.flash_attn is not False
     return bool(context.cell_bytes) and not context.skips_other_cells and not ours
 
 

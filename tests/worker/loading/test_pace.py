@@ -15,7 +15,8 @@ class Device:
     def __init__(self, step, token, *, on_gpu):
         self.step, self.token, self.on_gpu = step, token, on_gpu
         self.now, self.widths = 0.0, []
-        self.sizes = SimpleNamespace(n_batch=512)
+        self.sizes = SimpleNamespace(n_batch=512, micro_batch=512)
+        self.model = SimpleNamespace(uploads=False, vocabulary=SimpleNamespace(size=100))
         self.memory = SimpleNamespace(truncate=lambda *_: None)
 
     def cost(self, tokens):
@@ -29,7 +30,7 @@ class Device:
 
     def pace(self):
         with mock.patch("llamakv.worker.loading.pace._clock", side_effect=lambda: self.now):
-            return measure_pace(self, lambda: None)
+            return measure_pace(self, self.model, lambda: None)
 
 
 def cpu():

@@ -1,0 +1,39 @@
+"""A file's tensors, in ggml's own sizes: it knows more types than the gguf package."""
+
+import functools
+from collections.abc import Iterator
+from ctypes import c_int, c_int64, c_size_t
+from pathlib import Path
+
+from llamakv.core.gguf_header import Header, read_header
+from llamakv.core.shards import shard_paths
+from llamakv.native.library import ggml_function
+
+TYPE_COUNT = 44
+"""GGML_TYPE_COUNT. The bindings' copy lags, and ggml reads past its table for a larger number."""
+
+
+def sized_tensors(header: Header) -> Iterator[tuple[str, int, int]]:
+    """Yield the name, type and bytes of each. One of no type has none, for llama.cpp to refuse."""
+    for name, kind, elements in header.tensors:
+        values, size = _block(kind) if kind < TYPE_COUNT else (0, 0)
+        yield name, kind, elements // values * size if values else 0
+
+
+def tensors(path: Path) -> Iterator[tuple[str, int, int]]:
+    """The same for all of a model's files."""
+    for shard in shard_paths(path):
+        try:
+            with shard.open("rb") as file:
+                file.seek(4)
+                header = read_header(file)
+        except (OSError, EOFError, ValueError):  # A bad file is for the model loader to report.
+            continue
+        yield from sized_tensors(header)
+
+
+@functools.cache
+def _block(kind: int) -> tuple[int, int]:
+    """How many values a block of this type holds, and in how many bytes."""
+    values = ggml_function("ggml_blck_size", c_int64, c_int)(kind)
+    return values, ggml_function("ggml_type_size", c_size_t, c_int)(kind)
