@@ -1,4 +1,4 @@
-"""The bytes that each part of a model needs. The header has the weights, `footprint.py` the rest."""
+"""The bytes that each part of a model needs. `footprint.py` adds all but the weights."""
 
 import re
 from collections import Counter

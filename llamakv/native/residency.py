@@ -53,7 +53,7 @@ class Reservation:
             return
         with _lock:
             _thread.spans = self._spans
-            _cpu.alloc_buffer = _address(_allocate)
+            _cpu.alloc_buffer = _address(_allocate_callback)
             try:
                 yield
             finally:
@@ -75,17 +75,15 @@ class _Thread(threading.local):
     spans: set[tuple[int, int]] | None = None
 
 
-@_Allocate
 def _allocate(buffer_type: int, size: int) -> int | None:
     address: int | None = _ggml_allocate(buffer_type, size)
     if address and size >= _SMALLEST_BUFFER and _thread.spans is not None:
         buffer = _Buffer.from_address(address)
         if (buffer.buffer_type, buffer.size) == (buffer_type, size):
-            buffer.clear = _address(_clear)
+            buffer.clear = _address(_clear_callback)
     return address
 
 
-@_Clear
 def _clear(buffer: int, value: int) -> None:
     start, size = _base(buffer), _Buffer.from_address(buffer).size
     head = -start % mmap.PAGESIZE
@@ -103,6 +101,7 @@ def _address(function: Any) -> int | None:
     return ctypes.cast(function, c_void_p).value
 
 
+_allocate_callback, _clear_callback = _Allocate(_allocate), _Clear(_clear)
 _lock = threading.Lock()
 _thread = _Thread()
 _base = ggml_function("ggml_backend_buffer_get_base", c_void_p, c_void_p)
