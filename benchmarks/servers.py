@@ -41,6 +41,12 @@ class Process:
         self._process.wait()
         self._folder.cleanup()
 
+    def stop(self) -> None:
+        """Close, after the server has had the time to write out what it keeps."""
+        self._process.terminate()
+        self._process.wait()
+        self.close()
+
     def send(self, path: str, body: dict[str, Any] | None) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=200)
         connection.request(

@@ -121,15 +121,18 @@ def _heads(count: int, kv_count: int, size: int) -> dict[str, Any]:
     }
 
 
-def _dense(model: _Writer) -> None:
-    """Llama 3.2 1B."""
-    keys = {"feed_forward_length": 8192, "rope.dimension_count": 64, "rope.freq_base": 5e5}
-    model.begin("llama", 2048, 16, _heads(32, 8, 64) | keys)
-    for layer in range(16):
+def _dense(model: _Writer, *, layers: int = 16, shrink: int = 1) -> None:
+    """Llama 3.2 1B. `shrink` divides its widths and its counts of heads."""
+    hidden = 8192 // shrink
+    heads = 32 // shrink
+    kv_heads = 8 // shrink
+    keys = {"feed_forward_length": hidden, "rope.dimension_count": 64, "rope.freq_base": 5e5}
+    model.begin("llama", 2048 // shrink, layers, _heads(heads, kv_heads, 64) | keys)
+    for layer in range(layers):
         model.norm(f"blk.{layer}.attn_norm")
-        model.attention(layer, 32 * 64, 8 * 64)
+        model.attention(layer, heads * 64, kv_heads * 64)
         model.norm(f"blk.{layer}.ffn_norm")
-        model.feed_forward(layer, 8192)
+        model.feed_forward(layer, hidden)
 
 
 def _experts(model: _Writer) -> None:
@@ -150,38 +153,44 @@ def _experts(model: _Writer) -> None:
         model.feed_forward(layer, 768, 128)
 
 
-def _hybrid(model: _Writer) -> None:
+def _hybrid(model: _Writer, *, layers: int = 24, shrink: int = 1) -> None:
     """Qwen3.5-0.8B: three gated delta nets, then one gated attention layer."""
+    width = 1024 // shrink
+    hidden = 3584 // shrink
+    heads = 8 // shrink
+    kv_heads = 2 // shrink
+    inner = 2048 // shrink
+    states = 16 // shrink
     keys = {
-        "feed_forward_length": 3584,
+        "feed_forward_length": hidden,
         "full_attention_interval": 4,
         "rope.dimension_count": 64,
         "rope.dimension_sections": [11, 11, 10, 0],
         "rope.freq_base": 1e7,
         "ssm.conv_kernel": 4,
-        "ssm.inner_size": 2048,
+        "ssm.inner_size": inner,
         "ssm.state_size": 128,
-        "ssm.time_step_rank": 16,
-        "ssm.group_count": 16,
+        "ssm.time_step_rank": states,
+        "ssm.group_count": states,
     }
-    model.begin("qwen35", 1024, 24, _heads(8, 2, 256) | keys)
-    for layer in range(24):
+    model.begin("qwen35", width, layers, _heads(heads, kv_heads, 256) | keys)
+    for layer in range(layers):
         model.norm(f"blk.{layer}.attn_norm")
         model.norm(f"blk.{layer}.post_attention_norm")
-        model.feed_forward(layer, 3584)
+        model.feed_forward(layer, hidden)
         if layer % 4 == 3:
-            model.attention(layer, 8 * 256, 2 * 256, gated=True)
+            model.attention(layer, heads * 256, kv_heads * 256, gated=True)
             model.head_norms(layer, 256)
             continue
-        model.matrix(f"blk.{layer}.attn_qkv", 6144, 1024)
-        model.matrix(f"blk.{layer}.attn_gate", 2048, 1024)
-        model.matrix(f"blk.{layer}.ssm_beta", 16, 1024)
-        model.matrix(f"blk.{layer}.ssm_alpha", 16, 1024)
-        model.matrix(f"blk.{layer}.ssm_out", 1024, 2048)
+        model.matrix(f"blk.{layer}.attn_qkv", 3 * inner, width)
+        model.matrix(f"blk.{layer}.attn_gate", inner, width)
+        model.matrix(f"blk.{layer}.ssm_beta", states, width)
+        model.matrix(f"blk.{layer}.ssm_alpha", states, width)
+        model.matrix(f"blk.{layer}.ssm_out", width, inner)
         model.norm(f"blk.{layer}.ssm_norm", 128)
-        model.floats(f"blk.{layer}.ssm_conv1d.weight", model.random.normal(0, 0.5, (6144, 4)))
-        model.floats(f"blk.{layer}.ssm_dt.bias", np.full(16, -2))
-        model.floats(f"blk.{layer}.ssm_a", np.full(16, -0.05))
+        model.floats(f"blk.{layer}.ssm_conv1d.weight", model.random.normal(0, 0.5, (3 * inner, 4)))
+        model.floats(f"blk.{layer}.ssm_dt.bias", np.full(states, -2))
+        model.floats(f"blk.{layer}.ssm_a", np.full(states, -0.05))
 
 
 SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
@@ -191,6 +200,11 @@ SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
     "experts-q4_k_m": (_experts, Type.Q4_K),
     "hybrid-q4_k_m": (_hybrid, Type.Q4_K),
 }
+_SMALL_SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
+    "small-dense": (functools.partial(_dense, layers=2, shrink=4), Type.Q4_K),
+    "small-hybrid": (functools.partial(_hybrid, layers=4, shrink=2), Type.Q4_K),
+}
+"""For prompts so long that the others would take a CPU many minutes."""
 
 
 def shaped_model(name: str, real: Path) -> Path:
@@ -198,7 +212,7 @@ def shaped_model(name: str, real: Path) -> Path:
     path = CACHE / "shapes" / f"{name}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        add_layers, kind = SHAPES[name]
+        add_layers, kind = (SHAPES | _SMALL_SHAPES)[name]
         partial = path.with_suffix(".partial")
         model = _Writer(partial, real, kind)
         add_layers(model)

@@ -33,6 +33,7 @@ def deploy(
     host: str = "127.0.0.1",
     port: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=65535))] = 8000,
     api_key: ApiKeys = None,
+    strict: Annotated[bool, SWITCH] = False,
     lenient: Annotated[bool, SWITCH] = False,
     cors_origin: Repeated = None,
     allowed_host: Repeated = None,
@@ -48,7 +49,8 @@ def deploy(
         host: The address to listen on. 0.0.0.0 lets other machines in.
         port: The port to listen on.
         api_key: A key that clients must send. Each has its own cache. May be repeated.
-        lenient: Ignore unknown fields in requests.
+        strict: Refuse unknown fields, hints, hosted tools and other models' names.
+        lenient: Has no effect, since it is the default.
         cors_origin: An origin whose web pages may call the server. May be repeated.
         allowed_host: A domain name to answer to when there is no key. May be repeated.
     """
@@ -69,7 +71,7 @@ def deploy(
             api_keys=api_key or (),
             cors_origins=cors_origin or (),
             allowed_hosts=[host, *(allowed_host or ())],
-            lenient=lenient,
+            strict=strict,
             config=config,
         )
     except InvalidRequestError as error:

@@ -31,6 +31,7 @@ def serve(
     host: str = "127.0.0.1",
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
     api_key: ApiKeys = None,
+    strict: Annotated[bool, SWITCH] = False,
     lenient: Annotated[bool, SWITCH] = False,
     cors_origin: Repeated = None,
     allowed_host: Repeated = None,
@@ -47,7 +48,8 @@ def serve(
         host: The address to listen on. 0.0.0.0 lets other machines in.
         port: The port to listen on. 0 picks a free one.
         api_key: A key that clients must send. Each has its own cache. May be repeated.
-        lenient: Ignore unknown fields in requests.
+        strict: Refuse unknown fields, hints, hosted tools and other models' names.
+        lenient: Has no effect, since it is the default.
         cors_origin: An origin whose web pages may call the server. May be repeated.
         allowed_host: A domain name to answer to when there is no key. May be repeated.
         max_body_size: The largest request.
@@ -70,7 +72,7 @@ def serve(
         app = create_app(
             pool,
             api_keys=api_key or (),
-            lenient=lenient,
+            strict=strict,
             cors_origins=cors_origin or (),
             allowed_hosts=[host, *(allowed_host or ())],
             max_body_size=_size(max_body_size),

@@ -18,6 +18,8 @@ class RequestStats:
     """0 until the prompt has been tokenized."""
     prefilled_tokens: int
     """How many of the prompt's tokens are cached or computed by now."""
+    cached_tokens: int = 0
+    """The part of `prefilled_tokens` that was not computed for this request."""
     completion_tokens: int
     """The tokens sampled so far."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llamakv.core.events import Done, Event, Reasoning, Text, ToolCall
+from llamakv.core.events import Done, Event, Reasoning, Text, ToolCall, ToolCallDelta
 from llamakv.core.results import Logprob, Result
 from llamakv.protocol.choices import ChoiceWriter, Extras, finish_reason, read_extras, read_n
 from llamakv.protocol.fields import Fields
@@ -13,6 +13,7 @@ from llamakv.protocol.job import (
     data,
     dumps,
     logprob_shapes,
+    whole_arguments,
     without_billing_line,
 )
 from llamakv.protocol.sampling import (
@@ -20,6 +21,7 @@ from llamakv.protocol.sampling import (
     put,
     read_effort,
     read_format,
+    read_limit,
     read_options,
     read_tool,
 )
@@ -28,15 +30,13 @@ from llamakv.protocol.sampling import (
 def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:
     options = read_options(body)
     extras = read_extras(body)
-    put(options, max_tokens=body.take("max_tokens", int))
+    read_limit(body, options, "max_tokens", "max_completion_tokens")
+    _read_tools(body, options)
+    _read_thinking(body, options)
     put(
         options,
-        max_tokens=body.take("max_completion_tokens", int),
         logprobs=body.take("logprobs", bool),
         top_logprobs=body.take("top_logprobs", int),
-        thinking=body.take("thinking", bool),
-        tools=[_tool(body, n, tool) for n, tool in enumerate(body.take("tools", list, ()))] or None,
-        tool_choice=body.take("tool_choice", (str, dict)),
         parallel_tool_calls=body.take("parallel_tool_calls", bool),
         continue_final_message=body.take("continue_final_message", bool) or None,
     )
@@ -51,8 +51,8 @@ def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:
     body.refuse("function_call", "Use tool_choice.")
     body.refuse("modalities", "Only text is generated.", unless=[["text"]])
     body.refuse("audio", "Only text is generated.")
-    body.refuse("verbosity", "Ask for it in the system message.", unless=["medium"])
-    body.refuse("web_search_options", "Offer a search as a function tool.")
+    body.hint("verbosity", "Ask for it in the system message.", unless=["medium"])
+    body.hint("web_search_options", "Offer a search as a function tool.")
 
     messages = [_message(each) for each in body.each("messages", body.need("messages", list))]
     job = Job(
@@ -61,17 +61,42 @@ def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:
         n=read_n(body),
         stream=body.take("stream", bool, False),
         wants_prompt_ids=extras.token_ids,
+        wants_progress=body.take("return_progress", bool, False),
     )
     return job, _ChatWriter(job, extras, model)
 
 
-def _tool(body: Fields, n: int, given: object) -> object:
-    """Unchanged, in the caller's key order, once no key of it is unknown."""
-    tool = body.adopt(given, f"tools[{n}]")
-    tool.choice("type", ("function",), "function")
-    tool.ignore("cache_control")
-    read_tool(tool.child("function"), "parameters")
-    return given
+def _read_tools(body: Fields, options: Json) -> None:
+    """Each goes on unchanged, in the caller's key order."""
+    tools = []
+    for n, given in enumerate(body.take("tools", list, ())):
+        tool = body.adopt(given, f"tools[{n}]")
+        if tool.left.get("type", "function") != "function":
+            tool.skip_by_type("tools", "Use function.")
+            continue
+        tool.ignore("type", "cache_control")
+        function = tool.child("function")
+        function.refuse("defer_loading", unless=[False])  # Nothing here could load it.
+        read_tool(function, "parameters")
+        tools.append(given)
+    choice = body.take("tool_choice", (str, dict))
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = body.adopt(choice.get("allowed_tools"), "tool_choice.allowed_tools")
+        listed = allowed.each("tools", allowed.need("tools", list))
+        names = {tool.child("function").take("name", str) for tool in listed}
+        tools = [tool for tool in tools if tool["function"]["name"] in names]
+        choice = allowed.choice("mode", ("auto", "required"))
+    put(options, tools=tools or None, tool_choice=choice)
+
+
+def _read_thinking(body: Fields, options: Json) -> None:
+    """A switch, or the object that DeepSeek's and Z.ai's clients send."""
+    thinking = body.take("thinking", (bool, dict))
+    if isinstance(thinking, dict):
+        described = body.adopt(thinking, "thinking")
+        put(options, thinking_budget=described.take("budget_tokens", int))
+        thinking = described.need("type", str) != "disabled"
+    put(options, thinking=thinking)
 
 
 def _message(message: Fields) -> Json:
@@ -80,6 +105,10 @@ def _message(message: Fields) -> Json:
     message.refuse("audio", "Send its transcript as content.")
     if reasoning := message.take("reasoning", str):
         message.left.setdefault("reasoning_content", reasoning)
+    for call in calls if isinstance(calls := message.left.get("tool_calls"), list) else ():
+        match call:
+            case {"function": {"arguments": str(arguments)} as function}:
+                function["arguments"] = whole_arguments(arguments)
     refusal = message.take("refusal", str)
     if message.left.get("role") in ("assistant", "tool"):
         message.left.setdefault("content", refusal)
@@ -90,6 +119,8 @@ class _ChatWriter(ChoiceWriter):
     def __init__(self, job: Job, extras: Extras, model: str) -> None:
         kind = "chat.completion.chunk" if job.stream else "chat.completion"
         super().__init__(job, extras, model, "chatcmpl-", kind)
+        self._begun: set[tuple[int, int]] = set()
+        """The calls whose arguments are being streamed, by the choice's index and their own."""
 
     def whole(self, results: list[Result]) -> Json:
         choices = []
@@ -107,7 +138,7 @@ class _ChatWriter(ChoiceWriter):
         choices = ({"index": n, "delta": delta, "finish_reason": None} for n in range(self._job.n))
         return "".join(data({**self._head, "choices": [c], **self._prompt()}) for c in choices)
 
-    def event(self, index: int, event: Event) -> str:
+    def event(self, index: int, event: Event | ToolCallDelta) -> str:
         delta: Json
         if isinstance(event, Text | Reasoning):
             name = "content" if isinstance(event, Text) else "reasoning_content"
@@ -117,6 +148,13 @@ class _ChatWriter(ChoiceWriter):
                     '"finish_reason":null}]}\n\n'
                 )
             delta = {name: event.text}
+        elif isinstance(event, ToolCallDelta):
+            delta = {"tool_calls": [self._call_delta(index, event)]}
+            return self._chunk(self._blank(index) | {"delta": delta})
+        elif isinstance(event, ToolCall) and (index, event.index) in self._begun:
+            if event.logprobs is None and not self._extras.token_ids:
+                return ""
+            delta = {}
         elif isinstance(event, ToolCall):
             delta = {"tool_calls": [{"index": event.index, **event.to_openai()}]}
         elif isinstance(event, Done):
@@ -126,6 +164,17 @@ class _ChatWriter(ChoiceWriter):
             return ""
         choice = {"index": index, "delta": delta, "finish_reason": None}
         return self._chunk(choice | self._tokens(event.token_ids, event.logprobs))
+
+    def _blank(self, index: int) -> Json:
+        return {"index": index, "delta": {}, "finish_reason": None}
+
+    def _call_delta(self, index: int, delta: ToolCallDelta) -> Json:
+        """Clients join every text that they are sent, so the id and the name come only once."""
+        if (index, delta.index) in self._begun:
+            return {"index": delta.index, "function": {"arguments": delta.arguments}}
+        self._begun.add((index, delta.index))
+        function = {"name": delta.name, "arguments": delta.arguments}
+        return {"index": delta.index, "id": delta.id, "type": "function", "function": function}
 
     def _tokens(self, ids: Sequence[int], logprobs: Sequence[Logprob] | None) -> Json:
         fields: Json = {"logprobs": None}

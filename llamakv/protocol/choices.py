@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llamakv.core.results import Result
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields
-from llamakv.protocol.job import Job, Json, Writer, data, dumps, new_id
+from llamakv.protocol.job import Job, Json, PromptProgress, Writer, data, dumps, new_id
 
 MAX_CHOICES = 128
 
@@ -57,12 +57,22 @@ class ChoiceWriter(Writer):
         usage = ',"usage":null' if extras.usage else ""
         self._opening = f'data: {dumps(self._head)[:-1]}{usage},"choices":['
 
+    def progress(self, index: int, progress: PromptProgress) -> str:
+        return data({**self._head, "choices": [self._blank(index)], **progress.shape()})
+
+    def keep_alive(self) -> str:
+        return self._chunk(self._blank(0))
+
     def end(self, results: list[Result]) -> str:
         usage = {**self._head, "choices": [], "usage": self._usage(results)}
         return (data(usage) if self._extras.usage else "") + "data: [DONE]\n\n"
 
     def fail(self, error: WireError) -> str:
         return data(error.openai())
+
+    def _blank(self, index: int) -> Json:
+        """A chunk's choice that adds nothing."""
+        raise NotImplementedError
 
     def _chunk(self, choice: Json) -> str:
         return f"{self._opening}{dumps(choice)}]}}\n\n"

@@ -4,12 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
-from llamakv.core.events import Done, Event, Text
+from llamakv.core.events import Done, Event, Text, ToolCallDelta
 from llamakv.core.results import Logprob, Result
 from llamakv.protocol.choices import ChoiceWriter, Extras, finish_reason, read_extras, read_n
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import Job, Json, Writer, dumps, finite, token_name
-from llamakv.protocol.sampling import ignore_openai_bookkeeping, put, read_format, read_options
+from llamakv.protocol.sampling import (
+    ignore_openai_bookkeeping,
+    put,
+    read_format,
+    read_limit,
+    read_options,
+)
 
 
 def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:
@@ -21,7 +27,8 @@ def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:
 
     options = read_options(body, chat=False)
     extras = read_extras(body)
-    put(options, max_tokens=body.take("max_tokens", int), **read_tokenizing(body))
+    read_limit(body, options, "max_tokens")
+    put(options, suffix=body.take("suffix", str) or None, **read_tokenizing(body))
     if (top := body.take("logprobs", int)) is not None:
         put(options, logprobs=True, top_logprobs=top)
     read_format(body.child("response_format"), options, nested=True)
@@ -30,7 +37,6 @@ def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:
     ignore_openai_bookkeeping(body)
     body.refuse("best_of", "Use n, and choose by logprobs.", unless=[1, n])
     body.refuse("echo", "Prompts are neither repeated nor scored.", unless=[False])
-    body.refuse("suffix", "Write the model's fill-in tokens in the prompt.", unless=[""])
     job = Job(
         prompts=prompts,
         options=options,
@@ -38,6 +44,7 @@ def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:
         n=n,
         stream=body.take("stream", bool, False),
         wants_prompt_ids=extras.token_ids,
+        wants_progress=body.take("return_progress", bool, False),
     )
     return job, _CompletionWriter(job, extras, model)
 
@@ -65,7 +72,7 @@ class _CompletionWriter(ChoiceWriter):
     def start(self) -> str:
         return ""
 
-    def event(self, index: int, event: Event) -> str:
+    def event(self, index: int, event: Event | ToolCallDelta) -> str:
         if isinstance(event, Done):
             reason = finish_reason(event.result)
             return self._chunk(self._choice(index, "", (), None) | {"finish_reason": reason})
@@ -77,6 +84,9 @@ class _CompletionWriter(ChoiceWriter):
                 '"logprobs":null,"finish_reason":null}]}\n\n'
             )
         return self._chunk(self._choice(index, event.text, event.token_ids, event.logprobs))
+
+    def _blank(self, index: int) -> Json:
+        return {"index": index, "text": "", "logprobs": None, "finish_reason": None}
 
     def _choice(
         self, index: int, text: str, ids: Sequence[int], logprobs: Sequence[Logprob] | None

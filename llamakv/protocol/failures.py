@@ -24,7 +24,7 @@ _ANTHROPIC_TYPES = {
 class WireError(LlamaKVError):
     """An error as an HTTP client is told it.
 
-    `param` is the field at fault, and `code` is OpenAI's name for the fault.
+    `param` is the field at fault, and `code` is the provider's name for the fault.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class WireError(LlamaKVError):
 
     def body(self, path: str, headers: Container[str]) -> dict[str, Any]:
         """In the shape of the protocol that a request speaks."""
-        anthropic = "/v1/messages" in path or "anthropic-version" in headers
+        anthropic = "/messages" in path or "anthropic-version" in headers
         return self.anthropic() if anthropic else self.openai()
 
     def openai(self) -> dict[str, Any]:
@@ -67,5 +67,8 @@ class WireError(LlamaKVError):
     def anthropic(self) -> dict[str, Any]:
         usual = "api_error" if self.status >= 500 else "invalid_request_error"
         lead = "prompt is too long: " * (self.code == "context_length_exceeded")  # Its own words.
-        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": lead + str(self)}
+        kind = _ANTHROPIC_TYPES.get(self.status, usual)
+        error: dict[str, Any] = {"type": kind, "message": lead + str(self)}
+        if self.code is not None:
+            error["details"] = {"error_code": self.code}
         return {"type": "error", "error": error}

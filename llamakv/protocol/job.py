@@ -1,5 +1,6 @@
 """What every protocol's request comes down to, and what writes its answer."""
 
+import base64
 import json
 import os
 import re
@@ -7,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llamakv.core.events import Event, ToolCall
+from llamakv.core.events import Event, ToolCall, ToolCallDelta
 from llamakv.core.results import Logprob, Result
 from llamakv.protocol.failures import WireError
+from llamakv.protocol.fields import with_whole_characters
 
 Json = dict[str, Any]
 
@@ -17,6 +19,8 @@ Json = dict[str, Any]
 dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_SURROGATE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
+_PACKED = "llamakv:"
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
@@ -33,6 +37,23 @@ class Job:
     n: int = 1
     stream: bool = False
     wants_prompt_ids: bool = False
+    wants_progress: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PromptProgress:
+    """How far one reply's prompt has been read, in tokens."""
+
+    total: int
+    cached: int
+    processed: int
+    """With the cached ones."""
+    seconds: float
+
+    def shape(self) -> Json:
+        """As llama-server gives it."""
+        counts = {"total": self.total, "cache": self.cached, "processed": self.processed}
+        return {"prompt_progress": counts | {"time_ms": round(1000 * self.seconds)}}
 
 
 class Writer:
@@ -47,7 +68,15 @@ class Writer:
     def start(self) -> str:
         raise NotImplementedError
 
-    def event(self, index: int, event: Event) -> str:
+    def progress(self, index: int, progress: PromptProgress) -> str:
+        """If the job wants it: as a prompt is read, and at least once before its reply's events."""
+        raise NotImplementedError
+
+    def keep_alive(self) -> str:
+        """An event that says nothing. A comment would not do: clients time out between events."""
+        raise NotImplementedError
+
+    def event(self, index: int, event: Event | ToolCallDelta) -> str:
         raise NotImplementedError
 
     def end(self, results: list[Result]) -> str:
@@ -74,7 +103,29 @@ def arguments_of(call: ToolCall) -> str:
 
 
 def call_shape(call_id: str, name: str, arguments: str | Json) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    function = {"name": name, "arguments": whole_arguments(arguments)}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def whole_arguments(arguments: Any) -> Any:
+    """Arguments are JSON inside JSON, so half a character in them outlasts the body's repair."""
+    suspect = isinstance(arguments, str) and _SURROGATE.search(arguments)
+    return with_whole_characters(arguments) if suspect else arguments
+
+
+def pack_reasoning(text: str) -> str:
+    """For the opaque field that a client sends back when it keeps no reasoning as text."""
+    return _PACKED + base64.b64encode(text.encode()).decode()
+
+
+def unpack_reasoning(opaque: str) -> str:
+    """Empty for what another server has encrypted, for its own models."""
+    if not opaque.startswith(_PACKED):
+        return ""
+    try:
+        return base64.b64decode(opaque.removeprefix(_PACKED)).decode()
+    except ValueError:
+        return ""
 
 
 def token_name(entry: Logprob, as_id: bool) -> str:

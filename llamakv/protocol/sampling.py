@@ -31,7 +31,15 @@ _OPTIONS: dict[str, Kind] = {
 }
 _CHAT_OPTIONS: dict[str, Kind] = {"chat_template_kwargs": dict, "thinking_budget": int}
 # What vLLM, llama-server and transformers call them.
-_SYNONYMS = {"repetition_penalty": "repeat_penalty", "cache_prompt": "cache"}
+_SYNONYMS = {
+    "repetition_penalty": "repeat_penalty",
+    "repeat_last_n": "penalty_last_n",
+    "cache_prompt": "cache",
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+    "guided_grammar": "grammar",
+}
+_STRUCTURED_OUTPUTS = {"regex": "regex", "choice": "choices", "grammar": "grammar"}
 _GENERATION_CONFIG: dict[str, tuple[str, Kind]] = {
     "max_new_tokens": ("max_tokens", int),
     "temperature": ("temperature", float),
@@ -51,11 +59,23 @@ def read_options(body: Fields, *, chat: bool = True) -> Json:
     for name, kind in (_OPTIONS | _CHAT_OPTIONS if chat else _OPTIONS).items():
         if name in body.left:
             options[name] = body.take(name, kind)
+    _read_structured_outputs(body, options)
     if options.get("top_k") == -1:  # vLLM's way to turn it off.
         options["top_k"] = 0
+    if options.get("seed") == -1:  # llama-server's way to ask for a random one.
+        del options["seed"]
     if options.get("stop") == "":
         options["stop"] = []
+    if options.get("grammar") == "":
+        del options["grammar"]
     return options
+
+
+def read_limit(body: Fields, options: Json, *names: str) -> None:
+    """The most tokens, under the last of its names that is given. -1 asks for no limit."""
+    for name in ("n_predict", *names):
+        if (limit := body.take(name, int, -1)) != -1:
+            options["max_tokens"] = limit
 
 
 def put(options: Json, **values: Any) -> None:
@@ -65,8 +85,10 @@ def put(options: Json, **values: Any) -> None:
 
 def read_effort(fields: Fields, name: str, options: Json) -> None:
     """An effort turns thinking on or off, and reaches the templates that know its levels."""
-    if not (effort := fields.choice(name, _EFFORTS, "")):
+    if fields.left.get(name) not in _EFFORTS:
+        fields.hint(name, f"Use {', '.join(_EFFORTS)}.", unless=[""])
         return
+    effort = fields.take(name, str)
     options.setdefault("thinking", effort != "none")
     if effort != "none":
         given = options.get("chat_template_kwargs", {})
@@ -93,8 +115,8 @@ def read_tool(tool: Fields, schema_name: str) -> Json:
         function, description=tool.take("description", str), parameters=tool.take(schema_name, dict)
     )
     put(function, strict=tool.take("strict", bool) or None)
-    tool.refuse("defer_loading", unless=[False])
-    tool.refuse("allowed_callers", unless=[["direct"]])
+    tool.hint("defer_loading", unless=[False])
+    tool.hint("allowed_callers", unless=[["direct"]])
     return {"type": "function", "function": function}
 
 
@@ -105,6 +127,19 @@ def ignore_openai_bookkeeping(body: Fields) -> None:
     cache.ignore("mode", "ttl", "comparison_response_id")
     cache.refuse("prewarm", "Ask for one token instead.", unless=[False])
     body.refuse("moderation")
+
+
+def _read_structured_outputs(body: Fields, options: Json) -> None:
+    """Constraints by vLLM's and llama-server's names. To ignore one would give a wrong answer."""
+    structured = body.child("structured_outputs")
+    for theirs, ours in _STRUCTURED_OUTPUTS.items():
+        put(options, **{ours: structured.take(theirs, _OPTIONS[ours])})
+    if structured.take("json_object", bool):
+        options["schema"] = {"type": "object"}
+    structured.refuse("structural_tag", "Use grammar.")
+    for holder, name in (body, "json_schema"), (body, "guided_json"), (structured, "json"):
+        schema = holder.take(name, (str, dict))
+        put(options, schema=parse_json(schema, name) if isinstance(schema, str) else schema)
 
 
 def _generation_config(body: Fields) -> Json:

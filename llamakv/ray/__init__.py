@@ -23,6 +23,7 @@ def application(
     lenient: bool = False,
     cors_origins: Sequence[str] = (),
     allowed_hosts: Sequence[str] = (),
+    strict: bool = False,
     config: EngineConfig | None = None,
     **options: Unpack[EngineOptions],
 ) -> "Application":
@@ -39,6 +40,7 @@ def application(
         lenient: As for `create_app`.
         cors_origins: As for `create_app`.
         allowed_hosts: As for `create_app`.
+        strict: As for `create_app`.
         config: Engine options, which the keywords override.
         **options: Engine options.
 
@@ -56,4 +58,4 @@ def application(
     from llamakv.ray.deployment import bind
 
     access = {"api_keys": api_keys, "allowed_hosts": allowed_hosts, "cors_origins": cors_origins}
-    return bind(os.fspath(model), config, replicas, gpus, access, lenient)
+    return bind(os.fspath(model), config, replicas, gpus, access, strict)

@@ -38,7 +38,7 @@ class Answer:
             response = json_response(body, error.status)
             await response(self._request.scope, self._request.receive, self.send)
             return
-        if self.route == "/v1/responses":
+        if self.route == "/responses":
             number = max(map(int, _EVENT_NUMBER.findall(self._last_body)), default=-1) + 1
             body |= {**body["error"], "type": "error", "sequence_number": number}
         text = ("event: error\n" if "type" in body else "") + f"data: {json.dumps(body)}\n\n"

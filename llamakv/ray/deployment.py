@@ -37,7 +37,7 @@ def bind(
     replicas: int,
     gpus: float,
     access: dict[str, Any],
-    lenient: bool,
+    strict: bool,
 ) -> serve.Application:
     if config.cache_secret is None and (config.cache_url or config.cache_store):
         # Left alone, each machine would make up its own, and share nothing.
@@ -65,5 +65,5 @@ def bind(
         # It outlives the replicas, to end their last streams with an error event.
         graceful_shutdown_timeout_s=_DRAIN_SECONDS + 5,
     )(Ingress)
-    engine = engines.bind(model, config, {**access, "lenient": lenient})
+    engine = engines.bind(model, config, {**access, "strict": strict})
     return gateway.bind(engine, Access(**access, stored_bytes=0))

@@ -12,15 +12,19 @@ from starlette.types import Receive, Scope, Send
 
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import MAX_BYTES
+from llamakv.protocol.responses_input import is_reference
+from llamakv.protocol.stored import response_of
 from llamakv.ray.answer import Answer
 from llamakv.ray.broadcast import BROADCAST, ask_all
 from llamakv.ray.call import REPLICA_HEADER, Forwarded
 from llamakv.ray.prefixes import prefix_keys
 from llamakv.server.access import Access
 from llamakv.server.exchange import read_body
+from llamakv.server.paths import unversioned
 
 _MOST_REMEMBERED = 100_000
-_GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_GENERATING = ("/chat/completions", "/completions", "/infill", "/responses", "/messages")
+_WITH_PROMPT = (*_GENERATING, "/responses/input_tokens")
 _SCOPE = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "root_path",
           "query_string", "headers", "client", "server")  # fmt: skip
 _RESPONSE_ID = re.compile(rb'"id": ?"(resp_\w+)"')
@@ -40,7 +44,7 @@ class Gateway:
         if scope["type"] != "http":
             return
         request = Request(scope, receive)
-        route = scope["path"].removeprefix(scope.get("root_path", ""))
+        route = unversioned(scope["path"].removeprefix(scope.get("root_path", "")))
         answer = Answer(route, request, send)
         try:
             caller = str(self._access.caller(request.headers).key_salt).encode()
@@ -63,13 +67,13 @@ class Gateway:
 
     def _call(self, scope: Scope, route: str, caller: bytes, body: bytes) -> Forwarded:
         keys: list[bytes] = []
-        home: str | bytes = route.removeprefix("/v1/responses/").partition("/")[0]
+        home: str | bytes = route.removeprefix("/responses/").partition("/")[0]
         if route == "/cache":
             home = caller
-        elif route in _GENERATING:
+        elif route in _WITH_PROMPT:
             try:
-                fields = json.loads(body)
-                home = str(fields.get("previous_response_id") or "")
+                fields = json.loads(body.decode(errors="replace"))
+                home = _stored_response(fields)
                 keys = [] if home else prefix_keys(fields, caller)
             except (ValueError, AttributeError, RecursionError):
                 pass  # Any replica can say what is wrong with it.
@@ -100,3 +104,13 @@ class Gateway:
                 stream.cancel()
                 raise
         raise WireError(503, "The replica died while it was answering. Send the request again.")
+
+
+def _stored_response(fields: dict[str, Any]) -> str:
+    """The id of a response that the request needs, and that only one replica has."""
+    items = fields.get("input")
+    named = (
+        item.get("id") for item in (items if isinstance(items, list) else ()) if is_reference(item)
+    )
+    referred = next((response_of(str(name)) for name in named), "")
+    return str(fields.get("previous_response_id") or referred)

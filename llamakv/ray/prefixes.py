@@ -8,6 +8,7 @@ from typing import Any
 
 _BLOCK = 512
 _MOST_BLOCKS = 2048
+_LEADING = ("tools", "system", "instructions", "input_extra", "input_prefix", "prompt")
 
 
 def prefix_keys(body: Mapping[str, Any], caller: bytes) -> list[bytes]:
@@ -22,7 +23,7 @@ def prefix_keys(body: Mapping[str, Any], caller: bytes) -> list[bytes]:
 
 def _blocks(body: Mapping[str, Any]) -> Iterator[str]:
     turns = body.get("messages") or body.get("input") or []
-    parts = [body.get(name) for name in ("tools", "system", "instructions", "prompt")]
+    parts = [body.get(name) for name in _LEADING]
     for part in parts + (turns if isinstance(turns, list) else [turns]):
         text = _text(part)
         yield from (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK))

@@ -14,6 +14,7 @@ from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields, parse_json
 from llamakv.protocol.job import Json, dumps, new_id
 from llamakv.server.access import Caller
+from llamakv.server.ignoring import HEADER, Ignoring
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _STREAM_HEADERS = {
@@ -49,10 +50,11 @@ class Exchange:
     """Set on the routes that need a key."""
     body: Fields
 
-    def __init__(self, request: Request, send: Send, lenient: bool) -> None:
+    def __init__(self, request: Request, send: Send, ignoring: Ignoring) -> None:
         self.request = request
         self._send = send
-        self._lenient = lenient
+        self._ignoring = ignoring
+        self._ignored = ""
         given = request.headers.get("x-request-id", "")
         self.id = given if _REQUEST_ID.fullmatch(given) else new_id("req-")
         self.status: int | None = None
@@ -63,9 +65,11 @@ class Exchange:
         self.body = Fields(parse_json(content) if content else {})
 
     def refuse_unknown(self) -> None:
-        """To be called once the handler has read every field that it knows."""
-        if not self._lenient:
-            self.body.refuse_unknown()
+        """To be called once the handler has read every field that it knows.
+
+        Only a strict server refuses the rest. Another names them in its response.
+        """
+        self._ignored = self._ignoring.check(self.body)
 
     @contextlib.contextmanager
     def until_disconnect(self) -> Iterator[None]:
@@ -132,3 +136,5 @@ class Exchange:
         response.headers["x-request-id"] = self.id
         response.headers["request-id"] = self.id  # Anthropic's client reads this one.
         response.headers["x-content-type-options"] = "nosniff"
+        if self._ignored:
+            response.headers[HEADER] = self._ignored

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from llamakv.api.engine import Engine, port_of
 from llamakv.protocol.chat import read_chat
@@ -9,6 +10,7 @@ from llamakv.protocol.completions import read_completion, read_tokenizing
 from llamakv.protocol.embeddings import EmbeddingRequest
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields
+from llamakv.protocol.infill import read_infill
 from llamakv.protocol.job import Job, Writer
 from llamakv.protocol.messages import read_messages
 from llamakv.protocol.responses import read_response
@@ -33,12 +35,18 @@ class Inference:
     async def completion(self, exchange: Exchange) -> None:
         await self._generate(exchange, read_completion)
 
+    async def infill(self, exchange: Exchange) -> None:
+        await self._generate(exchange, read_infill)
+
     async def message(self, exchange: Exchange) -> None:
         await self._generate(exchange, read_messages)
 
     async def response(self, exchange: Exchange) -> None:
-        stored = exchange.caller.stored
-        await self._generate(exchange, lambda body, model: read_response(body, model, stored))
+        await self._generate(exchange, partial(read_response, stored=exchange.caller.stored))
+
+    async def input_tokens(self, exchange: Exchange) -> None:
+        tokens = await self._tokens(exchange, partial(read_response, stored=exchange.caller.stored))
+        await exchange.json({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
     async def stored_response(self, exchange: Exchange) -> None:
         stored = exchange.caller.stored
@@ -49,7 +57,7 @@ class Inference:
         elif exchange.request.query_params.get("stream", "").lower() == "true":
             raise WireError(400, "A stored response cannot be streamed. Leave stream out.")
         else:
-            await exchange.json(stored.get(response_id)[0])
+            await exchange.json(stored.response(response_id))
 
     async def count_tokens(self, exchange: Exchange) -> None:
         await exchange.json({"input_tokens": len(await self._tokens(exchange, read_messages))})

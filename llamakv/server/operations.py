@@ -30,6 +30,7 @@ class Operations:
 
     pool: ModelPool
     metrics: Metrics
+    any_name: bool
     started: int = field(default_factory=lambda: int(time.time()))
 
     async def page(self, exchange: Exchange) -> None:
@@ -56,7 +57,8 @@ class Operations:
         await exchange.json({"object": "list", "data": models, **ends})
 
     async def model(self, exchange: Exchange) -> None:
-        await exchange.json(self._describe(self.pool.find(exchange.request.path_params["name"])))
+        name = None if self.any_name else exchange.request.path_params["name"]
+        await exchange.json(self._describe(self.pool.find(name)))
 
     async def cache(self, exchange: Exchange) -> None:
         """Looking neither loads a model nor keeps one loaded."""

@@ -148,6 +148,7 @@ def test_nobody_listening_and_a_stall_say_which_it_was(server):
 def test_a_silent_server_outlasts_the_connect_timeout_and_a_cancel_hangs_up(server):
     stop = threading.Event()
     reply = server.engine((0, "", HANG), connect_timeout=0.5).chat("a", cancel_event=stop)
+    until(lambda: server.asked)
     assert not server.left.wait(0.7)
     stop.set()
     assert (result(reply).finish_reason, server.left.wait(60)) == ("cancelled", True)
@@ -242,3 +243,25 @@ def test_any_stream_gives_a_result_or_a_typed_error_however_it_is_cut(items, siz
             return str(error)
 
     assert outcome(size) == outcome(len(data))
+
+
+def test_interleaved_calls_are_streamed_one_after_the_other():
+    def piece(index, arguments, name=None):
+        function = {"name": name, "arguments": arguments}
+        return chunk(tool_calls=[{"index": index, "id": name, "function": function}])
+
+    feed = Feed()
+    answer = Answer(feed, Settings(), chat=True)
+    whole = piece(0, "{}", "a")
+    mixed = piece(1, '{"x"', "b"), piece(2, '{"y"', "c"), piece(1, ": 1}"), piece(2, ": 2}")
+    for each in whole, *mixed, piece(3, "", "d"), chunk("tool_calls"):
+        answer.read(json.dumps(each).encode())
+    before_the_end = len(feed.events)
+    answer.result()
+    assert [(event.name, event.arguments) for event in feed.events] == [
+        *[("a", "{}"), ("a", {})],
+        *[("b", '{"x"'), ("b", ": 1}"), ("b", {"x": 1})],
+        *[("c", '{"y": 2}'), ("c", {"y": 2})],
+        *[("d", "{}"), ("d", {})],
+    ]
+    assert before_the_end == 4

@@ -17,7 +17,7 @@ from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields, parse_json
 from llamakv.protocol.messages import read_messages
 from llamakv.protocol.responses import read_response
-from llamakv.protocol.stored import StoredResponses
+from llamakv.protocol.stored import StoredResponses, item_id
 
 HELLO = [{"role": "user", "content": "Hello"}]
 READERS = {
@@ -32,11 +32,15 @@ READERS = {
 }
 
 
-def job_of(api, **fields):
-    read, usual, _ = READERS[api]
+def read(api, **fields):
+    reader, usual, _ = READERS[api]
     body = Fields(usual | fields)
-    job, _ = read(body, "m")
-    body.refuse_unknown()
+    return *reader(body, "m"), body
+
+
+def job_of(api, **fields):
+    job, _, body = read(api, **fields)
+    body.refuse_ignored()
     return job
 
 
@@ -70,7 +74,9 @@ def test_no_field_of_the_providers_specification_is_unknown(api):
         ("text", {"best_of": 3}, 400, "best_of"),
         ("text", {"prompt": [1, "x"]}, 400, "prompt"),
         ("responses", {"tools": [{"type": "web_search"}]}, 400, "tools[0].type"),
-        ("responses", {"input": [{"type": "item_reference"}]}, 400, "input[0].type"),
+        ("responses", {"input": [{"type": "item_reference"}]}, 400, "input[0].id"),
+        ("responses", {"input": [{"type": "web_search_call"}]}, 400, "input[0].type"),
+        ("messages", {"thread": {"type": "continue"}}, 404, "thread"),
         ("messages", {"tools": [{"type": "bash_20250124"}]}, 400, "tools[0].type"),
     ],
 )
@@ -91,6 +97,22 @@ def test_a_generation_config_yields_to_the_requests_own_fields():
     for form in config, json.dumps(config):
         options = job_of("chat", generation_config=form, top_k=-1).options
         assert options == {"max_tokens": 5, "temperature": 0, "repeat_penalty": 1.1, "top_k": 0}
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"seed": -1, "max_tokens": -1, "grammar": ""}, {}),
+        ({"n_predict": 3, "repeat_last_n": 9}, {"max_tokens": 3, "penalty_last_n": 9}),
+        ({"json_schema": {"type": "null"}}, {"schema": {"type": "null"}}),
+        ({"guided_json": '{"type": "null"}'}, {"schema": {"type": "null"}}),
+        ({"guided_choice": ["a"]}, {"choices": ["a"]}),
+        ({"structured_outputs": {"regex": "a+"}}, {"regex": "a+"}),
+        ({"thinking": {"type": "disabled"}}, {"thinking": False}),
+    ],
+)
+def test_other_servers_fields_are_honoured(fields, options):
+    assert job_of("chat", **fields).options == options
 
 
 def test_an_effort_reaches_the_template_beside_its_other_variables():
@@ -140,8 +162,18 @@ def test_stored_responses_stay_within_their_budget():
     stored = StoredResponses(3000)
     for name, size in ("a", 1000), ("b", 1000), ("c", 1000), ("huge", 3000):
         stored.put({"id": name}, [{"content": "x" * size}])
-        assert stored.get("a")[0] == {"id": "a"}
-    assert stored.get("c")[0] == {"id": "c"}
+        assert stored.history("a") == [{"content": "x" * 1000}]
+    assert stored.response("c") == {"id": "c"}
     for gone in ("b", "huge"):
         with pytest.raises(WireError, match="No response"):
-            stored.get(gone)
+            stored.history(gone)
+
+
+def test_items_outlast_histories_and_cannot_be_multiplied_without_end():
+    stored = StoredResponses(1 << 20)
+    items = [{"id": item_id("msg", f"resp_{n}", 0), "text": "x" * 10_000} for n in range(20)]
+    for n, item in enumerate(items):
+        stored.put({"id": f"resp_{n}", "output": [item]}, [{"content": "x" * 300_000}])
+        assert stored.items([each["id"] for each in items[: n + 1]]) == items[: n + 1]
+    with pytest.raises(WireError, match="refers to over"):
+        stored.items([items[0]["id"]] * 4000)

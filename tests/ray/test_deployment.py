@@ -100,6 +100,16 @@ def test_a_stored_response_is_found_on_its_replica(fleet, stream):
         assert response.usage.input_tokens_details.cached_tokens >= history
 
 
+def test_a_referenced_item_is_found_on_its_replica_also_without_the_version(fleet):
+    body = {**PLAIN, "max_output_tokens": 4}
+    first = fleet.http.post("/responses", json=body | {"input": "Hi"})
+    reference = {"type": "item_reference", "id": first.json()["output"][0]["id"]}
+    for topic in ("yaks", "emus", "gnus"):
+        items = [*opening(topic), reference, *opening(topic)]
+        later = fleet.http.post("/responses", json=body | {"input": items})
+        assert (later.status_code, later.headers[REPLICA]) == (200, first.headers[REPLICA])
+
+
 def test_the_picture_follows_the_caller_and_a_reset_reaches_every_replica(fleet):
     chats = [opening(topic) for topic in ("ants", "bees")]
     for chat in chats:

@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 
+from tests.protocol.test_requests import job_of
 from tests.server.serving import CITY, HELLO, call
 
 TOOLS = [{"name": "weather", "description": "Today's weather.", "input_schema": CITY}]
@@ -63,10 +64,21 @@ def test_a_changing_billing_block_does_not_defeat_the_cache(create):
 def test_errors_have_anthropics_shape_also_in_mid_stream(claude, create, script):
     assert [model.id for model in claude.models.list()] == ["tiny"]
     with pytest.raises(anthropic.NotFoundError) as missing:
-        create(model="other")
+        claude.post("/v1/messages/batches", cast_to=object)
     assert missing.value.body["error"]["type"] == "not_found_error"
     assert missing.value.request_id == missing.value.body["request_id"]
     script.fail_after(2)
     stream = create(stream=True, extra_body={"ignore_eos": True})
     with pytest.raises(anthropic.APIStatusError, match="api_error"):
         list(stream)
+
+
+def test_thinking_that_is_not_shown_comes_back_in_its_signature(claude, create, script):
+    script.say(f"<think>Hmm, é.</think>{call('Oslo')}")
+    fields = {"tools": TOOLS, "thinking": THINKING | {"display": "omitted"}}
+    with claude.messages.stream(model="tiny", messages=HELLO, max_tokens=200, **fields) as stream:
+        streamed = stream.get_final_message().content[0]
+    whole = create(**fields).content[0]
+    assert (streamed.thinking, whole.thinking, streamed.signature) == ("", "", whole.signature)
+    turn = {"role": "assistant", "content": [whole.to_dict()]}
+    assert job_of("messages", messages=[turn]).prompts[0][0]["reasoning_content"] == "Hmm, é."

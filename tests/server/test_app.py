@@ -173,12 +173,11 @@ def test_a_keys_reset_reaches_its_salts_and_no_key_jumps_the_queue(keyed):
 @pytest.mark.parametrize(
     ("fields", "status"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f", "paramters": {}}}]}, 422),
         ({"generation_config": {"eos_token_id": TOKENS.index("<|im_end|>")}}, 200),
         ({"generation_config": {"eos_token_id": [65]}}, 400),
     ],
 )
-def test_a_misspelt_tool_or_a_foreign_end_token_is_not_ignored(http, fields, status):
+def test_a_foreign_end_token_is_not_ignored(http, fields, status):
     body = {"messages": HELLO, "max_tokens": 1, **fields}
     assert http.post("/v1/chat/completions", json=body).status_code == status
 

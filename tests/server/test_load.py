@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from llamakv.server import answering
 from tests.engines import held, until
 from tests.server.serving import HELLO, requests_of
 
@@ -65,12 +64,4 @@ def test_choices_that_overfill_the_queue_are_all_withdrawn(http, served):
     with held(served):
         assert http.post("/v1/chat/completions", json=LONG | {"n": 9}).status_code == 429
         assert all(request.cancelled for request in requests_of(served))
-    until(lambda: not requests_of(served))
-
-
-def test_a_silent_stream_is_kept_alive(http, served, monkeypatch):
-    monkeypatch.setattr(answering, "KEEP_ALIVE_SECONDS", 0.001)
-    body = LONG | {"stream": True}
-    with held(served), http.stream("POST", "/v1/chat/completions", json=body) as response:
-        assert ": keep-alive" in response.iter_lines()
     until(lambda: not requests_of(served))

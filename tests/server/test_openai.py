@@ -144,8 +144,6 @@ def test_errors_have_openais_shape_also_in_mid_stream(chat, script):
     with pytest.raises(openai.BadRequestError) as refused:
         chat([{"role": "user", "content": "x" * 3000}], stream=True)
     assert refused.value.code == "context_length_exceeded"
-    with pytest.raises(openai.UnprocessableEntityError, match="'temprature'"):
-        chat(extra_body={"temprature": 1})
     script.fail_after(3)
     stream = chat(stream=True, extra_body=ENDLESS)
     with pytest.raises(openai.APIError, match="RuntimeError") as failed:
@@ -153,9 +151,7 @@ def test_errors_have_openais_shape_also_in_mid_stream(chat, script):
     assert "private" not in str(failed.value)
 
 
-def test_only_the_served_model_is_listed_and_answers(client, http):
+def test_only_the_served_model_is_listed_and_it_needs_no_name(client, http):
     assert [model.id for model in client.models.list()] == ["tiny"]
     assert client.models.retrieve("tiny.gguf").id == "tiny"
     assert http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1}).is_success
-    with pytest.raises(openai.NotFoundError, match="This server has: tiny"):
-        client.chat.completions.create(model="other", messages=HELLO)

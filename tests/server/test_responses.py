@@ -1,9 +1,12 @@
 """Responses, through OpenAI's own client."""
 
+import json
+import re
+
 import openai
 import pytest
 
-from tests.server.serving import CITY, call, events
+from tests.server.serving import CITY, HELLO, call, events
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": CITY, "strict": False}]
 
@@ -75,3 +78,54 @@ def test_a_failure_in_mid_stream_is_an_event_that_the_client_raises(create, http
     stream = create(input="Hello", stream=True)
     with pytest.raises(openai.APIError, match="RuntimeError"):
         list(stream)
+
+
+def said_call(name, arguments):
+    body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def test_custom_and_namespaced_calls_come_in_their_own_shapes_and_go_round(client, script):
+    patch = '+ "é"\n- 🦙'
+    grouped = {"type": "namespace", "name": "sky", "description": "Outdoors.", "tools": TOOLS}
+    fields = {"model": "tiny", "tools": [{"type": "custom", "name": "patch"}, grouped]}
+    script.say(f"{said_call('patch', {'input': patch})}\n{said_call('sky.weather', {'city': 'X'})}")
+    with client.responses.stream(input=HELLO, **fields) as stream:
+        pieces = [e.delta for e in stream if e.type == "response.custom_tool_call_input.delta"]
+        streamed = stream.get_final_response()
+    first = client.responses.create(input=HELLO, **fields)
+    for custom, named in streamed.output, first.output:
+        assert (custom.type, custom.name) == ("custom_tool_call", "patch")
+        assert custom.input == "".join(pieces) == patch
+        assert (named.type, named.namespace, named.name) == ("function_call", "sky", "weather")
+
+    results = [
+        {"type": f"{c.type}_output", "call_id": c.call_id, "output": "1"} for c in first.output
+    ]
+    script.say("Done.")
+    second = client.responses.create(input=[*HELLO, *first.output, *results], **fields)
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+
+def test_a_custom_tools_regular_expression_is_enforced(create):
+    form = {"type": "grammar", "syntax": "regex", "definition": "[0-9]{3}|none"}
+    tools = [{"type": "custom", "name": "dial", "format": form}]
+    fields = {"tool_choice": {"type": "custom", "name": "dial"}, "reasoning": {"effort": "none"}}
+    (called,) = create(input="Hi", tools=tools, parallel_tool_calls=False, **fields).output
+    assert re.fullmatch("[0-9]{3}|none", called.input)
+
+
+def test_references_are_the_items_that_they_name_and_are_counted_so(client, create, script):
+    script.say(f"<think>Hmm.</think>Wait.\n{call('Oslo')}")
+    first = create(input=HELLO, tools=TOOLS)
+    result = {"type": "function_call_output", "call_id": first.output[2].call_id, "output": "Sun"}
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    del references[0]["type"]
+    script.say("Sunny.")
+    spelled = create(input=[*HELLO, *first.output, result], tools=TOOLS).usage
+    fields = {"input": [*HELLO, *references, result], "tools": TOOLS}
+    assert create(**fields).usage.input_tokens_details.cached_tokens == spelled.input_tokens - 1
+    assert client.responses.input_tokens.count(**fields).input_tokens == spelled.input_tokens
+    client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match="Set store to false"):
+        create(**fields)

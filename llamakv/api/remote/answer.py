@@ -1,19 +1,17 @@
 """A server's chunks, as events and a result. There is no I/O here."""
 
-import json
 import time
 
 from pydantic import ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
+from llamakv.api.remote.calls import Calls
 from llamakv.api.remote.chunks import (
-    CallDelta,
     Choice,
     Chunk,
     Counts,
     Delta,
     Details,
-    Function,
     error_of,
     logprob_of,
 )
@@ -31,15 +29,11 @@ from llamakv.core.results import (
     Logprob,
     Result,
     Timings,
-    ToolCall,
     Usage,
 )
-from llamakv.output.calls import new_call_id
 from llamakv.output.text import OuterWhitespace
-from llamakv.output.values import read_literal
 
 MOST_REPLY_BYTES = 1 << 30
-_MOST_CALLS = 4096
 _REASONS: dict[str, FinishReason] = {"length": "length", "abort": "cancelled"}
 
 
@@ -63,7 +57,7 @@ class Answer:
         )
         self._emitted = (0, 0)
         self._received = 0
-        self._calls: list[tuple[CallDelta, list[str]]] = []
+        self._calls = Calls(feed)
 
     def read(self, event: bytes) -> None:
         self._received += len(event)
@@ -94,7 +88,8 @@ class Answer:
                 f"The server ended the reply with {self.reason!r}. Change the prompt."
             )
         reason = "cancelled" if cancelled else _REASONS.get(self.reason or "", "stop")
-        self._finish_calls(cut=reason != "stop")
+        for malformed in self._calls.finish(cut=reason != "stop"):
+            self._emit(Text, self._shown(f"\n{malformed}"))  # As on a local engine.
         self._emit(Text, "", last=True)
         feed = self._feed
         usage = self._usage
@@ -157,10 +152,12 @@ class Answer:
         )
         if text or thought or delta.tool_calls or given:
             self.first_output_at = self.first_output_at or time.perf_counter()
+        if text or thought:
+            self._calls.interrupt()
         self._emit(Reasoning, self._thought(thought or ""))
         self._emit(Text, self._shown(text or ""))
         for piece in delta.tool_calls or ():
-            self._add_to_call(piece)
+            self._calls.add(piece)
         self.reason = choice.finish_reason or self.reason
 
     def _emit(self, kind: type[Text | Reasoning], text: str, *, last: bool = False) -> None:
@@ -169,37 +166,3 @@ class Answer:
             self._emitted = len(self.token_ids), len(self._logprobs or ())
             own = None if self._logprobs is None else tuple(self._logprobs[logprobs:])
             self._feed.add(kind(text, tuple(self.token_ids[ids:]), own))
-
-    def _add_to_call(self, piece: CallDelta) -> None:
-        """Some servers give no index, or 0 to every call, so a new id also begins a call."""
-        function = piece.function or Function()
-        alike = (c for c in reversed(self._calls) if piece.index in (None, c[0].index))
-        call, parts = next(alike, (None, []))
-        if call is None or (piece.id and piece.id != call.id and function.name):
-            if len(self._calls) == _MOST_CALLS:
-                raise RemoteError(
-                    f"The server has sent over {_MOST_CALLS:,} calls. Set max_tokens."
-                )
-            call = piece
-            parts = []
-            self._calls.append((call, parts))
-        if call.function is None or not call.function.name:
-            call.function = function
-        given = function.arguments
-        parts.append(json.dumps(given) if isinstance(given, dict) else given or "")
-
-    def _finish_calls(self, *, cut: bool) -> None:
-        ids: set[str] = set()
-        for call, parts in self._calls:
-            name = call.function and call.function.name
-            text = "".join(parts)
-            try:
-                arguments = read_literal(text or "{}" * (not cut))
-            except ValueError:
-                arguments = None
-            if name and isinstance(arguments, dict):
-                own = call.id if call.id and call.id not in ids else new_call_id()
-                self._feed.add(ToolCall(own, name, arguments, len(ids)))
-                ids.add(own)
-            elif not cut:  # As on a local engine, a malformed call is text.
-                self._emit(Text, self._shown(f"\n{name or ''}({text})"))

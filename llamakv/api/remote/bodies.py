@@ -84,10 +84,13 @@ def chat_body(messages: list[dict[str, Any]], settings: Settings) -> dict[str, A
     return body
 
 
-def completion_body(prompt: str | list[int], settings: Settings) -> dict[str, Any]:
+def completion_body(
+    prompt: str | list[int], suffix: str | None, settings: Settings
+) -> dict[str, Any]:
     wanted = settings.logprobs or settings.top_logprobs
     logprobs = {"logprobs": max(1, settings.top_logprobs)} if wanted else {}
-    return {"prompt": prompt, "return_token_ids": True, **_common(settings), **logprobs}
+    texts = {"prompt": prompt} if suffix is None else {"prompt": prompt, "suffix": suffix}
+    return {**texts, "return_token_ids": True, **_common(settings), **logprobs}
 
 
 def _common(settings: Settings) -> dict[str, Any]:

@@ -112,12 +112,17 @@ class RemoteEngine:
         return Reply(ToolLoop(settings, begin, self._check))
 
     def complete(
-        self, prompt: str | Iterable[int], **options: Unpack[RequestOptions[Parsed]]
+        self,
+        prompt: str | Iterable[int],
+        *,
+        suffix: str | None = None,
+        **options: Unpack[RequestOptions[Parsed]],
     ) -> Reply[Parsed]:
         """Start to continue a prompt, with no template.
 
         Args:
             prompt: Text, or token ids.
+            suffix: The text after the gap, for a model that fills in the middle.
             **options: Request options.
 
         Raises:
@@ -131,7 +136,7 @@ class RemoteEngine:
             raise InvalidRequestError(f"Token ids must be integers: {error}.") from None
 
         def begin(_: list[Entry], own: Settings, feed: Feed) -> Generation:
-            body = completion_body(given, own) | self._extra
+            body = completion_body(given, suffix, own) | self._extra
             return self._client.begin("/completions", body, own, feed)
 
         return Reply(ToolLoop(replace(self._settings(options), tools=()), begin, self._check))

@@ -26,6 +26,7 @@ def progress(request: Request) -> RequestStats:
         state=state,
         prompt_tokens=0 if request.prompt is None else len(request.prompt.tokens),
         prefilled_tokens=request.account.reached,
+        cached_tokens=request.account.cached,
         completion_tokens=sampled,
     )
 
