@@ -23,7 +23,7 @@ _TOPICS = {
     "Replies": ("api.reply", "api.rows", "api.embedding"),
     "Conversations and documents": ("api.chat", "api.documents", "prompt"),
     "Blocking twins": ("api.blocking",),
-    "Options": ("core.config", "core.options", "core.reply_format"),
+    "Options": ("core.config", "core.options", "core.tools", "core.reply_format"),
     "Events and results": ("core.events", "core.results"),
     "State": ("core.stats", "core.progress"),
     "Dropping tokens": ("cache.policies", "core.view"),

@@ -35,6 +35,7 @@ from llamakv.core.reply_format import ReplyFormat
 from llamakv.core.results import CacheReport, FinishReason, Logprob, Result, Timings, Usage
 from llamakv.core.stats import Health, RequestStats, Stats, TierStats
 from llamakv.core.store import Chunk, Store
+from llamakv.core.tools import Tool
 from llamakv.core.view import Policy, Span, View
 from llamakv.prompt.messages import Message
 
@@ -139,6 +140,7 @@ __all__ = [
     "Text",
     "TierStats",
     "Timings",
+    "Tool",
     "ToolCall",
     "ToolCallDelta",
     "ToolResult",

@@ -58,7 +58,7 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     """
     continue_final_message: bool | None
     """Go on from the last message, an assistant's. The result has only the new text."""
-    tools: Sequence[SkipValidation[Callable[..., Any] | Mapping[str, Any]]] | None
+    tools: Sequence[SkipValidation[Callable[..., Any] | Mapping[str, Any] | Tool]] | None
     """[Functions or descriptions](tools.md) that the model may call."""
     tool_choice: str | Mapping[str, Any] | None
     """`auto`, `none`, `required`, or the tool that must be called."""

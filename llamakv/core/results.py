@@ -78,6 +78,8 @@ class ToolCall:
     """As an event, the tokens sampled since the last one."""
     logprobs: tuple[Logprob, ...] | None = field(default=None, repr=False, compare=False)
     """One for each of those, if they were asked for."""
+    error: str | None = field(default=None, repr=False, compare=False)
+    """In a result, why the arguments do not fit the tool's schema. None if they do."""
 
     def to_openai(self) -> dict[str, Any]:
         """The call as an entry of an OpenAI-shaped message's `tool_calls`."""

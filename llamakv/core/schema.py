@@ -4,27 +4,38 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import from_json
 
 from llamakv.core.errors import DEEPEST, InvalidRequestError, too_deep
 
+if TYPE_CHECKING:  # jsonschema and referencing are slow to import.
+    from llamakv.core.json_schema.drafts import Modern
+    from llamakv.core.json_schema.normal import Normal
+
 MOST_CHARACTERS = 256 * 1024
-_WIDEST = 2048
-_MOST_ALTERNATIVES, _MOST_OPTIONAL = 2048, 4096
+_MOST_OPTIONAL = 4096
 _OPTIONAL = re.compile(r"(?<!\()[?*]|\{0?,|[(|]\s*[|)]")
-_KEYWORDS = ("type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
+_KEYWORDS = re.compile(
+    r"type|enum|const|required|pattern|format|not|if|contains|multipleOf|propertyNames|\$\w+"
+    r"|(any|one|all)Of|dependen\w+|(min|max|exclusiveM)\w+|\w*([pP]roperties|[iI]tems)"
+)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Schema:
-    """A JSON Schema, and the pydantic adapter for the type that it came from, if any."""
+    """A JSON Schema as it was given, and the forms that are derived from it when first needed."""
 
     json: dict[str, Any]
     adapter: TypeAdapter[Any] | None = None
+    """Pydantic's, for the type that it came from."""
+    of_arguments: bool = False
+    """Whether it is a tool's."""
+    relaxed: "Normal | None" = field(default=None, compare=False)
+    """Takes the place of a normal form that does not compile."""
 
     @classmethod
     def of(cls, given: Any) -> "Schema":
@@ -32,7 +43,7 @@ class Schema:
             return given
         if isinstance(given, Mapping):
             copy = checked_json(given, "schema")
-            if copy and copy.keys().isdisjoint(_KEYWORDS):
+            if copy and not any(map(_KEYWORDS.fullmatch, copy)):
                 raise InvalidRequestError(
                     f"schema has the keys {', '.join(copy):.80}, which constrain nothing. Pass a "
                     "JSON Schema itself, such as {'type': 'object', 'properties': {...}}."
@@ -46,15 +57,57 @@ class Schema:
             return _adapt.__wrapped__(given, "")
         return _adapt(given, repr(given))  # Equal unions may list their members in another order.
 
+    @functools.cached_property
+    def text(self) -> str:
+        return json.dumps(self.json)
+
+    @functools.cached_property
+    def modern(self) -> "Modern":
+        return _modern(self.text)
+
+    @property
+    def normal(self) -> Any:
+        """In the [normal form](json_schema/normal.py). It is shared, so never change it."""
+        return self._normal.json
+
+    @property
+    def loosened(self) -> tuple[str, ...]:
+        """The parts that the normal form does not hold a value to."""
+        return (*self.modern.faults, *self.modern.skipped, *self._normal.loosened)
+
+    @functools.cached_property
+    def _normal(self) -> "Normal":
+        return self.relaxed or _normal(self.text, self.of_arguments)
+
+    def check(self, value: Any) -> None:
+        """Raises ValueError, unless the value fits the JSON Schema."""
+        from llamakv.core.json_schema.validation import check
+
+        check(value, self.modern.json, len(repr(value)))
+
     def parse(self, text: str) -> Any:
         """Raises ValueError, unless the text is valid."""
         if self.adapter is not None:
             return self.adapter.validate_json(text)
-        from llamakv.core.validation import check  # jsonschema is slow to import.
-
         value = from_json(text, allow_inf_nan=False)
-        check(value, rewritten(self.json, modernized), len(text))
+        self.check(value)
         return value
+
+
+# An agent sends the same tools with every request.
+@functools.lru_cache(maxsize=512)
+def _modern(text: str) -> "Modern":
+    from llamakv.core.json_schema.drafts import modernize
+
+    return modernize(json.loads(text))
+
+
+@functools.lru_cache(maxsize=512)
+def _normal(text: str, of_arguments: bool) -> "Normal":
+    from llamakv.core.json_schema.arguments import normalize_arguments
+    from llamakv.core.json_schema.normal import normalize
+
+    return (normalize_arguments if of_arguments else normalize)(_modern(text).json)
 
 
 def checked_json(schema: Mapping[str, Any], what: str) -> dict[str, Any]:
@@ -71,23 +124,10 @@ def checked_json(schema: Mapping[str, Any], what: str) -> dict[str, Any]:
     copy: dict[str, Any] = json.loads(text)
     level: list[Any] = [copy]
     for _ in range(DEEPEST):
-        for each in level:
-            _check_cost(each if isinstance(each, dict) else {}, what)
         inner = (item for v in level for item in (v.values() if isinstance(v, dict) else v))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return copy
     raise too_deep(what)
-
-
-def _check_cost(schema: Mapping[str, Any], what: str) -> None:
-    """llguidance takes time in the square of these."""
-    for key in ("properties", "prefixItems"):
-        if isinstance(members := schema.get(key), dict | list) and len(members) > _WIDEST:
-            raise InvalidRequestError(
-                f"{what} has {len(members):,} {key} in one place. Use up to {_WIDEST:,}."
-            )
-    if isinstance(pattern := schema.get("pattern"), str):
-        check_pattern(pattern, f"A pattern in {what}")
 
 
 def check_pattern(source: str, what: str) -> None:
@@ -126,41 +166,13 @@ def modernized(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Any]:
-    """The schema as a list of those that it allows, with references followed and one type each."""
-    found: list[Any] = []
-    waiting = [schema]
-    for _ in range(_MOST_ALTERNATIVES):
-        if not isinstance(schema := waiting.pop(), dict):
-            found.append({})
-        elif isinstance(reference := schema.get("$ref"), str):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, Mapping) else None
-            if target is None or not reference.startswith("#"):
-                raise InvalidRequestError(
-                    f"The reference {reference!r:.80} leads nowhere. Correct it."
-                )
-            waiting.append(target)
-        elif isinstance(types := schema.get("type"), list) and types:
-            found += [{**schema, "type": kind} for kind in types]
-        elif inner := _members(schema):
-            waiting += reversed(inner)
-        else:
-            found.append(schema)
-        if not waiting:
-            return found
-    raise InvalidRequestError(
-        f"A value has over {_MOST_ALTERNATIVES:,} alternatives and references, or refers to "
-        "itself. Simplify its schema."
-    )
-
-
-def _members(schema: Mapping[str, Any]) -> list[Any]:
-    for key in ("anyOf", "oneOf", "allOf") if "type" not in schema else ():
-        if isinstance(inner := schema.get(key), list) and (key != "allOf" or len(inner) == 1):
-            return inner
-    return []
+def alternatives(node: Any, root: Mapping[str, Any]) -> list[Any]:
+    """The typed nodes that a node of the normal form allows, or `{}`."""
+    if not isinstance(node, dict):
+        return [] if node is False else [{}]
+    if "$ref" in node:
+        node = root["$defs"][node["$ref"].rpartition("/")[2]]
+    return list(node.get("anyOf", [node]))
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,39 +6,72 @@ import json
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import is_dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 from typing_extensions import is_typeddict
 
 from llamakv.core.errors import InvalidRequestError
-from llamakv.core.schema import MOST_CHARACTERS, alternatives, checked_json, rewritten
+from llamakv.core.schema import MOST_CHARACTERS, Schema, checked_json, rewritten
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
 _MOST = 512
+_NO_OBJECTS = ("array", "string", "number", "integer", "boolean")
+_NAMING = ("name", "function")
 _Call = Callable[[Mapping[str, Any]], Any]
 
 
-@dataclass(frozen=True, slots=True)
 class Tool:
-    """A tool that the model may call."""
+    """A tool whose schema is written out, and the function that runs it.
+
+    Args:
+        schema: The tool's description, in OpenAI's, Anthropic's or MCP's shape. The JSON Schema of
+            its arguments alone will do too, and then the function gives the name and description.
+        function: A `def` or an `async def`. It gets the arguments as keywords, once they are valid.
+            Without one, calls are returned in the result.
+    """
 
     description: dict[str, Any]
     """OpenAI-shaped, in the caller's key order."""
-    call: _Call | None = None
+    call: _Call | None
     """Validates the arguments and calls the function. None if the caller runs the tool."""
+    schema: Schema
+    """That of the arguments."""
+
+    def __init__(
+        self, schema: Mapping[str, Any], function: Callable[..., Any] | None = None
+    ) -> None:
+        if function is not None and not callable(function):
+            raise InvalidRequestError(f"A Tool's function is {function!r:.60}. Pass a function.")
+        if function and isinstance(schema, Mapping) and schema.keys().isdisjoint(_NAMING):
+            name = getattr(function, "__name__", None)
+            told = schema.get("description") or inspect.getdoc(function)
+            schema = {"name": name, "description": told, "parameters": schema}
+        self.description = _description(schema, "A Tool's schema")
+        self.schema = Schema(self.description["function"]["parameters"], of_arguments=True)
+        self.call = function and functools.partial(_checked_call, self.schema, function)
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
 
     @property
     def name(self) -> str:
+        """What the model calls it by."""
         return str(self.description["function"]["name"])
 
     @property
     def parameters(self) -> dict[str, Any]:
-        schema = dict(self.description["function"]["parameters"])
-        if (reference := schema.pop("$ref", None)) is not None:
-            schema |= alternatives({"$ref": reference}, schema)[0]
-        return schema
+        """The arguments' schema as a grammar enforces it."""
+        parameters: dict[str, Any] = self.schema.normal
+        return parameters
+
+
+def _checked_call(
+    schema: Schema, function: Callable[..., Any], arguments: Mapping[str, Any]
+) -> Any:
+    schema.check(arguments)
+    return function(**arguments)
 
 
 def checked_tools(given: Sequence[Any]) -> tuple[Tool, ...]:
@@ -62,6 +95,12 @@ def _tool(given: Any, where: str) -> Tool:
     call = None
     if callable(given):
         given, call = _from_function(given, where)
+    tool = Tool(_description(given, where))
+    tool.call = call
+    return tool
+
+
+def _description(given: Any, where: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("type", "function") != "function":
         raise InvalidRequestError(
             f"{where} must be a function, or a dict such as "
@@ -79,22 +118,14 @@ def _tool(given: Any, where: str) -> Tool:
     # Templates take these for granted.
     function["description"] = function.get("description") or ""
     parameters = function["parameters"] = function.get("parameters") or {}
-    tool = Tool({"type": "function", "function": function}, call)
-    if isinstance(parameters, dict):
-        parameters.setdefault("type", "object")
-        parameters.setdefault("properties", {})
-    if not (_is_object(parameters) and _is_object(tool.parameters)):
+    if not isinstance(parameters, dict) or parameters.get("type") in _NO_OBJECTS:
         raise InvalidRequestError(f"The parameters of {name!r} must be an object's JSON Schema.")
-    return tool
-
-
-def _is_object(schema: Any) -> bool:
-    return (
-        isinstance(schema, dict)
-        and schema["type"] == "object"
-        and isinstance(schema["properties"], dict)
-        and isinstance(schema.get("required", []), list)
-    )
+    parameters["type"] = "object"
+    if not isinstance(parameters.get("properties"), dict):
+        parameters["properties"] = {}
+    if not isinstance(parameters.get("required", []), list):
+        del parameters["required"]
+    return {"type": "function", "function": function}
 
 
 def _from_function(function: Callable[..., Any], where: str) -> tuple[dict[str, Any], _Call]:

@@ -13,6 +13,7 @@ from llamakv.core.schema import MOST_CHARACTERS
 from llamakv.core.threads import spawn
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.output.grammar import answer_grammar, call_grammar
+from llamakv.output.relaxing import Relaxer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -59,6 +60,7 @@ class Compiler:
         longest_first = sorted(self.markers, key=len, reverse=True)
         self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
         self._matcher = functools.lru_cache(maxsize=32)(self._compile)
+        self._relaxer = Relaxer(self._matchers)
 
     def tokens(self, text: str) -> list[int]:
         tokens: list[int] = []
@@ -69,16 +71,11 @@ class Compiler:
     def grammars(self, form: ReplyFormat, settings: Settings) -> Grammars:
         """Slow for a new constraint or new tools, and instant without any."""
         closer = form.reasoning[1] if form.reasoning else ""
-        gap = closer[len(closer.rstrip()) :]
-        may_reason = settings.thinking is not False
         tokens = tuple(self.tokens(closer))
         if not (settings.constrained or settings.callable_tools):
             return Grammars(closer=tokens)
         try:
-            start = answer_grammar(form, settings, may_reason=may_reason)
-            answer = answer_grammar(form, settings, gap=gap) if closer else None
-            calls = call_grammar(form, settings) if settings.callable_tools else None
-            matchers = [(text and self._matcher(text)) or None for text in (start, answer, calls)]
+            matchers = self._relaxer.compiled(form, settings)
         except Exception as error:  # The converter of GBNF raises bare exceptions.
             named = [name for name in (*CONSTRAINTS, "tools") if getattr(settings, name)]
             cause = " ".join(re.split(r"\n\n|\n\s*\d+ \|", str(error))[0].split())
@@ -89,6 +86,15 @@ class Compiler:
         return Grammars(
             matchers[0], matchers[1], matchers[2], tokens, self._tokenizer.greedy_tokenize
         )
+
+    def _matchers(self, form: ReplyFormat, settings: Settings) -> "list[LLMatcher | None]":
+        """For the start, the answer and calls."""
+        closer = form.reasoning[1] if form.reasoning else ""
+        gap = closer[len(closer.rstrip()) :]
+        start = answer_grammar(form, settings, may_reason=settings.thinking is not False)
+        answer = answer_grammar(form, settings, gap=gap) if closer else None
+        calls = call_grammar(form, settings) if settings.callable_tools else None
+        return [(text and self._matcher(text)) or None for text in (start, answer, calls)]
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

@@ -58,7 +58,7 @@ def answer_grammar(
     if not must_call:
         opener = "".join(form.text_openers[:1])
         if settings.schema is not None:
-            choices.append(f"{_text(gap + opener)} {rules.json(settings.schema.json)}")
+            choices.append(f"{_text(gap + opener)} {rules.json(settings.schema.normal)}")
         elif settings.choices is not None:
             choices.append(f"{_text(opener)} {rules.add(map(_text, settings.choices))}")
         else:

@@ -16,6 +16,7 @@ from llamakv import (
     Engine,
     EngineClosedError,
     InvalidRequestError,
+    Tool,
     ToolCall,
     ToolResult,
 )
@@ -74,10 +75,6 @@ def test_a_function_is_described_by_its_signature_and_docstring():
         ({"tools": [lambda: 1]}, "is named '<lambda>'"),
         ({"tools": ["add"]}, "must be a function"),
         ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "an object's JSON Schema"),
-        (
-            {"tools": [{"name": "f", "parameters": {"properties": {"a": {"type": "x"}}}}]},
-            "cannot be compiled",
-        ),
         ({"tools": [add], "tool_choice": "sub"}, "the tools are: add"),
         ({"tool_choice": "required"}, "the tools are: none"),
     ],
@@ -411,3 +408,26 @@ def test_a_class_is_described_by_its_fields(kind):
         },
     }
     assert tool.call({"count": 3}) == kind(count=3)
+
+
+PAIR = {"properties": {"a": {"const": "x"}, "b": {"const": "y"}}, "dependencies": {"a": ["b"]}}
+
+
+def test_a_tool_with_a_written_schema_runs_only_on_valid_arguments(engine):
+    def join(**parts):
+        return "+".join(parts.values())
+
+    texts = call("join", a="x"), call("join", a="x", b="y"), "Done."
+    result = engine.chat("a", tools=[Tool(PAIR, join)], **script(*texts)).result()
+    assert told(result) == ["Error: ValueError: $: 'b' is a dependency of 'a'", "x+y"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [({"a": "x"}, "$: 'b' is a dependency of 'a'"), ({"a": "x", "b": "y"}, None)],
+)
+def test_a_returned_call_says_what_the_grammar_could_not_hold(engine, caplog, arguments, error):
+    tools = [{"name": "f", "parameters": PAIR}]
+    [made] = engine.chat("a", tools=tools, **script(call("f", **arguments))).result().tool_calls
+    assert (made.arguments, made.error) == (arguments, error)
+    assert ("does not fit its schema" in caplog.text) == bool(error)

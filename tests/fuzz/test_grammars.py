@@ -62,10 +62,10 @@ def test_an_enum_that_is_no_list_says_nothing_about_an_arguments_type():
     assert read_bare("7", {"enum": 1}, {}, is_string=False) == 7
 
 
-def test_parameters_that_refer_to_no_object_are_refused():
+def test_parameters_that_refer_to_a_faulty_object_take_any_arguments():
     parameters = {"$ref": "#/$defs/m", "$defs": {"m": {"properties": "a"}}}
-    with pytest.raises(InvalidRequestError, match="an object's JSON Schema"):
-        checked_tools([{"name": "f", "parameters": parameters}])
+    [tool] = checked_tools([{"name": "f", "parameters": parameters}])
+    assert (tool.parameters["type"], tool.parameters["additionalProperties"]) == ("object", {})
 
 
 PIECES = [*'()[]{}|*+?\\"/^$.-<>@% \n\0\ud800', "a", "1,", "root ::= ", "start: ", "root", "%json"]
@@ -84,15 +84,18 @@ QUICK = ["schema references", "tool empty anyOf", "tool backslashes", "lark rule
 @pytest.mark.parametrize(
     ("case", "limit"),
     [
-        ("schema wide", "2,048"),
         ("gbnf chain", "2,048"),
         ("regex options", "4,096"),
-        ("tool options", "4,096"),
     ],
 )
 def test_a_constraint_that_would_compile_for_long_is_refused_with_its_limit(case, limit):
     with pytest.raises(InvalidRequestError, match=limit):
         model(FORMATS[0], False).say("a", **CASES[case])
+
+
+@pytest.mark.parametrize("case", ["schema wide", "tool options"])
+def test_a_schema_that_would_compile_for_long_is_loosened(case):
+    assert follow(FORMATS[0], CASES[case]) is not None
 
 
 def test_a_deep_wide_or_exponential_constraint_ends():

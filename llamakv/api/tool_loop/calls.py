@@ -1,10 +1,12 @@
 """Run one round's tool calls together, and say what the model is to be told."""
 
 import functools
+import logging
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -14,6 +16,8 @@ from llamakv.api.tool_loop.caller import Caller
 from llamakv.core.events import ToolCall, ToolResult
 from llamakv.core.options import Settings
 
+_logger = logging.getLogger("llamakv")
+
 # A cancel_event, and an engine that closes, can only be polled.
 _POLL_SECONDS = 0.02
 
@@ -21,6 +25,21 @@ _POLL_SECONDS = 0.02
 def runnable(calls: Sequence[ToolCall], settings: Settings) -> list[ToolCall]:
     names = {tool.name for tool in settings.tools if tool.call is not None}
     return [call for call in calls if call.name in names]
+
+
+def checked(calls: Sequence[ToolCall], settings: Settings) -> list[ToolCall]:
+    """The calls that go back to the caller, each with any fault in its arguments."""
+    schemas = {tool.name: tool.schema for tool in settings.tools}
+    marked = []
+    for call in calls:
+        try:
+            if call.name in schemas:
+                schemas[call.name].check(call.arguments)
+        except ValueError as error:
+            _logger.warning("A call of the tool %r does not fit its schema.", call.name)
+            call = replace(call, error=str(error))
+        marked.append(call)
+    return marked
 
 
 def results(

@@ -131,9 +131,7 @@ class ToolLoop:
         """Runs on the thread that delivers outcomes, so the user's code is left to another."""
         if (error := outcome.exception()) is not None:
             self._end(error)
-        elif self.settings.schema is None and (
-            self._caller is None or not outcome.result().tool_calls
-        ):
+        elif self.settings.schema is None and not outcome.result().tool_calls:
             self._end(self._checked(self._whole(outcome.result())))
         else:
             arguments = (outcome.result(),)
@@ -205,6 +203,8 @@ class ToolLoop:
     def _checked(self, result: Result, text: str = "") -> Result | OutputError:
         """`text` is the last round's, for a schema."""
         settings, reason = self.settings, result.finish_reason
+        if result.tool_calls:
+            result = replace(result, tool_calls=tool_calls.checked(result.tool_calls, settings))
         if reason in ("cancelled", "tool_calls") or settings.max_tokens == 0:
             return result
         if reason == "length" and settings.constrained:

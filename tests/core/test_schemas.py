@@ -1,0 +1,159 @@
+"""No tool refuses a request: what can be enforced is, and the rest is checked afterwards."""
+
+import json
+import logging
+import re
+
+import pytest
+
+from llamakv import Tool
+from llamakv.core.json_schema.patterns import Pattern
+from llamakv.core.schema import Schema
+from llamakv.output import relaxing
+from tests.fuzz.hard_grammars import FORMATS, one
+from tests.output.templates import model
+
+TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+CITY = {"properties": {"city": TEXT}, "required": ["city"]}
+
+
+def called(name, parameters, arguments):
+    """The arguments that arrive when the model tries to write these."""
+    subject, tools = model(name, True), [{"name": "f", "parameters": parameters}]
+    call = {"id": "abcdefghi", "function": {"name": "f", "arguments": arguments}}
+    text = subject.reply_of({"role": "assistant", "tool_calls": [call]}, tools=[{"name": "f"}])
+    return [call.arguments for call in subject.say(text, tools=tools).calls()]
+
+
+@pytest.fixture
+def warnings(caplog):
+    relaxing._warn_once.cache_clear()
+    with caplog.at_level(logging.WARNING, "llamakv"):
+        yield caplog
+
+
+@pytest.mark.parametrize(
+    ("source", "exact", "matching", "others"),
+    [
+        (r"^(?!_)[\w.]+$", False, ["a.b"], ["_a", "a b", "é"]),
+        (r"^[a-z[\]]+$", True, ["a[b]"], ["A"]),
+        (r"^[\w-.]+$", True, ["a-b.c"], ["a,b"]),
+        (r"^[^]{2}$", True, ["a\n"], ["a"]),
+        (r"^[^]]+$", True, ["a["], ["]"]),
+        (r"^[\s\S][^\W_]$", True, ["\na"], ["a_"]),
+        (r"^\/a\-\:{b}$", True, ["/a-:{b}"], ["/a-:b"]),
+        (r"^[a&&b~~]+$", True, ["a&~"], ["c"]),
+        (r"^\ud83e\udd99\u{e9}\x41\cJ$", True, ["🦙éA\n"], ["🦙"]),
+        (r"^[\u0000-\uffff]\p{Lu}$", True, ["aÉ"], ["aé"]),
+        (r"^$|^\d{2}$", True, ["", "12"], ["1", "\u0661\u0662", "12\n"]),
+        (r"(^|/)src($|/)", True, ["src", "a/src/b"], ["asrc"]),
+        (r"a+?b", True, ["xaabx"], ["b"]),
+        (r"/^ab$/i", True, ["AB"], ["/ab/"]),
+        (r"(?i)\Aab\Z", True, ["Ab"], ["abc"]),
+        (r"^(?<q>['x])a\k<q>$", False, ["xax"], ["xa'"]),
+        (r"^(?=.*\d)(?=.*[a-z]).{3,}$", False, ["ab1"], ["abc"]),
+        (r"\bcat\b(?<!x)", False, ["a cat."], ["cats"]),
+    ],
+)
+def test_a_pattern_keeps_its_meaning(source, exact, matching, others):
+    pattern = Pattern(source)
+    assert pattern.exact == exact
+    assert [text for text in matching + others if pattern.matches(text)] == matching
+    schema = {"type": "string", "pattern": source}
+    for text in matching:
+        written = json.dumps(text, ensure_ascii=False)
+        assert model(FORMATS[0], True).say(written, schema=schema).text() == written
+
+
+def test_a_pattern_that_backtracks_for_ever_is_given_up(monkeypatch):
+    monkeypatch.setattr("llamakv.core.json_schema.patterns._SECONDS", 0.02)
+    with pytest.raises(ValueError, match="too long"):
+        Pattern(r"^(?!b)(a|aa)+\1$").matches("a" * 200 + "!")
+
+
+ARRIVING = [
+    *(
+        (one(TEXT | {"pattern": p}), {"a": "ab"})
+        for p in (r"^(?!_)[\w.]+$", r"^[\w-.]+$", "(", "[")
+    ),
+    (one({"type": ["string", "null"], "enum": ["km", "mi"]}), {"a": "km"}),
+    (one({"type": "integer", "enum": ["1", "2"]}), {"a": 1}),
+    (one({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}), {"a": 1.5}),
+    (one({"type": "integer", "maximum": 2**64 - 1, "minimum": "0"}), {"a": 2**63}),
+    (one({"type": "number", "multipleOf": 1e12}), {"a": 0}),
+    (one({"type": "string", "maxLength": 2**53, "format": "a colour"}), {"a": "x"}),
+    (one({"type": "array", "items": NUMBER, "maxItems": 2**31}), {"a": [1]}),
+    (one({"type": "dict", "properties": {"b": {"type": "Float"}}}), {"a": {"b": 0.5}}),
+    (one({"type": "a thing"}), {"a": "x"}),
+    (one({"$ref": "#/nowhere"}), {"a": "x"}),
+    (one({"$ref": "other.json#/a"}), {"a": "x"}),
+    (one({"type": "integer", "minimum": 2, "maximum": 1}), {"a": 1}),
+    (one({"anyOf": [{"not": {}}, TEXT]}), {"a": "7"}),
+    (one({"$ref": "#/definitions/a~1b%20c"}) | {"definitions": {"a/b c": TEXT}}, {"a": "7"}),
+    (one({"$ref": "#it"}) | {"$defs": {"b": TEXT | {"$anchor": "it"}}}, {"a": "7"}),
+    ({"properties": {"a": NUMBER, "b": {"$ref": "#"}}}, {"a": 1, "b": {"a": 2}}),
+    ({"properties": {"a": TEXT | {"required": True}}, "required": None}, {"a": "7"}),
+    ({"type": ["object"], "properties": None}, {}),
+    ({"allOf": [CITY]}, {"city": "123"}),
+    ({"allOf": [{"$ref": "#/$defs/c"}], "$defs": {"c": CITY}} | one(NUMBER), {"city": "1", "a": 1}),
+    ({"oneOf": [CITY, one(NUMBER)]}, {"city": "123"}),
+    (one(NUMBER) | {"if": one({"const": 1}), "then": CITY}, {"a": 1, "city": "123"}),
+]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_valid_call_arrives_whatever_its_schema(name):
+    assert [case for case in ARRIVING if called(name, *case) != [case[1]]] == []
+
+
+def test_a_root_made_of_parts_keeps_their_types_and_requirements():
+    parameters = Tool({"name": "f", "parameters": {"allOf": [CITY, one(NUMBER)]}}).parameters
+    assert parameters == {
+        "type": "object",
+        "properties": {"city": TEXT, "a": NUMBER},
+        "required": ["city", "a"],
+        "additionalProperties": False,
+    }
+
+
+@pytest.mark.parametrize(
+    ("schema", "part", "valid", "invalid"),
+    [
+        ({"type": "object", "dependencies": {"a": ["b"]}}, "dependentRequired", {}, {"a": "x"}),
+        (TEXT | {"pattern": "^(?!_)"}, "pattern", "a", "_a"),
+        ({"type": "number", "maximum": 1e20}, "maximum", 1, 1e21),
+        ({"oneOf": [NUMBER, {"type": "number"}]}, "oneOf", 0.5, 1),
+        (NUMBER | {"not": {"const": 3}}, "not", 1, 3),
+    ],
+)
+def test_what_is_loosened_is_named_and_checked_afterwards(schema, part, valid, invalid):
+    subject = Schema.of(schema)
+    [loosened] = subject.loosened
+    assert part in loosened
+    subject.check(valid)
+    with pytest.raises(ValueError, match=r"^\$"):
+        subject.check(invalid)
+
+
+def test_decimal_multiples_and_tagged_unions_are_exact():
+    assert Schema.of({"type": "number", "multipleOf": 0.01}).parse("0.07") == 0.07
+    assert Schema.of({"oneOf": [one({"const": "x"}), one({"const": "y"}), TEXT]}).loosened == ()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_only_the_part_that_does_not_compile_gives_way_and_the_log_says_so_once(name, warnings):
+    properties = {
+        "a": TEXT | {"pattern": r"^\p{NoSuchScript}$"},
+        "b": TEXT | {"pattern": "^x$"},
+    }
+    parameters = {"properties": properties, "required": ["a", "b"]}
+    for _ in range(2):
+        assert called(name, parameters, {"a": "any", "b": "y"}) == [{"a": "any", "b": "x"}]
+    [message] = warnings.messages
+    assert re.search("tool 'f'.*checked afterwards.*NoSuchScript", message)
+
+
+def test_an_answers_schema_gives_way_like_a_tools(warnings):
+    schema = one(TEXT | {"pattern": r"^\p{NoSuchScript}$"})
+    assert model(FORMATS[0], True).say('{"a": "x"}', schema=schema).text() == '{"a": "x"}'
+    assert "The schema has parts" in warnings.text
