@@ -43,6 +43,20 @@ def held(engine):
         intake._in_order.put(leave.set)
 
 
+def with_costs(speculation, per_token):
+    """Replace the clock: a step costs 1, and each token of a draft or a replay `per_token` more."""
+    speculation.learn_cost = lambda _: speculation.costs.learn(
+        speculation._extra_tokens, 1 + per_token * speculation._extra_tokens
+    )
+    return speculation
+
+
+def drafting(engine):
+    """Make drafts cheap, so that it does not depend on the machine whether they are tried."""
+    with_costs(worker_of(engine).session.speculation, 0.01)
+    return engine
+
+
 def forcing(tokens):
     """A logits processor that makes the model say these tokens."""
     remaining = iter(tokens)

@@ -45,6 +45,7 @@ class FakeContext:
 
     def __init__(self, capacity, can_roll_back=True):
         self.capacity, self.can_roll_back = capacity, can_roll_back
+        self.can_undo_step = can_roll_back
         self.memory = self
         self.cells = {}
         self.steps = []
@@ -80,12 +81,13 @@ class FakeContext:
 
     def load(self, sequence_id, state, start, end):
         (first, tokens), cells = marshal.loads(state), self.cells.setdefault(sequence_id, [])
-        if first is None:
-            assert tokens == [token for _, token in cells], "the checkpoint is of other tokens"
-            return
         assert first <= start == len(cells)
         assert self.used_cells() + len(tokens) <= self.capacity, "there is no room to load"
         cells += [(next(self._numbers), token) for token in tokens[start - first : end - first]]
+
+    def load_checkpoint(self, sequence_id, state, end):
+        held = [token for _, token in self.cells[sequence_id]]
+        assert marshal.loads(state) == (None, held), "the checkpoint is of other tokens"
 
     def adapt(self, adapters):
         self.adapters = adapters

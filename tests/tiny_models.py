@@ -40,16 +40,29 @@ TOKENS = PLAIN + CONTROL + USER_DEFINED
 _WIDTH = _HEAD = _HIDDEN = 64
 
 
-def write_tiny(
-    kind, path, *, chat_template=CHATML, add_bos=False, context_length=2048, metadata=None
-):
-    """Write a model of one of the `KINDS` or `_POSITIONS`, or of experts. `metadata` sets keys."""
-    weights, build = _Weights(), (_BUILDERS | _POSITIONS | {"experts": _experts})[kind]
+def write_tiny(kind, path, **options):
+    """Write a model of one of the `KINDS` or `_POSITIONS`, or of experts."""
+    weights, build = Weights(), (_BUILDERS | _POSITIONS | {"experts": _experts})[kind]
     kind = "llama" if kind in ("longrope", "experts") else kind
     # Small embeddings leave the logits to the layers, and so to the context.
     weights.normal("token_embd.weight", (len(TOKENS), _WIDTH), 0.5)
     weights.matrix("output", len(TOKENS), _WIDTH, gain=2)
     weights.norm("token_embd_norm" if kind == "lfm2" else "output_norm")
+    return write_gguf(kind, path, weights, build(weights), **options)
+
+
+def write_gguf(
+    kind,
+    path,
+    weights,
+    own_settings,
+    *,
+    chat_template=CHATML,
+    add_bos=False,
+    context_length=2048,
+    metadata=None,
+):
+    """`metadata` sets keys by their whole names."""
     settings = {
         "context_length": context_length,
         "embedding_length": _WIDTH,
@@ -59,7 +72,7 @@ def write_tiny(
         "attention.key_length": _HEAD,
         "attention.value_length": _HEAD,
         "attention.layer_norm_rms_epsilon": 1e-5,
-    } | build(weights)
+    } | own_settings
 
     types = gguf.TokenType
     keys = {f"{kind}.{key}": value for key, value in settings.items()} | {
@@ -93,7 +106,7 @@ def write_tiny(
     return Path(path)
 
 
-class _Weights:
+class Weights:
     def __init__(self):
         self.tensors = {}
         self._random = np.random.default_rng(0)
@@ -197,7 +210,7 @@ def _lfm2(weights):
     return {"block_count": 2, "attention.head_count_kv": [0, 1], "shortconv.l_cache": 3}
 
 
-def _qwen35(weights):
+def qwen35(weights):
     """A gated delta net, then gated attention."""
     weights.norm("blk.0.attn_norm")
     weights.matrix("blk.0.attn_qkv", 3 * _HEAD, _WIDTH)
@@ -258,4 +271,4 @@ def _qwen2vl(weights):
 
 
 _POSITIONS = {"longrope": _longrope, "stablelm": _stablelm, "gpt2": _gpt2, "qwen2vl": _qwen2vl}
-_BUILDERS = dict(zip(KINDS, (_llama, _gemma3, _mamba, _lfm2, _qwen35), strict=True))
+_BUILDERS = dict(zip(KINDS, (_llama, _gemma3, _mamba, _lfm2, qwen35), strict=True))

@@ -10,6 +10,10 @@ class Memory(Protocol):
     def can_roll_back(self) -> bool:
         """False if a sequence can only be shared or dropped whole, as with recurrent layers."""
 
+    @property
+    def can_undo_step(self) -> bool:
+        """Whether tokens of the latest step can be cut off. True if it can roll back."""
+
     def can_resume(self, sequence_id: int, position: int) -> bool:
         """Whether the sequence, cut to `position`, has all that the next token attends to."""
 
@@ -17,7 +21,7 @@ class Memory(Protocol):
         """Let an empty sequence use the source's first cells. Requires `can_resume`."""
 
     def truncate(self, sequence_id: int, length: int) -> None:
-        """Keep only the first cells. Any length but 0 requires `can_roll_back`."""
+        """Keep only the first cells. Any length but 0 requires one of the two properties."""
 
     def fold(
         self, sequence_id: int, start: int, end: int, positions: int | None, held: int
@@ -41,10 +45,10 @@ class States(Protocol):
         """The attention cells at these positions. A purely recurrent model has none."""
 
     def save_checkpoint(self, sequence_id: int) -> bytes:
-        """The recurrent state at the sequence's end."""
+        """What the next token needs besides those cells: recurrent state, or a window."""
 
     def load(self, sequence_id: int, state: memoryview, start: int, end: int) -> None:
-        """Add the saved cells at these positions, or a checkpoint, which must come last.
+        """Add the saved cells at these positions. The pool needs room for all in `state`."""
 
-        The pool needs room for all the cells in `state`.
-        """
+    def load_checkpoint(self, sequence_id: int, state: memoryview, end: int) -> None:
+        """Make a sequence that has its cells up to `end` able to go on from there."""

@@ -7,6 +7,7 @@ from weakref import WeakSet, WeakValueDictionary
 from llamakv.cache.memory import Memory
 from llamakv.cache.spans import whole
 from llamakv.cache.tree import PrefixTree, Sequence, require
+from llamakv.cache.turns import TurnMark
 from llamakv.core.options import Scope
 
 
@@ -31,8 +32,8 @@ class Pool:
         self.used_cells = 0
         self.sequences: dict[int, Sequence] = {}
         self.pins: WeakSet[Pin] = WeakSet()
-        self.on_release: Callable[[Sequence, bool], None] = lambda *_: None
-        """Called with each sequence that is kept for reuse, and whether it is worth storing."""
+        self.on_release: Callable[[Sequence, bool, TurnMark | None], None] = lambda *_: None
+        """Called with each sequence that is kept: whether it is worth storing, and its turn."""
         self.on_evict: Callable[[Sequence], None] = lambda _: None
         """Called before an idle sequence loses cells for want of room."""
         self._ids = range(sequences)
@@ -73,13 +74,31 @@ class Pool:
             self._share(source, sequence, length)
         return sequence
 
-    def checkpoint(self, sequence: Sequence) -> None:
+    def checkpoint(
+        self, sequence: Sequence, *, lasting: bool = True, turn: TurnMark | None = None
+    ) -> None:
         """Keep the sequence's end as a point to resume from, where going on would lose it."""
         room = len(self.sequences) < len(self._ids) or self._idle()
         if room and sequence.tree.keeps and not self.memory.can_roll_back:
             fork = self._new(sequence.tree)
             self._share(sequence, fork, len(sequence.tokens))
-            self.release(fork)
+            self.release(fork, lasting=lasting, turn=turn)
+
+    def fork(self, sequence: Sequence) -> Sequence | None:
+        """A copy to `rewind` to, which the caller must `drop`. None if no id can be spared."""
+        if len(self.sequences) == len(self._ids) and not set(self._idle()) - self.pinned().keys():
+            return None
+        fork = self._new(sequence.tree)
+        self._share(sequence, fork, len(sequence.tokens))
+        return fork
+
+    def rewind(self, sequence: Sequence, fork: Sequence) -> None:
+        self.truncate(sequence, 0)
+        self._share(fork, sequence, len(fork.tokens))
+
+    def drop(self, sequence: Sequence) -> None:
+        self.truncate(sequence, 0)
+        del self.sequences[sequence.id]
 
     def best(self, tree: PrefixTree, tokens: list[int]) -> tuple[int, Sequence | None]:
         """The longest start of `tokens` that can be resumed from, and a sequence that holds it."""
@@ -116,24 +135,26 @@ class Pool:
         else:
             self.truncate(sequence, 0)
 
-    def release(self, sequence: Sequence, *, lasting: bool = True) -> None:
+    def release(
+        self, sequence: Sequence, *, lasting: bool = True, turn: TurnMark | None = None
+    ) -> None:
         """Keep a sequence for reuse, without keeping the same tokens twice."""
         self.trim(sequence)
         self._clock += 1
         sequence.in_use, sequence.last_used = False, self._clock
         if not sequence.tokens:
-            self._drop(sequence)
+            self.drop(sequence)
             return
         if sequence.tree.keeps:
-            self.on_release(sequence, lasting and not sequence.tree.private)
+            self.on_release(sequence, lasting and not sequence.tree.private, turn)
         for length, other in sequence.tree.matches(sequence.tokens):
             if other is sequence or other.in_use:
                 continue
             if length == len(other.tokens) and self.memory.can_resume(sequence.id, length):
-                self._drop(other)
+                self.drop(other)
             elif length == len(sequence.tokens) and self.memory.can_resume(other.id, length):
                 other.last_used = self._clock
-                self._drop(sequence)
+                self.drop(sequence)
                 return
 
     def make_room(self, cells: int, *, pinned: bool = False) -> bool:
@@ -151,7 +172,7 @@ class Pool:
                 keep = max(keep, floors.get(victim, 0))
             self._evict(victim, keep)
             if not keep:
-                self._drop(victim)
+                self.drop(victim)
         return True
 
     def pinned(self) -> dict[Sequence, int]:
@@ -187,7 +208,7 @@ class Pool:
     def drop_idle(self, tree: PrefixTree) -> None:
         for sequence in self._idle():
             if sequence.tree is tree:
-                self._drop(sequence)
+                self.drop(sequence)
 
     def check(self) -> None:
         """Raise AssertionError unless the trees say exactly what the memory holds."""
@@ -202,7 +223,7 @@ class Pool:
     def _new(self, tree: PrefixTree) -> Sequence:
         if len(self.sequences) == len(self._ids):
             self._evict(victim := self._cheapest_idle(), 0)
-            self._drop(victim)
+            self.drop(victim)
         sequence = Sequence(next(n for n in self._ids if n not in self.sequences), tree, tree.root)
         self.sequences[sequence.id] = sequence
         return sequence
@@ -233,7 +254,3 @@ class Pool:
         others = (m for m in sequence.tree.matches(sequence.tokens) if m[1] is not sequence)
         kept = next((n for n, other in others if self.memory.can_resume(other.id, n)), 0)
         return len(sequence.tokens) - kept
-
-    def _drop(self, sequence: Sequence) -> None:
-        self.truncate(sequence, 0)
-        del self.sequences[sequence.id]

@@ -43,7 +43,7 @@ def show(*, cache_dir: Folder = None) -> int:
     with _store(cache_dir) as store:
         for chunk, size in store.everything():
             sums = groups[chunk.key[keys.MODEL], chunk.key[keys.TENANT]]
-            tokens = 0 if keys.is_checkpoint(chunk) else keys.end_of(chunk) - chunk.start
+            tokens = keys.end_of(chunk) - chunk.start if keys.holds_cells(chunk) else 0
             sums[:] = sums[0] + 1, sums[1] + tokens, sums[2] + size
         streams.write(f"{'CHUNKS':>8} {'TOKENS':>12} {'SIZE':>9}  {'SALT':8}  MODEL\n")
         for (model, tenant), (chunks, tokens, size) in sorted(groups.items()):

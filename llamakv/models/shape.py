@@ -80,6 +80,8 @@ class Shape:
     weights: Mapping[int, int] = field(default_factory=dict, compare=False)
     """The bytes of each ggml type, leaving out a table that is only looked up in."""
     architecture: str = ""
+    has_mtp: bool = False
+    """Whether its last block is a layer for multi-token prediction."""
 
     @property
     def experts(self) -> bool:
@@ -155,6 +157,7 @@ def read_shape(path: Path, overrides: Mapping[str, Override] | None = None) -> S
         digest=b"".join(header.digest for header in headers),
         weights=by_type,
         architecture=architecture,
+        has_mtp=f"blk.{blocks - 1}.nextn.eh_proj.weight" in tensors,
     )
 
 

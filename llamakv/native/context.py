@@ -13,17 +13,17 @@ import numpy as np
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.native.adapters import AdapterSet, apply_adapters
+from llamakv.native.architectures import IGNORE_OUTPUT_FLAGS
 from llamakv.native.batch import Batch, Slice
 from llamakv.native.context_params import context_params, kv_settings
 from llamakv.native.library import collect_errors, collect_lines, expect_failure, lib, quick
+from llamakv.native.memories import open_memory, workable
 from llamakv.native.model import Model
 from llamakv.native.residency import Reservation
 from llamakv.native.rows import MediaRows
 from llamakv.native.run_ahead import is_available, run_ahead
 from llamakv.native.sampling import Draws, Logits
-from llamakv.native.sequences import Sequences
 from llamakv.native.sizes import Sizes
-from llamakv.native.state import States
 from llamakv.native.thread_pool import attach_thread_pool, free_thread_pool
 
 _logits_now = quick("llama_get_logits", c_void_p, c_void_p)
@@ -58,7 +58,7 @@ class Context:
         observer: Callable[[Any], None] | None = None,
     ) -> None:
         """`observer` may set the parameters' graph callback, in place of the kernels."""
-        self.sizes = sizes
+        self.sizes = sizes = workable(model, sizes)
         self.adapters: AdapterSet = ()
         self.native_seconds = 0.0
         """How long the last `decode` spent inside llama.cpp."""
@@ -74,6 +74,8 @@ class Context:
         elif model.kernels is not None:
             model.kernels.configure_context(params)
         self.kv_settings = kv_settings(config, long_rope=model.uses_long_rope(params.n_ctx))
+        if not sizes.swa_full:
+            self.kv_settings["swa_full"] = False
         self.cell_bytes = 0
         self._reservation = Reservation()
         with collect_errors() as errors, collect_lines() as lines, self._reservation.collecting():
@@ -89,15 +91,13 @@ class Context:
         self._thread_pool = attach_thread_pool(pointer, sizes.n_threads)
         self.skips_other_cells = any("K/V rows enabled" in line for line in lines)
         """Whether a sequence's attention costs only as much as its own cells. Not on Vulkan."""
-        if not (memory := lib.llama_get_memory(pointer)) and model.generates:
+        if not lib.llama_get_memory(pointer) and model.generates:
             self.close()
             raise ModelError("This model keeps no state between tokens. Choose a chat model.")
-        self.memory = Sequences(
-            memory, sizes.n_seq_max, window=model.window, recurrent=model.recurrent
-        )
-        self.states = States(pointer, self.memory, recurrent=model.recurrent)
-        self.can_save = model.recurrent
+        self.memory, self.states = open_memory(pointer, model, sizes)
+        self.can_save = not self.memory.can_roll_back
         """Whether `states` may be used."""
+        self._outputs_apart = model.metadata("general.architecture") in IGNORE_OUTPUT_FLAGS
         self._batch = Batch(
             lib.llama_n_batch(pointer), params.n_outputs_max, sizes.n_seq_max, model.vocabulary.size
         )
@@ -107,12 +107,17 @@ class Context:
         """Whether a step can be stopped half way and leave the pool as it was."""
         return self.memory.can_roll_back and not self.on_gpu
 
+    @property
+    def can_edit(self) -> bool:
+        """Whether saved cells hold every layer, so that a drop can be carried out on them."""
+        return self.can_save and self.sizes.swa_full
+
     def warm_up(self) -> None:
         """Touch the weights and buffers, and find out whether a tail can really be removed."""
         flag = self._flag
         expect_failure(lambda: bool(flag.value))
         self.decode([TokenSlice([0, 0])])
-        self.memory.try_rolling_back(0)
+        self.memory.probe(0)
         self.decode([TokenSlice([0], start=self.memory.length(0))])
         self.can_save = self.can_save or self.memory.can_roll_back
         if self.can_save:
@@ -131,6 +136,12 @@ class Context:
                 else r
                 for r in slices
             ]
+        if self._outputs_apart:
+            silent, heard = _split_at_outputs(slices)
+            if silent and heard:
+                if self._run(self._batch.struct, silent, self._batch.fill(silent)) is None:
+                    return None
+                slices = heard
         return self._run(self._batch.struct, slices, self._batch.fill(slices))
 
     @property
@@ -179,6 +190,7 @@ class Context:
 
     def _run(self, batch: Any, slices: Sequence[Slice], outputs: int) -> Logits | None:
         self._guard.check()
+        self.memory.before_step()
         started = perf_counter()
         status = lib.llama_decode(self._pointer, batch)
         # A GPU is still at work when llama_decode returns, and asking for logits waits for it.
@@ -213,6 +225,18 @@ class Context:
         params.abort_callback = _READ_FLAG
         params.abort_callback_data = ctypes.addressof(self._flag)
         return params
+
+
+def _split_at_outputs(slices: Sequence[Slice]) -> tuple[list[TokenSlice], list[TokenSlice]]:
+    """The tokens that get no logits, and those that do."""
+    silent, heard = [], []
+    for part in slices:
+        if cut := len(part.tokens) - part.outputs:
+            silent.append(TokenSlice(part.tokens[:cut], part.start, part.sequence_id, 0))
+        if part.outputs:
+            tokens = part.tokens[cut:]
+            heard.append(TokenSlice(tokens, part.start + cut, part.sequence_id, part.outputs))
+    return silent, heard
 
 
 def _check(status: int) -> None:

@@ -36,13 +36,15 @@ class Model:
         generates: bool = True,
         cpu_experts: Sequence[int] = (),
         dry: bool = False,
+        mtp: bool = False,
     ) -> None:
         """`generates` says that it is not just an encoder.
 
         The experts of the blocks in `cpu_experts` stay in RAM, wherever the rest of them goes.
-        A `dry` model has no weights, and its contexts no buffers.
+        A `dry` model has no weights, and its contexts no buffers. `mtp` loads its MTP layers too.
         """
         self._params = model_params(config, n_gpu_layers, cpu_experts)
+        self._params.load_mtp = mtp
         if dry:
             self._params.no_alloc, self._params.load_mode = True, lib.LLAMA_LOAD_MODE_NONE
         self._overrides = config.kv_overrides

@@ -8,8 +8,9 @@ from typing import Any
 from llamakv.native.folds import Folds
 from llamakv.native.library import quick
 
-_remove = quick("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
-_share = quick("llama_memory_seq_cp", None, c_void_p, c_int32, c_int32, c_int32, c_int32)
+remove_cells = quick("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
+share_cells = quick("llama_memory_seq_cp", None, c_void_p, c_int32, c_int32, c_int32, c_int32)
+first_position = quick("llama_memory_seq_pos_min", c_int32, c_void_p, c_int32)
 _last = quick("llama_memory_seq_pos_max", c_int32, c_void_p, c_int32)
 
 MOST_IDS = 256
@@ -34,10 +35,14 @@ class Sequences:
         self.folds = Folds()
         self._memory, self._count = memory, count
 
-    def try_rolling_back(self, sequence_id: int) -> None:
+    @property
+    def can_undo_step(self) -> bool:
+        return self.can_roll_back
+
+    def probe(self, sequence_id: int) -> None:
         """Find out whether a tail can really be removed, on a sequence of two tokens."""
         if self.can_roll_back:
-            self.can_roll_back = _remove(self._memory, self._owners(sequence_id)[0], 1, -1)
+            self.can_roll_back = remove_cells(self._memory, self._owners(sequence_id)[0], 1, -1)
         if self.can_roll_back:
             self.truncate(sequence_id, 1)
 
@@ -49,13 +54,13 @@ class Sequences:
         end = self.folds.position(source_id, length) if self.can_roll_back else -1
         self.folds.copy_to(source_id, target_id, length)
         for owner in self._owners(target_id):
-            _share(self._memory, self._owners(source_id)[0], owner, 0, end)
+            share_cells(self._memory, self._owners(source_id)[0], owner, 0, end)
 
     def truncate(self, sequence_id: int, length: int) -> None:
         position = self.folds.position(sequence_id, length)
         self.folds.copy_to(sequence_id, sequence_id, length)
         for owner in self._owners(sequence_id):
-            if not _remove(self._memory, owner, position or -1, -1):
+            if not remove_cells(self._memory, owner, position or -1, -1):
                 raise RuntimeError(f"llama.cpp cannot cut sequence {owner} to {length} tokens")
 
     def fold(
@@ -68,14 +73,17 @@ class Sequences:
     def length(self, sequence_id: int) -> int:
         return self.folds.length(sequence_id, _last(self._memory, self._owners(sequence_id)[0]) + 1)
 
+    def before_step(self) -> None:
+        """Make sure that llama.cpp finds room for what the pool says will fit."""
+
     def protect(self, sequence_id: int, start: int) -> None:
         """Give the shadow the cells that a step has added from `start` on."""
-        _share(self._memory, *self._owners(sequence_id), start, -1)
+        share_cells(self._memory, *self._owners(sequence_id), start, -1)
 
     @contextlib.contextmanager
-    def lent(self, sequence_id: int, start: int, end: int) -> Iterator[None]:
+    def lent(self, sequence_id: int, start: int = 0, end: int = -1) -> Iterator[None]:
         """Meanwhile the scratch sequence holds these cells, and any recurrent state."""
-        _share(
+        share_cells(
             self._memory,
             self._owners(sequence_id)[0],
             self.scratch,
@@ -84,17 +92,25 @@ class Sequences:
         try:
             yield
         finally:
-            _remove(self._memory, self.scratch, -1, -1)
+            remove_cells(self._memory, self.scratch, -1, -1)
 
     @contextlib.contextmanager
-    def adopted(self, sequence_id: int, start: int, end: int) -> Iterator[None]:
+    def adopted(self, sequence_id: int, start: int = 0, end: int = -1) -> Iterator[None]:
         """Afterwards the sequence gets these of the scratch's cells, and its recurrent state."""
         try:
             yield
             for owner in self._owners(sequence_id):
-                _share(self._memory, self.scratch, owner, *self._range(sequence_id, start, end))
+                share_cells(
+                    self._memory, self.scratch, owner, *self._range(sequence_id, start, end)
+                )
         finally:
-            _remove(self._memory, self.scratch, -1, -1)
+            remove_cells(self._memory, self.scratch, -1, -1)
+
+    def crop_scratch(self, sequence_id: int, start: int, end: int) -> None:
+        """Leave the scratch sequence only these of the cells that it holds for a sequence."""
+        first, after = self._range(sequence_id, start, end)
+        remove_cells(self._memory, self.scratch, 0, first)
+        remove_cells(self._memory, self.scratch, after, -1)
 
     def _range(self, sequence_id: int, start: int, end: int) -> tuple[int, int]:
         return self.folds.position(sequence_id, start), self.folds.position(sequence_id, end)

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from llamakv.cache.drops import Mark
@@ -195,14 +196,17 @@ class ChatEncoder:
         known: Mapping[int, list[int]] | None,
     ) -> tuple[dict[int, Sampled], dict[int, list[int]], Remember | None]:
         """The ids that earlier replies were sampled in, and where to leave those of the next."""
-        history = b""
+        histories = list(accumulate(messages, chain, initial=b""))[1:]
+        known = known or {}
+        replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         sampled = {}
         rewritten = {}
         salt = settings.cache_salt
-        for n, message in enumerate(messages):
-            history = chain(history, message)
-            ids = (known or {}).get(n) or (settings.cache and self._replies.recall(salt, history))
-            if not ids or message["role"] != "assistant":
+        unknown = [histories[n] for n in replies if settings.cache and not known.get(n)]
+        recalled = self._replies.recall(salt, unknown)
+        for n in replies:
+            message = messages[n]
+            if not (ids := known.get(n) or recalled.get(histories[n])):
                 continue
             if self.capabilities.format.text_openers or message.keys() & {
                 "tool_calls",
@@ -211,8 +215,10 @@ class ChatEncoder:
                 rewritten[n] = ids
             elif message["content"]:
                 sampled[n] = align(self._tokenizer, ids, message["content"])
-        remembers = settings.cache and not known
-        return sampled, rewritten, self._replies.expect(salt, history) if remembers else None
+        if known or not (settings.cache and histories):
+            return sampled, rewritten, None
+        after = next(reversed(recalled), None)
+        return sampled, rewritten, self._replies.expect(salt, histories[-1], after)
 
     def _respell(self, tokens: list[int], starts: dict[int, int], n: int, ids: list[int]) -> None:
         """Put message `n` into the ids that it was sampled in. It lies between its neighbours."""

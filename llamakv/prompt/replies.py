@@ -7,7 +7,7 @@ reply again, when it comes back as history, would miss the cache from there on.
 import hashlib
 from array import array
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from llamakv.core.options import Scope
 from llamakv.core.recent import Recent
@@ -26,21 +26,46 @@ def chain(history: bytes, message: Mapping[str, Any]) -> bytes:
     return hashlib.sha256(history + text.encode(errors="replace")).digest()
 
 
+class LastingReplies(Protocol):
+    """A place for ids that outlasts the engine, and that other engines may share."""
+
+    def read(self, salt: str | None, histories: list[bytes]) -> dict[bytes, list[int]]:
+        """Those that it has. It may block for a few seconds."""
+
+    def write(self, salt: str | None, history: bytes, after: bytes | None, ids: list[int]) -> None:
+        """Called on the worker. `after` is the history that the previous reply ended."""
+
+
 class RecentReplies:
     """Ids by salt and by the digest of the history up to and including the reply."""
 
     def __init__(self) -> None:
+        self.lasting: LastingReplies | None = None
         self._ids = Recent["array[int]"](_MOST_IDS, lambda ids: len(ids) + _ENTRY_COST)
 
-    def recall(self, salt: str | None, history: bytes) -> list[int] | None:
-        ids = self._ids.find(salt, history)
-        return None if ids is None else ids.tolist()
+    def recall(self, salt: str | None, histories: list[bytes]) -> dict[bytes, list[int]]:
+        """The ids of those that are known, in order."""
+        found = {history: self._ids.find(salt, history) for history in histories}
+        missing = [history for history, ids in found.items() if ids is None]
+        if missing and self.lasting is not None:
+            stored = self.lasting.read(salt, missing)
+            for history in missing:  # A miss is kept too, so that the history keeps its tokens.
+                found[history] = ids = array("i", stored.get(history, ()))
+                self._ids.keep(salt, history, ids, lambda: True)
+        return {history: ids.tolist() for history, ids in found.items() if ids}
 
-    def expect(self, salt: str | None, history: bytes) -> Remember:
-        """What to call with the reply to this history."""
-        return lambda message, ids, wanted: self._ids.keep(
-            salt, chain(history, message), array("i", ids), wanted
-        )
+    def expect(self, salt: str | None, history: bytes, after: bytes | None) -> Remember:
+        """What to call with the reply to this history, whose last known reply is at `after`."""
+
+        def remember(
+            message: Mapping[str, Any], ids: list[int], wanted: Callable[[], bool]
+        ) -> None:
+            whole = chain(history, message)
+            self._ids.keep(salt, whole, array("i", ids), wanted)
+            if self.lasting is not None and wanted():
+                self.lasting.write(salt, whole, after, ids)
+
+        return remember
 
     def forget(self, scope: Scope) -> None:
         self._ids.forget(scope)

@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import logging
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from llamakv.cache.pool import Pool
 from llamakv.core.config import EngineConfig
@@ -17,29 +16,25 @@ from llamakv.native.scratch import ScratchContexts
 from llamakv.output.compiler import Compiler
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.prompt.template.render import ChatTemplate
-from llamakv.worker.drafting.draft_model import DraftModel
+from llamakv.worker.drafting.choice import load_drafters
 from llamakv.worker.drafting.speculation import Speculation
 from llamakv.worker.dropping.dropper import Dropper
 from llamakv.worker.embedder import Embedder
 from llamakv.worker.facts import ModelFacts
 from llamakv.worker.jobs import Jobs
 from llamakv.worker.loading.adapters import Adapters
-from llamakv.worker.loading.load import Loaded, load
+from llamakv.worker.loading.load import load
 from llamakv.worker.media.encoder import Encoder
 from llamakv.worker.media.projector import LoadedProjector, load_projector
 from llamakv.worker.media.reader import MediaReader
 from llamakv.worker.scheduling.busy_host import BusyHost
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.stepper import Stepper
+from llamakv.worker.tiering.replies import StoredReplies
 from llamakv.worker.tiering.stores import Stores
 from llamakv.worker.tiering.tiers import Tiers
 
-_logger = logging.getLogger("llamakv")
-
 _TIDY_EVERY_TOKENS = 256
-_DRAFT_OPTIONS = (
-    "n_batch", "n_threads", "n_gpu_layers", "use_mmap", "use_mlock", "trial_run", "kernels",
-)  # fmt: skip
 
 
 class Session:
@@ -89,25 +84,21 @@ class Session:
         ram, lasting = self.stores.tiers(loaded, monitor.check)
         self.tiers = Tiers(pool, context.states, ram, lasting, wake, self.stores.unused(loaded))
         cleanup.callback(self.tiers.close)
-        states, jobs = context.states if context.can_save else None, Jobs(wake)
+        if links := [link for link in self.tiers.links if not link.in_process]:
+            self.prompts.replies.lasting = StoredReplies(links)
+        states, jobs = context.states if context.can_edit else None, Jobs(wake)
         scratch = cleanup.enter_context(contextlib.closing(ScratchContexts(model, config, sizes)))
         dropper = Dropper(pool, states, scratch, loaded.limit, wake)
         cleanup.callback(jobs.end_all)
         needs = [dropper.job_for, *([self.encoder.job_for] if self.encoder else [])]
         self.scheduler = Scheduler(pool, self.tiers, jobs, loaded.parallel, sizes.n_batch, needs)
         self.scheduler.budget.seed(loaded.pace)
-        self.draft_model = self.speculation = None
+        self.speculation = None
         self._tidy_at = _TIDY_EVERY_TOKENS
-        if config.speculation and context.memory.can_roll_back:
-            if config.draft_model:
-                small = _load_draft(config.draft_model, config, loaded, monitor)
-                cleanup.callback(small.close)
-                self.draft_model = DraftModel(small, model.vocabulary)
-            n_tokens = min(sizes.n_batch, sizes.n_outputs)
-            self.speculation = Speculation(pool, n_tokens, self.draft_model)
+        if config.speculation and model.generates:
+            drafters = load_drafters(loaded, config, monitor, cleanup)
+            self.speculation = Speculation(pool, min(sizes.n_batch, sizes.n_outputs), drafters)
             self.speculation.costs.seed(loaded.pace)
-        elif config.draft_model:
-            _logger.warning("draft_model is not used: this model cannot take a wrong draft back.")
         host = None if context.on_gpu else BusyHost(context, pool)
         self.stepper = Stepper(context, self.scheduler, self.speculation, host)
         self.embedder = Embedder(loaded, config)
@@ -132,8 +123,8 @@ class Session:
 
     def tidy(self) -> None:
         """For idle time."""
-        if self.draft_model is not None:
-            self.draft_model.forget_retired()
+        if self.speculation is not None:
+            self.speculation.tidy()
         model, decoded = self.loaded.model, self.stepper.work.decoded_tokens
         if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
             self._tidy_at = decoded + _TIDY_EVERY_TOKENS
@@ -169,10 +160,3 @@ class Session:
             },
             **asdict(self.stepper.work),
         )
-
-
-def _load_draft(name: str, config: EngineConfig, target: Loaded, monitor: LoadMonitor) -> Loaded:
-    sizes = target.context.sizes
-    options = {option: getattr(config, option) for option in _DRAFT_OPTIONS}
-    small = EngineConfig(n_ctx=sizes.n_ctx, n_seq_max=sizes.n_seq_max, projector=False, **options)
-    return load(name, small, replace(monitor, model=name))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from llamakv.cache.tree import Sequence
 from llamakv.worker.loading.pace import Pace
 from llamakv.worker.request.spans import MediaSpans
 from llamakv.worker.request.state import Request
@@ -32,6 +33,15 @@ class RequestSlice:
     """How many of its last tokens were drawn natively, each in a step of its own."""
     media: MediaSpans | None = None
     """Set if its tokens are cells of media. It then has the step to itself."""
+    fork: Sequence | None = None
+    """The sequence as it was before the step, if a wrong draft could not be cut off."""
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether it is more than a token to sample after, with any replay and drafts."""
+        request = self.request
+        replays = self.outputs and request.is_rewound and request.generates
+        return self.outputs < len(self.tokens) and not replays
 
 
 class PromptBudget:

@@ -10,6 +10,7 @@ import struct
 from functools import cached_property
 
 from llamakv.cache.tree import common_length
+from llamakv.cache.turns import TurnMark
 from llamakv.core.store import Chunk
 
 BLOCK = 256
@@ -17,7 +18,9 @@ TENANT = slice(0, 16)
 MODEL = slice(16, 24)
 
 _HEAD = 57
+_KIND = slice(_HEAD - 1, _HEAD)
 _CELLS, _CHECKPOINT = b"c", b"s"
+_TURN, _ROUND, _REPLY = b"t", b"u", b"r"
 
 
 class Keys:
@@ -33,6 +36,12 @@ class Keys:
         block = (end - 1) // BLOCK
         kind = _CHECKPOINT if checkpoint else _CELLS
         return self._heads[block] + kind + self._packed[4 * block * BLOCK : 4 * end]
+
+    def of_turn(self, turn: TurnMark) -> bytes:
+        """The key of the parent of a turn's checkpoints. No other key starts with it."""
+        cells = self.of(turn.position)
+        kind = _ROUND if turn.after_tool else _TURN
+        return cells[: MODEL.stop] + _digest(cells) + kind + turn.position.to_bytes(4)
 
     @cached_property
     def _packed(self) -> bytes:
@@ -55,6 +64,12 @@ def tenant_of(salt: str | None) -> bytes:
     return _digest(b"" if salt is None else b"+" + salt.encode(errors="surrogatepass"))[TENANT]
 
 
+def reply_key(model: bytes, salt: str | None, history: bytes) -> bytes:
+    """The key of the ids of the reply that ends the history with this digest."""
+    tenant = tenant_of(salt)
+    return tenant + model[:8] + _digest(tenant + model + history) + _REPLY
+
+
 def last_with(prefix: bytes) -> bytes:
     """No key that starts with `prefix` sorts after this, and no other sorts between the two."""
     return prefix + b"\xff" * (_HEAD + 4 * BLOCK)
@@ -74,7 +89,18 @@ def end_of(chunk: Chunk) -> int:
 
 
 def is_checkpoint(chunk: Chunk) -> bool:
-    return chunk.key[_HEAD - 1 : _HEAD] == _CHECKPOINT
+    return chunk.key[_KIND] == _CHECKPOINT
+
+
+def holds_cells(chunk: Chunk) -> bool:
+    return chunk.key[_KIND] == _CELLS
+
+
+def turn_of(checkpoint: Chunk) -> TurnMark | None:
+    parent = checkpoint.parent or b""
+    if parent[_KIND] not in (_TURN, _ROUND):
+        return None
+    return TurnMark(int.from_bytes(parent[_HEAD:]), after_tool=parent[_KIND] == _ROUND)
 
 
 def _digest(data: bytes) -> bytes:

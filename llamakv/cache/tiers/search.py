@@ -1,9 +1,14 @@
 """Find the chunks of a store that cover a prompt."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llamakv.cache.tiers.keys import BLOCK, Keys, block_start, end_of, shared_tokens
+from llamakv.cache.tiers.keys import BLOCK, Keys, block_start, end_of, shared_tokens, turn_of
+from llamakv.cache.turns import TurnMark
 from llamakv.core.store import Chunk, Store
+
+# An old turn's checkpoint stays if it saves this many tokens, for the sake of edits far back.
+_SPACING = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +40,23 @@ def find_checkpoint(store: Store, keys: Keys, after: int, end: int) -> Hit | Non
         if below is not None and key.startswith(below.key):
             return Hit(below, end) if end > after else None
     return None
+
+
+def find_superseded(store: Store, keys: Keys, turn: TurnMark) -> Iterator[TurnMark]:
+    """The earlier turns whose checkpoints the chat has moved past, latest first."""
+    last = find_checkpoint(store, keys, 0, turn.position - 1)
+    while last is not None:
+        if (old := turn_of(last.chunk)) is None:
+            last = find_checkpoint(store, keys, 0, last.end - 1)
+            continue
+        # Templates rewrite all of a turn's rounds when the next begins. It resumes before them.
+        if turn.after_tool and not old.after_tool:
+            return
+        earlier = find_checkpoint(store, keys, 0, min(old.position, last.end) - 1)
+        if last.end - (0 if earlier is None else earlier.end) >= _SPACING:
+            return
+        yield old
+        last = earlier
 
 
 def _cover(store: Store, key: bytes, first: int) -> list[Hit]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from llamakv.cache.tiers import envelope
-from llamakv.cache.tiers.keys import Keys, is_checkpoint, tenant_of
-from llamakv.cache.tiers.search import Hit, find_cells, find_checkpoint
+from llamakv.cache.tiers.keys import Keys, is_checkpoint, reply_key, tenant_of
+from llamakv.cache.tiers.search import Hit, find_cells, find_checkpoint, find_superseded
+from llamakv.cache.turns import TurnMark
 from llamakv.core.options import Scope
 from llamakv.core.store import Chunk, Store
 
@@ -130,6 +131,30 @@ class Tier:
             return written
         return False
 
+    def supersede(self, keys: Keys, turn: TurnMark) -> None:
+        """Remove the checkpoints that this turn's have made needless."""
+        with self._guard(self.writing):
+            for old in find_superseded(self._store, keys, turn):
+                self._store.delete(keys.of_turn(old))
+            self.size = self._store.size()
+
+    def read_reply(self, salt: str | None, history: bytes) -> memoryview | None:
+        key = reply_key(self._model, salt, history)
+        with self._guard(self.reading):
+            for chunk in self._store.around(key):
+                if chunk.key == key:
+                    return self.read(chunk)
+        return None
+
+    def write_reply(
+        self, salt: str | None, history: bytes, after: bytes | None, ids: bytes
+    ) -> None:
+        """The reply `after` which it comes is its parent, so that a history ages from its end."""
+        key = reply_key(self._model, salt, history)
+        parent = None if after is None else reply_key(self._model, salt, after)
+        if not self.write(Chunk(key, parent, 0), ids) and parent and self.writing.is_over():
+            self.write(Chunk(key, None, 0), ids)
+
     def measure(self) -> None:
         with self._guard(self.writing):
             self.size = self._store.size()
@@ -165,12 +190,13 @@ class Tier:
 class Extension:
     """Makes a tier hold one list of tokens. One thread calls it, and another may watch."""
 
-    def __init__(self, tier: Tier, keys: Keys) -> None:
+    def __init__(self, tier: Tier, keys: Keys, turn: TurnMark | None = None) -> None:
         self.length = 0
         self.lacks_checkpoint = tier.checkpoints
         self.refused = False
         self._tier = tier
         self._keys = keys
+        self._turn = turn
         self._parts: list[Hit] = []
 
     @property
@@ -192,10 +218,18 @@ class Extension:
             self.length = end
 
     def add_checkpoint(self, state: bytes) -> None:
+        if not self.lacks_checkpoint:
+            return
         end = len(self._keys.tokens)
-        if self.lacks_checkpoint:
-            key = self._keys.of(end, checkpoint=True)
+        key = self._keys.of(end, checkpoint=True)
+        if (turn := self._turn) is None:
             self.lacks_checkpoint = self._add(key, end - 1, end, state) is None
+            return
+        # Deleting by a checkpoint's key would take later ones too, so they go with a parent.
+        mark = self._add(self._keys.of_turn(turn), turn.position - 1, turn.position, b"")
+        if mark and end == self.length and self._tier.write(Chunk(key, mark.key, end - 1), state):
+            self.lacks_checkpoint = False
+            self._tier.supersede(self._keys, turn)
 
     def _add(self, key: bytes, start: int, follows: int, state: bytes) -> Chunk | None:
         """Write a chunk that needs the first `follows` cells."""

@@ -45,7 +45,7 @@ class StepCosts:
         """The typical time of each draft size that has run twice: a first run is often slow."""
         return {n: sorted(t)[(len(t) - 1) // 2] for n, t in self._times.items() if len(t) > 1}
 
-    def estimate(self, table: dict[int, float], drafted: int) -> float:
+    def estimate(self, table: dict[int, float], drafted: float) -> float:
         """Seconds for any size, from a table that has the plain step."""
         plain = table[0]
         known = {n: max(plain, seconds) for n, seconds in table.items()} | {

@@ -1,13 +1,13 @@
 """Draft with a small model, which has a prefix cache of its own."""
 
 from time import perf_counter as _clock
-from weakref import WeakKeyDictionary
 
-from llamakv.cache.pool import Pool
-from llamakv.cache.tree import PrefixTree, Sequence
+from llamakv.cache.tree import Sequence
 from llamakv.core.errors import ModelError
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.native.sampling import Logits
+from llamakv.worker.drafting.draft_pool import DraftPool
+from llamakv.worker.drafting.drafter import Acceptance, Drafter
 from llamakv.worker.loading.load import Loaded
 from llamakv.worker.request.state import Request
 from llamakv.worker.step import RequestSlice
@@ -16,7 +16,7 @@ from llamakv.worker.step import RequestSlice
 _CATCH_UP = 128
 
 
-class DraftModel:
+class DraftModel(Drafter):
     """A small model that guesses the next tokens of the large one."""
 
     def __init__(self, loaded: Loaded, target: Vocabulary) -> None:
@@ -35,21 +35,20 @@ class DraftModel:
                 "draft_model has recurrent layers, so it cannot take a wrong draft back. "
                 "Choose an attention-only model."
             )
-        self.seconds_per_token = 0.0
+        self._acceptance = Acceptance()
         self._context = loaded.context
         self._limit = loaded.limit
-        sizes = loaded.context.sizes
-        self._pool = Pool(loaded.context.memory, sizes.n_ctx, sizes.n_seq_max)
-        self._trees: WeakKeyDictionary[PrefixTree, PrefixTree] = WeakKeyDictionary()
+        self._pool = DraftPool(loaded.context)
 
-    def guess(self, request: Request, count: int) -> list[int]:
+    def chances(self, request: Request, most: int) -> list[float]:
+        return self._acceptance.chances(request, most)
+
+    def draft(self, request: Request, count: int) -> list[int]:
         """Greedy tokens after the request's. Empty while it is still reading the prompt."""
         tokens = request.tokens
         if len(tokens) + count > self._limit or max(tokens) >= self._shared:
             return []
-        assert request.tree is not None
-        tree = self._trees.setdefault(request.tree, PrefixTree(keeps=True))
-        sequence = self._pool.acquire(tree, tokens[:-1])
+        sequence = self._pool.acquire(self._pool.tree_for(request), tokens[:-1])
         done = len(sequence.tokens)
         unread = tokens[done : done + min(_CATCH_UP, self._context.sizes.n_batch)]
         draft: list[int] = []
@@ -60,13 +59,11 @@ class DraftModel:
             unread = [int(logits[0, : self._shared].argmax())]
             draft += unread
         self._pool.release(sequence)
+        self._acceptance.expect(request, draft)
         return draft
 
-    def forget_retired(self) -> None:
-        """Drop what was computed for requests whose cache has been reset or is not kept."""
-        kept = {own for theirs, own in self._trees.items() if theirs.keeps}
-        for tree in {sequence.tree for sequence in self._pool.sequences.values()} - kept:
-            self._pool.drop_idle(tree)
+    def tidy(self) -> None:
+        self._pool.tidy()
 
     def _decode(self, request: Request, sequence: Sequence, tokens: list[int]) -> Logits | None:
         self._pool.make_room(len(tokens))

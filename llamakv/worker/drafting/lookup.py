@@ -4,14 +4,18 @@ Tokens are kept as the characters of a string, so that `str.rfind` does the sear
 no index to build.
 """
 
+from bisect import bisect_right
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from llamakv.cache.spans import FIRST_CELL
 from llamakv.cache.tree import PrefixTree
+from llamakv.worker.drafting.drafter import LEARNING, Drafter, compound
 from llamakv.worker.request.state import Request
 
 MATCH_LENGTHS = (2, 3, 5, 8, 16)
 """The lengths of match that are told apart. A longer match is likelier to go on."""
+_FIRST_RATES = dict(zip(MATCH_LENGTHS, (0.2, 0.3, 0.45, 0.65, 0.85), strict=True))
 _REMEMBERED_TOKENS = 16384
 _END = chr(0x10FFFF)
 
@@ -43,20 +47,66 @@ class Lookup:
         return matched, list(map(ord, following))
 
 
-class EarlierReplies:
-    """Kept by prefix tree, so that they stay within one salt and go with its cache."""
+@dataclass(slots=True)
+class _Record:
+    """One request's acceptance rates by match length, and the guess that is being tried."""
+
+    tokens: list[int]
+    lookup: Lookup
+    rates: dict[int, float] = field(default_factory=lambda: dict(_FIRST_RATES))
+    matched: int = 0
+    guess: list[int] = field(default_factory=list)
+    position: int = 0
+
+    def length_at(self, offset: int) -> int:
+        """Each guessed token that is right makes the match one longer."""
+        return MATCH_LENGTHS[bisect_right(MATCH_LENGTHS, self.matched + offset) - 1]
+
+    def score(self, tokens: list[int]) -> None:
+        """Learn from the last guess, whether or not it went into a step: that costs nothing."""
+        pairs = zip(self.guess, tokens[self.position :], strict=False)
+        for offset, (guessed, sampled) in enumerate(pairs):
+            length = self.length_at(offset)
+            rate = self.rates[length]
+            # A long match is right so often that it takes many tokens to learn how often.
+            speed = LEARNING / 3 if length == MATCH_LENGTHS[-1] and rate > 0.8 else LEARNING
+            self.rates[length] += speed * ((guessed == sampled) - rate)
+            if guessed != sampled:
+                break
+
+
+class Copier(Drafter):
+    """The n-gram drafter.
+
+    Earlier replies are kept by prefix tree, so they stay within one salt and go with its cache.
+    """
 
     def __init__(self) -> None:
-        self._texts: WeakKeyDictionary[PrefixTree, str] = WeakKeyDictionary()
+        self._replies: WeakKeyDictionary[PrefixTree, str] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
 
-    def of(self, request: Request) -> str:
-        return "" if request.tree is None else self._texts.get(request.tree, "")
+    def chances(self, request: Request, most: int) -> list[float]:
+        record = self._records.get(request)
+        if record is None or record.tokens is not request.tokens:  # A drop makes a new list.
+            lookup = Lookup(self._earlier(request))
+            record = self._records[request] = _Record(request.tokens, lookup)
+        if record.guess:
+            record.score(request.tokens)
+        record.matched, record.guess = record.lookup.guess(request.tokens, most)
+        record.position = len(request.tokens)
+        return compound(record.rates[record.length_at(n)] for n in range(len(record.guess)))
 
-    def add(self, request: Request) -> None:
+    def draft(self, request: Request, count: int) -> list[int]:
+        return self._records[request].guess[:count]
+
+    def finish(self, request: Request) -> None:
         if request.tree is not None and request.tree.keeps:
             lead_in = max(0, request.prompt_length - MATCH_LENGTHS[1])
             reply = _spell(request.tokens[lead_in:]) + _END
-            self._texts[request.tree] = (self.of(request) + reply)[-_REMEMBERED_TOKENS:]
+            self._replies[request.tree] = (self._earlier(request) + reply)[-_REMEMBERED_TOKENS:]
+
+    def _earlier(self, request: Request) -> str:
+        return "" if request.tree is None else self._replies.get(request.tree, "")
 
 
 def _spell(tokens: list[int]) -> str:

@@ -183,8 +183,9 @@ class Dropper:
             private = token_map.private
         else:  # It is all computed again, and so exact.
             private = b""
+        turn = request.turn_so_far()
         request.keep(token_map.keep(edit.kept, private), edit.kept)
-        pool.release(old)
+        pool.release(old, turn=turn)
         if private != tree.private:
             if not (needed and tree.keeps):
                 pool.drop_idle(tree)

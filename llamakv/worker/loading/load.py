@@ -17,6 +17,7 @@ from llamakv.models import resolve
 from llamakv.models.fingerprint import Fingerprint
 from llamakv.models.fit import fit
 from llamakv.models.footprint import with_footprint
+from llamakv.models.mtp import Mtp, find_mtp, with_mtp_cells
 from llamakv.models.plan import Estimator, Plan
 from llamakv.models.shape import Shape, read_shape
 from llamakv.models.trial.choice import choose_code_path
@@ -55,6 +56,7 @@ class Loaded:
     plan: Plan
     pace: Pace | None
     survey: Survey
+    mtp: Mtp | None
 
     def sampling_defaults(self) -> dict[str, Any]:
         """The request options that the model's file recommends."""
@@ -89,15 +91,18 @@ def load(
     shape = read_shape(path, config.kv_overrides)
     if shape.architecture in _DRAFTERS:
         raise ModelError(f"{path} only drafts for another model. Name that one.", "resolve")
-    estimator = Estimator(shape, config, this_machine(config), extra_bytes(path))
+    mtp = find_mtp(path, shape, config)
+    extra = extra_bytes(path) + (mtp.extra_bytes if mtp else 0)
+    estimator = Estimator(shape, config, this_machine(config), extra)
     while True:
         plan = None
         try:
-            sized = replace(estimator, shape=_with_footprint(path, estimator, monitor))
+            shape = _with_footprint(path, estimator, monitor)
+            sized = replace(estimator, shape=with_mtp_cells(shape) if mtp else shape)
             plan = plan_for(sized)
             for warning in shortfalls(sized, plan):
                 _logger.warning("%s", warning)
-            return _load(path, sized.shape, config, plan, monitor, fingerprint)
+            return _load(path, sized.shape, config, plan, monitor, fingerprint, mtp)
         except ModelError as error:
             fingerprint.check_unchanged()  # That would be the real cause.
             if (humbler := _asking_less(estimator, plan, error)) is None:
@@ -148,6 +153,7 @@ def _load(
     plan: Plan,
     monitor: LoadMonitor,
     fingerprint: Fingerprint,
+    mtp: Mtp | None,
 ) -> Loaded:
     survey = choose_code_path(path, shape, config, plan, monitor)
     code_path = survey.code_paths[0]
@@ -162,6 +168,7 @@ def _load(
             code_path,
             generates=shape.generates,
             cpu_experts=plan.cpu_experts,
+            mtp=mtp is not None and mtp.is_inside,
         )
         undo.callback(model.close)
         fingerprint.check_unchanged()
@@ -182,7 +189,7 @@ def _load(
         context.sizes = sizes = replace(sizes, n_seq_max=min(sizes.n_seq_max, fewer))
     limit = min(sizes.n_ctx, _model_limit(model, config))
     parallel = parallel_for(shape, config, sizes)
-    return Loaded(model, context, fingerprint, parallel, limit, shape, plan, pace, survey)
+    return Loaded(model, context, fingerprint, parallel, limit, shape, plan, pace, survey, mtp)
 
 
 def _pays_for_idle_cells(model: Model, context: Context, config: EngineConfig) -> bool:

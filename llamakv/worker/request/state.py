@@ -22,6 +22,7 @@ from dataclasses import replace
 from llamakv.cache.drops import Drops, DropState, Mark, TokenMap
 from llamakv.cache.spans import whole
 from llamakv.cache.tree import PrefixTree, Sequence
+from llamakv.cache.turns import TurnMark
 from llamakv.core.feed import Feed
 from llamakv.core.options import MOST_FORCED
 from llamakv.core.results import Result
@@ -101,11 +102,16 @@ class Request:
         self.prompt_length = 0
         self.checkpoints: set[int] = set()
         """Positions at which a step must end, so that the state there can be kept."""
+        self._partings: set[int] = set()
+        """Those of them that were added because another prompt parts from it there."""
+        self._turn: TurnMark | None = None
         self.drops = DropState(handed_on=spec.hands_on_drops, compacts=spec.kind == "compact")
 
         # Its place in the pool and in the schedule.
         self.tree: PrefixTree | None = None
         self.sequence: Sequence | None = None
+        self.is_rewound = False
+        """Whether a wrong draft has sent it back, so that its next step replays some tokens."""
         self.last_step = 0
         """When it was last in a step, or began to run. The planner ages prompts by it."""
         self.last_eligible_step = 0
@@ -134,6 +140,9 @@ class Request:
         self.media = MediaSpans([span for span in prompt.spans if span.end <= length])
         if prompt.checkpoints is not None and self.settings.cache:
             self.checkpoints = {at for at in prompt.checkpoints if 0 < at < length}
+            if self.samples and self.checkpoints and not prompt.continued:
+                after_tool = bool(prompt.marks) and prompt.marks[-1][0] == "tool"
+                self._turn = TurnMark(max(self.checkpoints), after_tool)
         self.prompt = prompt  # Last, because other threads take it to mean that the rest is set.
         self._become(Status.WAITING)
 
@@ -175,6 +184,7 @@ class Request:
         """Run in this sequence from now on. After a drop it may be in another tree."""
         self.sequence = sequence
         self.tree = sequence.tree
+        self._drop_near_partings()
 
     def let_go(self) -> Sequence:
         """Give up the sequence, which the caller returns to the pool."""
@@ -264,6 +274,10 @@ class Request:
         self.account.keep(indices, len(self.tokens))
         self.prompt_length = bisect_left(indices, self.prompt_length)
         self.checkpoints = {bisect_left(indices, at) for at in self.checkpoints}
+        self._partings = set()
+        if self._turn is not None:
+            position = max(1, bisect_left(indices, self._turn.position))
+            self._turn = replace(self._turn, position=position)
         self.tokens = list(token_map.tokens)
         self.drops.note_dropped(token_map, len(self.sampled))
 
@@ -277,6 +291,10 @@ class Request:
             - computed
         )
 
+    def turn_so_far(self) -> TurnMark | None:
+        """The turn that a checkpoint taken now would serve. None if other prompts may share it."""
+        return self._turn if self._turn and self._turn.position <= self.computed else None
+
     def checkpoint_near(self, position: int) -> int | None:
         """Have a checkpoint taken at `position`, or just before, because prompts part there."""
         if self.prompt is None or self.prompt.checkpoints is None:
@@ -286,6 +304,7 @@ class Request:
         if position - (planned or self.computed) < _CHECKPOINT_GAP:
             return planned
         self.checkpoints.add(position)
+        self._partings.add(position)
         return position
 
     def note_lookup(self) -> None:
@@ -307,6 +326,11 @@ class Request:
 
     def note_restored(self, tier: str) -> None:
         self.account.restore(tier, min(self.computed, self.prompt_length))
+        self._drop_near_partings()
+
+    def _drop_near_partings(self) -> None:
+        """It has just resumed from a checkpoint, which serves them too."""
+        self.checkpoints -= {at for at in self._partings if at < self.computed + _CHECKPOINT_GAP}
 
     def note_computed(self, start: int, count: int) -> None:
         """Record that `count` tokens were computed after `start` others, for `Result.usage`."""

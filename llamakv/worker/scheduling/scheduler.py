@@ -100,8 +100,9 @@ class Scheduler:
         self.pool.extend(request.sequence, part.tokens)
         request.note_computed(part.start, len(part.tokens))
         request.last_step = self._planner.steps
+        request.is_rewound = False
         if request.checkpoints and request.computed in request.checkpoints:
-            self.pool.checkpoint(request.sequence)
+            self.pool.checkpoint(request.sequence, turn=request.turn_so_far())
 
     def finish(self, request: Request, outcome: FinishReason | BaseException) -> None:
         """End a request wherever it is. What it computed stays cached."""
@@ -129,7 +130,8 @@ class Scheduler:
         """Take a request's place away. Its cells are ordinary cache, and may be evicted."""
         self.running.remove(request)
         self._jobs.end(request)
-        self.pool.release(request.let_go(), lasting=not request.background)
+        turn = request.turn_so_far()
+        self.pool.release(request.let_go(), lasting=not request.background, turn=turn)
 
     def _put_background_last(self) -> None:
         """Let the latest background request run alone, or make it give way."""

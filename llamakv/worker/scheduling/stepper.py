@@ -59,6 +59,7 @@ class Stepper:
         self._interrupted = False
         self._failures = 0
         self._last_seconds = 0.0
+        self._last_replays: list[tuple[RequestSlice, FinishReason]] = []
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
@@ -66,7 +67,7 @@ class Stepper:
         if not slices:
             self.wakeups.send()
             return False
-        prompts = [part for part in slices if part.outputs < len(part.tokens)]
+        prompts = [part for part in slices if part.is_prompt]
         if self._speculation is not None and not prompts:  # Prompts make better use of the time.
             self._speculation.add_drafts(slices)
         if (logits := self._decode(slices, len(prompts))) is not None:
@@ -75,6 +76,8 @@ class Stepper:
                 self._scheduler.record(part)
                 self._sample(part, logits, row)
                 row += part.outputs
+            while self._last_replays:  # Not before now, because a step overwrites the logits.
+                self._finish_after_replay(*self._last_replays.pop())
         return True
 
     def interrupt_for(self, request: Request) -> None:
@@ -148,6 +151,8 @@ class Stepper:
             budget.learn(count, self._last_seconds)
         elif self._speculation is not None:
             self._speculation.learn_cost(self._last_seconds / (1 + ahead))
+        if self._speculation is not None:
+            self._speculation.observe(slices)
         return logits
 
     def _sample(self, part: RequestSlice, logits: Logits, row: int) -> None:
@@ -157,27 +162,54 @@ class Stepper:
         at = 0
         outcome: FinishReason | BaseException | None = None
         guessed = part.drafted + part.ahead
+        certain = len(part.tokens) - guessed
+        guesses = part.tokens[certain:]
         self.wakeups.owe(request.feed)
         try:
             while part.outputs:
                 known = len(tokens)
                 outcome = request.output.step(logits[row + at], tokens)
                 end = at + len(tokens) - known
-                if outcome or end > guessed or tokens[known:] != part.tokens[at + 1 : end + 1]:
+                if outcome or end > guessed or tokens[known:] != guesses[at:end]:
                     break
                 at = end
         except BaseException as error:  # From the request's own options or code: it fails alone.
             outcome = error
         if guessed:
-            assert request.sequence is not None
-            self._scheduler.pool.truncate(request.sequence, part.start + at + 1)
+            self._keep(part, certain + at)
         if part.drafted:
             self.work.drafted_tokens += part.drafted
             self.work.accepted_tokens += at
-        if outcome is not None:
-            if self._speculation is not None:
-                self._speculation.remember(request)
-            self._scheduler.finish(request, outcome)
+        if isinstance(outcome, str) and request.is_rewound and request.settings.cache:
+            right = part.tokens[: certain + at]
+            replay = RequestSlice(request, part.sequence_id, part.start, right, outputs=0)
+            self._last_replays.append((replay, outcome))
+        elif outcome is not None:
+            self._finish(request, outcome)
+
+    def _keep(self, part: RequestSlice, count: int) -> None:
+        """Take back the slice's tokens after the first `count`, or if it must be so, all."""
+        pool = self._scheduler.pool
+        request = part.request
+        assert request.sequence is not None
+        if part.fork is None:
+            pool.truncate(request.sequence, part.start + count)
+            return
+        if count < len(part.tokens):
+            pool.rewind(request.sequence, part.fork)
+            request.is_rewound = True
+        pool.drop(part.fork)
+
+    def _finish_after_replay(self, replay: RequestSlice, reason: FinishReason) -> None:
+        """Leave the checkpoint at the reply's end, where the next turn will look for it."""
+        if self._decode([replay], prompts=1) is not None:
+            self._scheduler.record(replay)
+            self._finish(replay.request, reason)
+
+    def _finish(self, request: Request, outcome: FinishReason | BaseException) -> None:
+        if self._speculation is not None:
+            self._speculation.finish(request)
+        self._scheduler.finish(request, outcome)
 
     def _fail(self, slices: list[RequestSlice], cause: Exception) -> None:
         """Fail the step's requests and go on, unless steps keep failing."""
@@ -188,6 +220,8 @@ class Stepper:
         for part in slices:
             assert part.request.sequence is not None
             self._scheduler.pool.truncate(part.request.sequence, 0)  # Its state is unknown.
+            if part.fork is not None:
+                self._scheduler.pool.drop(part.fork)
             error = WorkerError(f"The step that held this request failed: {cause}. Send it again.")
             error.__cause__ = cause
             self._scheduler.finish(part.request, error)

@@ -1,6 +1,7 @@
 """The worker's way to one tier: its threads, and futures that wake the worker."""
 
 import concurrent.futures
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,7 +22,8 @@ PATIENCE_SECONDS = 3.0
 class Link:
     """One tier, with the threads that read and write it.
 
-    For the worker alone. With no `wake`, the tier is RAM, and calls run on the spot.
+    Only reads may come from other threads than the worker. With no `wake`, the tier is RAM, and
+    calls run on the spot.
     """
 
     def __init__(self, tier: Tier, wake: Callable[[], None] | None) -> None:
@@ -30,6 +32,7 @@ class Link:
         self.erasure: Future[None] | None = None
         """The last reset. Reads have threads of their own, and must not overtake it."""
         self._readers = Executor(f"llamakv-{tier.name}-reader", READERS)
+        self._starting = threading.Lock()
         self._writer = Executor(f"llamakv-{tier.name}-writer")
         self._progress = dict.fromkeys((self._readers, self._writer), 0.0)
         self._writes: deque[Future[Any]] = deque()
@@ -39,7 +42,8 @@ class Link:
         return self._wake is None
 
     def read(self, function: Callable[[], T]) -> Future[T]:
-        return self._run(self._readers, function)
+        with self._starting:
+            return self._run(self._readers, function)
 
     def write(self, function: Callable[[], T]) -> Future[T]:
         """Writes run in order."""

@@ -11,7 +11,7 @@ from typing import TypeVar
 from llamakv.cache.memory import States
 from llamakv.cache.pool import Pool
 from llamakv.cache.spans import whole
-from llamakv.cache.tiers.keys import end_of, is_checkpoint
+from llamakv.cache.tiers.keys import end_of, is_checkpoint, turn_of
 from llamakv.cache.tiers.search import Hit
 from llamakv.cache.tree import common_length
 from llamakv.worker.jobs import Job
@@ -134,7 +134,10 @@ class Restorer:
         try:
             for part, state in parts:
                 chunk = part.chunk
-                self._states.load(sequence.id, state, max(start, chunk.start), part.end)
+                if is_checkpoint(chunk):
+                    self._states.load_checkpoint(sequence.id, state, end)
+                else:
+                    self._states.load(sequence.id, state, max(start, chunk.start), part.end)
             if memory.length(sequence.id) != end:
                 raise ValueError("it holds other positions")
         except ValueError as error:
@@ -143,7 +146,8 @@ class Restorer:
             return False
         self._pool.extend(sequence, request.tokens[start:end])
         request.note_restored(link.tier.name)
-        self._pool.checkpoint(sequence)
+        # The lasting tiers have had what comes from RAM, and may have dropped it on purpose.
+        self._pool.checkpoint(sequence, lasting=not link.in_process, turn=turn_of(chunk))
         return True
 
 

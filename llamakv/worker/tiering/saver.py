@@ -9,6 +9,7 @@ from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.keys import BLOCK, block_start
 from llamakv.cache.tiers.tier import Extension
 from llamakv.cache.tree import PrefixTree, Sequence, common_length
+from llamakv.cache.turns import TurnMark
 from llamakv.core.options import Scope
 from llamakv.worker.tiering.link import Link
 
@@ -49,6 +50,7 @@ class Saver:
         tokens: list[int],
         *,
         touch: bool = True,
+        turn: TurnMark | None = None,
         done: Future[bool] | None = None,
     ) -> None:
         """In the end, `done` gets whether the tier has all of the tokens."""
@@ -60,7 +62,7 @@ class Saver:
                     self._end(job)
         if len(self.jobs) == _MOST_JOBS:
             self._end(self.jobs[0])
-        extension = Extension(tier, tier.keys(tree.salt, tokens, tree.variant))
+        extension = Extension(tier, tier.keys(tree.salt, tokens, tree.variant), turn)
         self.jobs.append(_Save(tree, tokens, extension, touch, done=done))
 
     def advance(self) -> bool:

@@ -55,7 +55,7 @@ class Stores:
             if self._lasting and loaded.model.generates:
                 _logger.warning("This model's state cannot be saved in parts, so none is stored.")
             return None, []
-        checkpoints = loaded.model.recurrent
+        checkpoints = not loaded.context.memory.can_roll_back
         budget: int | None = self._config.cache_ram_size
         if budget is None:
             budget = min(_MOST_DEFAULT_RAM, free_memory() // 4)
@@ -78,7 +78,8 @@ class Stores:
         if not loaded.context.can_save:
             return None
         digest = self.model_digest(loaded)
-        tier = Tier(file, digest, checkpoints=loaded.model.recurrent, salted=False)
+        checkpoints = not loaded.context.memory.can_roll_back
+        tier = Tier(file, digest, checkpoints=checkpoints, salted=False)
         tier.quiet = True  # Opening the file reports what came of it.
         return tier
 

@@ -8,6 +8,7 @@ from llamakv.cache.memory import States
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers.tier import Tier
 from llamakv.cache.tree import Sequence
+from llamakv.cache.turns import TurnMark
 from llamakv.core.errors import StorageError
 from llamakv.core.options import Scope
 from llamakv.prompt.prompt import Prompt
@@ -114,11 +115,11 @@ class Tiers:
         if self._ram is not None:
             self._ram.link.tier.erase(...)
 
-    def _released(self, sequence: Sequence, lasting: bool) -> None:
+    def _released(self, sequence: Sequence, lasting: bool, turn: TurnMark | None) -> None:
         self._spilled.pop(sequence, None)
         self._changed = True
         for saver in self._lasting if lasting else ():
-            saver.want(sequence.tree, sequence.tokens)
+            saver.want(sequence.tree, sequence.tokens, turn=turn)
 
     def _evicting(self, sequence: Sequence) -> None:
         if self._ram is not None and not self._spilled.get(sequence):

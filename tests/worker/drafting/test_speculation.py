@@ -4,29 +4,25 @@ import pytest
 from llamakv import ModelError
 from llamakv.worker.drafting.lookup import Lookup
 from llamakv.worker.drafting.speculation import Speculation
-from tests.engines import ENDLESS, assert_like_cold, forcing, held, random_tokens, worker_of
+from tests.engines import (
+    ENDLESS,
+    assert_like_cold,
+    drafting,
+    forcing,
+    held,
+    random_tokens,
+    with_costs,
+    worker_of,
+)
 from tests.fakes import Rig
+from tests.tiny_models import TOKENS
 
 PENALIZED = {"temperature": 0.9, "repeat_penalty": 1.2, "frequency_penalty": 0.1, "seed": 3}
-
-
-def with_costs(speculation, per_token):
-    """Replace the clock: a step costs 1, and each draft token `per_token` more."""
-    speculation.learn_cost = lambda _: speculation.costs.learn(
-        speculation._drafted, 1 + per_token * speculation._drafted
-    )
-    return speculation
 
 
 @pytest.fixture(autouse=True)
 def free_drafts(monkeypatch):
     monkeypatch.setattr("llamakv.worker.drafting.draft_model._clock", lambda: 0.0)
-
-
-def drafting(engine):
-    session = worker_of(engine).session
-    with_costs(session.speculation, 0.01)
-    return engine
 
 
 def test_lookup_copies_what_followed_the_longest_match():
@@ -59,7 +55,7 @@ def test_drafting_stops_where_drafts_fail():
     assert rig.stepper.work.drafted_tokens < 40
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "mamba", "qwen35"])
 @pytest.mark.parametrize("options", [{"temperature": 0}, PENALIZED], ids=["greedy", "penalized"])
 def test_drafts_change_neither_the_distribution_nor_the_draws(
     open_engine, tiny_model, kind, options
@@ -117,11 +113,26 @@ def test_a_stop_string_inside_an_accepted_draft_ends_the_reply(engine):
     assert engine.stats().used_cells == 60 + 41
 
 
-@pytest.mark.parametrize("kind", ["mamba", "qwen35"])
-def test_models_that_cannot_roll_back_draft_nothing(open_engine, tiny_model, kind):
-    engine = open_engine(tiny_model(kind))
+@pytest.mark.parametrize("kind", ["mamba", "lfm2", "qwen35"])
+def test_a_hybrid_copies_from_its_prompt_in_few_steps_and_resumes_at_the_end(
+    open_engine, tiny_model, kind
+):
+    """The reply ends inside a draft, which leaves the state beyond its end."""
+    engine, text = drafting(open_engine(tiny_model(kind))), random_tokens(150)
+    said = [*text[:120], TOKENS.index("<|im_end|>")]
+    engine.complete(text, logits_processor=forcing(said)).result()
+    assert engine.stats().steps < 30
+    assert engine.stats().drafted_tokens > engine.stats().accepted_tokens
+    result = engine.complete([*text, *said], max_tokens=4, logprobs=True, **ENDLESS).result()
+    assert result.usage.cached_tokens == 270
+    assert_like_cold(engine, [*text, *said], result)
+
+
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_a_hybrid_drafts_only_with_a_sequence_to_spare(open_engine, tiny_model, sequences):
+    engine = drafting(open_engine(tiny_model("qwen35"), n_seq_max=sequences))
     engine.complete("ab" * 40, max_tokens=50, logit_bias={97: 99}, **ENDLESS).result()
-    assert (engine.stats().drafted_tokens, engine.stats().steps) == (0, 52)
+    assert (engine.stats().accepted_tokens > 0) == (sequences == 2)
 
 
 def test_a_draft_model_saves_steps_and_changes_no_token(open_engine, tiny_model):
@@ -131,7 +142,7 @@ def test_a_draft_model_saves_steps_and_changes_no_token(open_engine, tiny_model)
     ).result()
     assert_like_cold(open_engine(speculation=False), prompt, result)
     assert engine.stats().accepted_tokens > 50
-    pool = worker_of(engine).session.draft_model._pool
+    pool = worker_of(engine).session.speculation.drafters[-1]._pool
     engine.run(pool.check)
     engine.reset()
     assert engine.run(lambda: pool.used_cells) == 0

@@ -20,9 +20,8 @@ def test_random_arrivals_cancels_and_evictions_keep_the_tree_true(seed, can_roll
     parallel, ram = rng.randint(1, sequences), rng.choice([0, 5000, 1 << 20])
     rig = Rig(cells, sequences, parallel, rng.choice([8, 32]), can_roll_back, ram)
     rig.pool.pins.add(pin := Pin(None))
-    if can_roll_back:
-        speculation = rig.stepper._speculation = Speculation(rig.pool, 8)
-        speculation._best_size = lambda pieces, _: rng.randint(0, 8 - len(pieces))
+    speculation = rig.stepper._speculation = Speculation(rig.pool, 8)
+    speculation._best_size = lambda requests, _: rng.randint(0, 8 - requests)
     requests, resets = [], []
     for _ in range(250):
         action = rng.random()
