@@ -11,6 +11,7 @@ from benchmarks import (
     dropping,
     full_size,
     headline,
+    hybrids,
     lookup,
     opening,
     races,
@@ -39,6 +40,7 @@ _SUITES = (
     "tiers",
     "restarts",
     "lookup",
+    "hybrids",
     "voice",
     "long_chat",
     "dropping",
@@ -83,6 +85,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         suite
     ):
         return own(setup, args.rounds)
+    if suite == "hybrids":
+        return hybrids.run(setup, args.rounds)
     if suite == "shapes":
         return full_size.run(setup, args.rounds, args.only)
     if suite == "busy_host":
