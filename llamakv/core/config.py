@@ -55,7 +55,7 @@ class EngineConfig(BaseModel):
     context_share: float | None = Field(default=None, ge=0, le=1)
     """How much of the free memory a default context may grow to take. Default: 0.25.
 
-    That is, of what the weights leave. `llamakv serve` takes 0.75.
+    That is, of what the weights leave. A server with one model takes 0.75.
     """
     parallel: int | None = Field(default=None, ge=1, le=255)
     """The most requests that run together. Default: 16.

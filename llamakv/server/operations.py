@@ -15,6 +15,7 @@ from importlib.resources import files
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import HTMLResponse, Response
 
+from llamakv.api.engine import port_of
 from llamakv.core.progress import Progress
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.job import Json, data
@@ -135,7 +136,10 @@ class Operations:
         await exchange.json({"status": "unloaded", "model": served.name})
 
     def _describe(self, served: Served) -> Json:
-        """OpenAI's fields, then Anthropic's, then ours."""
+        """OpenAI's fields, then Anthropic's, then others'. The context is known once it is loaded."""
+        context = (
+            port_of(served.engine).facts.limit if served.engine and served.engine.health() else None
+        )
         return {
             "id": served.name,
             "object": "model",
@@ -145,6 +149,9 @@ class Operations:
             "display_name": served.name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.started)),
             "lifecycle": "active",
+            "max_input_tokens": context,
+            "context_length": context,  # As OpenRouter names it,
+            "max_model_len": context,  # and vLLM.
             "loaded": served.engine is not None,
         }
 

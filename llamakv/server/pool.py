@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from llamakv.api.engine import Engine, port_of
-from llamakv.core.config import EngineConfig
+from llamakv.core.config import EngineConfig, make_config
 from llamakv.core.errors import BusyError, EngineClosedError, InvalidRequestError, ModelError
 from llamakv.core.progress import LoadMonitor, Progress
 from llamakv.core.shards import model_stem, shard_paths
@@ -26,6 +26,7 @@ Source = str | os.PathLike[str]
 _logger = logging.getLogger("llamakv")
 # A guess at the KV pool and the compute buffers, as a share of the weights.
 _HEADROOM = 1.25
+_LONE_CONTEXT_SHARE = 0.75
 
 
 @dataclass(slots=True, eq=False)
@@ -53,8 +54,8 @@ class Served:
 class ModelPool:
     """The only models that a server's clients can name.
 
-    A lone model is pinned: `async with` loads it, and it stays. Each of several loads on first use,
-    and leaves when it is idle or another needs its memory.
+    A lone model is pinned: `async with` loads it, and it stays, with a larger `context_share`. Each
+    of several loads on first use, and leaves when it is idle or another needs its memory.
 
     Args:
         models: One model, a list, or a mapping from names to models.
@@ -80,6 +81,8 @@ class ModelPool:
         if not idle_seconds >= 0:
             raise InvalidRequestError(f"idle_seconds is {idle_seconds}. Pass 0 or more.")
         self.pinned = next(iter(self.served.values())) if len(self.served) == 1 else None
+        if self.pinned is not None and (config is None or config.context_share is None):
+            config = make_config(config, {"context_share": _LONE_CONTEXT_SHARE})
         self._config = config
         self._idle_seconds = idle_seconds
         self._loading = asyncio.Lock()

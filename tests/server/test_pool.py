@@ -137,3 +137,20 @@ async def test_a_projector_that_is_turned_off_is_not_fetched(tiny_model, monkeyp
     monkeypatch.setattr(pool_module, "resolve", lambda path, _, **how: asked.append(how) or path)
     async with ModelPool(tiny_model(), config=EngineConfig(n_threads=1, projector=False)):
         assert asked == [{"projector": False}]
+
+
+async def test_a_lone_model_takes_more_context_and_the_list_says_how_much(
+    make_pool, tiny_model, monkeypatch
+):
+    async def listed(pool):
+        async with pool, client_of(pool) as http:
+            await touch(pool, "a")
+            return [
+                model["context_length"] for model in (await http.get("/v1/models")).json()["data"]
+            ]
+
+    monkeypatch.setenv("LLAMAKV_FREE_RAM", "400MiB")
+    path = tiny_model(context_length=1 << 20)
+    (alone,) = await listed(make_pool({"a": path}))
+    among_others, unloaded = await listed(make_pool({"a": path, "b": path}))
+    assert (alone > 2 * among_others > 48_000, unloaded) == (True, None)
