@@ -24,9 +24,11 @@ from llamakv.native.dry_run import DryRun
 from llamakv.native.model_params import EXPERTS
 from llamakv.native.sizes import Sizes
 
-_VERSION = 2
-_FEW_CELLS, _MANY_CELLS = 1024, 32768
+_VERSION = 3
+_FEW_CELLS, _MANY_CELLS, _MOST_CELLS = 1024, 1 << 16, 1 << 18
 _FEW_SEQUENCES, _MANY_SEQUENCES = 4, 64
+# A scan's buffers depend on how a step divides among the sequences, and not in a straight line.
+_SCAN_MARGIN = 1.15
 _OPTIONS = {"kv_type", "flash_attn", "kv_overrides"}
 
 Findings = dict[str, Any]
@@ -60,7 +62,7 @@ def with_footprint(
         for layer, kv, sliding in zip(shape.layers, found["kv"], found["sliding"], strict=True)
     ]
     _leave_out(found["unused"], layers)
-    traits = {name: found[name] for name in ("n_ctx_train", "window", "recurrent")}
+    traits = {name: found[name] for name in ("n_ctx_train", "window", "recurrent", "sliding_mask")}
     return replace(shape, layers=layers, graph=Cost(*found["graph"]), **traits)
 
 
@@ -69,7 +71,8 @@ def _measure(dry: DryRun, n_layers: int, step: Sizes) -> Findings:
     step = replace(step, n_batch=step.micro_batch, n_ubatch=None, swa_full=True)
     few = max(_FEW_CELLS, 2 * step.n_batch)
     if model.generates:
-        contexts = [replace(step, n_ctx=cells) for cells in (few, few + _MANY_CELLS)]
+        many = few + min(max(model.n_ctx_train, _MANY_CELLS), _MOST_CELLS)
+        contexts = [replace(step, n_ctx=cells) for cells in (few, many)]
     else:  # A step is as wide as the context.
         lengths = (256, max(step.n_batch, 512))
         contexts = [replace(step, n_ctx=n, n_batch=n, n_outputs=n) for n in lengths]
@@ -78,12 +81,15 @@ def _measure(dry: DryRun, n_layers: int, step: Sizes) -> Findings:
     allocations = [dry.allocation(corner) for corner in corners]
     points = [(corner.cells, corner.ids(model.window)) for corner in corners]
     kv = [_through(points, [each.layers[n] for each in allocations]) for n in range(n_layers)]
+    margin = _SCAN_MARGIN if model.recurrent else 1
     graphs = [
-        each.graph / corner.graph_tokens(model.window)
+        margin * each.graph / corner.graph_tokens(model.window)
         for each, corner in zip(allocations, corners, strict=True)
     ]
-    slides = model.window and model.generates and not model.recurrent
-    sliding = _sliding_cells(dry, corners[2], kv) if slides else [0.0] * n_layers
+    graph = _through(points, graphs)
+    sliding, mask = [0.0] * n_layers, 0.0
+    if model.window and model.generates and not model.recurrent:
+        sliding, mask = _savings(dry, replace(corners[2], swa_full=False), kv, graph)
     return {
         "n_ctx_train": model.n_ctx_train,
         "window": model.window,
@@ -91,19 +97,22 @@ def _measure(dry: DryRun, n_layers: int, step: Sizes) -> Findings:
         "unused": dry.unused,
         "kv": kv,
         "sliding": sliding,
-        "graph": _through(points, graphs),
+        "sliding_mask": mask,
+        "graph": graph,
     }
 
 
-def _sliding_cells(dry: DryRun, large: Sizes, kv: Sequence[Cost]) -> list[float]:
-    """For each layer, what it saves for each cell that `swa_full=False` takes from it."""
-    window, windowed = dry.model.window, replace(large, swa_full=False)
+def _savings(
+    dry: DryRun, windowed: Sizes, kv: Sequence[Cost], graph: Cost
+) -> tuple[list[float], float]:
+    """For each cell that `swa_full=False` spares: in each layer, and in a token of the graph."""
+    window, left = dry.model.window, dry.allocation(windowed)
+    point = windowed.cells, windowed.ids(window)
     spared = windowed.cells - windowed.window_cells(window)
-    left = dry.allocation(windowed).layers
-    return [
-        max(cost.at(windowed.cells, windowed.ids(window)) - left[n], 0) / spared if spared else 0
-        for n, cost in enumerate(kv)
-    ]
+    if not spared:
+        return [0.0] * len(kv), 0.0
+    layers = [max(cost.at(*point) - left.layers[n], 0) / spared for n, cost in enumerate(kv)]
+    return layers, max(graph.at(*point) - left.graph / windowed.graph_tokens(window), 0) / spared
 
 
 def _through(points: Sequence[tuple[int, int]], sizes: Sequence[float]) -> Cost:

@@ -73,6 +73,8 @@ class Shape:
     window: int = 0
     graph: Cost = field(default_factory=Cost)
     """A step's masks and activations, for each of its tokens."""
+    sliding_mask: float = 0
+    """The part of the graph's `per_cell` that a cell outside the window does not need."""
     long_rope_from: int | None = None
     """A larger context than this would rotate every key differently."""
     digest: bytes = field(default=b"", compare=False)
@@ -104,8 +106,9 @@ class Shape:
         return rows * self.n_vocabulary * _FLOAT if self.generates else 0
 
     def graph_bytes(self, sizes: Sizes) -> int:
-        cells = (sizes.cells + sizes.window_cells(self.window)) // 2  # There is a mask for each.
-        return self.graph.at(cells, sizes.ids(self.window)) * sizes.graph_tokens(self.window)
+        spared = self.sliding_mask * (sizes.cells - sizes.window_cells(self.window))
+        per_token = self.graph.at(sizes.cells, sizes.ids(self.window)) - spared
+        return round(max(per_token, 0) * sizes.graph_tokens(self.window))
 
     def mask_bytes(self, sizes: Sizes) -> int:
         """The part of the graph that grows with the context."""

@@ -3,6 +3,7 @@
 The function that returns the answer is C++, so it is read from the log.
 """
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -20,7 +21,9 @@ from llamakv.native.sizes import Sizes
 _UNUSED = re.compile(r"model has unused tensor (\S+) \(size = (\d+) bytes")
 _OVERRIDDEN = re.compile(r"Using metadata override \(.*?\) '(.*?)' = ")
 _LAYER = re.compile(r"layer +(\d+): dev = ")
-_CACHE = re.compile(r"(?:: |layers = \d+, )size = +([\d.]+) MiB")
+_CACHE = re.compile(r": size = +([\d.]+) MiB")
+# DeepSeek V4's compressor logs a size of 0 in a dry run. It has two tensors of floats this shape.
+_COMPRESSOR = re.compile(r"state = (\d+) x (\d+), streams = (\d+)")
 _GRAPH = re.compile(r"compute buffer size = +([\d.]+) MiB")
 _MIB = 1 << 20
 
@@ -75,6 +78,9 @@ def _read_allocation(lines: list[str]) -> Allocation:
             layers.append(int(found[1]))
         elif found := _GRAPH.search(line):
             graph += float(found[1])
+        elif found := _COMPRESSOR.search(line):
+            sizes.update(dict.fromkeys(layers, 2 * 4 * math.prod(map(int, found.groups()))))
+            layers = []
         elif found := _CACHE.search(line):
             for layer in layers:
                 sizes[layer] += round(float(found[1]) * _MIB / len(layers))
