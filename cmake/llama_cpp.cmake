@@ -46,7 +46,11 @@ FetchContent_Declare(llama_cpp
   DOWNLOAD_EXTRACT_TIMESTAMP ON
   SOURCE_SUBDIR vendor/llama.cpp
 )
-set(CMAKE_PROJECT_llama.cpp_INCLUDE ${CMAKE_CURRENT_LIST_DIR}/recipe/llamakv_recipe/LlamakvRecipe.cmake)
+set(recipe LlamakvRecipe)
+if(LLAMA_BUILD_SERVER)  # As a peer to race, it is compiled as its makers would have it.
+  set(recipe RepairAmx)
+endif()
+set(CMAKE_PROJECT_llama.cpp_INCLUDE ${CMAKE_CURRENT_LIST_DIR}/recipe/llamakv_recipe/${recipe}.cmake)
 set(BUILD_SHARED_LIBS ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(LLAMA_BUILD_MTMD ON CACHE BOOL "")
@@ -69,3 +73,6 @@ add_custom_target(use ALL
   VERBATIM
 )
 add_dependencies(use llama mtmd)
+if(LLAMA_BUILD_SERVER)
+  add_dependencies(use llama-server)
+endif()

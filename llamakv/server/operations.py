@@ -136,7 +136,7 @@ class Operations:
         await exchange.json({"status": "unloaded", "model": served.name})
 
     def _describe(self, served: Served) -> Json:
-        """OpenAI's fields, then Anthropic's, then others'. The context is known once it is loaded."""
+        """OpenAI's fields, then Anthropic's, then others'. Only a loaded model has a context."""
         context = (
             port_of(served.engine).facts.limit if served.engine and served.engine.health() else None
         )

@@ -42,7 +42,7 @@ def test_llama_cpp_gets_the_options():
     alone, by_row = model_params(config, -1), model_params(EngineConfig(split_mode=2), -1)
     assert (alone.main_gpu, alone.split_mode) == (1, lib.LLAMA_SPLIT_MODE_NONE)
     assert by_row.split_mode == lib.LLAMA_SPLIT_MODE_ROW
-    assert not (alone.devices or alone.tensor_buft_overrides)
+    assert (alone.devices, alone.tensor_buft_overrides) == (None, None)
     assert ctypes.c_void_p.from_address(model_params(config, 0).devices).value is None
 
 

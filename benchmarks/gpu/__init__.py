@@ -1,0 +1,1 @@
+"""Build, test and race llamakv on a GPU machine that has no network."""

@@ -1,0 +1,53 @@
+"""Tests that need a GPU to mean anything: every placement of a model answers as the CPU does."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from llamakv import BlockingEngine
+from llamakv.models.plan import Estimator, Plan
+from llamakv.worker.loading import load
+from llamakv.worker.loading.sizing import plan_for
+from tests.tiny_models import KINDS, write_tiny
+
+_PROMPT = np.random.default_rng(0).integers(32, 256, 300).tolist()
+_HAS_GPU = os.environ.get("LLAMAKV_PRESET") != "cpu"
+_TOLERANCE = 0.1  # A GPU adds some products up as halves. A wrong cache is off by more than 1.
+
+
+def _answer(path: Path, **options: Any) -> tuple[list[float], int]:
+    """The logprobs of a forced reply, and the layers on the GPU."""
+
+    def force(ids: Any, logits: Any) -> Any:
+        return np.where(np.arange(len(logits)) == _PROMPT[len(ids) % 100], logits, -np.inf)
+
+    with BlockingEngine(path, n_threads=2, **options) as engine:
+        result = engine.complete(
+            _PROMPT, max_tokens=8, logprobs=True, logits_processor=force
+        ).result()
+        return [entry.logprob for entry in result.logprobs or ()], engine.stats().n_gpu_layers
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "experts"])
+def test_all_or_some_layers_on_the_gpu(kind: str, tmp_path: Path) -> None:
+    path = write_tiny(kind, tmp_path / "tiny.gguf")
+    expected, _ = _answer(path, n_gpu_layers=0)
+    assert np.ptp(expected) > 1
+    for options in ({}, {"n_ubatch": 128}, {"n_gpu_layers": 2}, {"flash_attn": False}):
+        logprobs, layers = _answer(path, **options)
+        assert (layers > 0) == _HAS_GPU
+        assert logprobs == pytest.approx(expected, abs=_TOLERANCE), options
+
+
+def test_experts_in_ram(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    def with_experts_in_ram(estimator: Estimator) -> Plan:
+        return replace(plan_for(estimator), cpu_experts=(0,))
+
+    path = write_tiny("experts", tmp_path / "tiny.gguf")
+    expected, _ = _answer(path, n_gpu_layers=0)
+    monkeypatch.setattr(load, "plan_for", with_experts_in_ram)
+    assert _answer(path)[0] == pytest.approx(expected, abs=_TOLERANCE)
