@@ -26,7 +26,7 @@ def main() -> None:
     source = llama_cpp_source()
     # With HOME there, `benchmarks.sdist` finds it in its usual place.
     unpacked = "home" / CACHE.relative_to(Path.home()) / source.relative_to(CACHE)
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(args.kit, "w:xz", preset=1) as kit:
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(args.kit, "w:xz") as kit:
         site = Path(folder, "site")
         _install_dependencies(site, args.python, args.platform)
         _install_bindings(site, source.parent.parent)
