@@ -1,6 +1,7 @@
 """Other people's agents: how each is installed, pointed at a server, and given one task.
 
-The settings are those of docs/clients.md, with every client's telemetry and updates turned off.
+The settings are those of docs/clients.md, with telemetry and updates turned off, and twice the
+context, because the tiny model has a token for nearly every byte.
 """
 
 import json
@@ -45,7 +46,7 @@ class Program:
 _CODEX = """
 model = "local"
 model_provider = "llamakv"
-model_context_window = 65536
+model_context_window = 131072
 check_for_update_on_startup = false
 
 [model_providers.llamakv]
@@ -70,7 +71,7 @@ _OPENCODE = {
         "llamakv": {
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": "$URL/v1"},
-            "models": {"local": {"limit": {"context": 65536, "output": 8192}}},
+            "models": {"local": {"limit": {"context": 131072, "output": 8192}}},
         }
     },
 }
@@ -102,7 +103,7 @@ models:
     apiKey: none
     capabilities: [tool_use]
     defaultCompletionOptions:
-      contextLength: 65536
+      contextLength: 131072
 """
 
 
@@ -134,7 +135,7 @@ PROGRAMS = {
         environment={
             "ANTHROPIC_BASE_URL": "$URL",
             "ANTHROPIC_AUTH_TOKEN": "none",
-            "CLAUDE_CODE_AUTO_COMPACT_WINDOW": "65536",
+            "CLAUDE_CODE_AUTO_COMPACT_WINDOW": "131072",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "DISABLE_TELEMETRY": "1",
             "DISABLE_ERROR_REPORTING": "1",
