@@ -1,7 +1,7 @@
 """Replay a coding agent's run on `llamakv serve` and llama-server, with a restart half way.
 
-Both get the same chat completions. Each step's prompt is the one before, a recorded call and its
-result. What the model wrote is not sent back, so a hybrid must return to the last prompt's end.
+Both get the same chat completions. Each step's prompt is the one before, what the model wrote, a
+recorded call and its result.
 """
 
 import argparse
@@ -38,13 +38,15 @@ SHAPES = ("small-dense", "small-hybrid")
 OURS = "llamakv"
 FLAGS = {
     "defaults": "",
-    "best": "-np 2 -c 65536 -fa on",
+    "best": "-np 2 -c 65536 -cram 0 -fa on",
 }
 """llama-server's. With any but its defaults, the agent has a slot, which is saved and restored."""
 
 _TOOLS = (shutil.copyfile, shutil.copytree, shutil.move, shutil.rmtree, shutil.which, shlex.split)
 _LINES_READ = 30
 _WRITTEN = 32
+_DIGIT = "7"
+"""All that the model writes. A run of digits is tokenized as it was sampled, on any server."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,9 @@ class Run:
         return sum(self.seconds) + self.side_seconds + self.restart_seconds
 
     def repeated(self) -> int:
-        """The tokens that a step computed although the step before had them in its prompt."""
-        new = (now - before for before, now in zip([0, *self.prompts], self.prompts, strict=False))
+        """The tokens that a step computed although the step before had computed them too."""
+        held = [0, *(prompt + _WRITTEN - 1 for prompt in self.prompts[:-1])]
+        new = (now - before for before, now in zip(held, self.prompts, strict=True))
         return sum(max(0, done - due) for done, due in zip(self.computed, new, strict=True))
 
 
@@ -85,9 +88,9 @@ def record(real: Path, template: Path, tokens: int) -> Replay:
     ) as engine:
         rest = len(engine.tokenize([{"role": "system", "content": ""}, task], tools=tools))
         system = engine.detokenize(engine.tokenize(" ".join(words()[:tokens]))[: tokens - rest])
-        (letter,) = engine.tokenize("x")
+        (digit,) = engine.tokenize(_DIGIT)
     # Random weights write broken UTF-8, which llama-server answers with an error.
-    writing = {"temperature": 0, "logit_bias": {str(letter): 100}}
+    writing = {"temperature": 0, "logit_bias": {str(digit): 100}}
     messages: list[Json] = [{"role": "system", "content": system}, task]
     steps, sides = [], []
     for call, result in _reads():
@@ -119,7 +122,7 @@ def _reads() -> Iterator[tuple[Json, Json]]:
         call = {"id": f"call_{step}", "type": "function", "function": function}
         text = textwrap.dedent("\n".join(lines[start : start + _LINES_READ])).strip()
         yield (
-            {"role": "assistant", "content": "I will read on.", "tool_calls": [call]},
+            {"role": "assistant", "content": _DIGIT * _WRITTEN, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": text},
         )
 
@@ -168,7 +171,7 @@ def race(
 ) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         if side == OURS:
-            # Drafts would copy the one letter that the model writes here.
+            # Drafts would copy the one digit that the model writes here.
             options = {"cache_dir": folder, "cache_dir_size": "8GiB", "speculation": False}
             options["chat_template"] = template.read_text()
             return play(replay, partial(Served, model, threads, options), slots=False)

@@ -55,7 +55,8 @@ class WireError(LlamaKVError):
 
     def body(self, path: str, headers: Container[str]) -> dict[str, Any]:
         """In the shape of the protocol that a request speaks."""
-        anthropic = "/messages" in path or "anthropic-version" in headers
+        by_route = "/v1/messages" in path or path.endswith(("/messages", "/count_tokens"))
+        anthropic = by_route or "anthropic-version" in headers
         return self.anthropic() if anthropic else self.openai()
 
     def openai(self) -> dict[str, Any]:

@@ -105,9 +105,10 @@ def main():
     parser.add_argument("names", nargs="*", help=f"Default: {', '.join(programs.PROGRAMS)}")
     parser.add_argument("--stall", type=float, default=0, help="Seconds before the first token.")
     parser.add_argument("--keep", type=Path, help="A folder for the requests and their answers.")
+    parser.add_argument("--template", default="Qwen3.5-4B", help="One with the same calls.")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    template = llama_cpp_source() / "models/templates/Qwen3.5-4B.jinja"
+    template = llama_cpp_source() / f"models/templates/{options.template}.jinja"
     if not options.isolated:
         programs.install()
         again = [sys.executable, "-m", __package__, "--isolated", *sys.argv[1:]]
