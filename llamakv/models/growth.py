@@ -10,8 +10,8 @@ from llamakv.native.sizes import Sizes
 _SHARE = 0.25
 _STRIDE = 4096
 _SEQUENCES = (48, 32, 24)
-# Keeping only a window costs reuse and drafts. It is worth that to reach a context of this size,
-# which holds a coding agent's first request and its reply.
+# Keeping only a window costs reuse. Whoever sets a share, as a server does, pays that to reach
+# a context of this size, which holds a coding agent's first request and its reply.
 _WORKING_CONTEXT = 32768
 
 
@@ -29,7 +29,7 @@ def grow(estimator: Estimator, base: Plan) -> Plan:
         return growth.plan(sizes)
     longest = growth.longest(sizes)
     working = replace(sizes, n_ctx=min(_WORKING_CONTEXT, growth.limit))
-    if longest.n_ctx < working.n_ctx and sizes.swa_full:
+    if longest.n_ctx < working.n_ctx and sizes.swa_full and config.context_share is not None:
         ways = (way for way in windowed(estimator, working) if growth.allows(way, growth.share))
         longest = next(map(growth.longest, ways), longest)
     return growth.plan(longest)

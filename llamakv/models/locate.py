@@ -24,7 +24,7 @@ def resolve(
 
     `model` is a .gguf path, `folder[:quant]` or `repo[:quant][@revision]`. A name that has been
     resolved before needs no network, unless `refresh` asks the hub for the newest commit.
-    A repository's projector is downloaded with it, unless `projector` is False.
+    A repository's MTP drafter is downloaded with it, and its projector unless `projector` is False.
     This blocks, and calls `monitor` on the calling thread only. Failures are `ModelError`s.
     """
     monitor.check()

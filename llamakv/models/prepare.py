@@ -13,7 +13,7 @@ from pathlib import Path
 from llamakv.core.errors import ModelError
 from llamakv.core.progress import LoadMonitor, Progress
 from llamakv.models.check import check_gguf
-from llamakv.models.choice import choose_gguf, choose_projector
+from llamakv.models.choice import choose_drafter, choose_gguf, choose_projector
 from llamakv.models.convert import Conversion, check_architecture
 from llamakv.models.hub import Repository
 from llamakv.models.names import HubName
@@ -36,8 +36,9 @@ def prepare_repository(
     with repository.explaining_gaps():
         shards = choose_gguf(name.repo, repository.files, name.quant, complete=repository.online)
     if shards:
-        beside = choose_projector(repository.files, shards[0]) if projector else None
-        names = [*shards, beside] if beside else shards
+        choosers = [choose_drafter, *([choose_projector] if projector else [])]
+        companions = (choose(repository.files, shards[0]) for choose in choosers)
+        names = [*shards, *filter(None, companions)]
         return check_gguf(repository.download(names, monitor) / shards[0])
 
     # Whatever can be refused is refused before the weights are fetched.

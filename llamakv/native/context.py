@@ -182,7 +182,8 @@ class Context:
 
     def release_cells(self) -> None:
         """Give the pool's pages back to the system. No sequence may hold anything."""
-        lib.llama_memory_clear(lib.llama_get_memory(self._pointer), True)
+        if self._reservation.has_buffers:
+            lib.llama_memory_clear(lib.llama_get_memory(self._pointer), True)
 
     def adapt(self, adapters: AdapterSet) -> None:
         apply_adapters(self._pointer, adapters)

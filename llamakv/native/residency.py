@@ -60,6 +60,10 @@ class Reservation:
                 _cpu.alloc_buffer = _address(_ggml_allocate)
                 _thread.spans = None
 
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._spans)
+
     def keep(self) -> None:
         """Once the context exists."""
         promises.add(self)

@@ -35,6 +35,7 @@ from llamakv.worker.tiering.stores import Stores
 from llamakv.worker.tiering.tiers import Tiers
 
 _TIDY_EVERY_TOKENS = 256
+_WORTH_RELEASING_BYTES = 256 << 20
 
 
 class Session:
@@ -64,7 +65,7 @@ class Session:
         self.adapters.choose(config.defaults.get("adapter"))
         projector_path = find_projector(model.files[0], config)
         projector = load_projector(projector_path, loaded, config, monitor, cleanup)
-        self.media = MediaReader(projector, config, sizes.n_batch)
+        self.media = MediaReader(projector, config, sizes.micro_batch)
         self.encoder = None
         if isinstance(projector, LoadedProjector):
             self.encoder = cleanup.enter_context(contextlib.closing(Encoder(projector, wake)))
@@ -95,6 +96,7 @@ class Session:
         self.scheduler.budget.seed(loaded.pace)
         self.speculation = None
         self._tidy_at = _TIDY_EVERY_TOKENS
+        self._released_at = 0
         if config.speculation and model.generates:
             drafters = load_drafters(loaded, config, monitor, cleanup)
             self.speculation = Speculation(pool, min(sizes.n_batch, sizes.n_outputs), drafters)
@@ -129,6 +131,10 @@ class Session:
         if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
             self._tidy_at = decoded + _TIDY_EVERY_TOKENS
             model.release_file_pages()  # Looking tokens up brings the embeddings' pages back.
+        filled = (decoded - self._released_at) * self.loaded.context.cell_bytes
+        if filled > _WORTH_RELEASING_BYTES and not self.scheduler.pool.sequences:
+            self._released_at = decoded
+            self.loaded.context.release_cells()
 
     def stats(self, requests: tuple[RequestStats, ...]) -> Stats:
         """May be called from any thread, and after the model is freed."""

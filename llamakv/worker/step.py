@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from llamakv.cache.tree import Sequence
-from llamakv.worker.loading.pace import Pace
+from llamakv.worker.loading.pace import UPLOAD_WIDTH, Pace
 from llamakv.worker.request.spans import MediaSpans
 from llamakv.worker.request.state import Request
 
@@ -50,8 +50,13 @@ class PromptBudget:
     def __init__(self) -> None:
         self.seconds_per_token = _LONE_SECONDS / _LONE_FEWEST
         self._step_seconds = 0.0
+        self._telling_width = _SHARED_FEWEST
 
     def seed(self, pace: Pace | None) -> None:
+        if pace is not None and pace.wide is not None:
+            # Narrower steps upload no weights, and so say nothing about a prompt's.
+            pace = pace.wide
+            self._telling_width = UPLOAD_WIDTH
         if pace is not None:
             self._step_seconds, self.seconds_per_token = pace.step_seconds, pace.token_seconds
 
@@ -65,7 +70,7 @@ class PromptBudget:
         return self._tokens(_LONE_SECONDS, _LONE_STEPS, min(stretched, _FULL_SPEED))
 
     def learn(self, tokens: int, seconds: float) -> None:
-        if tokens >= _SHARED_FEWEST:
+        if tokens >= self._telling_width:
             self._step_seconds = min(self._step_seconds, seconds)
             # Charged to its tokens, a GPU's fixed cost would keep small steps small.
             speed = max(seconds - self._step_seconds, seconds / 4) / tokens

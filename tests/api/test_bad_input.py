@@ -201,9 +201,9 @@ def test_extreme_load_options_work(open_engine, tiny_model, kind, options):
 
 
 @pytest.mark.parametrize(
-    ("trained", "asked", "got"), [(2048, None, 2048), (20480, None, 16384), (20480, 0, 20480)]
+    ("trained", "asked", "got"), [(2048, None, 2048), (20480, None, 20480), (20480, 0, 20480)]
 )
-def test_n_ctx_defaults_to_the_models_up_to_16384(open_engine, tiny_model, trained, asked, got):
+def test_n_ctx_defaults_to_the_models(open_engine, tiny_model, trained, asked, got):
     assert open_engine(tiny_model(context_length=trained), n_ctx=asked).stats().n_ctx == got
 
 

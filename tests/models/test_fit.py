@@ -135,6 +135,7 @@ def test_a_default_keeps_only_the_window_just_to_reach_a_working_context():
     small, large = (plan(ram, shape=SLIDING, context_share=0.75).sizes for ram in (40, 64))
     assert (small.swa_full, large.swa_full) == (False, True)
     assert min(small.n_ctx, large.n_ctx) >= 32768
+    assert plan(64, shape=SLIDING).sizes.swa_full
 
 
 @pytest.mark.parametrize("options", [{}, {"n_gpu_layers": -1}, {"n_gpu_layers": 99}])

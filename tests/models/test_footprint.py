@@ -11,15 +11,16 @@ from benchmarks.sdist import llama_cpp_source
 from llamakv import EngineConfig
 from llamakv.core.gguf_header import Header
 from llamakv.core.progress import LoadMonitor
-from llamakv.host import free_memory
+from llamakv.host import memory
 from llamakv.models import footprint
 from llamakv.models.check import read_whole
 from llamakv.models.projector_memory import working_bytes
 from llamakv.models.shape import read_shape
 from llamakv.native import media, tensors
+from llamakv.worker import session
 from llamakv.worker.loading.load import load
 from tests import tiny_projectors
-from tests.engines import random_tokens, worker_of
+from tests.engines import ENDLESS, assert_like_cold, random_tokens, until, worker_of
 from tests.models.allocations import MIB, allocated, check_plan
 from tests.models.resolving import split
 from tests.tiny_models import KINDS
@@ -84,19 +85,29 @@ def test_every_type_of_ggml_has_its_size():
     assert (sizes["F16"], sizes["Q4_K"]) == (8192, 2304)
 
 
-def test_cells_become_resident_only_as_they_are_filled(open_engine, tiny_model):
-    path, cells = tiny_model(context_length=1 << 20), 1 << 20
-    engine = open_engine(path, n_ctx=cells)
-    context = worker_of(engine).session.loaded.context
-    pool = cells * 512  # Two layers of 64 keys and 64 values.
-    untouched = context._reservation.untouched_bytes
-    empty = untouched()
+def test_only_cells_that_hold_something_are_resident(open_engine, tiny_model, monkeypatch):
+    engine = open_engine(tiny_model(context_length=1 << 20), n_ctx=1 << 20)
+    reservation = worker_of(engine).session.loaded.context._reservation
+    pool, empty = 512 * MIB, reservation.untouched_bytes()  # Two layers of 64 keys and 64 values.
     assert empty > 0.95 * pool
-    engine.complete(random_tokens(2000), max_tokens=1).result()
-    assert empty - 16 * MIB < untouched() <= empty
-    promised = free_memory()
+    prompt = random_tokens(6000)
+    first = engine.complete(prompt, max_tokens=4, logprobs=True, **ENDLESS).result()
+    filled = reservation.untouched_bytes()
+    assert empty - 16 * MIB < filled < empty
+
+    monkeypatch.setattr(session, "_WORTH_RELEASING_BYTES", MIB)
+    engine.reset()
+    until(lambda: reservation.untouched_bytes() >= empty)
+    assert_like_cold(engine, prompt, first)
+
+
+def test_cells_that_may_yet_be_filled_do_not_count_as_free(open_engine, tiny_model, monkeypatch):
+    monkeypatch.setattr(memory, "room_in_groups", lambda _: [2048 * MIB])
+    before = memory.free_memory()
+    engine = open_engine(tiny_model(context_length=1 << 20), n_ctx=1 << 20)
+    assert before - memory.free_memory() == pytest.approx(512 * MIB, rel=0.05)
     engine.close()
-    assert free_memory() - promised > pool / 2
+    assert memory.free_memory() == pytest.approx(before, abs=MIB)
 
 
 @pytest.mark.parametrize("kind", ["qwen2vl_merger", "gemma3", "mlp", "qwen2a"])

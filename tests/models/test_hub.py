@@ -10,7 +10,7 @@ import pytest
 from llamakv import EngineConfig
 from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.models import resolve
-from llamakv.models.companions import find_projector
+from llamakv.models.companions import find_drafter, find_projector
 from tests.models.checkpoints import update_json, write_checkpoint
 from tests.models.resolving import assert_complete, get, refused, split
 
@@ -38,6 +38,16 @@ def test_a_split_model_is_fetched_once_silently_with_summed_progress(hub, tiny, 
     assert get("o/r") == path
     assert hub.downloads[-1] == "mmproj-F16.gguf"
     assert find_projector(path, EngineConfig()) == path.with_name("mmproj-F16.gguf")
+
+
+def test_a_drafter_is_fetched_beside_the_model_and_its_projector(hub, tiny):
+    others = ("mtp-m-Q4_0.gguf", "mmproj-F16.gguf", "mtp-m-BF16.gguf", "dflash-m-Q4_0.gguf")
+    hub.publish(
+        "o/r", {"m-Q4_0.gguf": tiny.read_bytes(), **{name: name.encode() for name in others}}
+    )
+    path = get("o/r:Q4_0")
+    assert hub.downloads == ["m-Q4_0.gguf", *others[:2]]
+    assert (find_drafter(path).name, find_projector(path, EngineConfig()).name) == others[:2]
 
 
 def test_a_name_stays_on_its_commit_until_it_is_refreshed(hub, published, tiny):

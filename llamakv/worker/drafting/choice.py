@@ -19,6 +19,7 @@ _logger = logging.getLogger("llamakv")
 
 _INHERITED = (
     "n_batch", "n_threads", "n_gpu_layers", "use_mmap", "use_mlock", "trial_run", "kernels",
+    "n_ubatch", "main_gpu", "split_mode", "tensor_split", "flash_attn",
 )  # fmt: skip
 
 

@@ -91,8 +91,8 @@ def _keeps_only_window(shape: Shape, config: EngineConfig) -> bool:
 def _with_step_width(plan: Plan, shape: Shape, config: EngineConfig) -> Sizes:
     """The buffers follow the micro-batch, so a step of several needs no more."""
     sizes = plan.sizes
-    if shape.window and sizes.swa_full:
-        # Cells are protected between steps. Within one, a part could overwrite an earlier one's.
+    if shape.window:
+        # Its cells are looked after between steps. Within one, a part could overwrite another's.
         return replace(sizes, n_batch=max(sizes.micro_batch, config.parallel or 0))
     if plan.pipelines and shape.generates and not _sets_n_batch(config):
         n_batch = min(_PIPELINE_DEPTH * sizes.micro_batch, sizes.n_ctx)

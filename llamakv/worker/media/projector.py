@@ -71,9 +71,9 @@ def load_projector(
     model, n_threads = loaded.model, loaded.context.sizes.n_threads
     try:
         kind, fingerprint = check_projector(path), Fingerprint([path])
-        most = config.image_max_tokens
-        if most is None and kind.startswith("gemma4") and config.n_batch < _GEMMA4_CELLS:
-            most = config.n_batch  # Its cells may attend to each other, and then share one step.
+        most, batch = config.image_max_tokens, loaded.context.sizes.micro_batch
+        if most is None and kind.startswith("gemma4") and batch < _GEMMA4_CELLS:
+            most = batch  # Its cells may attend to each other, and then share one step.
         use_gpu = model.n_gpu_layers > 0
         if config.trial_run:
             try_projector(

@@ -42,6 +42,7 @@ class MediaReader:
         )
         self._projector = projector
         self._n_batch = n_batch
+        self._batch_option = "n_ubatch" if config.n_ubatch == n_batch else "n_batch"
         self._sources = Sources(config.media_dirs, config.media_hosts)
         self._kinds: list[Kind] = []
         if isinstance(projector, LoadedProjector):
@@ -110,7 +111,7 @@ class MediaReader:
             if not piece.causal and piece.cells > self._n_batch:
                 raise part.error(
                     f"has {piece.cells:,} cells that attend to each other, so one step must hold "
-                    f"them all, but n_batch is {self._n_batch:,}. Raise n_batch"
+                    f"them all, but {self._batch_option} is {self._n_batch:,}. Raise it"
                 )
             layout.tokens.extend(cell_ids(digest + f"{start} {piece.cells}".encode(), piece.cells))
             layout.spans.append((start, len(layout.tokens), piece.positions, piece.causal))

@@ -7,9 +7,11 @@ import pytest
 from llamakv import EngineConfig, ModelError
 from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.host import isolation
+from llamakv.models.plan import Estimator
 from llamakv.models.shape import read_shape
 from llamakv.models.trial import files, machine
 from llamakv.native.code_path import CodePath
+from llamakv.worker.loading.sizing import plan_for, this_machine
 from tests.tiny_models import write_tiny
 from tests.tiny_projectors import write_projector
 
@@ -94,8 +96,8 @@ def test_a_host_that_cannot_start_python_loads_untried(open_engine, tmp_path, mo
 def test_cancelling_the_load_ends_the_child(tiny_model, children):
     monitor = LoadMonitor("tiny")
     monitor.cancelled.set()
+    shape, config = read_shape(tiny_model()), EngineConfig()
+    plan = plan_for(Estimator(shape, config, this_machine(config)))
     with pytest.raises(LoadCancelled):
-        files.try_model(
-            tiny_model(), read_shape(tiny_model()), EngineConfig(), 0, [CodePath()], monitor
-        )
+        files.try_model(tiny_model(), shape, config, plan, [CodePath()], monitor)
     assert children[0].returncode not in (None, 0)

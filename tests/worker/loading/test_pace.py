@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -33,6 +34,17 @@ class Device:
             return measure_pace(self, self.model, lambda: None)
 
 
+class Offloading(Device):
+    """From 32 tokens on, a step copies weights to the GPU for a second, and is then quick."""
+
+    def __init__(self):
+        super().__init__(0.050, 0.010, on_gpu=True)
+        self.model.uploads = True
+
+    def cost(self, tokens):
+        return super().cost(tokens) if tokens < 32 else 1 + tokens * 0.001
+
+
 def cpu():
     return Device(0.010, 0.002, on_gpu=False)
 
@@ -59,6 +71,18 @@ def test_budgets_start_at_the_devices_size_and_stay_there(device, shared, lone):
     for _ in range(10):
         assert (budget.shared(), budget.lone()) == pytest.approx((shared, lone), abs=16)
         budget.learn(budget.shared(), device.cost(budget.shared()))
+
+
+@pytest.mark.parametrize(("knows", "least", "most"), [(True, 512, 512), (False, 64, 80)])
+def test_an_upload_is_charged_to_the_step_and_not_to_its_tokens(knows, least, most):
+    device, budget = Offloading(), PromptBudget()
+    pace = device.pace()
+    assert pace.token_seconds == pytest.approx(device.token)  # Drafts are narrow.
+    budget.seed(pace if knows else replace(pace, wide=None))
+    for _ in range(10):
+        for tokens in (min(budget.lone(), 512), 20, min(budget.lone(), 512)):
+            budget.learn(tokens, device.cost(tokens))
+    assert least <= min(budget.lone(), 512) <= most
 
 
 def test_a_gpus_budget_recovers_from_slow_steps():
