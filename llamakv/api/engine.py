@@ -12,6 +12,7 @@ from llamakv.api.embedding import Embeddings, Texts, embed
 from llamakv.api.reply import Reply
 from llamakv.api.requests import settings_for, start_reply
 from llamakv.api.rows import Rows
+from llamakv.api.tool_loop import servers
 from llamakv.core.bounds import MOST_TO_TOKENIZE, at_most, is_collection
 from llamakv.core.config import EngineConfig, EngineOptions, make_config
 from llamakv.core.errors import InvalidRequestError
@@ -20,7 +21,8 @@ from llamakv.core.progress import LoadMonitor, Progress
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.results import Parsed
 from llamakv.core.stats import Health, Stats
-from llamakv.prompt.inputs import ChatInput, TextInput
+from llamakv.prompt.infill import InfillInput
+from llamakv.prompt.inputs import ChatInput, PromptInput, TextInput
 from llamakv.prompt.messages import Message, snapshot
 from llamakv.worker.port import Port
 
@@ -123,6 +125,8 @@ class Engine:
         self,
         prompt: str | Iterable[int],
         *,
+        suffix: str | None = None,
+        files: Sequence[tuple[str, str]] = (),
         add_bos: bool = True,
         parse_special: bool = True,
         **options: Unpack[RequestOptions[Parsed]],
@@ -131,6 +135,9 @@ class Engine:
 
         Args:
             prompt: Text, or token ids, which are used exactly as given.
+            suffix: The text after the gap that a code model is to fill. With it, no text becomes a
+                special token.
+            files: With `suffix`, the names and texts of other files that the model may draw on.
             add_bos: Whether text gets the model's start token, if the model wants one.
             parse_special: Whether text that spells a special token becomes that token.
             **options: Request options, but none that needs the template.
@@ -140,9 +147,11 @@ class Engine:
             BusyError: The queue is full.
             EngineClosedError: The engine is not open.
         """
-        return self._complete(
-            prompt, options, settings_for(self._port, options), add_bos, parse_special
-        )
+        settings = settings_for(self._port, options)
+        given = check_completion(prompt, options)
+        if suffix is None and not files:
+            return self._complete(TextInput(given, add_bos, parse_special), settings)
+        return self._complete(InfillInput.of(given, suffix, files, add_bos), settings)
 
     def prefill(
         self,
@@ -172,7 +181,8 @@ class Engine:
         if _is_messages(prompt):
             _check_for_messages(add_bos, parse_special)
             return self._chat(given, options, settings)
-        return self._complete(given, options, settings, add_bos, parse_special)
+        text = TextInput(check_completion(given, options), add_bos, parse_special)
+        return self._complete(text, settings)
 
     def map(
         self,
@@ -278,6 +288,8 @@ class Engine:
         self,
         text: str | Sequence[Message],
         *,
+        suffix: str | None = None,
+        files: Sequence[tuple[str, str]] = (),
         add_bos: bool = True,
         parse_special: bool = True,
         **options: Unpack[RequestOptions],
@@ -286,6 +298,8 @@ class Engine:
 
         Args:
             text: Text, or OpenAI-shaped messages.
+            suffix: For text, as in `complete`.
+            files: For text, as in `complete`.
             add_bos: Whether text gets the model's start token, if the model wants one.
             parse_special: Whether text that spells a special token becomes that token.
             **options: For messages, the request options that shape a prompt.
@@ -293,17 +307,22 @@ class Engine:
         Raises:
             InvalidRequestError: The text is too long, or a message or an option is not valid.
         """
-        if _is_messages(text):
+        fills = suffix is not None or bool(files)
+        if _is_messages(text) and not fills:
             _check_for_messages(add_bos, parse_special)
             check_one_system(text, options)
-            # With a policy, a prompt that is too long is still tokenized.
-            settings = replace(settings_for(self._port, options), overflow=lambda view: ())
+            settings = await servers.with_tools(_unbounded(settings_for(self._port, options)))
             messages = snapshot(text)
             return await self._port.tokenize(
                 lambda builder: builder.chat(messages, settings).tokens
             )
         if not isinstance(text, str) or options:
             raise InvalidRequestError("tokenize takes a string alone, or messages and options.")
+        if fills:
+            gap = InfillInput.of(text, suffix, files, add_bos)
+            return await self._port.tokenize(
+                lambda builder: gap.build(builder, _unbounded(Settings())).tokens
+            )
         if len(text) > MOST_TO_TOKENIZE:
             raise InvalidRequestError(
                 f"The text has {len(text):,} characters. Pass {MOST_TO_TOKENIZE:,} at a time."
@@ -403,17 +422,9 @@ class Engine:
         check_one_system(messages, options)
         return start_reply(self._port, settings, functools.partial(ChatInput, messages), chat=True)
 
-    def _complete(
-        self,
-        prompt: str | Iterable[int],
-        options: RequestOptions,
-        settings: Settings,
-        add_bos: bool,
-        parse_special: bool,
-    ) -> Reply:
-        text = TextInput(check_completion(prompt, options), add_bos, parse_special)
-        settings = replace(settings, tools=(), tool_choice="auto")
-        return start_reply(self._port, settings, lambda _: text, chat=False)
+    def _complete(self, prompt: PromptInput, settings: Settings) -> Reply:
+        settings = replace(settings, tools=(), tool_sources=(), tool_choice="auto")
+        return start_reply(self._port, settings, lambda _: prompt, chat=False)
 
 
 def port_of(engine: Engine) -> Port:
@@ -431,6 +442,11 @@ def check_completion(prompt: str | Iterable[int], options: Mapping[str, Any]) ->
                 "Use chat(), or give prefill() a list of messages."
             )
     return prompt if isinstance(prompt, str) else _ids(prompt)
+
+
+def _unbounded(settings: Settings) -> Settings:
+    """With a policy, a prompt that is too long is still tokenized."""
+    return replace(settings, overflow=lambda view: ())
 
 
 def _is_messages(prompt: object) -> bool:

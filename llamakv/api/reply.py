@@ -190,8 +190,9 @@ class Reply(Generic[Parsed]):
             self._feed.cursors.pop(reader, None)
         else:
             self._feed.cursors[reader] = position
-        if (generation := self._tool_loop.generations[-1]).feed.may_resume():
-            generation.resume()
+        for generation in self._tool_loop.generations[-1:]:
+            if generation.feed.may_resume():
+                generation.resume()
 
 
 class _Reader(Generic[T]):

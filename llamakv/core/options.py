@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from inspect import iscoroutinefunction
 from types import EllipsisType, UnionType
@@ -13,9 +13,10 @@ from pydantic import ConfigDict, Field, SkipValidation, TypeAdapter, ValidationE
 from typing_extensions import TypedDict
 
 from llamakv.core.errors import InvalidRequestError
+from llamakv.core.mcp import McpSession
 from llamakv.core.results import Parsed
 from llamakv.core.schema import MOST_CHARACTERS, Schema
-from llamakv.core.tools import Tool, checked_tools
+from llamakv.core.tools import McpServer, Tool, checked_sources, tools_of
 from llamakv.core.view import Policy
 
 LogitsProcessor = Callable[[Any, Any], Any]
@@ -58,8 +59,10 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     """
     continue_final_message: bool | None
     """Go on from the last message, an assistant's. The result has only the new text."""
-    tools: Sequence[SkipValidation[Callable[..., Any] | Mapping[str, Any] | Tool]] | None
-    """[Functions or descriptions](tools.md) that the model may call."""
+    tools: (
+        Sequence[SkipValidation[Callable[..., Any] | Mapping[str, Any] | Tool | McpSession]] | None
+    )
+    """What the model may call: [functions or descriptions](tools.md), or [MCP sessions](mcp.md)."""
     tool_choice: str | Mapping[str, Any] | None
     """`auto`, `none`, `required`, or the tool that must be called."""
     parallel_tool_calls: bool | None
@@ -73,6 +76,8 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
 
     A type will do too. Each [constraint](typed-output.md) replaces any that is a default.
     """
+    show_schema: bool | None
+    """Show `schema` to the model, with its descriptions, after the last user's message."""
     regex: _Source | None
     """A regular expression that the whole answer must match."""
     choices: Annotated[Sequence[_Source], Field(min_length=1, max_length=10_000)] | None
@@ -154,7 +159,7 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
 
 CHAT_ONLY = (
     "system", "thinking", "thinking_budget", "chat_template_kwargs", "continue_final_message",
-    "tools", "tool_choice", "parallel_tool_calls", "max_steps", "tool_timeout",
+    "tools", "tool_choice", "parallel_tool_calls", "max_steps", "tool_timeout", "show_schema",
 )  # fmt: skip
 CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 
@@ -169,11 +174,14 @@ class Settings:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     tools: tuple[Tool, ...] = ()
+    tool_sources: tuple[Tool | McpServer, ...] = ()
+    """What `tools` was given as, if that has MCP servers."""
     tool_choice: str = "auto"
     parallel_tool_calls: bool = True
     max_steps: int = 8
     tool_timeout: float = 60.0
     schema: Schema | None = None
+    show_schema: bool = False
     regex: str | None = None
     choices: Sequence[str] | None = None
     grammar: str | None = None
@@ -213,6 +221,10 @@ class Settings:
     @property
     def constrained(self) -> bool:
         return bool(self.schema or self.regex or self.choices or self.grammar)
+
+    @property
+    def mcp_servers(self) -> list[McpServer]:
+        return [source for source in self.tool_sources if isinstance(source, McpServer)]
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
@@ -270,7 +282,18 @@ def combine(*layers: Mapping[str, Any]) -> Settings:
     merged = merge(*layers)
     if not merged.keys().isdisjoint(CONSTRAINTS):
         merged.pop("stop", None)  # It would cut the answer where the constraint does not end.
-    settings = Settings(**merged)
+    if any(isinstance(source, McpServer) for source in merged.get("tools", ())):
+        sources = merged.pop("tools")
+        return Settings(**merged, tools=tools_of(sources), tool_sources=sources)
+    return _with_known_choice(Settings(**merged))
+
+
+def with_listed_tools(settings: Settings) -> Settings:
+    """After its MCP servers have been asked."""
+    return _with_known_choice(replace(settings, tools=tools_of(settings.tool_sources)))
+
+
+def _with_known_choice(settings: Settings) -> Settings:
     if settings.tool_choice not in ("auto", "none") and not settings.callable_tools:
         names = ", ".join(tool.name for tool in settings.tools) or "none"
         raise InvalidRequestError(
@@ -288,7 +311,7 @@ def _choice(given: str | Mapping[str, Any]) -> str:
 
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "tools": checked_tools,
+    "tools": checked_sources,
     "tool_choice": _choice,
     "schema": Schema.of,
     "choices": tuple,

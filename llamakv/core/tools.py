@@ -1,4 +1,4 @@
-"""What `tools=` takes: Python functions and OpenAI-shaped descriptions."""
+"""What `tools=` takes: Python functions, descriptions in JSON, and MCP sessions."""
 
 import functools
 import inspect
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapte
 from typing_extensions import is_typeddict
 
 from llamakv.core.errors import InvalidRequestError
+from llamakv.core.mcp import McpSession, list_tools
 from llamakv.core.schema import MOST_CHARACTERS, Schema, checked_json, rewritten
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
@@ -74,6 +75,33 @@ def _checked_call(
     return function(**arguments)
 
 
+class McpServer:
+    """A session among a request's tools, and the tools that it listed last."""
+
+    def __init__(self, session: McpSession) -> None:
+        self._session = session
+        self.tools: tuple[Tool, ...] = ()
+
+    async def refresh(self) -> None:
+        self.tools = tuple(Tool(*pair) for pair in await list_tools(self._session))
+
+
+def checked_sources(given: Sequence[Any]) -> tuple[Tool | McpServer, ...]:
+    """Tools, and the servers that have more."""
+    if not any(isinstance(item, McpSession | McpServer) for item in given):
+        return checked_tools(given)
+    servers = [McpServer(item) if isinstance(item, McpSession) else item for item in given]
+    return tuple(
+        item if isinstance(item, McpServer) else _tool(item, f"tools[{n}]")
+        for n, item in enumerate(servers)
+    )
+
+
+def tools_of(sources: Sequence[Tool | McpServer]) -> tuple[Tool, ...]:
+    lists = (source.tools if isinstance(source, McpServer) else [source] for source in sources)
+    return checked_tools([tool for tools in lists for tool in tools])
+
+
 def checked_tools(given: Sequence[Any]) -> tuple[Tool, ...]:
     if len(given) > _MOST:
         raise InvalidRequestError(f"There are {len(given):,} tools. Pass at most {_MOST}.")
@@ -103,7 +131,7 @@ def _tool(given: Any, where: str) -> Tool:
 def _description(given: Any, where: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("type", "function") != "function":
         raise InvalidRequestError(
-            f"{where} must be a function, or a dict such as "
+            f"{where} must be a function, a Tool, an MCP session, or a dict such as "
             "{'type': 'function', 'function': {'name': ..., 'parameters': ...}}."
         )
     copy = checked_json(given, where)

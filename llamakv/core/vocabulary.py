@@ -16,6 +16,17 @@ class SpecialToken:
     strips_right: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class InfillTokens:
+    """The tokens that begin each part of a prompt for filling in the middle."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    repository: int | None
+    file: int | None
+
+
 class Vocabulary(Protocol):
     """A model's tokens. Every member may be used from any thread while the model is loaded."""
 
@@ -33,6 +44,7 @@ class Vocabulary(Protocol):
     space_at_start: bool
     """Whether the tokenizer puts a space before the first word, as SentencePiece does."""
     space_after_special: bool
+    infill: InfillTokens | None
 
     def encode(self, text: str, *, leading_space: bool) -> list[int]:
         """Tokenize plain text. Without `leading_space`, it goes on from other text."""

@@ -7,7 +7,7 @@ from ctypes import c_bool, c_char_p, c_int32, c_void_p
 from typing import Any
 
 from llamakv.core.errors import InvalidRequestError
-from llamakv.core.vocabulary import SpecialToken
+from llamakv.core.vocabulary import InfillTokens, SpecialToken
 from llamakv.native.library import lib, quick
 
 _attributes = quick("llama_vocab_get_attr", c_int32, c_void_p, c_int32)
@@ -47,6 +47,7 @@ class NativeVocabulary:
         self.control = frozenset(s.id for s in self.specials.values() if s.control)
         self.end_of_generation = frozenset(t for t in tokens if _ends_generation(pointer, t))
         self.suppressed = self._read_suppressed()
+        self.infill = self._read_infill()
         self.longest_piece = max(len(_text(pointer, t)) for t in tokens)
         self.space_at_start = b"".join(map(self.piece, self._tokenize("a"))).startswith(b" ")
         self.space_after_special: bool = (
@@ -109,6 +110,15 @@ class NativeVocabulary:
                     strips_right=bool(attributes & lib.LLAMA_TOKEN_ATTR_RSTRIP),
                 )
         return specials
+
+    def _read_infill(self) -> InfillTokens | None:
+        prefix, suffix, middle, repository, file = (
+            self._if_valid(getattr(lib, f"llama_vocab_fim_{part}")(self._pointer))
+            for part in ("pre", "suf", "mid", "rep", "sep")
+        )
+        if prefix is None or suffix is None or middle is None:
+            return None
+        return InfillTokens(prefix, suffix, middle, repository, file)
 
     def _read_suppressed(self) -> frozenset[int]:
         count = c_int32()

@@ -91,14 +91,14 @@ class PromptBuilder:
         if len(messages) > slack * most:  # Some templates take time in the square of this.
             raise ContextOverflowError(f"The prompt has {len(messages):,} messages but {advice}")
         asked = sum(len(m["content"]) for m in messages if m["role"] != "assistant")
-        self._check_characters(asked, settings, slack)
-        self._check_characters(sum(len(m["content"]) for m in messages), settings, 16)
+        self.check_characters(asked, settings, slack)
+        self.check_characters(sum(len(m["content"]) for m in messages), settings, 16)
         if items := self._read_media(messages, settings):
             messages = [{key: m[key] for key in m if key != PARTS} for m in messages]
         rendered = self._chat.render(messages, settings, ending, known)
-        self._check_characters(
-            len(rendered.text) - 8 * rendered.text.count(ESCAPE), settings, slack
-        )
+        self.check_characters(len(rendered.text) - 8 * rendered.text.count(ESCAPE), settings, slack)
+        if ending == "reply":
+            self._chat.log_losses(messages, settings)
         memo = {} if memo is None else memo
         media = {name: item.layout.tokens for name, item in items.items()}
         tokens, marks = self._chat.encode(rendered, memo, media)
@@ -127,7 +127,7 @@ class PromptBuilder:
         if not isinstance(prompt, str):
             tokens = self.tokenizer.check(prompt)
         else:
-            self._check_characters(len(prompt), settings)
+            self.check_characters(len(prompt), settings)
             tokens = self.tokenizer.encode(prompt, parse_special=parse_special, add_bos=add_bos)
         # Text that is continued may end in another token, and a repeat needs the last one's logits.
         checkpoints = (len(tokens) - 1,) if settings.max_tokens != 0 else ()
@@ -182,7 +182,7 @@ class PromptBuilder:
             )
         return context, self._advice
 
-    def _check_characters(self, count: int, settings: Settings, slack: int = 1) -> None:
+    def check_characters(self, count: int, settings: Settings, slack: int = 1) -> None:
         """Refuse at once what cannot fit however it is tokenized."""
         fewest, (most, advice) = (
             count // self.tokenizer.vocabulary.longest_piece,

@@ -1,6 +1,7 @@
 """Messages to tokens, through the chat template."""
 
 import contextlib
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -19,11 +20,14 @@ from llamakv.prompt.prompt import Ending, Memo
 from llamakv.prompt.replies import RecentReplies, Remember, chain
 from llamakv.prompt.sampled import Sampled, align, respell
 from llamakv.prompt.template.capabilities import Capabilities
+from llamakv.prompt.template.losses import log_losses
 from llamakv.prompt.template.render import ChatTemplate
+from llamakv.prompt.template.roles import SYSTEM
 from llamakv.prompt.tokenizer import Tokenizer
 
 _STARTS = re.compile(f"{ESCAPE}#([0-9]+);")
 _END = f"{ESCAPE}#;"
+_SCHEMA_LEAD = "Answer with JSON that fits this JSON Schema:"
 _RESERVED = {"messages", "bos_token", "eos_token"}
 
 
@@ -77,10 +81,14 @@ class ChatEncoder:
         if ending == "unfinished" and messages[-1]["role"] == "assistant":
             *messages, begun = messages
             ending = "reply"
-        if settings.tools:
-            self.capabilities.check_tools()
-        tools = self._tokenizer.markers.escape([tool.description for tool in settings.tools])
+        tools = self._tools(settings)
         escaped = [self._escape(message) for message in messages]
+        if ending == "reply" or messages[-1]["role"] == "tool":
+            self._show_schema(escaped, settings)
+        only_system = ending == "closed" and all(m["role"] in SYSTEM for m in messages)
+        if only_system and self.capabilities.needs_user(tools=bool(tools)):
+            escaped.append({"role": "user", "content": ""})
+            ending = "unfinished"
         if ending == "unfinished":
             escaped[-1]["content"] = escaped[-1]["content"].rstrip() + _END
         variables = {"add_generation_prompt": ending == "reply", **self._variables(settings)}
@@ -113,6 +121,16 @@ class ChatEncoder:
                 begun, (known or {}).get(len(messages), []), section
             )
         return Rendered(text, roles, sampled, rewritten, remember, continued, section)
+
+    def log_losses(self, messages: list[dict[str, Any]], settings: Settings) -> None:
+        """Log any text or argument that the template leaves out even after it has been adapted."""
+        tools = self._tools(settings)[:1]  # The others would only cost time.
+        variables = {"add_generation_prompt": True, **self._variables(settings)}
+        log_losses(
+            [self._escape(message) for message in messages],
+            lambda tagged: self.capabilities.render(tagged, tools, variables),
+            self._template.source,
+        )
 
     def encode(
         self, rendered: Rendered, memo: Memo, media: Mapping[str, list[int]]
@@ -261,6 +279,23 @@ class ChatEncoder:
                 return len(before.rstrip() if markers.tokens[found[0]].strips_left else before)
         return len(text.rstrip(" "))
 
+    def _tools(self, settings: Settings) -> list[Any]:
+        if settings.tools:
+            self.capabilities.check_tools()
+        # A deferred tool is described in a later message, so the prefix holds when one is added.
+        shown = (t for t in settings.tools if not t.description["function"].get("defer_loading"))
+        listed = [self.capabilities.listed(tool) for tool in shown]
+        escaped: list[Any] = self._tokenizer.markers.escape(listed)
+        return escaped
+
+    def _show_schema(self, messages: list[dict[str, Any]], settings: Settings) -> None:
+        """At the end, so that a schema for one turn leaves the turns before it cached."""
+        if settings.show_schema and settings.schema is not None:
+            schema = json.dumps(settings.schema.json, ensure_ascii=False)
+            note = self._tokenizer.markers.escape(f"{_SCHEMA_LEAD}\n{schema}")
+            asked = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
+            asked["content"] = f"{asked['content']}\n\n{note}"
+
     def _escape(self, message: dict[str, Any]) -> dict[str, Any]:
         markers = self._tokenizer.markers
         escaped: dict[str, Any] = markers.escape(message)
@@ -280,7 +315,11 @@ class ChatEncoder:
             variables["strftime_now"] = settings.now.strftime
         if settings.thinking is not None:  # Qwen's name for the switch, and DeepSeek's.
             variables.update(enable_thinking=settings.thinking, thinking=settings.thinking)
-        return {**variables, **self._tokenizer.markers.escape(dict(settings.chat_template_kwargs))}
+        given = self._tokenizer.markers.escape(dict(settings.chat_template_kwargs))
+        if isinstance(effort := given.get("reasoning_effort"), str):
+            own = {name: value for name, value in given.items() if name != "reasoning_effort"}
+            given |= self.capabilities.effort(effort) | own
+        return {**variables, **given}
 
 
 def _mark(message: dict[str, Any], n: int) -> dict[str, Any]:

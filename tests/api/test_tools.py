@@ -27,7 +27,7 @@ from tests.output.templates import FOLDER
 USER = contextvars.ContextVar("user")
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>\n{body}\n</tool_call>"
 

@@ -139,7 +139,11 @@ class RemoteEngine:
             body = completion_body(given, suffix, own) | self._extra
             return self._client.begin("/completions", body, own, feed)
 
-        return Reply(ToolLoop(replace(self._settings(options), tools=()), begin, self._check))
+        return Reply(
+            ToolLoop(
+                replace(self._settings(options), tools=(), tool_sources=()), begin, self._check
+            )
+        )
 
     def conversation(
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]

@@ -12,6 +12,7 @@ from llamakv.cache.drops import TokenMap
 from llamakv.cache.tiers.container import Container
 from llamakv.core.errors import StorageError
 from llamakv.core.options import check_options, merge
+from llamakv.core.tools import Tool
 from llamakv.prompt.prompt import Prompt
 from llamakv.worker.port import Port
 
@@ -28,7 +29,9 @@ def common_fields(
     name = type(policy).__name__
     built_in = _built_in_policies().get(name) is type(policy)
     kept = {key: value for key, value in options.items() if key not in _NOT_SAVED}
-    if (tools := options.get("tools")) and not any(tool.call for tool in tools):
+    if (tools := options.get("tools")) and all(
+        isinstance(tool, Tool) and tool.call is None for tool in tools
+    ):
         kept["tools"] = [tool.description for tool in tools]
     if (schema := options.get("schema")) is not None and schema.adapter is None:
         kept["schema"] = schema.json

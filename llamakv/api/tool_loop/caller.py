@@ -25,6 +25,10 @@ class Caller:
                 self._loop = anyio.lowlevel.current_token().native_token
         self._context.run(blocking.set, False)
 
+    @property
+    def has_loop(self) -> bool:
+        return self._loop is not None
+
     def start(self, function: Callable[[], Any]) -> Future[Any]:
         """Call it on a thread of its own, and await on the loop what it returns, if need be.
 

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Protocol
 
 from llamakv.api.tool_loop import calls as tool_calls
+from llamakv.api.tool_loop import servers
 from llamakv.api.tool_loop.caller import Caller
 from llamakv.core.errors import ContextOverflowError, OutputError
 from llamakv.core.events import ToolResult
@@ -59,11 +60,16 @@ class ToolLoop:
         self.cancel_requested = False
         self._engine: _Engine | None = _Engine(begin, check)
         """It keeps the engine open, so it is let go when the loop ends."""
-        self._caller = Caller() if any(tool.call for tool in settings.tools) else None
+        runs_tools = settings.mcp_servers or any(tool.call for tool in settings.tools)
+        self._caller = Caller() if runs_tools else None
         self._results: list[dict[str, ToolResult]] = []
         """For each round, by the id of the call."""
         self._called_at = perf_counter()
-        self._start(settings)
+        if self._caller is not None and settings.mcp_servers:
+            servers.check_loop(self._caller)
+            threading.Thread(target=self._list_and_start, name="llamakv-run", daemon=True).start()
+        else:
+            self._start(settings)
 
     @property
     def cancelled(self) -> bool:
@@ -71,7 +77,8 @@ class ToolLoop:
 
     def cancel(self) -> None:
         self.cancel_requested = True
-        self.generations[-1].cancel()
+        for generation in self.generations[-1:]:  # None while MCP servers list their tools.
+            generation.cancel()
 
     def entries(self, characters: int | None = None) -> list[Entry]:
         """The new messages so far, with only the first `characters` of the text."""
@@ -112,6 +119,21 @@ class ToolLoop:
         outcome = self.feed.outcome
         ended = outcome.done() and outcome.exception() is None
         return ended and outcome.result().finish_reason != "cancelled"
+
+    def _wanted(self) -> bool:
+        assert self._engine is not None
+        self._engine.check()
+        return not self.cancelled
+
+    def _list_and_start(self) -> None:
+        assert self._caller is not None
+        try:
+            self.settings = servers.listed(self.settings, self._caller, self._wanted)
+            self._start(
+                replace(self.settings, tool_choice="auto") if self.cancelled else self.settings
+            )
+        except BaseException as error:
+            self._end(error)
 
     def _start(self, settings: Settings) -> None:
         assert self._engine is not None
@@ -158,17 +180,10 @@ class ToolLoop:
 
     def _call(self, last: Result) -> Result:
         """The round's result, with only the calls that are left."""
-        assert self._engine is not None
-        check = self._engine.check
         done = self._results[-1]
-
-        def wanted() -> bool:
-            check()
-            return not self.cancelled
-
-        if self._caller is not None and wanted():
+        if self._caller is not None and self._wanted():
             calls = tool_calls.runnable(last.tool_calls, self.settings)
-            for result in tool_calls.results(calls, self.settings, self._caller, wanted):
+            for result in tool_calls.results(calls, self.settings, self._caller, self._wanted):
                 done[result.call.id] = result
                 self.feed.events.append(result)
                 self.feed.notify()

@@ -154,7 +154,8 @@ def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
     if isinstance(needs := schema.get("dependencies"), dict):
         lists = {k: [v] if isinstance(v, str) else v for k, v in needs.items()}
         schema["dependentRequired"] = {k: v for k, v in lists.items() if isinstance(v, list)}
-        schema["dependentSchemas"] = {k: v for k, v in lists.items() if not isinstance(v, list)}
+        if schemas := {k: v for k, v in lists.items() if not isinstance(v, list)}:
+            schema["dependentSchemas"] = schemas
     if isinstance(properties := schema.get("properties"), dict):
         marked = [
             k for k, v in properties.items() if isinstance(v, dict) and v.get("required") is True

@@ -177,7 +177,7 @@ class _Normalizer:
         if any("enum" in part or "const" in part for part in parts):
             return self._listed(parts, types)
         for key in _UNENFORCED:
-            if any(key in part and part[key] != {} for part in parts):
+            if any(part.get(key) is not None for part in parts):
                 self._loosen(key)
         if not any(part.keys() - _NEUTRAL - set(_UNENFORCED) for part in parts):
             return [{}]

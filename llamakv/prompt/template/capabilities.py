@@ -1,5 +1,6 @@
 """What one template wants of its messages, and the format that its model replies in."""
 
+import functools
 import hashlib
 import json
 import re
@@ -9,8 +10,11 @@ from typing import Any
 
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
+from llamakv.core.tools import Tool
 from llamakv.prompt.markers import ESCAPE
+from llamakv.prompt.template import listing, roles
 from llamakv.prompt.template.budget import Exhausted
+from llamakv.prompt.template.effort import effort_variables
 from llamakv.prompt.template.generic import Messages, with_calls_as_text, with_tools_listed
 from llamakv.prompt.template.probing import NAME, QUESTION, TEXT, THOUGHT, TOOLS, Probe, calling
 from llamakv.prompt.template.render import ChatTemplate
@@ -39,6 +43,10 @@ class Capabilities:
         self._template = template
         self._constants = constants
         self._quirks: set[str] = set()
+        self._role_limits = functools.cache(self._find_role_limits)
+        self._listed = functools.lru_cache(maxsize=512)(self._find_listing)
+        self.effort = functools.lru_cache(maxsize=16)(self._find_effort)
+        """The variables that stand for a `reasoning_effort`."""
         self.format = ReplyFormat()
         self.tool_support: ToolSupport = "native"
         self.tool_support = self._find_quirks()
@@ -67,16 +75,57 @@ class Capabilities:
     def render(self, messages: Messages, tools: list[Any], variables: Mapping[str, Any]) -> str:
         if self.tool_support == "generic" and any(map(_is_about_tools, messages)):
             messages = with_calls_as_text(messages, self.format)
-        if tools and (self.tool_support == "generic" or "hides tools" in self._quirks):
-            takes_system = "no system" not in self._quirks
-            messages = with_tools_listed(messages, tools, self.format, takes_system=takes_system)
-            tools = []
-        return self._render(messages, tools, variables)
+        if tools and self._lists_no_tools:
+            messages, tools = with_tools_listed(messages, tools, self.format), []
+        regular = roles.is_regular(messages)
+        limits = self._quirks & {"no system"} if regular else self._role_limits(bool(tools))
+        return self._render(roles.arranged(messages, limits), tools, variables)
+
+    def listed(self, tool: Tool) -> dict[str, Any]:
+        """The tool's description, in a form of which the template shows all."""
+        if self._lists_no_tools:
+            return tool.description
+        return self._listed(json.dumps(tool.description))
+
+    def needs_user(self, *, tools: bool) -> bool:
+        """Whether it writes a system message only if a user's follows."""
+        limits = self._role_limits(tools and not self._lists_no_tools)
+        return not limits.isdisjoint(("no system", "user first"))
+
+    @property
+    def _lists_no_tools(self) -> bool:
+        return self.tool_support == "generic" or "hides tools" in self._quirks
+
+    def _find_role_limits(self, tools: bool) -> set[str]:
+        return roles.find_limits(
+            lambda messages: self._try(*messages, tools=tools),
+            self._quirks & {"no system"},
+            knows_developer="developer" in self._template.source,
+        )
+
+    def _find_listing(self, text: str) -> dict[str, Any]:
+        def render(description: dict[str, Any]) -> str | None:
+            try:
+                return self._render([_ASKED], [description], {"add_generation_prompt": True})
+            except InvalidRequestError:
+                return None
+
+        return listing.listed(Tool(json.loads(text)), render)
+
+    def _find_effort(self, level: str) -> dict[str, Any]:
+        switches = {"enable_thinking": True, "thinking": True, "add_generation_prompt": True}
+        return effort_variables(
+            level,
+            self._template.source,
+            lambda variables: self._try(_ASKED, tools=False, **switches, **variables),
+        )
 
     def _render(self, messages: Messages, tools: list[Any], variables: Mapping[str, Any]) -> str:
         given: dict[str, Any] = {"tools": tools} if tools else {}
+        strftime = variables.get("strftime_now", datetime.now().strftime)
+        given |= {"date_string": strftime("%d %b %Y"), "current_date": strftime("%Y-%m-%d")}
         if "functions" in self._quirks:  # FireFunction's names.
-            today = variables.get("strftime_now", datetime.now().strftime)("%b %d %Y")
+            today = strftime("%b %d %Y")
             listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False, indent=4)
             given |= {"functions": listed, "datetime": today}
         elif "always tools" in self._quirks:

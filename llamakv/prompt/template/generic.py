@@ -9,9 +9,7 @@ from llamakv.core.reply_format import ReplyFormat, fill
 Messages = list[dict[str, Any]]
 
 
-def with_tools_listed(
-    messages: Messages, tools: list[Any], form: ReplyFormat, *, takes_system: bool
-) -> Messages:
+def with_tools_listed(messages: Messages, tools: list[Any], form: ReplyFormat) -> Messages:
     example = {"function": {"name": "TOOL_NAME", "arguments": {"ARGUMENT": "VALUE"}}}
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     text = (
@@ -21,9 +19,7 @@ def with_tools_listed(
     first, *rest = messages
     if first["role"] in ("system", "developer"):
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
-    if takes_system:
-        return [{"role": "system", "content": text}, *messages]
-    return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]
 
 
 def with_calls_as_text(messages: Messages, form: ReplyFormat) -> Messages:
