@@ -16,7 +16,7 @@ from pathlib import Path
 _ROOT = Path(__file__).parents[2]
 _TARGET_SECONDS = 600
 _TESTS = (
-    "benchmarks/gpu/placements.py",
+    "tests/gpu/placements.py",
     "tests/api/test_generation.py",
     "tests/api/test_reuse.py",
     "tests/api/test_adapters.py",

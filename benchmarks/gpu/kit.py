@@ -59,7 +59,7 @@ def _install_bindings(site: Path, sdist: Path) -> None:
         (info / "METADATA").write_text(metadata)
 
 
-def _uv(*words: str | Path) -> None:
+def _uv(*words: object) -> None:
     subprocess.run(["uv", "--quiet", *map(str, words)], check=True, cwd=ROOT)
 
 

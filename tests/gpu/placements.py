@@ -1,15 +1,12 @@
-"""Tests that need a GPU to mean anything: every placement of a model answers as the CPU does."""
+"""Every placement of a model answers as the CPU does. `python -m benchmarks.gpu` runs these."""
 
 import os
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pytest
 
 from llamakv import BlockingEngine
-from llamakv.models.plan import Estimator, Plan
 from llamakv.worker.loading import load
 from llamakv.worker.loading.sizing import plan_for
 from tests.tiny_models import KINDS, write_tiny
@@ -19,10 +16,10 @@ _HAS_GPU = os.environ.get("LLAMAKV_PRESET") != "cpu"
 _TOLERANCE = 0.1  # A GPU adds some products up as halves. A wrong cache is off by more than 1.
 
 
-def _answer(path: Path, **options: Any) -> tuple[list[float], int]:
+def _answer(path, **options):
     """The logprobs of a forced reply, and the layers on the GPU."""
 
-    def force(ids: Any, logits: Any) -> Any:
+    def force(ids, logits):
         return np.where(np.arange(len(logits)) == _PROMPT[len(ids) % 100], logits, -np.inf)
 
     with BlockingEngine(path, n_threads=2, **options) as engine:
@@ -33,7 +30,7 @@ def _answer(path: Path, **options: Any) -> tuple[list[float], int]:
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "experts"])
-def test_all_or_some_layers_on_the_gpu(kind: str, tmp_path: Path) -> None:
+def test_all_or_some_layers_on_the_gpu(kind, tmp_path):
     path = write_tiny(kind, tmp_path / "tiny.gguf")
     expected, _ = _answer(path, n_gpu_layers=0)
     assert np.ptp(expected) > 1
@@ -43,8 +40,8 @@ def test_all_or_some_layers_on_the_gpu(kind: str, tmp_path: Path) -> None:
         assert logprobs == pytest.approx(expected, abs=_TOLERANCE), options
 
 
-def test_experts_in_ram(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    def with_experts_in_ram(estimator: Estimator) -> Plan:
+def test_experts_in_ram(tmp_path, monkeypatch):
+    def with_experts_in_ram(estimator):
         return replace(plan_for(estimator), cpu_experts=(0,))
 
     path = write_tiny("experts", tmp_path / "tiny.gguf")
