@@ -29,7 +29,11 @@ _OPTIONS: dict[str, Kind] = {
     "max_context": int,
     "priority": int,
 }
-_CHAT_OPTIONS: dict[str, Kind] = {"chat_template_kwargs": dict, "thinking_budget": int}
+_CHAT_OPTIONS: dict[str, Kind] = {
+    "chat_template_kwargs": dict,
+    "thinking_budget": int,
+    "show_schema": bool,
+}
 # What vLLM, llama-server and transformers call them.
 _SYNONYMS = {
     "repetition_penalty": "repeat_penalty",

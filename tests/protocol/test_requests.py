@@ -106,6 +106,7 @@ def test_a_generation_config_yields_to_the_requests_own_fields():
         ({"n_predict": 3, "repeat_last_n": 9}, {"max_tokens": 3, "penalty_last_n": 9}),
         ({"json_schema": {"type": "null"}}, {"schema": {"type": "null"}}),
         ({"guided_json": '{"type": "null"}'}, {"schema": {"type": "null"}}),
+        ({"show_schema": True}, {"show_schema": True}),
         ({"guided_choice": ["a"]}, {"choices": ["a"]}),
         ({"structured_outputs": {"regex": "a+"}}, {"regex": "a+"}),
         ({"thinking": {"type": "disabled"}}, {"thinking": False}),

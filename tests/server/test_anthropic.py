@@ -82,3 +82,17 @@ def test_thinking_that_is_not_shown_comes_back_in_its_signature(claude, create, 
     assert (streamed.thinking, whole.thinking, streamed.signature) == ("", "", whole.signature)
     turn = {"role": "assistant", "content": [whole.to_dict()]}
     assert job_of("messages", messages=[turn]).prompts[0][0]["reasoning_content"] == "Hmm, é."
+
+
+def test_a_tool_that_is_loaded_in_mid_run_can_be_called_and_costs_no_cache(create, script):
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    script.say('<tool_call>\n{"name": "search", "arguments": {}}\n</tool_call>')
+    first = create(tools=[search])
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    result = {"type": "tool_result", "tool_use_id": first.content[0].id, "content": found}
+    turns = [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    script.say(call("Oslo"))
+    second = create(messages=HELLO + turns, tools=[search, TOOLS[0] | {"defer_loading": True}])
+    assert (second.content[0].name, second.content[0].input) == ("weather", {"city": "Oslo"})
+    prompt = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert second.usage.cache_read_input_tokens >= prompt

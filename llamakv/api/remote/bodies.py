@@ -35,6 +35,7 @@ _TRANSLATED = [
     "tools",
     "tool_choice",
     "schema",
+    "show_schema",
     "choices",
     "parallel_tool_calls",
     "max_steps",
@@ -69,6 +70,8 @@ def chat_body(messages: list[dict[str, Any]], settings: Settings) -> dict[str, A
     switch = {} if settings.thinking is None else {"enable_thinking": settings.thinking}
     if kwargs := {**switch, **settings.chat_template_kwargs}:
         body["chat_template_kwargs"] = kwargs
+    if settings.show_schema:
+        body["show_schema"] = True
     if settings.continue_final_message:
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     if settings.logprobs or settings.top_logprobs:
