@@ -13,7 +13,7 @@ from benchmarks.sdist import CACHE, ROOT, llama_cpp_source
 
 VOCABULARY = "models/ggml-vocab-gpt-2.gguf"
 _TEST_TOOLS = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "trio")
-_NOT_BUILT_FROM = ("benches", "docs", "examples", "media", "models", "tests", "ui")
+_NOT_BUILT_FROM = ("benches", "docs", "examples", "media", "models", "tests")
 
 
 def main() -> None:
