@@ -34,21 +34,22 @@ def test_lines_read_the_same_too(encoding, monkeypatch):
 @pytest.mark.parametrize(
     "text", ["", "5 €\n", "ÀÉÎ", "a±b ≤ ∑ → ∞ ░░▒▒", "# coding: latin-1\ncafé", "😀", "日本"]
 )
-def test_short_and_odd_utf_8_is_taken_for_nothing_else(text):
-    assert decode(text.encode(), "It") == text
+@pytest.mark.parametrize("start", ["", "\x1b[1m", "é", "kern½e│ "])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_short_and_odd_utf_8_is_taken_for_nothing_else(text, start, encoding, capsys):
+    assert decode((start + text).encode(encoding), "It") == start + text
+    assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        TEXT.encode("utf-16-le"),
-        TEXT.encode("utf-16-be"),
-        "Привет, как дела? Это обычный русский текст.".encode("cp1251"),
-    ],
-)
+@pytest.mark.parametrize("data", [TEXT.encode("utf-16-le"), TEXT.encode("utf-16-be")])
 def test_text_whose_encoding_cannot_be_told_is_refused_and_not_garbled(data):
     with pytest.raises(InvalidRequestError, match="Save it as UTF-8"):
         decode(data, "It")
+
+
+def test_another_code_page_is_never_misread_in_silence(capsys):
+    decode("Привет, как дела? Это обычный русский текст.".encode("cp1251"), "It")
+    assert "It is not valid UTF-8. Reading it as Windows-1252." in capsys.readouterr().err
 
 
 def test_a_stray_byte_in_utf_8_is_never_passed_over_in_silence(capsys):
