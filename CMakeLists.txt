@@ -39,7 +39,7 @@ set(source ${PROJECT_SOURCE_DIR}/llamakv/native/kernels/src)
 
 # Oldest first: of an inline function that several variants share, the linker keeps the first copy.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-  set(isas avx2 avxvnni avx512 amx)
+  set(isas avx2 avxvnni avx512bw avx512 amx)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(isas neon)
 else()
@@ -48,13 +48,16 @@ endif()
 # The flags choose a variant's header, so they must override a -march=native of the user's.
 set(avx2_flags -mavx2 -mfma -mf16c -mno-avx512f -mno-avx512vnni -U__AVXVNNI__)
 set(avxvnni_flags -mavx2 -mfma -mf16c -mno-avx512f -mno-avx512vnni -mavxvnni)
-set(avx512_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+set(zmm_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(avx512bw_flags ${zmm_flags} -mno-avx512vnni)
+set(avx512_flags ${zmm_flags} -mavx512vnni)
 set(amx_flags ${avx512_flags})
 set(neon_flags -march=armv8.2-a+dotprod)
 # What is compiled for each. instruction_sets.cpp says where the rest comes from.
 set(avx2_files matmul attention floats)
 set(avxvnni_files matmul attention)
-set(avx512_files matmul attention floats)
+set(avx512bw_files matmul attention floats)
+set(avx512_files matmul attention)
 set(amx_files tiles)
 set(neon_files matmul attention floats)
 

@@ -9,10 +9,12 @@ import gguf
 from benchmarks.bare import KERNEL_SOURCE, compile_against_kernels
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
+_AVX512BW = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl"))]
+_AVX512 = [*_AVX512BW, "-mavx512vnni"]
 _FLAGS = {
     "amx": [*_AVX512, "-DWITH_TILES"],
     "avx512": _AVX512,
+    "avx512bw": _AVX512BW,
     "avxvnni": [*_AVX2, "-mavxvnni"],
     "avx2": _AVX2,
     "neon": ["-march=armv8.2-a+dotprod"],

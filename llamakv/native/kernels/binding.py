@@ -9,7 +9,7 @@ from typing import Any
 
 from llamakv.native.library import ggml_address
 
-ISAS = ("amx", "avx512", "avxvnni", "avx2", "neon")
+ISAS = ("amx", "avx512", "avx512bw", "avxvnni", "avx2", "neon")
 _FILE = "libllamakv_kernels.so"
 _Lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.

@@ -18,7 +18,7 @@ _SHARE_OF_MEMORY = 0.75  # The rest is for the KV cache and the host program.
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class Budgets:
     """Weights beyond the budgets are packed anew in each wide step, and left in a narrow one."""
 
     budget: int
@@ -28,7 +28,7 @@ class Choice:
     """Whether so little of the file is still read that its pages are cheap to let go of."""
 
 
-def choose(path: Path, *, evictable: bool = True) -> Choice:
+def choose(path: Path, *, evictable: bool = True) -> Budgets:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
     # An accelerator, such as BLAS, multiplies wide steps from the file's own pages.
     evictable = evictable and not _has_accelerator()
@@ -41,13 +41,13 @@ def choose(path: Path, *, evictable: bool = True) -> Choice:
     ours = matrices + experts
     room = int(free_memory() * _SHARE_OF_MEMORY)
     if ours <= (budget := room - (total - ours if evictable else total)):
-        return Choice(budget, budget, nearly_all=evictable and ours > 0.99 * total)
+        return Budgets(budget, budget, nearly_all=evictable and ours > 0.99 * total)
     # A step reads all the matrices but few of the experts, whose pages can come and go.
     if evictable and experts and matrices <= room // 2:
         _logger.info("The experts are not packed: there is too little memory for a copy.")
-        return Choice(room // 2)
+        return Budgets(room // 2)
     _logger.info("The weights are not packed: there is too little memory for a copy.")
-    return Choice(0)
+    return Budgets(0)
 
 
 @functools.cache

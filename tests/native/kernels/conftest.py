@@ -3,10 +3,11 @@
 import functools
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from llamakv.native.kernels import binding
 from tests.native.kernels.driver import Driver
@@ -33,28 +34,30 @@ def run(*command: str | Path) -> None:
         pytest.fail(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
 
 
-@pytest.fixture(scope="session")
-def build(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], str]:
-    @functools.cache
-    def driver_for(preset: str) -> str:
-        require(*HOST_TOOLS, *(CROSS_TOOLS if "aarch64" in preset else ()))
-        folder = tmp_path_factory.mktemp(preset)
-        run("cmake", "--preset", preset, "-B", folder)
-        run("cmake", "--build", folder, "--target", "driver", "--parallel", "2")
-        return str(folder / "driver")
+def pytest_itemcollected(item: pytest.Item) -> None:
+    item.add_marker(pytest.mark.timeout(900))  # Any of them may be the one to compile a driver.
 
-    return driver_for
+
+@functools.cache
+def build(preset: str) -> str:
+    """The preset's driver. Test processes and later runs share the checkout's build folder."""
+    require(*HOST_TOOLS, *(CROSS_TOOLS if "aarch64" in preset else ()))
+    folder = ROOT / "build" / preset
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        run("cmake", "--preset", preset)
+        run("cmake", "--build", folder, "--target", "driver", "--parallel", "2")
+    return str(folder / "driver")
 
 
 def with_tile_model() -> str:
     """The tile kernels on a model of their instructions, over the widest vectors that there are."""
-    return (
-        next(isa for isa in ("avx512", "avx2", "neon") if isa in [*host_isas(), "neon"]) + "+tiles"
-    )
+    native = [isa for isa in ("avx512", "avx512bw", "avx2") if isa in host_isas()]
+    return f"{native[0] if native else 'neon'}+tiles"
 
 
 @pytest.fixture(params=sorted({*host_isas(), "neon", with_tile_model()}))
-def driver(request: pytest.FixtureRequest, build: Callable[[str], str]) -> Iterator[Driver]:
+def driver(request: pytest.FixtureRequest) -> Iterator[Driver]:
     isa = request.param
     if isa.removesuffix("+tiles") in host_isas():
         started = Driver([build(HOST_PRESET), isa])
@@ -74,7 +77,7 @@ def host_isa(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) ->
 
 
 @pytest.fixture
-def host_driver(host_isa: str, build: Callable[[str], str]) -> Iterator[Driver]:
+def host_driver(host_isa: str) -> Iterator[Driver]:
     """A driver with no emulator or sanitizer, which would take over its memory."""
     started = Driver([build("kernels"), host_isa])
     yield started

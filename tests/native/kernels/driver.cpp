@@ -17,6 +17,7 @@
 // clang-format off
 namespace llamakv {
 namespace avx512_model { extern const TileKernels tile_kernels; }
+namespace avx512bw_model { extern const TileKernels tile_kernels; }
 namespace avx2_model { extern const TileKernels tile_kernels; }
 namespace neon_model { extern const TileKernels tile_kernels; }
 }  // namespace llamakv
@@ -145,8 +146,9 @@ std::optional<InstructionSet> find_with_model(const std::string& name) {
     const auto set = find_instruction_set(name.substr(0, plus).c_str());
     if (!set || plus == name.npos) return set;
 #if defined(__x86_64__)
-    const bool wide = name == "avx512+tiles";
-    return set->with_tiles("model", wide ? avx512_model::tile_kernels : avx2_model::tile_kernels);
+    if (name == "avx512+tiles") return set->with_tiles("model", avx512_model::tile_kernels);
+    if (name == "avx512bw+tiles") return set->with_tiles("model", avx512bw_model::tile_kernels);
+    return set->with_tiles("model", avx2_model::tile_kernels);
 #else
     return set->with_tiles("model", neon_model::tile_kernels);
 #endif

@@ -106,8 +106,8 @@ def tiny(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 
 def labels(isa: str, *operations: str) -> set[str]:
-    """Only multiplication and attention have kernels of their own on tiles and on AVX-VNNI."""
-    plain = {"amx": "avx512", "avxvnni": "avx2"}.get(isa, isa)
+    """Only multiplication and attention have kernels of their own on tiles and with VNNI."""
+    plain = {"amx": "avx512bw", "avx512": "avx512bw", "avxvnni": "avx2"}.get(isa, isa)
     own = ("attention", "matmul", "experts")
     return {f"{operation}:{isa if operation in own else plain}" for operation in operations}
 
@@ -338,6 +338,6 @@ def test_experts_go_without_a_copy_first(tiny: Path, monkeypatch: pytest.MonkeyP
     monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
     monkeypatch.setattr(packing, "tensors", lambda _: [(b"q", 8, 100), (b"up_exps", 8, 900)])
     monkeypatch.setattr(packing, "free_memory", lambda: 2000)
-    assert packing.choose(path) == packing.Choice(1500, 1500, nearly_all=True)
+    assert packing.choose(path) == packing.Budgets(1500, 1500, nearly_all=True)
     monkeypatch.setattr(packing, "free_memory", lambda: 400)
-    assert packing.choose(path) == packing.Choice(150, 0)
+    assert packing.choose(path) == packing.Budgets(150, 0)

@@ -31,11 +31,12 @@ inline bool has_avx2() {
 
 inline bool has_avx_vnni() { return has_avx2() && Leaf(7, 0).a >= 1 && (Leaf(7, 1).a & 1 << 4); }
 
-inline bool has_avx512() {
+inline bool has_avx512bw() {
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512vnni");
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+inline bool has_avx512() { return has_avx512bw() && __builtin_cpu_supports("avx512vnni"); }
 
 // Linux gives a process the tiles' state only when it asks.
 inline bool enable_amx() {

@@ -13,12 +13,14 @@
     extern const FloatKernels float_kernels;         \
     extern const TileKernels tile_kernels;           \
     }
-#define FROM(isa, table) {#isa, isa::table}
+#define FROM(isa, table) \
+    { #isa, isa::table }
 
 namespace llamakv {
 
 DECLARE(amx)
 DECLARE(avx512)
+DECLARE(avx512bw)
 DECLARE(avxvnni)
 DECLARE(avx2)
 DECLARE(neon)
@@ -45,7 +47,13 @@ std::optional<InstructionSet> find_instruction_set(const char* wanted) {
 #if defined(LLAMAKV_HAS_avx512)
     if (name == "avx512" && cpu::has_avx512()) {
         return {{FROM(avx512, matmul_kernels), FROM(avx512, attention_kernels),
-                 FROM(avx512, float_kernels)}};
+                 FROM(avx512bw, float_kernels)}};
+    }
+#endif
+#if defined(LLAMAKV_HAS_avx512bw)
+    if (name == "avx512bw" && cpu::has_avx512bw()) {
+        return {{FROM(avx512bw, matmul_kernels), FROM(avx512bw, attention_kernels),
+                 FROM(avx512bw, float_kernels)}};
     }
 #endif
 #if defined(LLAMAKV_HAS_avxvnni)

@@ -31,6 +31,8 @@
 
 #if defined(__AVX512VNNI__)
 #include "avx512.h"
+#elif defined(__AVX512BW__)
+#include "avx512bw.h"
 #elif defined(__AVXVNNI__)
 #include "avxvnni.h"
 #elif defined(__AVX2__)
