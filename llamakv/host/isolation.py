@@ -35,7 +35,7 @@ _WINDOWS_ILLEGAL_INSTRUCTION = 0xC000001D
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Ending:
     """With neither `finished` nor `crash`, the child did not start, raised, or was killed."""
 
     reports: list[Any] = field(default_factory=list)
@@ -66,17 +66,17 @@ def start_module(
 
 def run_isolated(
     generator: str, job: object, variables: Mapping[str, str], check: Callable[[], None]
-) -> Outcome:
+) -> Ending:
     """`generator` is `module:function`, and is given `job`. `check` may raise, to end the child."""
     if getattr(sys, "frozen", False) or not sys.executable:
-        return Outcome()
+        return Ending()
     try:
         child = start_module(
             __name__, generator, json.dumps(job), variables={**_VARIABLES, **variables}
         )
     except OSError as error:
         _logger.info("Nothing is tried in another process: %s", error)
-        return Outcome()
+        return Ending()
     _, begun, output = _wait(child, check).partition(_BEGUN)
     reports, last_words = [], ""
     for line in output.splitlines():
@@ -87,10 +87,10 @@ def run_isolated(
             last_words += f" {line}"
     if not begun or child.returncode in _NO_VERDICT:
         _logger.debug("%s ended with status %d:%s", generator, child.returncode, last_words)
-        return Outcome(reports)
+        return Ending(reports)
     if child.returncode == 0:
-        return Outcome(reports, finished=True)
-    return Outcome(reports, crash=_describe(child.returncode, last_words))
+        return Ending(reports, finished=True)
+    return Ending(reports, crash=_describe(child.returncode, last_words))
 
 
 def _wait(child: subprocess.Popen[bytes], check: Callable[[], None]) -> str:

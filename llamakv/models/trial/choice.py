@@ -24,7 +24,7 @@ _FLATTEN_SEQUENCES = ("lfm2", "qwen35")
 def choose_code_path(
     path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
 ) -> Survey:
-    """Its first code path is the one to load on."""
+    """Survey the machine and try the model. The result's first code path is the one to load on."""
     found = survey(
         shape.weights,
         monitor,

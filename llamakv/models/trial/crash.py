@@ -3,17 +3,19 @@
 import os
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from llamakv.native import advice, devices
 from llamakv.native.code_path import CodePath
+
+Stage = Literal["starting", "loading", "steps", "embeddings"]
+"""What a child was doing. While it starts, it has not touched the model."""
 
 
 @dataclass(frozen=True, slots=True)
 class Crash:
     code_path: CodePath
-    stage: str
-    """As `rehearsal.py` names it."""
+    stage: Stage
     cause: str
 
     @classmethod
@@ -29,9 +31,10 @@ class Crash:
 
 
 def remedy(crashes: Sequence[Crash]) -> str:
-    """For crashes that are not the file's fault."""
-    theirs = [crash for crash in crashes if crash.code_path.isa is None]
-    if not theirs and not all(crash.code_path.repacks for crash in crashes):
+    """What the user can do about crashes that are not the file's fault."""
+    all_ran_ours = all(crash.code_path.isa is not None for crash in crashes)
+    all_repacked = all(crash.code_path.repacks for crash in crashes)
+    if all_ran_ours and not all_repacked:
         return "Reinstall llamakv, and report this if it stays."
     tiles = "AMX_INT8" in devices.cpu_features() and all(
         crash.code_path.repacks and crash.cause == "SIGILL" for crash in crashes
@@ -41,5 +44,7 @@ def remedy(crashes: Sequence[Crash]) -> str:
 
 def rebuild_advice() -> str:
     command = advice.build_command(advice.preset_of(devices.backends()))
-    unset = "Unset LLAMA_CPP_LIB_PATH, or b" if os.environ.get("LLAMA_CPP_LIB_PATH") else "B"
-    return f"{unset}uild llama.cpp again on this machine, with: {command}"
+    start = (
+        "Unset LLAMA_CPP_LIB_PATH, or build" if os.environ.get("LLAMA_CPP_LIB_PATH") else "Build"
+    )
+    return f"{start} llama.cpp again on this machine, with: {command}"

@@ -17,7 +17,7 @@ from llamakv.models.check import read_whole
 from llamakv.models.fingerprint import Fingerprint
 from llamakv.models.plan import Plan
 from llamakv.models.shape import Shape
-from llamakv.models.trial.crash import Crash, rebuild_advice, remedy
+from llamakv.models.trial.crash import Crash, Stage, rebuild_advice, remedy
 from llamakv.models.trial.machine import machine_identity, rehearse
 from llamakv.native.code_path import CodePath
 
@@ -33,6 +33,7 @@ _OPTIONS = {
     "kv_overrides",
     *(name for name in EngineConfig.model_fields if name.startswith(("rope_", "yarn_"))),
 }
+_RISKY = sorted({*_OPTIONS, "adapters"})
 _DAMAGED = "Download it again, or use another build of it."
 
 
@@ -54,7 +55,7 @@ def try_model(
     headers = [shape.digest, *sorted(read_whole(file).digest for file in adapters)]
     # How many layers a GPU takes changes with its free memory, but the code that runs does not.
     offload = min(plan.n_gpu_layers, 1), bool(plan.cpu_experts)
-    job = {
+    arguments = {
         "model": str(path),
         "generates": shape.generates,
         "layers": plan.n_gpu_layers,
@@ -70,14 +71,14 @@ def try_model(
     untried, fingerprint = list(code_paths), Fingerprint([*shard_paths(path), *adapters])
     while untried:
         code_path = untried.pop(0)
-        outcome = rehearse("run_model", job | {"code_paths": [astuple(code_path)]}, monitor)
+        ending = rehearse("run_model", arguments | {"code_paths": [astuple(code_path)]}, monitor)
         fingerprint.check_unchanged()  # Or the verdict would be on another file.
-        if outcome.crash is None:
-            if outcome.finished:
+        if ending.crash is None:
+            if ending.finished:
                 note.write([astuple(code_path), [crash.to_json() for crash in crashes]])
             return code_path, crashes
-        stage = outcome.reports[-1][1] if outcome.reports else "loading"
-        crashes.append(Crash(code_path, stage, outcome.crash))
+        stage: Stage = ending.reports[-1][1] if ending.reports else "starting"
+        crashes.append(Crash(code_path, stage, ending.crash))
         untried = [each for each in untried if not _shares_crashed_parts(each, crashes)]
     for crash in crashes:
         if crash.stage == "embeddings":
@@ -85,7 +86,13 @@ def try_model(
             note.write([astuple(code_path), [crash.to_json() for crash in crashes]])
             return code_path, crashes
     on_gpu = plan.n_gpu_layers != 0
-    raise CrashError(_blame(path, crashes, on_gpu=on_gpu, adapted=bool(adapters)))
+    given = [
+        name
+        for name in _RISKY
+        if getattr(config, name)
+        != EngineConfig.model_fields[name].get_default(call_default_factory=True)
+    ]
+    raise CrashError(_blame(path, crashes, given, on_gpu=on_gpu))
 
 
 def _shares_crashed_parts(code_path: CodePath, crashes: Sequence[Crash]) -> bool:
@@ -94,21 +101,24 @@ def _shares_crashed_parts(code_path: CodePath, crashes: Sequence[Crash]) -> bool
     return code_path.isa is not None and causes.count(causes[-1]) > 1
 
 
-def _blame(path: Path, crashes: Sequence[Crash], *, on_gpu: bool, adapted: bool) -> str:
-    """The probe has passed on the CPU with the same types, so what is new is mostly the file."""
+def _blame(path: Path, crashes: Sequence[Crash], given: Sequence[str], *, on_gpu: bool) -> str:
+    """The error for a model that crashes on every path. `given` names the options that were set.
+
+    The probe has passed on the CPU with the same types, so what is new is those and the file.
+    """
     last = crashes[-1]
-    if last.cause == "SIGILL":
-        return (
-            f"This build of llama.cpp crashes on this CPU (SIGILL) with {path}. {remedy(crashes)}"
-        )
+    if last.cause == "SIGILL" or last.stage == "starting":
+        said = f"This build of llama.cpp crashes on this CPU ({last.cause}) with {path}."
+        return f"{said} {remedy(crashes)}"
     said = f"{path} crashes llama.cpp ({last.cause})."
+    if given:
+        return f"{said} Leave {' and '.join(given)} out, to see whether the file is at fault."
     if on_gpu:
         return f"{said} Pass n_gpu_layers=0, to see whether the GPU's backend is at fault."
     if last.stage == "loading":
         return f"{said} {_DAMAGED}"
     # It may be a header that contradicts itself, or a fault in one of llama.cpp's operations.
-    adapters = "Leave the adapters out, or use" if adapted else "Use"
-    return f"{said} It loads, but does not run. {adapters} another build of it or of llama.cpp."
+    return f"{said} It loads, but does not run. Use another build of it or of llama.cpp."
 
 
 def try_projector(
@@ -125,16 +135,16 @@ def try_projector(
     note = Note("tried", machine_identity(), shape.digest, read_whole(path).digest, options)
     if note.read():
         return
-    outcome = rehearse(
+    ending = rehearse(
         "run_projector", {"model": str(model), "projector": str(path), **options}, monitor
     )
-    if outcome.finished:
+    if ending.finished:
         note.write(True)
-    if outcome.crash == "SIGILL":
+    if ending.crash == "SIGILL":
         raise CrashError(
             f"This build of llama.cpp crashes on this CPU (SIGILL) with {path}. {rebuild_advice()}"
         )
-    if outcome.crash is not None:
-        loading = outcome.reports == ["loading"] and not use_gpu
+    if ending.crash is not None:
+        loading = ending.reports == ["loading"] and not use_gpu
         fix = _DAMAGED if loading else "Use another build of it or of llama.cpp."
-        raise CrashError(f"{path} crashes llama.cpp ({outcome.crash}). {fix}")
+        raise CrashError(f"{path} crashes llama.cpp ({ending.crash}). {fix}")

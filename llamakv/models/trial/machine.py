@@ -6,14 +6,14 @@ import os
 
 from llamakv.core.progress import LoadMonitor
 from llamakv.host.cpu import cpu_identity
-from llamakv.host.isolation import Outcome, run_isolated
+from llamakv.host.isolation import Ending, run_isolated
 from llamakv.host.notes import home
 from llamakv.models.fingerprint import Fingerprint
 from llamakv.native.build import libraries_in, variables_for
 from llamakv.native.kernels import binding
 from llamakv.native.library import bindings_version, build_folder
 
-_REHEARSAL_VERSION = 1
+_REHEARSAL_VERSION = 2
 """Raise this whenever `rehearsal.py` or the stand-in would find something else."""
 
 
@@ -27,7 +27,7 @@ def machine_identity() -> tuple[object, ...]:
     return _REHEARSAL_VERSION, cpu_identity(), bindings_version, build, preloaded
 
 
-def rehearse(function: str, job: object, monitor: LoadMonitor) -> Outcome:
+def rehearse(function: str, arguments: object, monitor: LoadMonitor) -> Ending:
     """Run a function of `rehearsal.py` in a child that loads the same build as this process."""
     generator = f"{__package__}.rehearsal:{function}"
-    return run_isolated(generator, job, variables_for(build_folder()), monitor.check)
+    return run_isolated(generator, arguments, variables_for(build_folder()), monitor.check)

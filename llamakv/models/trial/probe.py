@@ -40,17 +40,17 @@ def _run(
     crashes = []
     with stand_in.written() as path:
         while untried:
-            job = {
+            arguments = {
                 "model": str(path),
                 "code_paths": [astuple(code_path) for code_path in untried],
                 "options": {"n_threads": 2},
             }
-            outcome = rehearse("run_model", job, monitor)
-            if outcome.finished:
+            ending = rehearse("run_model", arguments, monitor)
+            if ending.finished:
                 break
-            if outcome.crash is None:
+            if ending.crash is None:
                 return None
-            index, stage = outcome.reports[-1] if outcome.reports else (0, "loading")
-            crashes.append(Crash(untried[index], stage, outcome.crash))
+            index, stage = ending.reports[-1] if ending.reports else (0, "starting")
+            crashes.append(Crash(untried[index], stage, ending.crash))
             untried = untried[index + 1 :]
     return crashes

@@ -16,6 +16,7 @@ from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.core.progress import LoadMonitor
 from llamakv.host import usable_cores
+from llamakv.models.trial.crash import Stage
 from llamakv.native.adapters import load_adapter
 from llamakv.native.code_path import CodePath
 from llamakv.native.context import Context, TokenSlice
@@ -24,7 +25,7 @@ from llamakv.native.media import Chunks, Projector, Shape
 from llamakv.native.model import Model
 from llamakv.native.sizes import Sizes
 
-Job = dict[str, Any]
+Arguments = dict[str, Any]
 
 _WIDE, _FEW = 72, 8
 _TIMED_WIDTHS, _ROUNDS = (128, _FEW, _FEW, 1, 1, 1, 1), 4
@@ -36,28 +37,30 @@ _TEXT = "Two  words, 12 3\n\n\t" + "".join(
 _refusals = functools.partial(contextlib.suppress, ModelError, RuntimeError, ValueError)
 
 
-def run_model(job: Job) -> Iterator[tuple[int, str]]:
+def run_model(arguments: Arguments) -> Iterator[tuple[int, Stage]]:
     """On each code path in turn. Yields its index, and the stage."""
-    config = EngineConfig(**job.get("options", {}))
-    for index, fields in enumerate(job["code_paths"]):
+    config = EngineConfig(**arguments.get("options", {}))
+    for index, fields in enumerate(arguments["code_paths"]):
         yield index, "loading"
-        with contextlib.closing(_load(job, config, CodePath(*fields))) as model:
+        with contextlib.closing(_load(arguments, config, CodePath(*fields))) as model:
             model.vocabulary.encode(_TEXT, leading_space=True)
             for token in range(model.vocabulary.size):
                 model.vocabulary.piece(token)
-            for stage in _run_contexts(model, config, job.get("adapters", [])):
+            for stage in _run_contexts(model, config, arguments.get("adapters", [])):
                 yield index, stage
 
 
-def run_projector(job: Job) -> Iterator[str]:
+def run_projector(arguments: Arguments) -> Iterator[Stage]:
     """The model is only mapped, since the parent holds its real buffers by now."""
     from PIL import Image
 
     yield "loading"
     config = EngineConfig()
-    model = _load(job, config, CodePath())
-    path, threads = Path(job["projector"]), usable_cores()
-    projector = Projector(path, model, threads, job["most_cells"], use_gpu=job["use_gpu"])
+    model = _load(arguments, config, CodePath())
+    path, threads = Path(arguments["projector"]), usable_cores()
+    projector = Projector(
+        path, model, threads, arguments["most_cells"], use_gpu=arguments["use_gpu"]
+    )
     yield "steps"
     if projector.sees:
         with _refusals():
@@ -67,35 +70,43 @@ def run_projector(job: Job) -> Iterator[str]:
             _run_media(model, projector, projector.audio(np.zeros(rate, np.float32), rate))
 
 
-def time_steps(job: Job) -> Iterator[list[list[float]]]:
-    """For each code path, the best seconds of a step of each width.
+def time_steps(arguments: Arguments) -> Iterator[int | list[list[float]]]:
+    """Yields the index of the code path that is about to run, and at last all the timings.
 
-    One thread's CPU time is what other programs disturb least.
+    Those are each path's best seconds for a step of each width. One thread's CPU time is what other
+    programs disturb least.
     """
     config, sizes = EngineConfig(), Sizes(256, max(_TIMED_WIDTHS), _FEW, 1, n_threads=1)
-    models = [_load(job, config, CodePath(*fields)) for fields in job["code_paths"]]
-    contexts = [Context(model, config, sizes) for model in models]
+    contexts = []
+    for index, fields in enumerate(arguments["code_paths"]):
+        yield index
+        contexts.append(Context(_load(arguments, config, CodePath(*fields)), config, sizes))
     best = [dict.fromkeys(_TIMED_WIDTHS, float("inf")) for _ in contexts]
     for _ in range(_ROUNDS):
-        for context, seconds in zip(contexts, best, strict=True):
+        for index, (context, seconds) in enumerate(zip(contexts, best, strict=True)):
+            yield index
             for width in _TIMED_WIDTHS:
-                run = TokenSlice(list(range(width)), context.memory.length(0))
+                tokens = TokenSlice(list(range(width)), context.memory.length(0))
                 started = time.thread_time()
-                context.decode([run])
+                context.decode([tokens])
                 seconds[width] = min(seconds[width], time.thread_time() - started)
             context.memory.truncate(0, 0)
     yield [list(seconds.values()) for seconds in best]
 
 
-def _load(job: Job, config: EngineConfig, code_path: CodePath) -> Model:
-    path, layers, generates = Path(job["model"]), job.get("layers", 0), job.get("generates", True)
-    experts = job.get("cpu_experts", ())
+def _load(arguments: Arguments, config: EngineConfig, code_path: CodePath) -> Model:
+    path, layers, generates = (
+        Path(arguments["model"]),
+        arguments.get("layers", 0),
+        arguments.get("generates", True),
+    )
+    experts = arguments.get("cpu_experts", ())
     return Model(
         path, config, layers, LoadMonitor(""), code_path, generates=generates, cpu_experts=experts
     )
 
 
-def _run_contexts(model: Model, config: EngineConfig, adapters: list[str]) -> Iterator[str]:
+def _run_contexts(model: Model, config: EngineConfig, adapters: list[str]) -> Iterator[Stage]:
     # A model that has learnt its positions has none past its context.
     wide = max(min(_WIDE, model.n_ctx_train - _FEW), 1)
     sizes = Sizes(256, _WIDE, _WIDE, n_seq_max=2, n_threads=config.n_threads or usable_cores())

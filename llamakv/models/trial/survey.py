@@ -44,7 +44,7 @@ def survey(
     repacks: bool = True,
     amx: bool = True,
 ) -> Survey:
-    """`weights` has the bytes of each type.
+    """Probe and time the code paths. `weights` has the bytes of each type.
 
     `kernels` and `packs` say what we may use of ours, `repacks` and `amx` what of llama.cpp's.
     """
@@ -58,14 +58,18 @@ def survey(
     crashes = [crash for crash in crashes or () if crash.code_path in parts]
     sound, embeds = _sound(parts, crashes)
 
-    ours = {kind for kind in weights if is_packable(kind)}
-    foreign = weights.keys() - ours - {lib.GGML_TYPE_F32}
-    rivals, spares = _combine(sound, packs=packs and bool(ours), mixed=bool(foreign))
-    seconds = {}
+    packable = {kind for kind in weights if is_packable(kind)}
+    foreign = weights.keys() - packable - {lib.GGML_TYPE_F32}
+    rivals, spares = _combine(sound, packs=packs and bool(packable), mixed=bool(foreign))
+    seconds: dict[CodePath, float] = {}
     forced = bool(os.environ.get("LLAMAKV_ISA"))
     if len(rivals) > 1 and not forced and (stand_in := StandIn.with_mix(weights, experts)):
-        seconds = timing.measure(stand_in, rivals, monitor)
-    ranked = timing.fastest_first([*rivals, *spares], seconds)
+        seconds, timing_crashes = timing.measure(stand_in, rivals, monitor)
+        crashes += timing_crashes
+        crashed = {crash.code_path for crash in timing_crashes}
+        rivals = [rival for rival in rivals if rival not in crashed]
+    if not (ranked := timing.fastest_first([*rivals, *spares], seconds)):
+        raise _nothing_works(crashes)
     return Survey([replace(each, embeds=embeds) for each in ranked], crashes, seconds)
 
 
@@ -84,7 +88,11 @@ def _sound(parts: Sequence[CodePath], crashes: Sequence[Crash]) -> tuple[list[Co
         return sound, True
     if sound := [crash.code_path for crash in crashes if crash.stage == "embeddings"]:
         return sound, False
-    raise ModelError(
+    raise _nothing_works(crashes)
+
+
+def _nothing_works(crashes: Sequence[Crash]) -> ModelError:
+    return ModelError(
         f"This build of llama.cpp crashes on this CPU ({crashes[-1].cause}), also on a test model "
         f"with the same types of weights. {remedy(crashes)}"
     )
@@ -97,12 +105,22 @@ def _combine(
     isas = [part.isa for part in sound if part.isa is not None]
     theirs = [part for part in sound if part.isa is None]
     repacks = _REPACKED in sound
-    ours = [CodePath(isa, packs=True) for isa in isas if packs]
-    rivals = ours[:2]
-    if ours and mixed and repacks:
-        rivals.append(replace(ours[0], repacks=True))
-    attention = [CodePath(isa, repacks=repacks) for isa in isas]
-    if isas and repacks and not packs:  # We still multiply wide steps, if we can see the weights.
-        rivals.append(CodePath(isas[0]))
-    rivals += [*attention[:1], *theirs[:1]]
-    return rivals, [*(ours[2:] if ours else attention[1:]), *theirs[1:]]
+    rivals: list[CodePath] = []
+    spares: list[CodePath] = []
+
+    def add(best_first: list[CodePath], timed: int) -> None:
+        rivals.extend(best_first[:timed])
+        spares.extend(best_first[timed:])
+
+    only_attention = [CodePath(isa, repacks=repacks) for isa in isas]
+    if isas and packs:
+        add([CodePath(isa, packs=True) for isa in isas], timed=2)  # A newer one can be slower.
+        if mixed and repacks:  # llama.cpp then repacks some types that we would multiply, too.
+            rivals.append(CodePath(isas[0], packs=True, repacks=True))
+        rivals.append(only_attention[0])
+    elif isas:
+        if repacks:  # We still multiply wide steps, if we can see the weights.
+            rivals.append(CodePath(isas[0]))
+        add(only_attention, timed=1)
+    add(theirs, timed=1)
+    return rivals, spares

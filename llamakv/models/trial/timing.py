@@ -7,6 +7,7 @@ from statistics import geometric_mean
 
 from llamakv.core.progress import LoadMonitor
 from llamakv.host.notes import Note
+from llamakv.models.trial.crash import Crash
 from llamakv.models.trial.machine import machine_identity, rehearse
 from llamakv.models.trial.stand_in import StandIn
 from llamakv.native.code_path import CodePath
@@ -19,22 +20,46 @@ _MARGIN = 1.05
 
 def measure(
     stand_in: StandIn, code_paths: Sequence[CodePath], monitor: LoadMonitor
-) -> dict[CodePath, float]:
-    """The geometric mean of each one's narrow and wide steps. Empty if no child could tell."""
+) -> tuple[dict[CodePath, float], list[Crash]]:
+    """Each path's geometric mean of narrow and wide steps, and the crashes of those that have none.
+
+    There are no timings if no child could tell.
+    """
     note = Note("timed", machine_identity(), stand_in, code_paths)
-    if (steps := note.read()) is None:
+    if (found := note.read()) is not None:
+        steps, crashes = found[0], [Crash.from_json(fields) for fields in found[1]]
+    else:
         _logger.info("Timing the kernels on this machine, which is done once.")
         try:
-            with stand_in.written() as path:
-                job = {"model": str(path), "code_paths": [astuple(each) for each in code_paths]}
-                outcome = rehearse("time_steps", job, monitor)
+            steps, crashes = _run(stand_in, code_paths, monitor)
         except OSError:
-            return {}
-        # A clock may be too coarse to see a step.
-        if not outcome.finished or min(map(min, steps := outcome.reports[0])) <= 0:
-            return {}
-        note.write(steps)
-    return dict(zip(code_paths, map(geometric_mean, steps), strict=True))
+            return {}, []
+        if not steps or min(map(min, steps)) <= 0:  # A clock may be too coarse to see a step.
+            return {}, crashes
+        note.write([steps, [crash.to_json() for crash in crashes]])
+    crashed = {crash.code_path for crash in crashes}
+    timed = [code_path for code_path in code_paths if code_path not in crashed]
+    return dict(zip(timed, map(geometric_mean, steps), strict=True)), crashes
+
+
+def _run(
+    stand_in: StandIn, code_paths: Sequence[CodePath], monitor: LoadMonitor
+) -> tuple[list[list[float]], list[Crash]]:
+    """One child times them all. After a crash, another starts again without that path."""
+    left, crashes = list(code_paths), []
+    with stand_in.written() as path:
+        while left:
+            arguments = {"model": str(path), "code_paths": [astuple(each) for each in left]}
+            ending = rehearse("time_steps", arguments, monitor)
+            if ending.finished:
+                return ending.reports[-1], crashes
+            if ending.crash is None or not ending.reports:
+                break
+            running = ending.reports[-1]
+            if not isinstance(running, int):  # It died after its work was done.
+                return running, crashes
+            crashes.append(Crash(left.pop(running), "steps", ending.crash))
+    return [], crashes
 
 
 def fastest_first(

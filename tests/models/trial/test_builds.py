@@ -154,6 +154,22 @@ def test_every_kind_of_step_is_tried(build, tiny, condition):
     assert_answers_with_one_warning(host(tiny), "SIGABRT")
 
 
+def test_a_path_that_crashes_only_while_it_is_timed_is_left_out(build, real_model, monkeypatch):
+    monkeypatch.delenv("LLAMAKV_ISA")
+    build.plant("repacks && stand_in && tokens >= 128", "SIGSEGV")
+    assert_answers_with_one_warning(found := host(real_model, n_ctx=256), "SIGSEGV")
+    assert found["kernels"]
+    crashes = build.crashes
+    assert_answers_with_one_warning(host(real_model, n_ctx=256), "SIGSEGV")
+    assert build.crashes == crashes > 0
+
+
+def test_an_option_that_crashes_is_named_and_the_file_is_not(tiny):
+    error = host(tiny, kv_overrides={"llama.block_count": 600})["error"]
+    assert "Leave kv_overrides out" in error
+    assert "Download" not in error
+
+
 def test_embeddings_that_crash_on_every_path_leave_the_rest_working(build, tiny):
     build.plant("embeddings && !stand_in", "SIGSEGV")
     found = host(tiny)

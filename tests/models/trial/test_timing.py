@@ -83,7 +83,7 @@ def test_a_forced_isa_and_a_tiny_model_are_not_timed(timed, tiny, monkeypatch):
 @pytest.mark.parametrize(("index", "kernels"), [(0, ["attention", "matmul"]), (-1, [])])
 def test_the_engine_runs_the_winner(real_model, open_engine, monkeypatch, index, kernels):
     def measure(stand_in, rivals, monitor):
-        return dict.fromkeys(rivals, 2.0) | {rivals[index]: 1.0}
+        return dict.fromkeys(rivals, 2.0) | {rivals[index]: 1.0}, []
 
     monkeypatch.setattr(timing, "measure", measure)
     engine = open_engine(real_model, n_ctx=256, trial_run=False)
