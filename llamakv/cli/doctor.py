@@ -72,7 +72,7 @@ def _machine(config: EngineConfig) -> Rows:
         yield "GPU", "none in use"
     machine = advice.hardware()
     cuda = advice.cuda_version() if machine.preset == "cuda" else None
-    yield "Prebuilt", advice.wheel_command(machine.preset, cuda)
+    yield "Prebuilt", f"optional, to skip compiling: {advice.wheel_command(machine.preset, cuda)}"
     for warning in advice.warnings_for(machine, features, backends, uses_gpu=bool(gpus)):
         yield "Warning", warning
 
@@ -102,7 +102,7 @@ def _choice(found: "Survey", config: EngineConfig, scope: str = "") -> Rows:
         except binding.Unavailable as reason:
             yield "Kernels", f"llama.cpp's: {reason}"
     for code_path, seconds in sorted(found.seconds.items(), key=lambda item: item[1]):
-        yield "Timing", f"{seconds / min(found.seconds.values()):.2f}x: {code_path}"
+        yield "Timing", f"{seconds / min(found.seconds.values()):.2f}x the time: {code_path}"
     for crash in found.crashes:
         yield "Crash", str(crash)
     if found.crashes:

@@ -30,6 +30,10 @@ class Header:
     """How long the file must be, at least, to hold all its tensors."""
     digest: bytes
     """Of the header's own bytes."""
+    dimensions: dict[str, list[int]]
+    """Of each tensor, by its name."""
+    value_types: dict[str, int]
+    """GGUF's number for the type of each value."""
 
     @property
     def tensor_count(self) -> int:
@@ -50,18 +54,21 @@ def read_header(file: BinaryIO) -> Header:
     tensor_count, value_count = cursor.number("Q"), cursor.number("Q")
 
     values: dict[str, Any] = {}
+    value_types = {}
     for _ in range(value_count):
         key = cursor.text()
         if not key or key in values:
             raise ValueError(f"the key {key!r} is empty or repeated")
-        values[key] = cursor.value(keep_strings=key == "tokenizer.ggml.tokens")
+        value_types[key] = cursor.number("I")
+        values[key] = cursor.value(value_types[key], keep_strings=key == "tokenizer.ggml.tokens")
 
-    data_size, tensors = 0, []
+    data_size, tensors, dimensions = 0, [], {}
     for _ in range(tensor_count):
         name, rank = cursor.text(), cursor.number("I")
         if not name or rank > 4:
             raise ValueError(f"the tensor {name[:64]!r} has no name or too many dimensions")
-        elements = math.prod(cursor.number("Q") for _ in range(rank))
+        dimensions[name] = [cursor.number("Q") for _ in range(rank)]
+        elements = math.prod(dimensions[name])
         kind, offset = cursor.number("I"), cursor.number("Q")
         try:
             block, block_size = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
@@ -77,7 +84,8 @@ def read_header(file: BinaryIO) -> Header:
     padding = -cursor.position % alignment if tensor_count else 0
     length = cursor.position
     file.seek(0)
-    return Header(values, tensors, length + padding + data_size, blake3(file.read(length)).digest())
+    digest = blake3(file.read(length)).digest()
+    return Header(values, tensors, length + padding + data_size, digest, dimensions, value_types)
 
 
 class _Cursor:
@@ -107,8 +115,7 @@ class _Cursor:
     def text(self) -> str:
         return self.take(self.number("Q")).decode(errors="replace")
 
-    def value(self, keep_strings: bool) -> Any:
-        kind = self.number("I")
+    def value(self, kind: int, keep_strings: bool) -> Any:
         if kind in _SCALARS:
             return self.number(_SCALARS[kind])
         if kind == _STRING:

@@ -6,10 +6,10 @@ llama.cpp asserts on the types of their keys, so they are checked before it sees
 import contextlib
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
+from llamakv.core.gguf_header import Header
 from llamakv.models.check import read_whole
 from llamakv.models.choice import choose_drafter, choose_projector, is_quant
 from llamakv.models.projector_memory import working_bytes
@@ -31,7 +31,7 @@ def companion_bytes(config: EngineConfig, model: Path) -> int:
     size = sum(path.expanduser().stat().st_size for path, _ in config.adapters.values())
     if (projector := find_projector(model, config)) is not None:
         with contextlib.suppress(ModelError):  # A damaged one is reported as it loads.
-            size += working_bytes(_values(projector), config.image_max_tokens)
+            size += working_bytes(_header(projector).values, config.image_max_tokens)
         size += projector.stat().st_size
     return size
 
@@ -59,18 +59,19 @@ def _beside(model: Path, choose: Callable[[Collection[str], str], str | None]) -
 
 def check_projector(path: Path) -> str:
     """Returns the type of its vision part, if it has one."""
-    values = _values(path)
+    values = _header(path).values
     if values.get("general.architecture") != "clip":
         raise ModelError(f"{path} is not a projector. Name the model's mmproj file.", "resolve")
     return str(values.get("clip.projector_type") or values.get("clip.vision.projector_type", ""))
 
 
 def _check_adapter(path: Path) -> None:
-    from gguf import GGUFReader, GGUFValueType
+    from gguf import GGUFValueType
 
     if path.is_dir() or path.suffix == ".safetensors":
         raise ModelError(f"The adapter {path} is not a GGUF file. {_CONVERT}.", "resolve")
-    values = _values(path)
+    header = _header(path)
+    values = header.values
     if values.get("general.type") != "adapter" or values.get("adapter.type") != "lora":
         raise ModelError(f"{path} is not a LoRA adapter. Name one.", "resolve")
     if "adapter.alora.invocation_tokens" in values:
@@ -79,18 +80,12 @@ def _check_adapter(path: Path) -> None:
             "That is not supported: use a plain LoRA.",
             "resolve",
         )
-    try:
-        reader = GGUFReader(path)
-    except (ValueError, KeyError, IndexError) as error:
-        raise ModelError(
-            f"The adapter {path} is damaged: {error}. {_CONVERT}.", "resolve"
-        ) from None
-    alpha = reader.fields.get("adapter.lora.alpha")
-    shapes = {tensor.name: [*tensor.shape.tolist(), 1, 1] for tensor in reader.tensors}
+    alpha = header.value_types.get("adapter.lora.alpha", GGUFValueType.FLOAT32)
+    shapes = {name: [*dimensions, 1, 1] for name, dimensions in header.dimensions.items()}
     pairs = [(n, a, shapes.get(f"{n[:-1]}b", a)) for n, a in shapes.items() if n.endswith("lora_a")]
     if (
         not isinstance(values.get("general.architecture"), str)
-        or (alpha is not None and alpha.types != [GGUFValueType.FLOAT32])
+        or alpha != GGUFValueType.FLOAT32
         or not pairs
         or not all(_fits(*pair) for pair in pairs)
     ):
@@ -103,9 +98,9 @@ def _fits(name: str, a: list[int], b: list[int]) -> bool:
     return 0 < rank == b[0] and a[2:4] == b[2:4] and (a[2:4] == [1, 1] or "_exps" in name)
 
 
-def _values(path: Path) -> dict[str, Any]:
+def _header(path: Path) -> Header:
     try:
-        return read_whole(path).values
+        return read_whole(path)
     except OSError as error:
         raise ModelError(
             f"Cannot read {path}: {error}. Check its permissions.", "resolve"

@@ -17,9 +17,10 @@ class CodePath:
     """False if embeddings crash this build on every path, and so are refused."""
 
     def __str__(self) -> str:
-        theirs = "llama.cpp's matmul on repacked weights" if self.repacks else "llama.cpp's matmul"
+        matmul = "matmul on repacked weights" if self.repacks else "matmul"
+        theirs = f"llama.cpp's {matmul}"
         if self.isa is None:
-            return f"llama.cpp's attention and {theirs.partition(' ')[2]}"
+            return f"llama.cpp's attention and {matmul}"
         if not self.packs and not self.repacks:
             return f"llamakv's attention and wide matmul for {self.isa}, and {theirs} for the rest"
         if not self.packs:

@@ -88,6 +88,12 @@ class FileGuard:
 
 
 class _File:
+    """One mapped file, which all the engines that use it share.
+
+    It is leased, so that no writer gets in before `_safe_until`; or only watched, where no lease
+    can be had; or copied, and then safe for ever; or changed, which is final.
+    """
+
     def __init__(self, path: Path, descriptor: int, key: tuple[int, int]) -> None:
         self.path, self.descriptor, self._key = path.absolute(), descriptor, key
         self.condition = threading.Condition()
@@ -141,7 +147,8 @@ class _File:
         if not self._changed and time.monotonic() > self._safe_until:
             raw = _raw_status(self.descriptor)
             if raw is None or raw != self._raw_status:
-                self._changed = self._was_written()
+                if self._was_written():  # Never cleared: the watcher may just have set it.
+                    self._changed = True
                 self._raw_status = raw
         return self._changed
 

@@ -20,7 +20,7 @@ from llamakv.native.scratch import ScratchContexts
 _logger = logging.getLogger("llamakv")
 
 _TOKENS = 6
-_FARTHER = 16  # An angle's error, times this, must stay well under half a turn.
+_FARTHER = 16  # An angle's error, times this, must stay well under half a circle.
 _TOLERANCE = 0.1
 
 
@@ -53,8 +53,8 @@ class Rope:
         """Change rows of keys, in place, to what they would be so many positions later."""
         pairing, frequencies = self._layers[layer]
         steps = distances[:1] if distances[0] == distances[-1] else distances
-        turns = np.multiply.outer(steps, frequencies / (2 * np.pi))
-        angles = ((turns - np.rint(turns)) * (2 * np.pi)).astype(np.float32)
+        cycles = np.multiply.outer(steps, frequencies / (2 * np.pi))
+        angles = ((cycles - np.rint(cycles)) * (2 * np.pi)).astype(np.float32)
         pairing.rotate(keys, np.cos(angles), np.sin(angles))
 
 

@@ -18,6 +18,7 @@ from llamakv.core.errors import (
     ContextOverflowError,
     InvalidRequestError,
     LlamaKVError,
+    ModelChangedError,
     ModelError,
     WorkerError,
 )
@@ -42,7 +43,7 @@ _FEWEST_CELLS = 512
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class EmbeddingRequest:
+class EmbeddingJob:
     """Texts to embed. Cancelling `done` stops it after the slice that is running."""
 
     texts: list[list[int]]
@@ -57,7 +58,7 @@ class Embedder:
         self.budget.seed(loaded.pace)
         self._loaded = loaded
         self._config = config
-        self._jobs: deque[tuple[EmbeddingRequest, Generator[bool, None, Vectors]]] = deque()
+        self._jobs: deque[tuple[EmbeddingJob, Generator[bool, None, Vectors]]] = deque()
         self._context = loaded.context if isinstance(loaded.context, EmbeddingContext) else None
         self._tokens = 0
 
@@ -65,8 +66,8 @@ class Embedder:
     def has_jobs(self) -> bool:
         return bool(self._jobs)
 
-    def new_request(self) -> EmbeddingRequest:
-        return EmbeddingRequest([])
+    def new_request(self) -> EmbeddingJob:
+        return EmbeddingJob([])
 
     def tokenize(self, inputs: list[Any], first: int, builder: PromptBuilder) -> list[list[int]]:
         """Check and tokenize the inputs numbered from `first`. For the tokenizer's thread."""
@@ -93,7 +94,7 @@ class Embedder:
             texts.append(tokens)
         return texts
 
-    def add(self, job: EmbeddingRequest) -> None:
+    def add(self, job: EmbeddingJob) -> None:
         if sum(not other.done.done() for other, _ in self._jobs) > self._config.max_queue:
             raise BusyError(
                 f"The queue of embed() calls is full, with max_queue={self._config.max_queue}. "
@@ -113,6 +114,8 @@ class Embedder:
         except StopIteration as stop:
             if job.done.set_running_or_notify_cancel():
                 job.done.set_result(stop.value)
+        except ModelChangedError:
+            raise  # It stops the worker, which fails every job.
         except LlamaKVError as error:
             fail(job.done, error)
         except Exception as cause:

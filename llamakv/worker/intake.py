@@ -67,12 +67,13 @@ class Intake:
         with self._lock:
             self._check_open()
             bound = parallel + self._max_queue
+            first_round = feed.start == 0
             if request.background:
                 if self._unfinished(background=True) >= _MAX_BACKGROUND:
                     return request
             elif (
                 len(self._requests) >= bound
-                and not feed.start  # A tool loop keeps the place that it was given.
+                and first_round  # A tool loop keeps the place that it was given.
                 and self._unfinished(background=False) >= bound
             ):
                 raise BusyError(

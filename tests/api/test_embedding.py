@@ -17,7 +17,7 @@ from llamakv import (
     WorkerError,
 )
 from llamakv.native.embedding import EmbeddingContext
-from llamakv.worker.embedder import EmbeddingRequest
+from llamakv.worker.embedder import EmbeddingJob
 from tests.engines import ENDLESS, assert_like_cold, held, random_tokens, until, worker_of
 from tests.tiny_models import KINDS, write_tiny
 
@@ -142,7 +142,7 @@ def test_the_pooling_is_the_models(open_engine, tmp_path):
 
 def test_a_stream_gets_a_token_for_each_slice_and_is_undisturbed(open_engine, slices):
     engine, prompt, counts = with_budget(open_engine(speculation=False), 16), random_tokens(30), []
-    job = EmbeddingRequest([random_tokens(160)])
+    job = EmbeddingJob([random_tokens(160)])
     with held(engine):
         reply = engine.complete(prompt, max_tokens=30, logprobs=True, **ENDLESS)
         slices.after = lambda: counts.append(reply.token_count)
@@ -154,7 +154,7 @@ def test_a_stream_gets_a_token_for_each_slice_and_is_undisturbed(open_engine, sl
 
 
 def test_a_short_call_does_not_wait_for_a_long_one(engine, slices):
-    long, short, ended = EmbeddingRequest([[1] * 16] * 20), EmbeddingRequest([[2] * 3]), []
+    long, short, ended = EmbeddingJob([[1] * 16] * 20), EmbeddingJob([[2] * 3]), []
     short.done.add_done_callback(lambda _: ended.append(len(slices)))
     embedder = worker_of(with_budget(engine, 16)).session.embedder
     engine.run(lambda: (embedder.add(long), embedder.add(short)))
@@ -197,7 +197,7 @@ def test_the_queue_and_the_second_context_are_bounded(open_engine, monkeypatch):
     engine = open_engine(max_queue=1)
     add = worker_of(engine).session.embedder.add
     with pytest.raises(BusyError, match="max_queue=1"):
-        engine.run(lambda: [add(EmbeddingRequest([[1]])) for _ in range(3)])
+        engine.run(lambda: [add(EmbeddingJob([[1]])) for _ in range(3)])
     until(lambda: not worker_of(engine).session.embedder.has_jobs)
     monkeypatch.setenv("LLAMAKV_FREE_RAM", "1kB")
     with pytest.raises(ModelError, match="2,048 tokens needs"):

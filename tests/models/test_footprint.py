@@ -78,7 +78,9 @@ def test_every_type_of_ggml_has_its_size():
     kinds = {int(n): name for name, n in re.findall(r"^ +GGML_TYPE_(\w+) += (\d+)", source, re.M)}
     assert kinds.pop(tensors.TYPE_COUNT) == "COUNT"
     listed = [(name, kind, 4096) for kind, name in (*kinds.items(), (10**9, "none"))]
-    sizes = {name: size for name, _, size in tensors.sized_tensors(Header({}, listed, 0, b""))}
+    sizes = {
+        name: size for name, _, size in tensors.sized_tensors(Header({}, listed, 0, b"", {}, {}))
+    }
     assert sizes.pop("none") == 0
     assert all(sizes.values())
     assert sizes.keys() > {kind.name for kind in gguf.GGMLQuantizationType}

@@ -174,6 +174,7 @@ def test_without_a_lease_every_later_call_fails(open_engine, model, other, write
         with pytest.raises(ModelError, match=r"model\.gguf changed while it was in use"):
             call()
     assert not engine.health()
+    assert not embedder.health()
 
 
 @pytest.mark.usefixtures("no_lease")

@@ -71,7 +71,8 @@ class Turn:
             ids = list(entry.replies)
             if own in ids:
                 resumed.update(ids[ids.index(own) + 1 :])
-                kept += heard[entry.replies[own] :][:1] or [entry]
+                index = entry.replies[own]
+                kept.append(heard[index] if index < len(heard) else entry)
             elif resumed.isdisjoint(ids):
                 kept.append(entry)
             else:

@@ -95,6 +95,6 @@ def _rope(config: Json, head: int) -> tuple[Metadata, dict[str, Floats]]:
 def _llama3_divisors(rope: Json, base: float, head: int) -> Floats:
     """What each frequency is divided by: 1 for fast ones, `factor` for slow, a blend between."""
     frequencies = base ** -(np.arange(0, head, 2) / head)
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    cycles = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    kept = np.interp(cycles, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)

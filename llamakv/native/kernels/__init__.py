@@ -23,7 +23,7 @@ def usable_isas() -> list[str]:
 
 
 def would_pack() -> bool:
-    """Whether the kernels copy the weights that they can multiply, given the memory."""
+    """Whether the kernels copy the weights that they can multiply, where memory allows."""
     try:
         return bool(usable_isas())
     except binding.Unavailable:

@@ -15,7 +15,7 @@ _ROOM_PER_CHARACTER = 64
 _VALUE = 32
 """What any value counts as, in characters."""
 _COPIED, _SCANNED = 1024, 16
-"""The characters that take about as long as one turn of a loop."""
+"""The characters that take about as long as one iteration of a loop."""
 
 _PADDING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round"}
 _REPEATING = {"expandtabs", "indent", "wordwrap", "tojson", "strip", "lstrip", "rstrip", "trim"}

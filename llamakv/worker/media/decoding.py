@@ -29,7 +29,7 @@ LONGEST_FRAME_SIDE = 640
 
 _RATES = range(4000, 192_001)
 _PLUGINS = {f"image/{name.lower()}": name for name in ("Png", "Jpeg", "Gif", "WebP", "Bmp")}
-_TURNS = {
+_TRANSPOSITIONS = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
     4: "FLIP_TOP_BOTTOM",
@@ -56,8 +56,8 @@ def picture(data: bytes) -> "Image":
     _check_shape(*image.size)
     try:
         # Pillow's exif_transpose also rewrites the other tags, and fails on an odd one.
-        if turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1)):
-            image = image.transpose(Image.Transpose[turn])
+        if transposition := _TRANSPOSITIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1)):
+            image = image.transpose(Image.Transpose[transposition])
         if image.mode.startswith("I"):  # Converting would clip 16 bits, and not scale them.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:

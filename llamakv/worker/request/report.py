@@ -94,6 +94,6 @@ def _cache(request: Request) -> CacheReport:
 
 def _spell(request: Request, tokens: list[int]) -> str:
     piece = request.output.vocabulary.piece
-    runs = groupby(tokens, FIRST_CELL.__le__)
+    runs = groupby(tokens, lambda token: token >= FIRST_CELL)
     pieces = (b"[media]" if media else b"".join(map(piece, run)) for media, run in runs)
     return b"".join(pieces).decode(errors="replace")

@@ -1,4 +1,8 @@
-"""What goes into the worker, and what comes back. Both are frozen, so any thread may hold them."""
+"""What goes into the worker, and what comes back. Both are frozen, so any thread may hold them.
+
+They refer to two flags that can be raised once, from any thread: `Lineage.is_reset`, and a token
+map's `share`. Each tells a running request of something that happened after it was sent.
+"""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal

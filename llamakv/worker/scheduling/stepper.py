@@ -20,6 +20,7 @@ from llamakv.worker.step import RequestSlice
 _logger = logging.getLogger("llamakv")
 
 _FAILURES_IN_A_ROW = 3
+_FEW_SHARED = 32
 _WORTH_INTERRUPTING_SECONDS = 0.05
 
 
@@ -88,20 +89,21 @@ class Stepper:
         """
         if not (slices := self._long_step):
             return
-        first = slices[0]
-        if all(part.request.cancelled for part in slices) or (
-            not request.cancelled
-            and not self._interrupted
-            and _clock() < self._interruptible_until
-            and (
-                len(self._scheduler.running) < self._scheduler.parallel
-                or first.request.settings.priority < 0 <= request.settings.priority
-            )
-            and request.settings.priority >= first.request.settings.priority
-            and common_length(request.tokens, first.request.tokens) < first.start + 32
-            and len(request.tokens) < len(first.request.tokens) * 2
-        ):
+        useless = all(part.request.cancelled for part in slices)
+        early = not self._interrupted and _clock() < self._interruptible_until
+        if useless or (early and self._would_overtake(request, slices[0])):
             self._context.interrupt()
+
+    def _would_overtake(self, newcomer: Request, running: RequestSlice) -> bool:
+        """Whether the newcomer would get into the step that replaces this one, and gain by it."""
+        ours, theirs = newcomer.settings.priority, running.request.settings.priority
+        if newcomer.cancelled or ours < theirs:
+            return False
+        has_place = len(self._scheduler.running) < self._scheduler.parallel or theirs < 0 <= ours
+        # One that shares the step's tokens would only wait for them to be computed again.
+        shared = common_length(newcomer.tokens, running.request.tokens) - running.start
+        not_much_longer = len(newcomer.tokens) < 2 * len(running.request.tokens)
+        return has_place and shared < _FEW_SHARED and not_much_longer
 
     def _decode(self, slices: list[RequestSlice], prompts: int) -> Logits | None:
         context = self._context
