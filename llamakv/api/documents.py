@@ -256,7 +256,7 @@ class Documents:
         """Bring these texts into the pool, from `file` if there is one, and pin them."""
         port = self._port
         settings = self._settings({})
-        layout, prompt = await port.tokenize(lambda builder: lay_out(builder, texts, settings))
+        layout, prompt = await port.with_prompts(lambda builder: lay_out(builder, texts, settings))
         if prompt is not None and settings.cache:
             prompt = with_drops(prompt, token_map)
             room = room_for_documents(port.context_for(settings))

@@ -281,6 +281,8 @@ class Engine:
             InvalidRequestError: An input is empty or of another type, or the model is a reranker.
             ContextOverflowError: An input is too long.
             BusyError: Too many calls are waiting.
+            ModelError: Embeddings crash this build of llama.cpp, or the model's file has changed.
+            EngineClosedError: The engine has closed.
         """
         return await embed(self._port, texts, normalize)
 
@@ -306,6 +308,7 @@ class Engine:
 
         Raises:
             InvalidRequestError: The text is too long, or a message or an option is not valid.
+            EngineClosedError: The engine has closed.
         """
         fills = suffix is not None or bool(files)
         if _is_messages(text) and not fills:
@@ -313,25 +316,21 @@ class Engine:
             check_one_system(text, options)
             settings = await servers.with_tools(_unbounded(settings_for(self._port, options)))
             messages = snapshot(text)
-            return await self._port.tokenize(
+            return await self._port.with_prompts(
                 lambda builder: builder.chat(messages, settings).tokens
             )
         if not isinstance(text, str) or options:
             raise InvalidRequestError("tokenize takes a string alone, or messages and options.")
         if fills:
             gap = InfillInput.of(text, suffix, files, add_bos)
-            return await self._port.tokenize(
+            return await self._port.with_prompts(
                 lambda builder: gap.build(builder, _unbounded(Settings())).tokens
             )
         if len(text) > MOST_TO_TOKENIZE:
             raise InvalidRequestError(
                 f"The text has {len(text):,} characters. Pass {MOST_TO_TOKENIZE:,} at a time."
             )
-        return await self._port.tokenize(
-            lambda builder: builder.tokenizer.encode(
-                text, add_bos=add_bos, parse_special=parse_special
-            )
-        )
+        return await self._port.encode(text, add_bos=add_bos, parse_special=parse_special)
 
     async def detokenize(self, tokens: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The text that token ids spell.
@@ -342,12 +341,11 @@ class Engine:
 
         Raises:
             InvalidRequestError: An id is outside the vocabulary.
+            EngineClosedError: The engine has closed.
         """
         self._port.check()
         ids = _ids(tokens)
-        return await self._port.tokenize(
-            lambda builder: builder.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
-        )
+        return await self._port.decode(ids, skip_special_tokens=skip_special_tokens)
 
     async def reset(self, *, cache_salt: Scope = ...) -> None:
         """Clear the pool and RAM, or one salt from every tier.

@@ -88,6 +88,7 @@ class Reply(Generic[Parsed]):
             ContextOverflowError: The prompt does not fit.
             OutputError: Constrained output was cut off, or does not fit its schema.
             WorkerError: Generation failed.
+            ModelError: The model's file has changed.
             EngineClosedError: The engine closed first.
         """
         reader = object()

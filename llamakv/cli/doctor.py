@@ -142,7 +142,7 @@ def _model(engine: "llamakv.Engine") -> Rows:
         step, token = pace.step_seconds * 1000, pace.token_seconds * 1000
         yield "Step", f"{step:.1f} ms, and {token:.2f} ms for each further token"
     rolls_back = loaded.context.memory.can_roll_back
-    yield "Rollback", "yes" if rolls_back else "no: reuse needs checkpoints, and nothing is drafted"
+    yield "Rollback", "yes" if rolls_back else "no: reuse needs checkpoints"
     yield "Shift", "yes" if _shifts(loaded, engine.config) else "no: a drop recomputes the rest"
     yield "Tools", engine.tool_support
     yield "Reasoning", " ... ".join(map(str.strip, engine.reply_format.reasoning or ("no",)))
@@ -154,4 +154,4 @@ def _shifts(loaded: "Loaded", config: EngineConfig) -> bool:
     from llamakv.native.scratch import ScratchContexts
 
     scratch = ScratchContexts(loaded.model, config, loaded.context.sizes)
-    return loaded.context.can_save and rope.measure(scratch, loaded.limit) is not None
+    return loaded.context.can_edit and rope.measure(scratch, loaded.limit) is not None

@@ -13,7 +13,7 @@ class LlamaKVError(Exception):
 
 
 class ModelError(LlamaKVError):
-    """A model could not be made ready. `stage` is the step that failed."""
+    """A model could not be made ready, or its file has changed. `stage` says what failed."""
 
     def __init__(self, message: str, stage: Stage = "load") -> None:
         super().__init__(message)

@@ -65,14 +65,14 @@ def start_module(
 
 
 def run_isolated(
-    generator: str, job: object, variables: Mapping[str, str], check: Callable[[], None]
+    generator: str, arguments: object, variables: Mapping[str, str], check: Callable[[], None]
 ) -> Ending:
-    """`generator` is `module:function`, and is given `job`. `check` may raise, to end the child."""
+    """Run `generator`, a `module:function`, on `arguments`. `check` may raise, to end the child."""
     if getattr(sys, "frozen", False) or not sys.executable:
         return Ending()
     try:
         child = start_module(
-            __name__, generator, json.dumps(job), variables={**_VARIABLES, **variables}
+            __name__, generator, json.dumps(arguments), variables={**_VARIABLES, **variables}
         )
     except OSError as error:
         _logger.info("Nothing is tried in another process: %s", error)
@@ -115,7 +115,7 @@ def _describe(status: int, last_words: str) -> str:
     return f"status {status}"
 
 
-def _main(generator: str, job: str) -> None:
+def _main(generator: str, arguments: str) -> None:
     if sys.platform != "win32":
         import resource
 
@@ -124,7 +124,7 @@ def _main(generator: str, job: str) -> None:
     print(_BEGUN, flush=True)  # Before the import, which may be what crashes.
     try:
         module, _, name = generator.partition(":")
-        for report in getattr(importlib.import_module(module), name)(json.loads(job)):
+        for report in getattr(importlib.import_module(module), name)(json.loads(arguments)):
             print(f"\n{_REPORT}{json.dumps(report)}", flush=True)
     except Exception as error:  # The parent will meet it too, and say more.
         print(ascii(error), flush=True)

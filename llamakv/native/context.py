@@ -166,17 +166,17 @@ class Context:
     def use_threads(self, count: int) -> None:
         _set_threads(self._pointer, count, count)
 
-    def decode_media(self, run: Slice, rows: MediaRows, start: int) -> Logits | None:
+    def decode_media(self, part: Slice, rows: MediaRows, start: int) -> Logits | None:
         """Like `decode`, for cells of the span that begins at `start`. It gives no logits."""
-        if len(run.tokens) > (
+        if len(part.tokens) > (
             most := self.sizes.n_batch if rows.causal else self.sizes.micro_batch
         ):
             raise ValueError(f"A step holds at most {most} cells.")
-        position = self.memory.folds.position(run.sequence_id, start)
-        batch = rows.batch(run.sequence_id, position, run.start - start, len(run.tokens))
+        position = self.memory.folds.position(part.sequence_id, start)
+        batch = rows.batch(part.sequence_id, position, part.start - start, len(part.tokens))
         lib.llama_set_causal_attn(self._pointer, rows.causal)
         try:
-            return self._run(batch, [run], 0)
+            return self._run(batch, [part], 0)
         finally:
             lib.llama_set_causal_attn(self._pointer, True)
 
@@ -202,8 +202,8 @@ class Context:
             return None
         _check(status)
         if self.memory.window:
-            for run in slices:
-                self.memory.protect(run.sequence_id, run.start)
+            for part in slices:
+                self.memory.protect(part.sequence_id, part.start)
         if outputs and (address != self._logits_address or outputs > len(self._logits)):
             floats = (ctypes.c_float * (outputs * self._vocabulary_size)).from_address(address)
             self._logits = np.frombuffer(memoryview(floats), np.float32).reshape(outputs, -1)

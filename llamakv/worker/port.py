@@ -162,14 +162,26 @@ class Port:
         """Queue a request, or raise `BusyError`. Errors in its prompt come later, on the feed."""
         return Ticket(self._intake.submit(spec, feed or Feed()), self._worker)
 
-    async def tokenize(self, function: "Callable[[PromptBuilder], T]") -> T:
+    async def encode(self, text: str, *, add_bos: bool, parse_special: bool) -> list[int]:
+        encode = self._session.prompts.tokenizer.encode
+        return await self.with_prompts(
+            lambda _: encode(text, add_bos=add_bos, parse_special=parse_special)
+        )
+
+    async def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
+        decode = self._session.prompts.tokenizer.decode
+        return await self.with_prompts(
+            lambda _: decode(ids, skip_special_tokens=skip_special_tokens)
+        )
+
+    async def with_prompts(self, function: "Callable[[PromptBuilder], T]") -> T:
         """Run a function that needs the template or the vocabulary, holding up no request."""
         call = Call(functools.partial(function, self._session.prompts))
         result: T = await _finished(self._intake.aside, call)
         return result
 
-    def tokenize_now(self, function: "Callable[[PromptBuilder], T]") -> T:
-        """`tokenize` for a plain call. It may block an event loop, so it skips the others."""
+    def with_prompts_now(self, function: "Callable[[PromptBuilder], T]") -> T:
+        """The same for a plain call. It may block an event loop, so it skips the others."""
         call = Call(functools.partial(function, self._session.prompts))
         result: T = block(_finished(functools.partial(self._intake.aside, blocks=True), call))
         return result
@@ -200,7 +212,7 @@ class Port:
         for first in range(0, len(inputs), _EMBEDDING_GROUP):
             group = inputs[first : first + _EMBEDDING_GROUP]
             request.texts.extend(
-                await self.tokenize(functools.partial(embedder.tokenize, group, first))
+                await self.with_prompts(functools.partial(embedder.tokenize, group, first))
             )
         try:
             await self.call(functools.partial(embedder.add, request))

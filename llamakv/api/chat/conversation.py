@@ -62,7 +62,7 @@ class Conversation(History):
             return 0
         history = self._snapshot(entries, drops)
         settings = self._settings({})
-        return len(self._port.tokenize_now(lambda b: history.opening(b, settings)).tokens)
+        return len(self._port.with_prompts_now(lambda b: history.opening(b, settings)).tokens)
 
     def warm(self, partial_text: str = "") -> None:
         """Prefill a message that is still being spoken, when the engine has nothing else to do.
@@ -232,4 +232,4 @@ class Conversation(History):
     async def _opening(self, history: Snapshot, settings: Settings) -> Prompt:
         """The start of the next turn's prompt, as far as it fits without a drop."""
         build = OpeningInput(history).build
-        return await self._port.tokenize(lambda builder: build(builder, settings))
+        return await self._port.with_prompts(lambda builder: build(builder, settings))

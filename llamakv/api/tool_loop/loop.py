@@ -95,7 +95,8 @@ class ToolLoop:
                 )
             message = feed.message(characters)
             ids = [*generation.continued, *generation.sampled]
-            characters = characters and max(0, characters - len(feed.text()))
+            if characters is not None:
+                characters = max(0, characters - len(feed.text()))
             calls = feed.calls()
             # A call with no result would leave a history that templates refuse.
             unanswered = (

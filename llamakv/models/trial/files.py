@@ -4,6 +4,8 @@ llama.cpp aborts on many headers that contradict themselves: while it loads, bui
 tokenizes. No list of checks keeps up with its architectures, so a child takes the risk.
 """
 
+import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -20,6 +22,8 @@ from llamakv.models.shape import Shape
 from llamakv.models.trial.crash import Crash, Stage, rebuild_advice, remedy
 from llamakv.models.trial.machine import machine_identity, rehearse
 from llamakv.native.code_path import CodePath
+
+_logger = logging.getLogger("llamakv")
 
 # Those that choose buffers, kernels or a graph. Sizes do not, and the trial has its own.
 _OPTIONS = {
@@ -121,7 +125,29 @@ def _blame(path: Path, crashes: Sequence[Crash], given: Sequence[str], *, on_gpu
     return f"{said} It loads, but does not run. Use another build of it or of llama.cpp."
 
 
-def try_projector(
+def choose_projector_device(
+    path: Path,
+    model: Path,
+    shape: Shape,
+    monitor: LoadMonitor,
+    *,
+    most_cells: int | None,
+    use_gpu: bool,
+) -> bool:
+    """Whether the projector may use the GPU. Raises CrashError if it crashes on the CPU too."""
+    attempt = functools.partial(_try_projector, path, model, shape, monitor, most_cells=most_cells)
+    try:
+        attempt(use_gpu=use_gpu)
+    except CrashError as error:
+        if not use_gpu:
+            raise
+        attempt(use_gpu=False)
+        _logger.warning("The projector will run on the CPU. On the GPU, %s", error)
+        return False
+    return use_gpu
+
+
+def _try_projector(
     path: Path,
     model: Path,
     shape: Shape,

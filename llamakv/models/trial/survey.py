@@ -60,7 +60,7 @@ def survey(
 
     packable = {kind for kind in weights if is_packable(kind)}
     foreign = weights.keys() - packable - {lib.GGML_TYPE_F32}
-    rivals, spares = _combine(sound, packs=packs and bool(packable), mixed=bool(foreign))
+    rivals, spares = _combine(sound, multiplies=bool(packable), packs=packs, mixed=bool(foreign))
     seconds: dict[CodePath, float] = {}
     forced = bool(os.environ.get("LLAMAKV_ISA"))
     if len(rivals) > 1 and not forced and (stand_in := StandIn.with_mix(weights, experts)):
@@ -99,7 +99,7 @@ def _nothing_works(crashes: Sequence[Crash]) -> ModelError:
 
 
 def _combine(
-    sound: Sequence[CodePath], *, packs: bool, mixed: bool
+    sound: Sequence[CodePath], *, multiplies: bool, packs: bool, mixed: bool
 ) -> tuple[list[CodePath], list[CodePath]]:
     """The code paths that may be the fastest, and those that are only for when the rest crash."""
     isas = [part.isa for part in sound if part.isa is not None]
@@ -113,13 +113,13 @@ def _combine(
         spares.extend(best_first[timed:])
 
     only_attention = [CodePath(isa, repacks=repacks) for isa in isas]
-    if isas and packs:
+    if isas and multiplies and packs:
         add([CodePath(isa, packs=True) for isa in isas], timed=2)  # A newer one can be slower.
         if mixed and repacks:  # llama.cpp then repacks some types that we would multiply, too.
             rivals.append(CodePath(isas[0], packs=True, repacks=True))
         rivals.append(only_attention[0])
     elif isas:
-        if repacks:  # We still multiply wide steps, if we can see the weights.
+        if multiplies and repacks:  # We still multiply wide steps, if we can see the weights.
             rivals.append(CodePath(isas[0]))
         add(only_attention, timed=1)
     add(theirs, timed=1)

@@ -12,7 +12,7 @@ from llamakv.core.errors import ContextOverflowError, ModelError
 from llamakv.core.progress import LoadMonitor
 from llamakv.models.companions import check_projector
 from llamakv.models.fingerprint import Fingerprint
-from llamakv.models.trial.files import try_projector
+from llamakv.models.trial.files import choose_projector_device
 from llamakv.native.media import Chunks, Projector
 from llamakv.prompt.media.items import check
 from llamakv.prompt.media.parts import Kind
@@ -76,7 +76,7 @@ def load_projector(
             most = batch  # Its cells may attend to each other, and then share one step.
         use_gpu = model.n_gpu_layers > 0
         if config.trial_run:
-            try_projector(
+            use_gpu = choose_projector_device(
                 path, model.files[0], loaded.shape, monitor, most_cells=most, use_gpu=use_gpu
             )
         with contextlib.ExitStack() as undo:

@@ -9,6 +9,7 @@
 #include <map>
 
 #include "llama.h"
+#include "mtmd.h"
 
 #define REAL(name) reinterpret_cast<decltype(&name)>(dlsym(dlopen(LIBRARY, RTLD_NOW), #name))
 
@@ -35,8 +36,15 @@ void visit(const char* call, Facts known = {}, int tokens = 0) {
 
 #ifdef MTMD
 
-extern "C" int32_t mtmd_encode_chunk(void* context, const void* chunk) {
-    visit("encode");
+mtmd_context* mtmd_init_from_file(const char* path, const llama_model* model,
+                                  const mtmd_context_params params) {
+    mtmd_context* context = REAL(mtmd_init_from_file)(path, model, params);
+    facts[context].gpu = params.use_gpu;
+    return context;
+}
+
+int32_t mtmd_encode_chunk(mtmd_context* context, const mtmd_input_chunk* chunk) {
+    visit("encode", facts[context]);
     return REAL(mtmd_encode_chunk)(context, chunk);
 }
 

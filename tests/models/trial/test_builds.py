@@ -19,6 +19,7 @@ from tests.tiny_projectors import write_pair
 
 AMX = "repacks && tokens > 1"
 """As when GCC 12 has compiled llama.cpp's AMX code."""
+GPU = "from llamakv.native import devices as d; d.gpus = lambda: [d.Gpu('G', '', 8e9, 8e9)]"
 HOST = """
 import json, logging, sys
 import llamakv
@@ -58,7 +59,8 @@ class Build:
         defines |= {"LOG": f'"{self._log}"', library.upper(): 1}
         command = ["c++", "-std=c++17", "-shared", "-fPIC", Path(__file__).with_name("planted.cpp")]
         command += [f"-D{name}={value}" for name, value in defines.items()]
-        command += [f"-I{source}/include", f"-I{source}/ggml/include", "-Wl,--no-as-needed", real]
+        command += [f"-I{source}/include", f"-I{source}/ggml/include", f"-I{source}/tools/mtmd"]
+        command += ["-Wno-deprecated-declarations", "-Wl,--no-as-needed", real]
         command += ["-ldl", f"-Wl,-rpath,{self.folder}", "-o", self.folder / f"lib{library}.so"]
         subprocess.run(command, check=True)
 
@@ -102,7 +104,7 @@ def test_broken_repacking_is_entered_once_whatever_the_options(build, quantized)
     model = quantized()
     found = host(model, draft_model=str(model))
     assert_answers_with_one_warning(found, "repacked weights", "SIGILL", "--preset")
-    assert found["kernels"] == ["attention", "matmul"]
+    assert found["kernels"] == ["attention", "matmul", "norm"]
     assert_answers_with_one_warning(host(model, trial_run=False), "SIGILL")
     assert build.crashes == 1
     found = host(model, kernels="llama.cpp", trial_run=False)
@@ -180,8 +182,14 @@ def test_embeddings_that_crash_on_every_path_leave_the_rest_working(build, tiny)
 
 def test_a_gpu_that_crashes_leaves_the_model_to_the_cpu(build, tiny):
     build.plant("gpu && tokens", "SIGSEGV")
-    gpu = "from llamakv.native import devices as d; d.gpus = lambda: [d.Gpu('G', '', 8e9, 8e9)]"
-    assert_answers_with_one_warning(host(tiny, gpu), "no GPU layers", "SIGSEGV")
+    assert_answers_with_one_warning(host(tiny, GPU), "no GPU layers", "SIGSEGV")
+
+
+def test_a_projector_that_crashes_on_a_gpu_takes_the_cpu(build, tmp_path):
+    build.plant("encodes && gpu", "SIGSEGV", library="mtmd")
+    found = host(write_pair("plain", tmp_path), GPU)
+    assert_answers_with_one_warning(found, "projector will run on the CPU", "SIGSEGV")
+    assert "image" in found["media"]
 
 
 def test_a_projector_is_run_and_not_blamed_for_the_build(build, tmp_path):

@@ -80,14 +80,14 @@ def test_a_forced_isa_and_a_tiny_model_are_not_timed(timed, tiny, monkeypatch):
     assert timed == []
 
 
-@pytest.mark.parametrize(("index", "kernels"), [(0, ["attention", "matmul"]), (-1, [])])
+@pytest.mark.parametrize(("index", "kernels"), [(0, ["attention", "matmul", "norm"]), (-1, [])])
 def test_the_engine_runs_the_winner(real_model, open_engine, monkeypatch, index, kernels):
     def measure(stand_in, rivals, monitor):
         return dict.fromkeys(rivals, 2.0) | {rivals[index]: 1.0}, []
 
     monkeypatch.setattr(timing, "measure", measure)
     engine = open_engine(real_model, n_ctx=256, trial_run=False)
-    assert [name.partition(":")[0] for name in engine.stats().kernels] == kernels
+    assert sorted(name.partition(":")[0] for name in engine.stats().kernels) == kernels
     assert engine._inner._worker.session.loaded.plan.packs == bool(kernels)
 
 
