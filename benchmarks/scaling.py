@@ -21,7 +21,7 @@ from llamakv.core.options import check_options, combine
 from llamakv.output.partial import Partials
 from llamakv.output.processor import OutputProcessor
 from llamakv.output.sentences import Sentences
-from llamakv.prompt.template.generic import write_calls
+from llamakv.output.writing import write_calls
 
 _GROWTH, _NOISE, _ROUNDS = 10, 1.5, 7
 _PROSE = "The tide came in, and the boats rose with it. "

@@ -22,12 +22,14 @@ class ReplyFormat:
     The defaults are the generic format, for templates that know no tools.
 
     A run of calls is an opener, arguments, any number of separators each with more arguments, and
-    the closer. Those three may hold the slots `{name}`, `{id}` and `{index}`. Where a field has
-    several spellings, any is read and the first is written.
+    the closer. Those three may hold the slots `{name}`, `{id}` and `{index}`, and `{type}` for a
+    word that is ignored. Where a field has several spellings, any is read and the first is written.
     """
 
     reasoning: tuple[str, str] | None = None
     """What opens and closes the reasoning."""
+    other_reasoning: tuple[tuple[str, str], ...] = ()
+    """More such pairs, which are read too. Any closer goes with any opener."""
     text_openers: tuple[str, ...] = ()
     """What may stand before the answer's text."""
     text_closers: tuple[str, ...] = ()
@@ -49,7 +51,9 @@ class ReplyFormat:
     argument_separator: str = ""
     """What stands between two arguments."""
     quote: str | None = None
-    """What stands around strings, if that is no quotation mark. Keys are then bare, and sorted."""
+    """What stands around strings, if that is no quotation mark. Keys may then be bare."""
+    item_key: str | None = None
+    """The key of an array's items, if objects and arrays are written as arguments in a value."""
 
     def __post_init__(self) -> None:
         if any("{name}" not in text for text in (*self.call_openers, *self.call_separators)):
@@ -61,10 +65,14 @@ class ReplyFormat:
             self.argument is None or not self.string_argument.partition("{value}")[2].strip()
         ):
             raise ValueError("string_argument needs a delimiter after {value}, and `argument` too.")
-        if not all(
-            map(str.strip, (*(self.reasoning or ()), *self.text_openers, *self.text_closers))
-        ):
+        if self.item_key is not None and self.string_argument is None:
+            raise ValueError("item_key needs string_argument. Add it.")
+        if not all(map(str.strip, self._outside_calls())):
             raise ValueError("A delimiter of reasoning or text is blank. Leave it out.")
+
+    def _outside_calls(self) -> list[str]:
+        reasoning = (text for pair in reasoning_pairs(self) for text in pair)
+        return [*reasoning, *self.text_openers, *self.text_closers]
 
     def markup(self, *, calls: bool = True) -> str:
         """All of its delimiters, to look for tokens in.
@@ -72,11 +80,15 @@ class ReplyFormat:
         Args:
             calls: Whether those of calls are included.
         """
-        parts = [*(self.reasoning or ()), *self.text_openers, *self.text_closers]
+        parts = self._outside_calls()
         if calls:
             parts += [*self.call_openers, *self.call_separators, self.call_closer]
             parts += filter(None, (self.argument, self.string_argument, self.quote))
         return "\0".join(parts)
+
+
+def reasoning_pairs(form: ReplyFormat) -> tuple[tuple[str, str], ...]:
+    return (form.reasoning, *form.other_reasoning) if form.reasoning else ()
 
 
 def units(text: str) -> list[str]:

@@ -1,12 +1,15 @@
 """Read text that is still arriving. Each reading is a generator, which yields to wait for more."""
 
-from collections.abc import Callable, Generator
+import re
+from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
 
 from llamakv.output.delimiters import Delimiters, Found
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+BEHIND = 2
+"""The characters before the position that are kept, for delimiters that look back."""
 
 
 class Cursor:
@@ -16,12 +19,15 @@ class Cursor:
         self.text = ""
         self.at = 0
         self.ended = False
+        self.cut = False
+        """Set if the text has ended before the model did."""
         self.kept: list[str] | None = None
         """What has been read, while someone may want it back."""
 
     def add(self, text: str) -> None:
-        self.text = self.text[self.at :] + text
-        self.at = 0
+        start = max(0, self.at - BEHIND)
+        self.text = self.text[start:] + text
+        self.at -= start
 
     def take(self, end: int) -> str:
         taken = self.text[self.at : end]
@@ -29,6 +35,10 @@ class Cursor:
         if self.kept is not None:
             self.kept.append(taken)
         return taken
+
+    def skip(self, text: str) -> None:
+        """Take what is known to come next."""
+        self.take(self.at + len(text))
 
     def has(self, count: int = 1) -> Reading[bool]:
         while len(self.text) - self.at < count and not self.ended:
@@ -51,11 +61,11 @@ class Cursor:
                 return found
             yield
 
-    def peek(self, delimiters: Delimiters) -> Reading[Found | None]:
-        """The delimiter that comes right now, if one does. It is not taken."""
-        yield from self.has()
+    def peek(self, delimiters: Delimiters, offset: int = 0) -> Reading[Found | None]:
+        """The delimiter that comes right now, or after `offset` characters. It is not taken."""
+        yield from self.has(offset + 1)
         while True:
-            found, undecided = delimiters.match(self.text, self.at, ended=self.ended)
+            found, undecided = delimiters.match(self.text, self.at + offset, ended=self.ended)
             if not undecided:
                 return found
             yield
@@ -66,29 +76,47 @@ class Cursor:
             self.take(found.end)
         return found
 
-    def literal(self, quote: str | None) -> Reading[str | None]:
-        """One value in JSON or the like. None if the text ends inside it."""
-        quotes = (quote,) if quote else ('"', "'")
-        parts: list[str] = []
-        depth, closing = 0, ""
-        yield from self.skip_space()
+    def past_space(self, offset: int) -> Reading[int]:
+        """The first offset from this one on at which there is no whitespace."""
+        while (yield from self.has(offset + 1)) and self.text[self.at + offset].isspace():
+            offset += 1
+        return offset
+
+    def next(self, count: int) -> Reading[str]:
+        """So many characters, or fewer at the end."""
+        yield from self.has(count)
+        return self.take(min(self.at + count, len(self.text)))
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """The longest run of a class of characters."""
+        parts = []
+        while (yield from self.has()) and (found := characters.match(self.text, self.at)):
+            if not found[0]:
+                break
+            parts.append(self.take(found.end()))
+        return "".join(parts)
+
+    def one_of(self, texts: Collection[str]) -> Reading[str | None]:
+        """The longest of these that comes right now, exactly. It is not taken."""
+        while not self.ended and any(self._may_become(text) for text in texts):
+            yield
+        here = (text for text in texts if self.text.startswith(text, self.at))
+        return max(here, key=len, default=None)
+
+    def until_one_of(
+        self, texts: Collection[str], sink: Callable[[str], None]
+    ) -> Reading[str | None]:
+        """Pass text on up to one of these, which is not taken. None at the end."""
+        first = re.compile("|".join(re.escape(text[0]) for text in texts))
         while (yield from self.has()):
-            part = self.text[self.at]
-            if quote and part == quote[0]:
-                yield from self.has(len(quote))
-                part = quote if self.text.startswith(quote, self.at) else part
-            elif part == "\\" and closing and not quote:
-                yield from self.has(2)
-                part = self.text[self.at : self.at + 2]
-            if closing:
-                closing = "" if part == closing else closing
-            elif part in quotes:
-                closing = part
-            elif part in ")]}," and not depth:
-                return "".join(parts)
+            found = first.search(self.text, self.at)
+            if (end := found.start() if found else len(self.text)) > self.at:
+                sink(self.take(end))
+            elif text := (yield from self.one_of(texts)):
+                return text
             else:
-                depth += (part in "([{") - (part in ")]}")
-            parts.append(self.take(self.at + len(part)))
-            if not (depth or closing) and (part in quotes or part in ")]}"):
-                return "".join(parts)
+                sink(self.take(self.at + 1))
         return None
+
+    def _may_become(self, text: str) -> bool:
+        return len(self.text) - self.at < len(text) and text.startswith(self.text[self.at :])

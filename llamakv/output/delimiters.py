@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from llamakv.core.reply_format import SLOT, TAG, units
 from llamakv.core.tools import NAME
 
-_GAP = r"\s{0,16}+"
+_GAP = r"\s{0,64}+"
 _SLOTS = {
     "name": f"{NAME}+",
     "id": r"[\w.:\-]{1,64}+",
     "index": r"\d{1,4}+",
-    "key": r"""[^<>"'=:,(){}\[\]/\s][^<>"=:,(){}\[\]\n]{0,127}""",
-    "type": r"\w{1,16}+",
+    "type": f"{NAME}+",
 }
 
 
@@ -28,19 +27,37 @@ class Found:
     slots: dict[str, str]
 
 
+@dataclass(frozen=True, slots=True)
+class Context:
+    """A pattern that counts only between certain characters."""
+
+    pattern: str
+    behind: str = ""
+    """A regex that looks behind it."""
+    ahead: tuple[str, ...] = ()
+    """Regexes for what must follow it. The last is for one character, and the others optional."""
+
+
 class Delimiters:
     """Patterns by kind. Their outer whitespace is ignored, and their inner whitespace may vary.
 
     `names` limits what `{name}` matches.
     """
 
-    def __init__(self, patterns: Iterable[tuple[str, str]], names: Collection[str] = ()) -> None:
+    def __init__(
+        self, patterns: Iterable[tuple[str, str | Context]], names: Collection[str] = ()
+    ) -> None:
         self._patterns: list[tuple[str, str, re.Pattern[str]]] = []
         starts, firsts = ["(?!)"], ["(?!)"]
-        for kind, pattern in patterns:
-            whole, start = _atoms(pattern.strip(), names)
-            self._patterns.append((kind, pattern, re.compile("".join(whole))))
-            starts.append("".join(start[:-1]) + r"\Z")
+        for kind, given in patterns:
+            context = Context(given) if isinstance(given, str) else given
+            whole, start = _atoms(context.pattern.strip(), names)
+            if context.ahead:
+                whole.append(f"(?={''.join(context.ahead)})")
+                start += context.ahead
+            regex = re.compile(context.behind + "".join(whole))
+            self._patterns.append((kind, context.pattern, regex))
+            starts.append(context.behind + "".join(start[:-1]) + r"\Z")
             firsts.append(start[0] if start else "")
         self._start = re.compile("|".join(starts))
         self._first = re.compile("|".join(firsts).replace(r"|\Z", ""))
@@ -70,9 +87,9 @@ def _atoms(pattern: str, names: Collection[str]) -> tuple[list[str], list[str]]:
     """Parts of a regex for the whole pattern, and of one in which the text may end anywhere."""
     whole: list[str] = []
     start: list[str] = []
-    named: set[str] = set()
     before = ""
-    for unit in units(pattern):
+    parts = units(pattern)
+    for n, unit in enumerate(parts):
         loose = before in ("{", "[", ",", ":") or unit in ("}", "]", ",", ":")
         gap = unit.isspace() or (before and (loose or TAG.fullmatch(before) or TAG.fullmatch(unit)))
         if gap and whole[-1] != _GAP:
@@ -84,9 +101,9 @@ def _atoms(pattern: str, names: Collection[str]) -> tuple[list[str], list[str]]:
                 longest_first = sorted(names, key=len, reverse=True)
                 body = "|".join(map(re.escape, longest_first))
                 partial = "|".join("".join(map(_or_end, map(re.escape, n))) for n in longest_first)
-            whole.append(f"(?:{body})" if slot[1] in named else f"(?P<{slot[1]}>{body})")
+            repeated = unit in parts[n + 1 :]  # The last one counts.
+            whole.append(f"(?:{body})" if repeated else f"(?P<{slot[1]}>{body})")
             start.append(_or_end(partial))
-            named.add(slot[1])
         elif not unit.isspace():
             whole += map(re.escape, unit)
             start += map(_or_end, map(re.escape, unit))

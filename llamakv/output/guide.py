@@ -74,7 +74,7 @@ class Guide:
             self._check(matcher)
             if self._stream.section != "start":
                 return True
-        kind, text = self._stream.would_begin(token) or ("", "")
+        kind, texts = self._stream.would_begin(token) or ("", [])
         if kind == "reasoning":
             if self._closed and matcher is None:
                 return False
@@ -82,10 +82,10 @@ class Guide:
         elif kind and matcher is None:
             if (following := grammars.calls if kind == "call" else grammars.answer) is None:
                 return kind == "answer"
-            following = following.deep_copy()
-            if not following.consume_tokens(grammars.spell(text)):
+            copies = ((following.deep_copy(), grammars.spell(text)) for text in texts)
+            self._matcher = next((m for m, tokens in copies if m.consume_tokens(tokens)), None)
+            if self._matcher is None:
                 return False
-            self._matcher = following
         if kind:
             self._forced.clear()
         return True

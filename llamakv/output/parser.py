@@ -1,65 +1,28 @@
 """Split a reply into reasoning, text and tool calls, however its pieces are cut."""
 
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
-from llamakv.core.reply_format import TAG, ReplyFormat, fill, units
+from llamakv.core.events import ToolCallDelta
+from llamakv.core.reply_format import ReplyFormat, fill
 from llamakv.core.results import ToolCall
 from llamakv.core.tools import Tool
 from llamakv.output.calls import CallReader
 from llamakv.output.cursor import Cursor, Reading
-from llamakv.output.delimiters import Delimiters, Found
+from llamakv.output.delimiters import Found
+from llamakv.output.watch import watch_for
 
 Section = Literal["start", "reasoning", "text", "call"]
 """At the `start`, a reply may still become any of the others."""
-Fragment = tuple[Literal["reasoning", "text"], str] | ToolCall
-
-
-class _Watch:
-    """What ends each section."""
-
-    def __init__(self, form: ReplyFormat, names: tuple[str, ...], stray: tuple[str, ...]) -> None:
-        wrappers = [("open", text) for text in form.text_openers]
-        wrappers += [("close", text) for text in form.text_closers]
-        triggers = [("call", _trigger(form, text)) for text in form.call_openers] if names else []
-        # Bare JSON, or a bare word, is markup only where a reply or a part of it begins.
-        tagged = [(kind, text) for kind, text in wrappers + triggers if text.lstrip()[0] in "<>[]"]
-        noise = [("stray", text) for text in stray]
-        opener, closer = form.reasoning or (None, None)
-        blocks = [("reasoning", opener), ("stray", closer)] if opener and closer else []
-        self.start = Delimiters([*blocks, *wrappers, *triggers, *noise], names)
-        # Text may mention <think>, but it has no reason to hold a control token.
-        reopened = [block for block in blocks if block[1].strip().startswith(stray)]
-        self.text = Delimiters([*reopened, *tagged, *noise], names)
-        self.noise = Delimiters(noise)
-        self.opener = Delimiters(blocks[:1])
-        ends = [("answer", closer)] if closer else []
-        if names and form.string_argument is not None:  # Qwen3.5 may call without closing first.
-            ends.append(("call", form.call_openers[0]))
-        self.reasoning = Delimiters([*ends, *noise], names)
-
-
-_watch = functools.lru_cache(maxsize=64)(_Watch)
-
-
-def _trigger(form: ReplyFormat, opener: str) -> str:
-    """The shortest start of a call's opener that can be nothing else."""
-    others = ["".join(text.split()) for text in form.markup(calls=False).split("\0")]
-    start, marked = "", False
-    for unit in units(opener.lstrip()):
-        marked = marked or "{name}" in start or bool(TAG.fullmatch(unit))
-        start += unit
-        squeezed = "".join(start.split())
-        if marked and not unit.isspace() and not any(o.startswith(squeezed) for o in others):
-            break
-    return start
+Fragment = tuple[Literal["reasoning", "text"], str] | ToolCall | ToolCallDelta
 
 
 class Parser:
     """A streaming parser of one reply into reasoning, text and calls.
 
-    `stray` are markers to leave out wherever they stand. `verbatim` text has no markup.
+    `stray` are markers to leave out wherever they stand. `verbatim` text has no markup. An
+    `eager` parser takes a call's opening tag for a call, whatever follows it.
     """
 
     def __init__(
@@ -70,9 +33,10 @@ class Parser:
         *,
         stray: tuple[str, ...] = (),
         verbatim: bool = False,
+        eager: bool = False,
     ) -> None:
         self.section = section
-        self._watch = _watch(form, tuple(tool.name for tool in tools), stray)
+        self._watch = watch_for(form, tuple(tool.name for tool in tools), stray, eager)
         self._verbatim = verbatim
         self._cursor = Cursor()
         self._parts: list[Fragment] = []
@@ -83,7 +47,13 @@ class Parser:
     def push(self, text: str) -> list[Fragment]:
         self._cursor.add(text)
         next(self._reading, None)
-        parts = self._parts[:]
+        parts: list[Fragment] = []
+        for part in self._parts:
+            last = parts[-1] if parts else None
+            if isinstance(part, ToolCallDelta) and isinstance(last, ToolCallDelta):
+                parts[-1] = replace(last, arguments=last.arguments + part.arguments)
+            else:
+                parts.append(part)
         self._parts.clear()
         return parts
 
@@ -93,28 +63,33 @@ class Parser:
         if cut and self.section != "call" and len(cursor.text) - cursor.at > 2:
             cursor.at = len(cursor.text)  # It was held back as the start of a delimiter.
         cursor.ended = True
-        self._calls.cut = cut
+        cursor.cut = cut
         return self.push("")
 
-    def would_begin(self, text: str) -> tuple[str, str] | None:
-        """What this text would begin: `reasoning`, a `call` or the `answer`, and with what text."""
-        whole = self._cursor.text[self._cursor.at :] + text
+    def would_begin(self, text: str) -> tuple[str, list[str]] | None:
+        """What this text would begin: `reasoning`, a `call` or the `answer`, and with what text.
+
+        A call's is given as it was written, and with the format's own whitespace.
+        """
+        whole, at = self._cursor.text + text, self._cursor.at
         found = None
         if self.section == "start":
-            whole = whole.lstrip()
-            found = self._watch.start.match(whole, 0, ended=False)[0]
+            at = len(whole) - len(whole[at:].lstrip())
+            found = self._watch.start.match(whole, at, ended=False)[0]
         if self.section == "reasoning":
-            found = self._watch.reasoning.find(whole, 0, ended=False)[1]
+            found = self._watch.reasoning.find(whole, at, ended=False)[1]
         elif self.section != "call" and not (found and found.kind in ("reasoning", "call")):
-            at = found.end if found else 0
+            at = found.end if found else at
             while (found := self._watch.text.find(whole, at, ended=False)[1]) and (
                 found.kind not in ("call", "reasoning")
             ):
                 at = found.end
         if found is None or found.kind not in ("reasoning", "call", "answer"):
             return None
-        lead = fill(found.pattern.strip(), **found.slots) if found.kind == "call" else ""
-        return found.kind, lead + whole[found.end :]
+        rest = whole[found.end :]
+        if found.kind != "call":
+            return found.kind, [rest]
+        return found.kind, [whole[found.start :], fill(found.pattern.strip(), **found.slots) + rest]
 
     def _read(self) -> Reading[None]:
         while (yield from self._cursor.has()):
@@ -153,7 +128,9 @@ class Parser:
             self._parts.append(("reasoning", text))
 
         # A model may open the block again, where its template has done so.
-        yield from self._cursor.expect(self._watch.opener)
+        offset = yield from self._cursor.past_space(0)
+        if found := (yield from self._cursor.peek(self._watch.opener, offset)):
+            self._cursor.take(found.end)
         while found := (yield from self._cursor.until(self._watch.reasoning, think)):
             if found.kind == "call":
                 self.section = "call"
@@ -170,7 +147,7 @@ class Parser:
         kept = "".join(cursor.kept)
         cursor.kept = None
         self.section = "start" if whole else "text"
-        if not whole and self._calls.cut:
+        if not whole and cursor.cut:
             cursor.take(len(cursor.text))
         elif not whole:
             shown = Cursor()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from llamakv.core.errors import InvalidRequestError
-from llamakv.core.events import Reasoning, Text
+from llamakv.core.events import Reasoning, Text, ToolCallDelta
 from llamakv.core.feed import Feed
 from llamakv.core.options import MOST_FORCED, Settings
 from llamakv.core.reply_format import ReplyFormat
@@ -111,6 +111,9 @@ class OutputProcessor:
         return None if self.remaining else "length"
 
     def _emit(self, part: Fragment) -> None:
+        if isinstance(part, ToolCallDelta):  # Its tokens stay for the whole call's event.
+            self._feed.add(part)
+            return
         start = self._emitted
         self._emitted = len(self.token_ids)
         ids = tuple(self.token_ids[start:])
@@ -145,7 +148,10 @@ def _stream(
         hidden = vocabulary.end_of_generation if settings.constrained or tools else frozenset()
     if markup:
         stray = tuple(text for text, token in used.items() if token in hidden)
-        parser = Parser(form, tools, section, stray=stray, verbatim=settings.constrained)
+        eager = not settings.callable_tools  # Where calls are forbidden, so is their first token.
+        parser = Parser(
+            form, tools, section, stray=stray, verbatim=settings.constrained, eager=eager
+        )
     # Whitespace that a regex or a grammar asks for is part of the answer.
     strip = strip and not (settings.constrained and settings.schema is None)
     hidden = hidden.difference(used.values()) if used else hidden

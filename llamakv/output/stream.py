@@ -42,7 +42,7 @@ class ReplyStream:
     def between_characters(self) -> bool:
         return not self._decoder.getstate()[0]
 
-    def would_begin(self, token: int) -> tuple[str, str] | None:
+    def would_begin(self, token: int) -> tuple[str, list[str]] | None:
         """See `Parser.would_begin`."""
         if self._parser is None or token in self._hidden:
             return None

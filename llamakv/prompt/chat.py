@@ -12,7 +12,7 @@ from llamakv.cache.drops import Mark
 from llamakv.cache.tree import common_length
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import Settings
-from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.reply_format import ReplyFormat, reasoning_pairs
 from llamakv.output.parser import Section
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.media.parts import PLACEHOLDER
@@ -111,10 +111,8 @@ class ChatEncoder:
                     break
         if ending == "unfinished":
             text = text.partition(_END)[0].rstrip(" ")
-        pair = self.capabilities.format.reasoning
-        section: Section = (
-            "reasoning" if pair and text.rstrip().endswith(pair[0].strip()) else "start"
-        )
+        openers = tuple(pair[0].strip() for pair in reasoning_pairs(self.capabilities.format))
+        section: Section = "reasoning" if text.rstrip().endswith(openers) else "start"
         continued: list[int] = []
         if begun is not None:
             continued, section = self._start_of(

@@ -1,14 +1,18 @@
 """Match the ids that a reply was sampled in against the text that has come back as history."""
 
 import codecs
+import re
 from bisect import bisect_left
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from llamakv.cache.spans import FIRST_CELL
 from llamakv.prompt.tokenizer import Tokenizer
 
 _SURELY_THE_REPLY = 8
+_BEFORE_SPACE = (b"", b"{", b"[", b",", b":")
+_JSON_SPACE = re.compile(rb"(?<=[{\[,:])\s+|(?<!\s)\s++(?=[}\]])")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,21 +59,41 @@ def respell(tokenizer: Tokenizer, tokens: list[int], ids: list[int]) -> list[int
     This is for replies that the template writes anew: those with reasoning or calls.
     """
     markers, piece = tokenizer.markers.ids, tokenizer.vocabulary.piece
-    (text, ends), (said, said_ends) = (
-        (b"".join(pieces), [0, *accumulate(map(len, pieces))])
-        # A marker must not match the text that spells it.
-        for pieces in (
-            [b"\xff%d\xff" % t if t in markers or t >= FIRST_CELL else piece(t) for t in run]
-            for run in (tokens, ids)
-        )
+    # A marker must not match the text that spells it.
+    written, said = (
+        [b"\xff%d\xff" % t if t in markers or t >= FIRST_CELL else piece(t) for t in run]
+        for run in (tokens, ids)
     )
-    count = (
-        bisect_left(range(len(ids) + 1), True, key=lambda n: said[: said_ends[n]] not in text) - 1
-    )
-    at = text.rfind(said[: said_ends[count]])
-    places = {end: n for n, end in enumerate(ends)}
-    while count and at + said_ends[count] not in places:
-        count -= 1
-    if at not in places or count < min(_SURELY_THE_REPLY, len(ids) // 2):
+    start, end, count = _match(written, said)
+    if count < len(ids) - 1:  # A model may space a call's JSON otherwise than its template does.
+        loose = _match(_unspaced(written), _unspaced(said), _BEFORE_SPACE)
+        start, end, count = loose if loose[2] > count else (start, end, count)
+    if not count or count < min(_SURELY_THE_REPLY, len(ids) // 2):
         return tokens
-    return [*tokens[: places[at]], *ids[:count], *tokens[places[at + said_ends[count]] :]]
+    return [*tokens[:start], *ids[:count], *tokens[end:]]
+
+
+def _match(
+    written: list[bytes], said: list[bytes], unsure: Collection[bytes] = ()
+) -> tuple[int, int, int]:
+    """The range of `written` that the longest start of `said` spells, and that start's length.
+
+    It does not end in one of the `unsure` characters.
+    """
+    text, reply = b"".join(written), b"".join(said)
+    ends, said_ends = ([0, *accumulate(map(len, pieces))] for pieces in (written, said))
+    count = bisect_left(said_ends, True, key=lambda end: reply[:end] not in text) - 1
+    at = text.rfind(reply[: said_ends[count]])
+    places = {end: n for n, end in enumerate(ends)}
+    while count and (at + said_ends[count] not in places or said[count - 1][-1:] in unsure):
+        count -= 1
+    if at not in places or not count:
+        return 0, 0, 0
+    return places[at], bisect_left(ends, at + said_ends[count]), count
+
+
+def _unspaced(pieces: list[bytes]) -> list[bytes]:
+    """Each without the whitespace that stands beside JSON's punctuation."""
+    text = _JSON_SPACE.sub(lambda space: b"\xfe" * len(space[0]), b"".join(pieces))
+    ends = pairwise([0, *accumulate(map(len, pieces))])
+    return [text[start:end].replace(b"\xfe", b"") for start, end in ends]

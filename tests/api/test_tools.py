@@ -115,6 +115,18 @@ def test_ten_steps_compute_no_token_twice(open_engine, tiny_model, template, kin
     assert computed <= last.total_tokens + 2 * 9
 
 
+def test_a_call_that_is_spaced_otherwise_than_by_the_template_is_not_computed_again(engine):
+    def note(text: str, tags: list[int]) -> None: ...
+
+    written = call("note", tags=[1, 2], text="a, b: " * 9).replace(
+        '"tags": [1, 2], ', '"tags":[1,2],'
+    )
+    reply = engine.chat("a", tools=[note], **script(written, "Done."))
+    assert reply.result().text == "Done."
+    first, second = (g.feed.outcome.result().usage for g in reply._reply._tool_loop.generations)
+    assert second.cached_tokens >= first.total_tokens - 2
+
+
 def test_text_and_results_of_all_steps_are_one_reply(engine):
     reply = engine.chat("a", tools=[add], **script(f"Let me see\n{call('add', a=2)}", "It is 3."))
     assert [s.text for s in reply.sentences()] == ["Let me see", "It is 3."]

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from llamakv import InvalidRequestError
 from llamakv.core.schema import Schema
 from llamakv.core.tools import checked_tools
-from llamakv.output.values import read_bare
-from llamakv.prompt.template.generic import write_calls
+from llamakv.output.writing import write_calls
 from tests.fuzz.generated import SCALE, examples, mutated
 from tests.fuzz.hard_grammars import CASES, FORMATS, SCHEMAS, follow
 from tests.output.templates import model
@@ -59,7 +58,10 @@ def test_a_changed_tool_is_called_or_refused(name, schema):
 
 
 def test_an_enum_that_is_no_list_says_nothing_about_an_arguments_type():
-    assert read_bare("7", {"enum": 1}, {}, is_string=False) == 7
+    tools = [{"name": "f", "parameters": {"properties": {"n": {"enum": 1}}}}]
+    subject = model("Qwen3-Coder", False)
+    call = write_calls(subject.form, [{"function": {"name": "f", "arguments": {"n": 7}}}])
+    assert subject.say(call, tools=tools).calls()[0].arguments == {"n": 7}
 
 
 def test_parameters_that_refer_to_a_faulty_object_take_any_arguments():

@@ -14,7 +14,7 @@ from llamakv.core.options import Settings
 from llamakv.output.partial import Partials
 from llamakv.output.sentences import Sentences
 from llamakv.output.values import read_literal
-from llamakv.prompt.template.generic import write_calls
+from llamakv.output.writing import write_calls
 from tests.fuzz.generated import damaged, examples, mutated
 from tests.output.test_parser import FORMATS, read
 from tests.streams import events_in

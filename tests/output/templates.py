@@ -22,7 +22,7 @@ ENDS = re.findall(
     r"\S+",
     """</s> <|im_end|> <|eot_id|> <|eom_id|> <|return|> <|call|> <|calls|> <end_of_turn> <turn|>
     <|tool_response> <|END_OF_TURN_TOKEN|> <seed:eos> <|ifm|im_end|> <|end_of_msg|> [e~[ <sep>
-    <end_of_sentence> <SPECIAL_12> <|end_of_text|> <|role_end|> <|eot|> </assistant> <|message_sep|>
+    <end_of_sentence> <SPECIAL_12> <|end_of_text|> <|role_end|> <|eot|> </assistant>
     <|content_model_end_sampling|> <|assistant_end|>
     """
     "<\uff5cend\u2581of\u2581sentence\uff5c> <\uff5chy_eos:opensource\uff5c>",
@@ -46,12 +46,15 @@ class TagVocabulary:
 
 
 class Model:
-    """With `tags`, a tag is one control token. Without, it is so many bytes."""
+    """With `tags`, a tag is one control token. Without, it is so many bytes.
 
-    def __init__(self, name, tags, reply_format=None):
-        source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    They may also be listed.
+    """
+
+    def __init__(self, name, tags, reply_format=None, source=None):
+        source = source or (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
         found = [tag for tag in TAG.findall(source) if not re.search(r"""=|['+~\\]""", tag)]
-        self.vocabulary = TagVocabulary(found if tags else ())
+        self.vocabulary = TagVocabulary(found if tags is True else tags or ())
         self.builder = PromptBuilder(
             self.vocabulary, source, 1 << 20, "", reply_format=reply_format
         )
@@ -83,17 +86,18 @@ class Model:
         reply = reply.removeprefix("<|CHATBOT_TOKEN|>")  # Command R+ asks with an extra turn.
         return re.split("|".join(map(re.escape, ENDS)), reply)[0]
 
-    def generate(self, prefer, *, constrained=True, **options):
+    def generate(self, prefer, messages="Go.", *, constrained=True, room=3000, **options):
         """The feed of a reply whose logits `prefer` makes from the bytes so far, and its end."""
         settings = combine({"temperature": 0}, check_options(options))
-        prompt = self.builder.chat("Go.", settings)
+        prompt = self.builder.chat(messages, settings)
         feed, tokens, outcome = Feed(), [], None
         generation = OutputProcessor(
             settings,
             self.vocabulary,
             feed,
-            room=3000,
+            room=room,
             strip=True,
+            started=bool(prompt.continued),
             form=self.form,
             markers=self.compiler.markers,
             section=prompt.section,
@@ -105,12 +109,28 @@ class Model:
         return feed, outcome
 
     def say(self, text, **options):
-        def prefer(said):
-            rest = (text.encode() + b"</s>")[len(said) :]
-            lengths = [len(piece) * rest.startswith(piece) for piece in self.vocabulary.pieces]
-            return np.array(lengths, np.float32)
+        return self.force(text, **options)[0]
 
-        return self.generate(prefer, **options)[0]
+    def force(self, text, messages="Go.", *, cut=False, **options):
+        """The feed of a model that writes this text wherever it may, and what it has written."""
+        pieces, wanted = self.vocabulary.pieces, text.encode() + b"</s>"
+        tags = list(enumerate(pieces))[256:]
+
+        def prefer(said):
+            logits, rest = np.zeros(len(pieces), np.float32), wanted[len(said) :] or b"</s>"
+            logits[rest[0]] = 1
+            for token, piece in tags:
+                if rest.startswith(piece):
+                    logits[token] = len(piece)
+            return logits
+
+        if cut:
+            split = re.compile(b"|".join(re.escape(piece) for _, piece in tags) + b"|.", re.DOTALL)
+            options["room"] = len(split.findall(text.encode()))
+        feed = self.generate(prefer, messages, **options)[0]
+        ids = [token for event in feed.events for token in getattr(event, "token_ids", ())]
+        written = b"".join(pieces[t] for t in ids if t not in self.vocabulary.end_of_generation)
+        return feed, written.decode(errors="replace")
 
 
 model = functools.cache(Model)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from llamakv import ReplyFormat, ToolCall
 from llamakv.core.tools import checked_tools
 from llamakv.output.parser import Parser
-from llamakv.prompt.template.generic import write_calls
+from llamakv.output.writing import write_calls
 from tests.output.templates import model
 
 TOOLS = checked_tools(

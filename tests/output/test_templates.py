@@ -13,13 +13,7 @@ from tests.output.templates import FOLDER, NAMES, model
 
 # These are no chat templates: they turn text into a speech model's phonemes or a translator's task.
 NOT_CHAT = [name for name in NAMES if name.endswith("-tts") or "translategemma" in name]
-UNSUPPORTED = [
-    "CohereForAI-c4ai-command-r-plus-tool_use",
-    "GigaChat3-10B-A1.8B",
-    "MiniMax-M3",
-]
 CHAT = [name for name in NAMES if name not in NOT_CHAT]
-USABLE = [name for name in CHAT if name not in UNSUPPORTED]
 PARAMETERS = {
     "type": "object",
     "properties": {
@@ -61,19 +55,22 @@ def calling(*calls, **fields):
     return {"role": "assistant", "content": None, "tool_calls": listed, **fields}
 
 
-def test_nine_in_ten_templates_with_tools_are_supported_and_the_manual_lists_the_rest():
-    support = {name: model(name, True).builder.tool_support for name in CHAT}
-    assert [name for name in CHAT if support[name] == "unsupported"] == UNSUPPORTED
-    assert list(support.values()).count("native") >= 9 * len(UNSUPPORTED) + 30
+def test_every_chat_template_takes_tools_and_the_manual_lists_the_rest():
+    support = [model(name, True).builder.tool_support for name in CHAT]
+    assert "unsupported" not in support
     manual = (Path(__file__).parents[2] / "docs/tools.md").read_text(encoding="utf-8")
-    assert [name for name in UNSUPPORTED + NOT_CHAT if name not in manual] == []
+    assert f"all {support.count('native')} " in manual
+    assert [name for name in NOT_CHAT if name not in manual] == []
 
 
-@pytest.mark.parametrize("name", UNSUPPORTED)
-def test_an_unsupported_format_says_so_and_the_generic_one_stands_in(name):
+def test_an_unsupported_format_says_so_and_the_generic_one_stands_in():
+    source = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "<call>{{ call.function.name }}</call>{% endfor %}</s>{% endfor %}"
+    )
     with pytest.raises(InvalidRequestError, match="unsupported format"):
-        model(name, True).render("Hi", tools=TOOLS)
-    generic = model(name, True, ReplyFormat())
+        model("no arguments", True, None, source).render("Hi", tools=TOOLS)
+    generic = model("no arguments", True, ReplyFormat(), source)
     assert "get_weather" in generic.render("Hi", tools=TOOLS)
     said = generic.say('<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>', tools=TOOLS)
     assert [call.name for call in said.calls()] == ["get"]
@@ -92,7 +89,7 @@ def test_a_chat_renders_and_its_text_reads_back(name):
         assert model(name, tags).say(text).text() == "It is {all} <b>fine</b>."
 
 
-@pytest.mark.parametrize("name", USABLE)
+@pytest.mark.parametrize("name", CHAT)
 def test_calls_read_back_as_tokens_and_byte_by_byte(name):
     calls = [("get_weather", ARGUMENTS), ("get", {})][
         : 1 + bool(model(name, True).form.call_separators)
@@ -107,7 +104,7 @@ def test_calls_read_back_as_tokens_and_byte_by_byte(name):
         assert (guided.name, guided.arguments["city"]) == ("get_weather", ARGUMENTS["city"])
 
 
-@pytest.mark.parametrize("name", USABLE)
+@pytest.mark.parametrize("name", CHAT)
 def test_a_history_of_calls_loses_nothing(name):
     history = [
         {"role": "user", "content": "Go."},
@@ -129,7 +126,7 @@ def test_a_history_of_calls_loses_nothing(name):
     assert "Osl" in model(name, True).render(history, tools=TOOLS)
 
 
-@pytest.mark.parametrize("name", USABLE)
+@pytest.mark.parametrize("name", CHAT)
 def test_a_model_that_babbles_still_makes_valid_calls(name):
     subject, random = model(name, True), np.random.default_rng(0)
 

@@ -11,11 +11,13 @@ from typing import Any
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.tools import Tool
+from llamakv.output.writing import write_calls
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.template import listing, roles
 from llamakv.prompt.template.budget import Exhausted
 from llamakv.prompt.template.effort import effort_variables
 from llamakv.prompt.template.generic import Messages, with_calls_as_text, with_tools_listed
+from llamakv.prompt.template.habits import known_calls
 from llamakv.prompt.template.probing import NAME, QUESTION, TEXT, THOUGHT, TOOLS, Probe, calling
 from llamakv.prompt.template.render import ChatTemplate
 
@@ -56,6 +58,12 @@ class Capabilities:
             derived = probe.with_calls(self.format)
             self.format = derived or self.format
             self.tool_support = "native" if derived else "unsupported"
+        elif self.tool_support == "generic" and (
+            known := known_calls(self.format, self._try(_ASKED) or "")
+        ):
+            self.format = known
+            self.tool_support = "native"
+            self._quirks.add("calls as text")
         if override is not None:
             shown = self._after_question(calling({"qza": "Qzva"}), True) or ""
             start = "".join(override.call_openers[:1]).partition("{name}")[0].split()
@@ -182,6 +190,10 @@ class Capabilities:
         if not calls:
             return [message], []
         names |= {call.get("id", ""): call["function"]["name"] for call in calls}
+        if "calls as text" in quirks:
+            return [
+                {**message, "content": message["content"] + write_calls(self.format, calls)}
+            ], []
         calls = message["tool_calls"] = [self._call(call) for call in calls]
         lead = []
         if message["content"] and "text apart" in quirks:

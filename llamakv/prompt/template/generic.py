@@ -1,10 +1,10 @@
 """Tools as ordinary messages, for a template that does not know them."""
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
-from llamakv.core.reply_format import ReplyFormat, fill
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.output.writing import write_calls
 
 Messages = list[dict[str, Any]]
 
@@ -38,36 +38,3 @@ def with_calls_as_text(messages: Messages, form: ReplyFormat) -> Messages:
         folded.append({**rest, "role": "user" if role == "tool" else role, "content": content})
         after_result = role == "tool"
     return folded
-
-
-def write_calls(form: ReplyFormat, calls: Iterable[dict[str, Any]]) -> str:
-    """OpenAI-shaped calls in a format, for a template that cannot write them."""
-
-    def value(given: Any) -> str:
-        if form.quote is None or not isinstance(given, str | list | dict):
-            return json.dumps(given, ensure_ascii=False)
-        if isinstance(given, dict):
-            return "{" + ",".join(f"{key}:{value(given[key])}" for key in sorted(given)) + "}"
-        return (
-            form.quote + given + form.quote
-            if isinstance(given, str)
-            else f"[{','.join(map(value, given))}]"
-        )
-
-    def argument(key: str, given: Any) -> str:
-        if isinstance(given, str) and form.string_argument is not None:
-            return fill(form.string_argument, key=key, value=given, type="string")
-        return fill(form.argument or "", key=key, value=value(given), type="object")
-
-    text = ""
-    slots = {}
-    for n, call in enumerate(calls):
-        given = call["function"]["arguments"]
-        slots = {"name": call["function"]["name"], "id": call.get("id", ""), "index": n}
-        following = (*form.call_separators, f"{form.call_closer}\n{form.call_openers[0]}")
-        text += fill(following[0] if n else form.call_openers[0], **slots)
-        if isinstance(given, dict) and form.argument is not None:
-            text += form.argument_separator.join(argument(*item) for item in given.items())
-        else:
-            text += given if isinstance(given, str) else value(given)
-    return text + fill(form.call_closer, **slots)

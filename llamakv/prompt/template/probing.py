@@ -10,6 +10,7 @@ from llamakv.core.reply_format import TAG, ReplyFormat, units
 from llamakv.core.results import ToolCall
 from llamakv.core.tools import checked_tools
 from llamakv.output.parser import Parser
+from llamakv.prompt.template.habits import with_habits
 
 QUESTION = "Qzquestion"
 TEXT = "Qztext"
@@ -34,6 +35,7 @@ TOOLS = checked_tools(
 )
 _LONGEST_CLOSER = 200
 _JSON = re.compile(r'\{\s*"qza"\s*:\s*"Qzva"\s*\}')
+_ELEMENT = re.compile(r"<qza>Qzva(?P<prefix>.*?)</qza>")
 # Pairs that templates mention, or vocabularies hold, without any history showing them.
 _REASONING = (("<think>", "\n</think>\n\n"), ("[THINK]", "[/THINK]"))
 
@@ -61,11 +63,20 @@ class Probe:
     """
 
     def __init__(self, render: Render, ends: Collection[str]) -> None:
-        self._render = render
         self._ends = ends
-        prompt = render(None, True) or ""
-        shown = (render(m, True) for m in (calling(content=TEXT), calling({"qza": "Qzva"})))
-        self._header = _common_start([prompt, *(text for text in shown if text is not None)])
+        replies = (render(m, True) for m in (calling(content=TEXT), calling({"qza": "Qzva"})))
+        shown = [text for text in replies if text is not None]
+        # Command R+ ends every history with a turn of instructions, which is no part of a reply.
+        trailer = _common_end(shown) if len(shown) > 1 else ""
+        trailer *= len(trailer) > _LONGEST_CLOSER
+
+        def without_trailer(reply: dict[str, Any] | None, thinking: bool) -> str | None:
+            text = render(reply, thinking)
+            return text and text.replace(trailer, "")
+
+        self._render = without_trailer
+        prompt = self._render(None, True) or ""
+        self._header = _common_start([prompt, *(text.replace(trailer, "") for text in shown)])
         self._opened = prompt[len(self._header) :]
         self._reasoning: tuple[str, str] | None = None
 
@@ -140,12 +151,15 @@ class Probe:
         return (opener, closer) if found and opener.strip() and closer.strip() else None
 
     def _last_of_header(self, plain: str, closer: str) -> str:
-        """The opener, where every reply has one."""
+        """The opener, where every reply has one, or where the reasoning comes without any."""
         same = len(self._header)
         if not TAG.fullmatch(closer.strip()):  # It has several tags, and thinking off changes them.
             same = len(_common_start([self._header, self._render(None, False) or ""]))
+        unopened = not plain and TAG.fullmatch(closer)  # Qwen3-ASR names the language first.
         starts = [tag.start() for tag in TAG.finditer(self._header) if tag.start() <= same]
-        return self._header[starts[-1] :] if starts and closer.strip() in plain else ""
+        return (
+            self._header[starts[-1] :] if starts and (closer.strip() in plain or unopened) else ""
+        )
 
     def _calls(self, *arguments: dict[str, Any], **fields: str) -> str:
         text = self._until_end(self._reply(calling(*arguments, **fields)))
@@ -158,6 +172,8 @@ class Probe:
         text = self._calls(one)
         if found := _JSON.search(text):
             written = found[0]
+        elif found := _ELEMENT.search(text):
+            form, written = self._elements(form, found["prefix"]), found["prefix"] + found[0]
         else:
             form, written = self._listed_arguments(form, text)
         opener, closer = text.split(written)
@@ -166,7 +182,7 @@ class Probe:
         two = self._calls(one, one).split(written)
         others = (self._calls(one, content=TEXT), self._calls(one, reasoning_content=THOUGHT))
         openers = [opener, *(other.split(written)[0] for other in others if written in other)]
-        return _with_habits(
+        return with_habits(
             replace(
                 form,
                 call_openers=_distinct(text for text in openers if "{name}" in text),
@@ -174,6 +190,13 @@ class Probe:
                 call_closer=closer.rstrip(),
             )
         )
+
+    def _elements(self, form: ReplyFormat, prefix: str) -> ReplyFormat:
+        """The format with arguments whose tags are their keys, and may have a prefix."""
+        pattern = f"{prefix}<{{key}}>{{value}}{prefix}</{{key}}>"
+        item = re.search(rf"<qzo>.*<(\w+)>{_NUMBER}", self._calls({"qzo": [_NUMBER]}))
+        item_key = item[1] if item else None
+        return replace(form, argument=pattern, string_argument=pattern, item_key=item_key)
 
     def _listed_arguments(self, form: ReplyFormat, one: str) -> tuple[ReplyFormat, str]:
         """The format with its arguments' layout, and how that writes the argument in `one`."""
@@ -197,33 +220,6 @@ class Probe:
             cdata="<![CDATA[" in self._calls({"qza": "a<b"}),
             quote=tail if quoted and tail not in "'\"" else None,
         ), f"{head}qza{middle}Qzva{tail}"
-
-
-def _with_habits(form: ReplyFormat) -> ReplyFormat:
-    """Add what some models write, although their templates do not."""
-    first = form.call_openers[0]
-    openers = []
-    if first.startswith(" to=functions.{name}<|channel|>"):  # gpt-oss
-        openers = [
-            f"<|channel|>{channel} to=functions.{{name}}{kind}<|message|>"
-            for channel in ("commentary", "analysis")
-            for kind in (" <|constrain|>json", " json", "")
-        ]
-        form = replace(
-            form,
-            text_openers=(
-                *form.text_openers,
-                "<|channel|>final <|constrain|>json<|message|>",
-                "<|channel|>commentary<|message|>",
-            ),
-            text_closers=(*form.text_closers, "<|end|><|start|>assistant"),
-        )
-    elif first.startswith('{"name"'):  # Llama 3
-        typed = first.replace("{", '{"type": "function", ', 1)
-        openers = [typed, f"<|python_tag|>{first}", f"<|python_tag|>{typed}"]
-    elif first.lstrip().startswith("<tool_call>\n<function="):  # Qwen3-Coder
-        openers = [first.lstrip().removeprefix("<tool_call>\n")]
-    return replace(form, call_openers=_distinct([*form.call_openers, *openers]))
 
 
 def _distinct(texts: Iterable[str]) -> tuple[str, ...]:

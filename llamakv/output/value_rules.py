@@ -1,0 +1,206 @@
+"""The grammar of values: literals in JSON, in Python's or in Gemma's notation, and bare strings."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.output.lark import ANYTHING, Lark, either, text, times
+from llamakv.output.layout import FREE_KEY, WORDS, Node, typed, unfolded
+from llamakv.output.member_rules import Members, free_keys, named_keys
+
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]+)?([Zz]|[+-][0-9]{2}:[0-9]{2})"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}[Tt]{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[!#-'*+\--9=?A-Z^-~]{1,64}@[A-Za-z0-9.:\[\]-]{1,253}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+}
+"""For strings outside JSON, where llguidance's own formats are out of reach."""
+_INTEGER = "-?(0|[1-9][0-9]{0,199})"
+_FRACTION = r"(\.[0-9]{1,400})?"
+NUMBER = (
+    f"/{_INTEGER}{_FRACTION}([eE](-[0-9]{{1,3}}|[+]?0?[0-9]{{1,2}}))?"
+    f"|-?[1-9]{_FRACTION}[eE][+]?([12][0-9][0-9]|30[0-7])/"
+)
+"""Those that a float can hold."""
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = (
+    rf"""\\(["'\\bfnrt]|x{_HEX}{{2}}|u([0-9a-cefA-CEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}"""
+    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})|U000[1-9a-fA-F]{_HEX}{{4}})"
+)
+_PLAIN = r"""[^"\\\x00-\x1f]"""
+
+
+def characters(node: Node) -> str:
+    """A string's own text, as part of a lexeme."""
+    if "enum" in node:
+        return either(text(value) or '""' for value in node["enum"])
+    parts = [f"/{node['pattern'][1:-1]}/"] if "pattern" in node else []
+    if node.get("format") in _FORMATS:
+        parts.append(f"/{_FORMATS[node['format']]}/")
+    if "minLength" in node or "maxLength" in node:
+        parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
+    return f"({' & '.join(parts)})" if parts else ANYTHING
+
+
+def bare(node: Node, end: str, stops: Sequence[str], pad: str = "") -> str:
+    """A string without escapes, and the one of `stops` that ends it, as part of a lexeme."""
+    # Whitespace that the model leaves out must not trap it inside.
+    body = ANYTHING if node == {"type": "string"} else f"{characters(node)} {text(pad)}"
+    early = f"{ANYTHING} {either(map(text, stops))} /(?s:.+)/"
+    return f"({body} {text(end)}) & ~({early})"
+
+
+class Values:
+    """The rules for the literals of one format."""
+
+    def __init__(self, lark: Lark, form: ReplyFormat) -> None:
+        self._lark = lark
+        self._quote = form.quote
+        # Templates that write arguments one by one teach their models Python's spellings too.
+        self._python = form.argument is not None and form.quote is None
+        self._gap = "" if form.quote else lark.gap
+        self._space = "" if form.quote else '" "?'
+        self._root: Node = {}
+        self._known: dict[tuple[str, str, int], str] = {}
+        self._waiting: deque[tuple[str, Callable[[], Iterable[str]]]] = deque()
+
+    def tool(self, root: Node, arguments: Callable[[Node], str]) -> str:
+        """A tool's arguments, given the rule for one of the objects that they may be."""
+        self._root = root
+        objects = (one for branch in root.get("anyOf", [root]) for one in unfolded(branch))
+        rule = self._lark.rule(map(arguments, objects))
+        while self._waiting:
+            name, choices = self._waiting.popleft()
+            self._lark.define(name, choices())
+        return rule
+
+    def later(self, kind: str, node: Any, choices: Callable[[list[Node]], Iterable[str]]) -> str:
+        """The name of a node's rule. It is written later, as references may be deep or circular."""
+        root, source = self._root, json.dumps(node)
+        if (key := (kind, source, id(root) * ('"$ref"' in source))) not in self._known:
+            self._known[key] = self._lark.new_name()
+            self._waiting.append((self._known[key], lambda: choices(typed(node, root))))
+        return self._known[key]
+
+    def choices(self, node: Any) -> list[Node]:
+        return typed(node, self._root)
+
+    def literal(self, node: Any) -> str:
+        return self.later("literal", node, lambda choices: map(self.one, choices))
+
+    def one(self, node: Node) -> str:
+        """A literal of one type."""
+        match node["type"]:
+            case "object":
+                return self._lark.rule(map(self._object, unfolded(node)))
+            case "array":
+                return self._lark.rule(map(self._array, unfolded(node)))
+            case "string":
+                return self._string(node)
+            case "integer" | "number":
+                return self._number(node)
+        values = [json.dumps(value) for value in node.get("enum", (True, False, None))]
+        words = [w for w, own in WORDS[node["type"]].items() if own in values]
+        return self._lark.lexeme(either(text(w) for w in words if self._python or w in values))
+
+    def _number(self, node: Node) -> str:
+        if "enum" in node:
+            whole = [int(value) for value in node["enum"] if value == int(value)]
+            spelled = whole if node["type"] == "integer" else [*whole, *map(float, node["enum"])]
+            return self._lark.lexeme(either(text(repr(value)) for value in spelled))
+        if len(node) > 1:
+            return self._lark.json(node)
+        return self._lark.lexeme(f"/{_INTEGER}/" if node["type"] == "integer" else NUMBER)
+
+    def _string(self, node: Node) -> str:
+        lark = self._lark
+        if self._quote:
+            value = lark.lexeme(bare(node, self._quote, [self._quote]))
+            return f"{lark.markup(self._quote)} {value}"
+        if "enum" in node:
+            return lark.lexeme(either(text(s) for v in node["enum"] for s in self._spellings(v)))
+        if not self._python:
+            return lark.json(node)
+        if "pattern" in node or "format" in node:
+            single = lark.lexeme(rf""""'" ({characters(node)} & /[^'\\]*/) "'" """)
+            return lark.rule([lark.json(node), single])
+        count = f"{{{node.get('minLength', 0)},{node.get('maxLength', '')}}}"
+        # Python keeps the backslash of an escape that it does not know, which a count would miss.
+        unknown = r"|\\[^uUx]" if len(node) == 1 else ""
+        quoted = (rf"/{q}([^{q}\\]|{_ESCAPE}{unknown}){count}{q}/" for q in "\"'")
+        return lark.lexeme(either(quoted))
+
+    def _spellings(self, value: str) -> list[str]:
+        double = json.dumps(value, ensure_ascii=False)
+        if not self._quote:
+            return [double, repr(value)] if self._python else [double]
+        quoted = [double, repr(value)] + [f"{self._quote}{value}{self._quote}"] * (
+            self._quote not in value
+        )
+        plain = [value] if re.fullmatch(FREE_KEY, value) else []
+        return plain if value.isidentifier() else plain + quoted
+
+    def key(self, key: str) -> str:
+        """An object's key, as part of a lexeme."""
+        return either(map(text, self._spellings(key)))
+
+    def free_key(self, keys: str, node: Node) -> str:
+        """The same for a set of keys that an object takes without naming them."""
+        plain = f"({keys} & /{_PLAIN}*/)"
+        spellings = [f'"\\"" {plain} "\\""']
+        escapes = any(not re.fullmatch(f"{_PLAIN}*", key) for key in node["properties"])
+        if not (escapes or node.get("patternProperties")):  # Or an escape could disguise a key.
+            escaped = rf"""/"{_PLAIN}*(\\(["\\bfnrt]|u00(0[0-7bef]|1[0-9a-f])){_PLAIN}*)+"/"""
+            spellings.append(escaped)
+        if self._python or self._quote:
+            spellings.append(f""""'" ({plain} & /[^']*/) "'" """)
+        if self._quote:
+            quote = text(self._quote)
+            spellings += [f"({keys} & /{FREE_KEY}/)", f"{quote} ({plain} & /[^<]*/) {quote}"]
+        return either(spellings)
+
+    def _members(self, node: Node) -> Members:
+        """Each of an object's members is a key, a colon and a literal."""
+        members = Members(self._lark, node, separator=f'"," {self._gap}')
+        for key, value in named_keys(node).items():
+            members.add(key, self._member(self.key(key), value))
+        for keys, value in free_keys(node):
+            members.add(None, self._member(self.free_key(keys, node), value))
+        return members
+
+    def _member(self, key: str, value: Any) -> str:
+        named = self._lark.lexeme(f'{key} ":"')
+        return f"{named} {self._space} {self.literal(value)}"
+
+    def _object(self, node: Node) -> str:
+        filled, may_be_empty = self._members(node).rules()
+        choices = [f'"{{" {self._gap} {filled} {self._gap} "}}"'] if filled else []
+        return self._lark.rule(choices + ['"{" "}"'] * may_be_empty)
+
+    def _array(self, node: Node) -> str:
+        filled, may_be_empty = self.items(node, self.literal, f'"," {self._gap}')
+        choices = [f'"[" {self._gap} {filled} {self._gap} "]"'] if filled else []
+        return self._lark.rule(choices + ['"[" "]"'] * may_be_empty)
+
+    def items(self, node: Node, item: Callable[[Any], str], separator: str) -> tuple[str, bool]:
+        """The rule for one or more of an array's items, if it takes any, and whether none do."""
+        fewest, most = node.get("minItems", 0), node.get("maxItems")
+        listed = list(node.get("prefixItems", ()))[:most]
+        if not listed and node["items"] is not False and most != 0:
+            listed = [node["items"]]
+        rest = ""
+        if node["items"] is not False and listed:
+            left = None if most is None else most - len(listed)
+            rest = times(f"{separator} {item(node['items'])}", max(0, fewest - len(listed)), left)
+        for n in reversed(range(len(listed))):
+            here = f"{separator if n else ''} {item(listed[n])} {rest}"
+            rest = self._lark.rule([here, ""] if n and n >= fewest else [here])
+        return rest, not fewest
