@@ -15,6 +15,9 @@ from tests.models.allocations import check_plan
 
 TOLERANCE = 0.01
 """Of a reply's median distance from the reference's logits, as a share of their spread."""
+_CONTROL_MARGIN = 4
+"""Some models hardly heed their context. There, a wrong cache must be this many times further."""
+_WEAKEST_CONTROL = 0.002
 _OPTIONS = {"n_threads": 1, "n_ctx": 1024, "n_batch": 64, "n_seq_max": 6, "parallel": 3}
 
 
@@ -41,9 +44,10 @@ def check(path, *, trial_run=False):
     with reference(path) as expected:
         if _check(path, expected, report, "", trial_run=trial_run):
             _check(path, expected, report, "window ", trial_run=trial_run, swa_full=False)
+    tolerance = min(TOLERANCE, report.control / _CONTROL_MARGIN)
     for name, distance in report.distances.items():
-        report.require(distance < TOLERANCE, f"{name} is off by {distance:.3f}")
-    report.require(report.control > TOLERANCE, f"a wrong cache passes, at {report.control:.4f}")
+        report.require(distance < tolerance, f"{name} is off by {distance:.5f}")
+    report.require(report.control > _WEAKEST_CONTROL, "a wrong cache would not show")
     return report
 
 
