@@ -41,7 +41,7 @@ def tokens(count, seed):
 def check(path, *, trial_run=False):
     """A model with a sliding window is checked in both of the ways that it can keep one."""
     report = Report()
-    with reference(path) as expected:
+    with reference(path, _OPTIONS["n_ctx"]) as expected:
         if _check(path, expected, report, "", trial_run=trial_run):
             _check(path, expected, report, "window ", trial_run=trial_run, swa_full=False)
     tolerance = min(TOLERANCE, report.control / _CONTROL_MARGIN)

@@ -9,14 +9,15 @@ from llamakv.native.library import lib
 
 
 @contextlib.contextmanager
-def reference(path):
-    """A function from tokens to the logits after each."""
+def reference(path, n_ctx):
+    """A function from tokens to the logits after each. `n_ctx` picks LongRoPE's factors."""
     model_params = lib.llama_model_default_params()
     model_params.n_gpu_layers = 0
     model = lib.llama_model_load_from_file(os.fsencode(path), model_params)
     params = lib.llama_context_default_params()
     params.n_threads = params.n_threads_batch = 1
-    params.n_ctx = params.n_batch = params.n_ubatch = 256
+    params.n_ctx = n_ctx
+    params.n_batch = params.n_ubatch = 256
     context = lib.llama_init_from_model(model, params)
     batch = lib.llama_batch_init(params.n_batch, 0, 1)
     width = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
