@@ -11,3 +11,6 @@ STREAM_PER_SEQUENCE = frozenset({"deepseek4", "deepseek41"})
 
 IGNORE_OUTPUT_FLAGS = frozenset({"cogvlm"})
 """Their graph gives the logits of a batch's first tokens, whichever were asked for."""
+
+ONE_SEQUENCE_AT_A_TIME = frozenset({"plamo2"})
+"""With several in a batch, their graph writes the states to the wrong place, or aborts."""

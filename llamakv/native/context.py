@@ -13,7 +13,7 @@ import numpy as np
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.native.adapters import AdapterSet, apply_adapters
-from llamakv.native.architectures import IGNORE_OUTPUT_FLAGS
+from llamakv.native.architectures import IGNORE_OUTPUT_FLAGS, ONE_SEQUENCE_AT_A_TIME
 from llamakv.native.batch import Batch, Slice
 from llamakv.native.context_params import context_params, kv_settings
 from llamakv.native.library import collect_errors, collect_lines, expect_failure, lib, quick
@@ -97,7 +97,7 @@ class Context:
         self.memory, self.states = open_memory(pointer, model, sizes)
         self.can_save = not self.memory.can_roll_back
         """Whether `states` may be used."""
-        self._outputs_apart = model.metadata("general.architecture") in IGNORE_OUTPUT_FLAGS
+        self._architecture = model.metadata("general.architecture")
         self._batch = Batch(
             lib.llama_n_batch(pointer), params.n_outputs_max, sizes.n_seq_max, model.vocabulary.size
         )
@@ -136,7 +136,16 @@ class Context:
                 else r
                 for r in slices
             ]
-        if self._outputs_apart:
+        if self._architecture in ONE_SEQUENCE_AT_A_TIME:
+            rows = []
+            for part in slices:
+                if (
+                    logits := self._run(self._batch.struct, [part], self._batch.fill([part]))
+                ) is None:
+                    return None
+                rows.append(logits.copy())
+            return np.concatenate(rows)
+        if self._architecture in IGNORE_OUTPUT_FLAGS:
             silent, heard = _split_at_outputs(slices)
             if silent and heard:
                 if self._run(self._batch.struct, silent, self._batch.fill(silent)) is None:

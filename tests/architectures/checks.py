@@ -47,6 +47,9 @@ def check(path, *, trial_run=False):
     tolerance = min(TOLERANCE, report.control / _CONTROL_MARGIN)
     for name, distance in report.distances.items():
         report.require(distance < tolerance, f"{name} is off by {distance:.5f}")
+    # A batch rounds no worse than the other checks do, so this sees faults that are small.
+    alone = max(d for name, d in report.distances.items() if not name.endswith("batching"))
+    report.require(report.distances["batching"] < 0.003 + 3 * alone, "a batch changes the logits")
     report.require(report.control > _WEAKEST_CONTROL, "a wrong cache would not show")
     return report
 
@@ -76,8 +79,8 @@ def _check(path, expected, report, label, **options):
 def _check_plan(loaded, records, report, label):
     try:
         check_plan(loaded, [record.getMessage() for record in records])
-    except AssertionError as error:
-        report.faults.append(f"{label}plan differs from what was allocated: {error}")
+    except AssertionError:
+        report.faults.append(f"{label}plan differs from what was allocated")
 
 
 def _reuse(asker, resumes_anywhere):

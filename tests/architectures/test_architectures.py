@@ -17,6 +17,7 @@ KINDS = {
     "block-sparse attention": "minimax-m3",
     "compressed streams": "deepseek4",
     "logits for every token": "cogvlm",
+    "one sequence at a time": "plamo2",
 }
 
 
