@@ -1,6 +1,7 @@
 """One suite for the local engine, for our server, and for the real llama-server."""
 
 import contextlib
+import json
 import threading
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,15 @@ from pydantic import BaseModel, Field
 from benchmarks.programs import from_conda_forge
 from benchmarks.sdist import llama_cpp_source
 from benchmarks.servers import Served, Server
-from llamakv import ContextOverflowError, Engine, OutputError, RemoteEngine, Text
+from llamakv import (
+    ContextOverflowError,
+    Engine,
+    OutputError,
+    RemoteEngine,
+    Text,
+    ToolCall,
+    ToolCallDelta,
+)
 from llamakv.core.waiting import block
 
 pytestmark = pytest.mark.anyio
@@ -121,6 +130,26 @@ async def test_a_function_is_called_and_its_result_is_sent(engine):
     )
     assert [m["role"] for m in result.messages] == ["assistant", "tool", "assistant"], result
     assert (seen, result.messages[1]["content"]) == (["Oslo"], "snow")
+
+
+async def test_a_calls_arguments_come_in_pieces_before_it(engine):
+    city = {"enum": ["Oslo, which is in the south of Norway", "Rome, which is far from Norway"]}
+    parameters = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    shown = {"id": "a", "function": {"name": "weather", "arguments": {"city": city["enum"][0]}}}
+    question = {"role": "user", "content": "Weather in Oslo?"}
+    example = [
+        question,
+        {"role": "assistant", "content": "", "tool_calls": [shown]},
+        {"role": "tool", "tool_call_id": "a", "content": "rain"},
+        {"role": "assistant", "content": "Rain."},
+    ]
+    reply = engine.chat([*example * 3, question], tools=tools, tool_choice="weather", max_tokens=64)
+    seen = [e async for e in reply.events(deltas=True) if isinstance(e, ToolCall | ToolCallDelta)]
+    *deltas, call = seen
+    assert len(deltas) > 1
+    assert {(delta.id, delta.name) for delta in deltas} == {(call.id, "weather")}
+    assert json.loads("".join(delta.arguments for delta in deltas)) == call.arguments
 
 
 async def test_a_prompt_that_is_too_long_is_refused_on_entry(engine):

@@ -7,8 +7,9 @@ import pytest
 
 from llamakv.server import streaming
 from tests.engines import held, until
-from tests.server.serving import HELLO, events, requests_of
+from tests.server.serving import CITY, HELLO, call, events, requests_of
 
+LONG = "Llanfairpwllgwyngyll"
 BODIES = {
     "/v1/chat/completions": {"messages": HELLO},
     "/v1/completions": {"prompt": "Hello"},
@@ -75,3 +76,28 @@ def test_message_start_has_the_prompts_tokens_and_the_cached_ones(http, monkeypa
         start, *_, last, _ = events(http.post("/v1/messages", json=body))
         assert start["message"]["usage"] == last["usage"] | {"output_tokens": 0}
     assert start["message"]["usage"]["input_tokens"] == 1
+
+
+def assert_streamed(pieces):
+    assert json.loads("".join(pieces)) == {"city": LONG}
+    assert max(map(len, pieces)) < len(LONG)
+
+
+def test_a_calls_arguments_come_as_they_are_written(client, claude, script):
+    script.say(call(LONG))
+    function = {"name": "weather", "parameters": CITY}
+    tools = [{"type": "function", "function": function}]
+    chunks = client.chat.completions.create(model="tiny", messages=HELLO, tools=tools, stream=True)
+    deltas = [each for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ()]
+    assert_streamed([delta.function.arguments for delta in deltas])
+
+    tools = [{"type": "function", "strict": False, **function}]
+    seen = list(client.responses.create(model="tiny", input="Hello", tools=tools, stream=True))
+    pieces = [e.delta for e in seen if e.type == "response.function_call_arguments.delta"]
+    assert_streamed(pieces)
+    assert seen[-1].response.output[0].arguments == "".join(pieces)
+
+    fields = {"messages": HELLO, "tools": [{"name": "weather", "input_schema": CITY}]}
+    with claude.messages.stream(model="tiny", max_tokens=200, **fields) as stream:
+        assert_streamed([event.partial_json for event in stream if event.type == "input_json"])
+        assert stream.get_final_message().content[0].input == {"city": LONG}
