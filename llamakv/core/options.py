@@ -174,8 +174,6 @@ class Settings:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     tools: tuple[Tool, ...] = ()
-    tool_sources: tuple[Tool | McpServer, ...] = ()
-    """What `tools` was given as, if that has MCP servers."""
     tool_choice: str = "auto"
     parallel_tool_calls: bool = True
     max_steps: int = 8
@@ -213,6 +211,8 @@ class Settings:
     cancel_event: threading.Event | None = None
     now: datetime | None = None
     """The time that the template sees. A conversation keeps its own, or midnight would miss."""
+    tool_sources: tuple[Tool | McpServer, ...] = ()
+    """What `tools` was given as, if that has MCP servers."""
 
     @property
     def cancel_is_set(self) -> bool:

@@ -24,7 +24,7 @@ MOST = 255
 def test_the_typed_keywords_are_exactly_the_options():
     assert list(EngineOptions.__annotations__) == list(EngineConfig.model_fields)
     settings = [field.name for field in dataclasses.fields(Settings)]
-    assert [*RequestOptions.__annotations__, "now"] == settings
+    assert [*RequestOptions.__annotations__, "now", "tool_sources"] == settings
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from llamakv.core.options import Settings, check_options, combine
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.prompt.template import losses
-from tests.output.templates import NAMES, TagVocabulary, model
+from tests.output.templates import FOLDER, NAMES, TagVocabulary, model
 
 CHAT = [name for name in NAMES if not (name.endswith("-tts") or "translategemma" in name)]
 HISTORIES = [
@@ -27,6 +27,10 @@ HISTORIES = [
     "user assistant call result user",
     "user result user",
 ]
+
+
+def source_of(name):
+    return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def history(roles):
@@ -135,7 +139,7 @@ def test_references_and_unions_are_written_out_only_for_templates_that_need_it(n
     assert [part for part in shown if part not in text] == []
 
 
-@pytest.mark.parametrize("name", CHAT)
+@pytest.mark.parametrize("name", [name for name in CHAT if "effort" in source_of(name)])
 def test_any_effort_is_taken(name):
     for level in ("none", "minimal", "medium", "xhigh"):
         kwargs = {"reasoning_effort": level}

@@ -54,50 +54,51 @@ def find_limits(render: Render, known: set[str], *, knows_developer: bool) -> se
 
 
 def arranged(messages: Messages, limits: Collection[str]) -> Messages:
-    result: Messages = []
+    if "no system" in limits:
+        limits = {*limits, "one system", "system first"}
+    turns: list[Messages] = []  # Each becomes one message, with the role of its first.
     opening = True  # Only system messages have come so far.
-    converted = False  # The last message is a user's that was a system's.
+    unfinished = False  # The last turn is a user's that so far ends in a system's text.
+    called = False  # Only results have come since a call.
     for message in messages:
-        role, last = message["role"], result[-1]["role"] if result else None
+        role, last = message["role"], turns[-1][0]["role"] if turns else None
         opening = opening and role in SYSTEM
-        joins = converted and role == "user"
-        converted = False
-        if role in SYSTEM and opening:
-            joins = last is not None and ("one system" in limits or "no system" in limits)
+        joins, unfinished = unfinished and role == "user", False
+        if opening:
+            joins = last is not None and "one system" in limits
             if "no system" in limits:
-                message, converted = {**message, "role": "user"}, True
-        elif role in SYSTEM and ("system first" in limits or "no system" in limits):
+                message, unfinished = {**message, "role": "user"}, True
+        elif role in SYSTEM and "system first" in limits:
             # As a turn of its own after a result, it would make templates drop earlier reasoning.
             message = {"role": "user", "content": f"System: {message['content']}"}
-            joins = last in ("user", "tool")
-            converted = not joins or last == "user"
-        elif role == "tool" and "call first" in limits and not _follows_call(result):
+            joins, unfinished = last in ("user", "tool"), last != "tool"
+        elif role == "tool" and not called and "call first" in limits:
             message = {"role": "user", "content": f"Tool result: {message['content']}"}
-            joins = last == "user"
+            joins, unfinished = last == "user", True
         elif role == last == "user":
             joins = joins or "users apart" in limits
-        elif role == last == "assistant" and "tool_calls" not in result[-1]:
-            joins = "assistants apart" in limits
-        elif role == "assistant" and "user first" in limits and _only_system(result):
-            result.append(_FILLER)
-        result.append(_joined(result.pop(), message) if joins else message)
-    if "user first" in limits and _only_system(result):
-        result.append(_FILLER)
-    return result
+        elif role == last == "assistant":
+            joins = not called and "assistants apart" in limits
+        elif role == "assistant" and "user first" in limits and _only_system(turns):
+            turns.append([_FILLER])
+        if not joins:
+            turns.append([])
+        turns[-1].append(message)
+        called = "tool_calls" in message or (called and turns[-1][0]["role"] == "tool")
+    if "user first" in limits and _only_system(turns):
+        turns.append([_FILLER])
+    return [_joined(turn) for turn in turns]
 
 
-def _only_system(messages: Messages) -> bool:
-    return all(message["role"] in SYSTEM for message in messages)
+def _only_system(turns: list[Messages]) -> bool:
+    return all(turn[0]["role"] in SYSTEM for turn in turns)
 
 
-def _follows_call(messages: Messages) -> bool:
-    last = next((message for message in reversed(messages) if message["role"] != "tool"), {})
-    return "tool_calls" in last
-
-
-def _joined(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    joined = second | first
+def _joined(turn: Messages) -> dict[str, Any]:
+    if len(turn) == 1:
+        return turn[0]
+    joined = turn[-1] | turn[0]
     for key in ("content", "reasoning_content"):
-        if key in joined:
-            joined[key] = "\n\n".join(filter(None, (first.get(key), second.get(key))))
+        if any(key in message for message in turn):
+            joined[key] = "\n\n".join(filter(None, (message.get(key) for message in turn)))
     return joined
