@@ -153,19 +153,6 @@ def rewritten(schema: Any, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> 
     return edit(result)
 
 
-def modernized(schema: dict[str, Any]) -> dict[str, Any]:
-    """What older drafts and OpenAPI 3.0 spell otherwise, as in draft 2020-12."""
-    schema = {key: value for key, value in schema.items() if key != "$schema"}
-    if isinstance(schema.get("items"), list):
-        schema |= {"prefixItems": schema["items"], "items": schema.pop("additionalItems", True)}
-    for bound in ("minimum", "maximum"):
-        if isinstance(schema.get(key := f"exclusive{bound.title()}"), bool) and schema.pop(key):
-            schema |= {key: schema.pop(bound)} if bound in schema else {}
-    if schema.pop("nullable", False) is True and isinstance(schema.get("type"), str):
-        schema["type"] = [schema["type"], "null"]
-    return schema
-
-
 def alternatives(node: Any, root: Mapping[str, Any]) -> list[Any]:
     """The typed nodes that a node of the normal form allows, or `{}`."""
     if not isinstance(node, dict):
