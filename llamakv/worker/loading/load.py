@@ -107,7 +107,8 @@ def load(
             fingerprint.check_unchanged()  # That would be the real cause.
             if (humbler := _asking_less(estimator, plan, error)) is None:
                 raise
-            _logger.warning("Trying again with less on the GPU, because: %s", error)
+            less = "no GPU layers" if humbler.config.n_gpu_layers == 0 else "less on the GPU"
+            _logger.warning("Trying %s, because: %s", less, error)
             estimator = humbler
 
 
@@ -129,19 +130,18 @@ def _asking_less(estimator: Estimator, plan: Plan | None, error: ModelError) -> 
     A plan is an estimate, and another program may have taken memory since.
     """
     config, machine = estimator.config, estimator.machine
-    taken = {}
-    if not isinstance(error, CrashError):
-        lacks_memory = "alloc" in str(error).lower() or "memory" in str(error).split(". ")[0]
-        if plan is None or plan.n_gpu_layers == 0 or not lacks_memory:
-            return None
-        if (
-            config.context_share != 0
-            and plan.sizes.n_ctx > sizes_for(estimator.shape, config).n_ctx
-        ):
-            return replace(estimator, config=config.model_copy(update={"context_share": 0}))
-        taken = {need.place: need.total - (need.total - need.reserve) // 4 for need in plan.needs}
-    if config.n_gpu_layers is not None or not any(gpu.free for gpu in machine.gpus):
+    may_leave = config.n_gpu_layers is None and bool(machine.gpus)
+    if isinstance(error, CrashError):
+        on_cpu = config.model_copy(update={"n_gpu_layers": 0})
+        return replace(estimator, config=on_cpu) if may_leave else None
+    lacks_memory = "alloc" in str(error).lower() or "memory" in str(error).split(". ")[0]
+    if plan is None or plan.n_gpu_layers == 0 or not lacks_memory:
         return None
+    if config.context_share != 0 and plan.sizes.n_ctx > sizes_for(estimator.shape, config).n_ctx:
+        return replace(estimator, config=config.model_copy(update={"context_share": 0}))
+    if not may_leave:
+        return None
+    taken = {need.place: need.total - (need.total - need.reserve) // 4 for need in plan.needs}
     gpus = [replace(gpu, free=taken.get(gpu.name, 0)) for gpu in machine.gpus]
     return replace(estimator, machine=replace(machine, gpus=gpus))
 
