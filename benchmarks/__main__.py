@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import (
+    builds,
     busy_host,
     dropping,
     full_size,
@@ -34,6 +35,7 @@ _SUITES = (
     "kernels",
     "1b",
     "shapes",
+    "builds",
     "busy_host",
     "opening",
     "footprint",
@@ -59,6 +61,7 @@ def main() -> bool:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avx2", action="store_true", help="no AVX-512, on either side")
     parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's server, as one more peer")
+    parser.add_argument("--portable", type=Path, help="the cpu-portable preset's libraries")
     parser.add_argument("--plot", action="store_true", help="then draw the README's plot")
     args = parser.parse_args()
 
@@ -100,6 +103,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         return True
     if suite == "restarts":
         finished = restarts.run(setup, args.rounds, args.only)
+    elif suite == "builds":
+        finished = builds.run(setup, args.rounds, args.only, args.portable)
     else:
         lists = {
             "engine": races.engine_races,

@@ -85,14 +85,19 @@ class Process:
 
 
 class Served(Process):
-    """`llamakv serve`, with the options of an engine that has no disk tier."""
+    """`llamakv serve`, with the options of an engine that has no disk tier.
+
+    The option `libraries` names a folder with another build of llama.cpp.
+    """
 
     def __init__(self, model: Path, threads: int, options: dict[str, Any]) -> None:
         command = [sys.executable, "-m", "llamakv", "serve", str(model)]
+        options = dict(options)
+        libraries = options.pop("libraries", None)
         for name, value in {"n_threads": threads, "cache_dir_size": 0, **options}.items():
             flag = name.replace("_", "-")
             command += [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
-        super().__init__(command, {})
+        super().__init__(command, {"LLAMA_CPP_LIB_PATH": libraries} if libraries else {})
 
     def generate(
         self, prompt: list[int], count: int, *, caller: int = 0, stream: bool = False
