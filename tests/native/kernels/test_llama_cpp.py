@@ -225,13 +225,18 @@ def test_a_graph_may_be_aborted_after_any_node(host_isa: str, tiny: Path) -> Non
 
 
 def perplexity(context: Context) -> float:
-    """Over English prose, in steps of the sizes that reach every kernel."""
+    """Over English prose, in steps of the sizes that reach every kernel.
+
+    Rounding moves each token's loss at random. Fewer tokens would leave 0.3% within that noise.
+    """
     text = topics["specialnames"].encode()
     tokens = (lib.llama_token * len(text))()
     lib.llama_tokenize(context.vocabulary, text, len(text), tokens, len(text), False, False)
     losses = []
-    for size in [512, 256, 128, *[1, 2, 5, 24] * 4] * 2:
+    for size in [512, 256, 128, *[1, 2, 5, 24] * 4] * 4:
         at = len(losses)
+        if at % 2048 == 0:
+            lib.llama_memory_clear(context.memory, False)
         logits = context.logits((0, tokens[at : at + size]))
         logits -= logits.max(axis=1, keepdims=True)
         chosen = logits[np.arange(size), tokens[at + 1 : at + size + 1]]
@@ -336,7 +341,7 @@ def test_weights_are_packed_only_if_the_copy_fits(
 def test_experts_go_without_a_copy_first(tiny: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     path = tiny / "experts-Q8_0.gguf"
     monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
-    monkeypatch.setattr(packing, "tensors", lambda _: [(b"q", 8, 100), (b"up_exps", 8, 900)])
+    monkeypatch.setattr(packing, "tensors", lambda _: [("q", 8, 100), ("up_exps", 8, 900)])
     monkeypatch.setattr(packing, "free_memory", lambda: 2000)
     assert packing.choose(path) == packing.Budgets(1500, 1500, nearly_all=True)
     monkeypatch.setattr(packing, "free_memory", lambda: 400)

@@ -67,15 +67,19 @@ struct PanelK {
             return Words(high_halves(shift_left(x, 16), shift_left(x, 16)));
         };
         const Floats unit = inverse * 256.0f;
+        // Levels are read as unsigned, so signed ones get the bias that they have with VNNI.
+        constexpr int kBias = Code::kLeast + Code::kZero < 0 ? 128 : 0;
         UNROLL
         for (int part = 0; part < kStripGroups; part++) {
             const int g = strip * kStripGroups + part;
             const Ints scale = round_to_int(factor(0, g, half) * unit);
-            const Ints shift = 128 - scale * Code::kZero - round_to_int(minimum(g, half) * unit);
+            const Ints shift =
+                128 - scale * (Code::kZero + kBias) - round_to_int(minimum(g, half) * unit);
             const Words times = twice(scale), plus = twice(shift);
             UNROLL
             for (int step = part * kSteps; step < (part + 1) * kSteps; step++) {
-                const Words levels = Words(strips_[strip].levels(step, half));
+                const Words levels =
+                    Words(strips_[strip].levels(step, half)) ^ uint16_t(kBias * 0x101);
                 const Words even = (levels & 255) * times + plus,
                             odd = (levels >> 8) * times + plus;
                 take(step, Ints(even >> 8) | (Ints(odd) & int32_t(0xff00ff00)));
