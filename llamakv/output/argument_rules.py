@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llamakv.core.reply_format import fill
+from llamakv.output.bare_rules import bare, counts_far
 from llamakv.output.lark import ANYTHING, Lark, either, text
 from llamakv.output.layout import (
     BRACKETS,
@@ -17,7 +18,7 @@ from llamakv.output.layout import (
     unfolded,
 )
 from llamakv.output.member_rules import Members, free_keys, named_keys
-from llamakv.output.value_rules import NUMBER, Values, bare
+from llamakv.output.value_rules import NUMBER, Values
 
 
 class Arguments:
@@ -99,24 +100,28 @@ class Arguments:
         argument = self._layout.string
         assert argument is not None
         stops = [stop for stop in (argument.stop, self._layout.unclosed) if stop]
-        plain = bare(node, argument.stop, stops, argument.pad) + self._not_literal(node, choices)
-        if not self._layout.cdata:
-            return self._lark.lexeme(plain)
-        opener, closer = text(CDATA[0]), CDATA[1] + argument.pad + argument.stop
-        wrapped = f"{opener} ({bare(node, closer, [closer])})"
-        return self._lark.lexeme(f"({plain} & ~({opener} {ANYTHING})) | ({wrapped})")
+        never = self._literals(node, choices)
+        wrapped = []
+        if self._layout.cdata:
+            opener, closer = text(CDATA[0]), CDATA[1] + argument.pad + argument.stop
+            never.append(f"{opener} {ANYTHING}")
+            wrapped.append(f"{opener} ({bare(node, closer, [closer])})")
+        plain = bare(node, argument.stop, stops, argument.pad, never)
+        return self._lark.lexeme(either([f"({plain})", *wrapped]), lazy=counts_far(node))
 
-    def _not_literal(self, node: Node, choices: list[Node]) -> str:
-        """Keeps a string from beginning as a literal that is allowed too, which it would hide."""
+    def _literals(self, node: Node, choices: list[Node]) -> list[str]:
+        """The strings that begin as a literal which is allowed too, and would hide it."""
         if takes_any_string(choices):
-            return ""
+            return []
         argument, kinds = self._layout.value, {one["type"] for one in choices}
-        starts = [] if self._layout.item_key else list(map(text, literal_starts(choices)))
+        brackets = () if self._layout.item_key else literal_starts(choices)
+        found = [f"{text(bracket)} {ANYTHING}" for bracket in brackets]
         scalars = [text(word) for kind in WORDS if kind in kinds for word in WORDS[kind]]
         scalars += [NUMBER] if kinds & {"integer", "number"} else []
         if scalars and "enum" not in node:
-            starts.append(f"{either(scalars)} {text((argument.pad + argument.stop)[0])}")
-        return f" & ~({either(starts)} {ANYTHING})" if starts else ""
+            end = text((argument.pad + argument.stop)[0])
+            found.append(f"{either(scalars)} {end} {ANYTHING}")
+        return found
 
     def _unclosed(self, key: str, node: Any) -> str:
         """A free string that the next argument's opening tag ends."""

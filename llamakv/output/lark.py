@@ -73,11 +73,18 @@ class Lark:
             self._known[key] = self.define(self.new_name(), listed)
         return self._known[key]
 
-    def lexeme(self, expression: str) -> str:
-        """Of literals and regexes, which may be joined by `&` and negated by `~`."""
+    def lexeme(self, expression: str, *, lazy: bool = False) -> str:
+        """Of literals and regexes, which may be joined by `&` and negated by `~`.
+
+        A `lazy` one ends as soon as it can.
+        """
         if expression not in self._known:
             self._known[expression] = self.define(self.new_name().upper(), [expression])
-        return self._known[expression]
+        name = self._known[expression]
+        if lazy and name not in self._known:
+            self._known[name] = self.new_name()
+            self.define(f"{self._known[name]}[lazy]", [name])
+        return self._known[name] if lazy else name
 
     def json(self, node: Mapping[str, Any], *, colon: str = ": ") -> str:
         """llguidance's own JSON. Keys come in order after a fixed separator, and so are forced."""

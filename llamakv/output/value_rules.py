@@ -1,28 +1,17 @@
-"""The grammar of values: literals in JSON, in Python's or in Gemma's notation, and bare strings."""
+"""The grammar of values: literals in JSON, in Python's or in Gemma's notation."""
 
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llamakv.core.reply_format import ReplyFormat
-from llamakv.output.lark import ANYTHING, Lark, either, text, times
+from llamakv.output.bare_rules import bare, characters, counts_far
+from llamakv.output.lark import Lark, either, text, times
 from llamakv.output.layout import FREE_KEY, WORDS, Node, typed, unfolded
 from llamakv.output.member_rules import Members, free_keys, named_keys
 
-_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]+)?([Zz]|[+-][0-9]{2}:[0-9]{2})"
-_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}[Tt]{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[!#-'*+\--9=?A-Z^-~]{1,64}@[A-Za-z0-9.:\[\]-]{1,253}",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-}
-"""For strings outside JSON, where llguidance's own formats are out of reach."""
 _INTEGER = "-?(0|[1-9][0-9]{0,199})"
 _FRACTION = r"(\.[0-9]{1,400})?"
 NUMBER = (
@@ -36,26 +25,6 @@ _ESCAPE = (
     rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})|U000[1-9a-fA-F]{_HEX}{{4}})"
 )
 _PLAIN = r"""[^"\\\x00-\x1f]"""
-
-
-def characters(node: Node) -> str:
-    """A string's own text, as part of a lexeme."""
-    if "enum" in node:
-        return either(text(value) or '""' for value in node["enum"])
-    parts = [f"/{node['pattern'][1:-1]}/"] if "pattern" in node else []
-    if node.get("format") in _FORMATS:
-        parts.append(f"/{_FORMATS[node['format']]}/")
-    if "minLength" in node or "maxLength" in node:
-        parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
-    return f"({' & '.join(parts)})" if parts else ANYTHING
-
-
-def bare(node: Node, end: str, stops: Sequence[str], pad: str = "") -> str:
-    """A string without escapes, and the one of `stops` that ends it, as part of a lexeme."""
-    # Whitespace that the model leaves out must not trap it inside.
-    body = ANYTHING if node == {"type": "string"} else f"{characters(node)} {text(pad)}"
-    early = f"{ANYTHING} {either(map(text, stops))} /(?s:.+)/"
-    return f"({body} {text(end)}) & ~({early})"
 
 
 class Values:
@@ -123,13 +92,15 @@ class Values:
     def _string(self, node: Node) -> str:
         lark = self._lark
         if self._quote:
-            value = lark.lexeme(bare(node, self._quote, [self._quote]))
+            value = lark.lexeme(bare(node, self._quote, [self._quote]), lazy=counts_far(node))
             return f"{lark.markup(self._quote)} {value}"
         if "enum" in node:
             return lark.lexeme(either(text(s) for v in node["enum"] for s in self._spellings(v)))
         if not self._python:
             return lark.json(node)
         if "pattern" in node or "format" in node:
+            if counts_far(node):
+                return lark.json(node)
             single = lark.lexeme(rf""""'" ({characters(node)} & /[^'\\]*/) "'" """)
             return lark.rule([lark.json(node), single])
         count = f"{{{node.get('minLength', 0)},{node.get('maxLength', '')}}}"

@@ -75,6 +75,17 @@ def test_a_string_with_a_least_length_neither_counts_its_end_nor_hides_null(name
     assert not allows(subject, calling(name, {"a": ""}))
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_string_with_a_long_limit_is_held_to_it_at_every_step(name):
+    limited = {"type": ["string", "null"], "minLength": 5, "maxLength": 4000}
+    subject = Subject(name, {"properties": {"a": limited}})
+    for value in ("<b>x<", "<b>ab\n" * 50, None):
+        assert subject.check_arrival({"a": value}) == "equal"
+    assert not any(allows(subject, calling(name, {"a": a})) for a in ("", "abcd", "a" * 4001))
+    said = subject.model.say(calling(name, {"a": "a<b " * 20}), tools=[subject.tool])
+    assert said.calls()[0].arguments == {"a": "a<b " * 20}
+
+
 def test_a_bare_string_holds_its_closing_tag_within_a_line_and_may_lack_its_own():
     subject = Subject(XML, TOOLS[0]["parameters"])
     assert subject.check_arrival({"a": 'text.split("</parameter>")', "n": 1}) == "equal"
