@@ -160,7 +160,7 @@ def test_a_set_whose_kv_is_of_no_use_is_rebuilt_and_says_so(
     data[200_000] ^= fault == "flip"
     path.write_bytes(data[: 3000 if fault == "cut" else None])
     if fault == "version":
-        monkeypatch.setattr("llamakv.native.context.bindings_version", "9.9")
+        monkeypatch.setattr("llamakv.native.context_params.bindings_version", "9.9")
     docs = open_engine(tiny_model("gemma3" if fault == "model" else "llama")).documents(path)
     assert docs.texts == TEXTS
     assert ("damaged" if fault in ("flip", "cut") else "another") in docs.rebuilt

@@ -50,7 +50,7 @@ def _run(
                 break
             if ending.crash is None:
                 return None
-            index, stage = ending.reports[-1] if ending.reports else (0, "starting")
+            index, stage = (ending.reports or [[0, "starting"]])[-1]
             crashes.append(Crash(untried[index], stage, ending.crash))
             untried = untried[index + 1 :]
     return crashes

@@ -46,7 +46,8 @@ def _run(
     stand_in: StandIn, code_paths: Sequence[CodePath], monitor: LoadMonitor
 ) -> tuple[list[list[float]], list[Crash]]:
     """One child times them all. After a crash, another starts again without that path."""
-    left, crashes = list(code_paths), []
+    left = list(code_paths)
+    crashes: list[Crash] = []
     with stand_in.written() as path:
         while left:
             arguments = {"model": str(path), "code_paths": [astuple(each) for each in left]}
