@@ -18,6 +18,8 @@ from llamakv.native.tensors import sized_tensors
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 _RECURRENT = ("ssm_", "shortconv", "time_mix")
 _FLOAT = 4
+# A narrower mask may lie in a gap between activations, and so save nothing by shrinking.
+_SMALL_MASK_CELLS = 1024
 
 
 class Cost(NamedTuple):
@@ -106,7 +108,8 @@ class Shape:
         return rows * self.n_vocabulary * _FLOAT if self.generates else 0
 
     def graph_bytes(self, sizes: Sizes) -> int:
-        spared = self.sliding_mask * (sizes.cells - sizes.window_cells(self.window))
+        sliding_cells = min(max(sizes.window_cells(self.window), _SMALL_MASK_CELLS), sizes.cells)
+        spared = self.sliding_mask * (sizes.cells - sliding_cells)
         per_token = self.graph.at(sizes.cells, sizes.ids(self.window)) - spared
         return round(max(per_token, 0) * sizes.graph_tokens(self.window))
 
