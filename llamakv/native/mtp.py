@@ -36,8 +36,9 @@ class MtpContext(Context):
         self.memory.can_roll_back = True  # A hybrid's MTP layer is one of attention.
         self.shares_cells = bool(lib.llama_get_ctx_other(self._pointer))
         """Whether it attends to the target's cells, and has none of its own."""
-        lib.llama_set_embeddings_nextn(self._pointer, True, True)
-        lib.llama_set_embeddings_nextn(target._pointer, True, self.shares_cells)
+        # Asked only for its outputs' states, Qwen3.5's layer gives those of its first tokens.
+        for context in (self, target):
+            lib.llama_set_embeddings_nextn(context._pointer, True, self.shares_cells)
 
     def target_states(self, count: int) -> Floats:
         """Of the target's last step: one for each token, or if cells are shared, each output."""
@@ -48,7 +49,8 @@ class MtpContext(Context):
 
     def predict(self, part: TokenSlice, states: Floats) -> tuple[int, Floats]:
         """The likeliest token after the slice, and the state to predict the next one from."""
-        return int(self._decode(part, states)[0].argmax()), self._states_of(self, 1)
+        token = int(self._decode(part, states)[0].argmax())
+        return token, self._states_of(self, len(part.tokens))[-1:]
 
     def _decode(self, part: TokenSlice, states: Floats) -> Floats:
         if states.shape != (len(part.tokens), self.width):

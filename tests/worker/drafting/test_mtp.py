@@ -1,10 +1,12 @@
 """Drafts from MTP layers, against those of llama-server."""
 
+import json
+
 import pytest
 
-from tests.engines import assert_like_cold, random_tokens, with_costs, worker_of
+from tests.engines import assert_like_cold, forcing, held, random_tokens, with_costs, worker_of
 from tests.tiny_drafters import LAYOUTS, write_with_drafter
-from tests.worker.drafting.make_mtp_reference import DRAFT_TOKENS, PROMPT
+from tests.worker.drafting.make_mtp_reference import DRAFT_TOKENS, PROMPT, REFERENCE
 
 SCORED = {"max_tokens": 40, "logprobs": True, "temperature": 0}
 
@@ -27,6 +29,25 @@ def always_drafting(engine):
     drafter.chances, drafter.draft = sure, record
     speculation._best_size = lambda _, offers: len(offers)
     return drafts
+
+
+@pytest.mark.parametrize("company", [0, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_drafts_are_those_of_llama_server(open_engine, tmp_path, layout, company):
+    expected = json.loads(REFERENCE.read_text())[layout]
+    engine = open_engine(write_with_drafter(layout, tmp_path), n_batch=64)
+    drafts, said = always_drafting(engine), expected["reply"]
+    with held(engine):
+        others = [engine.complete(random_tokens(70, n + 1), **SCORED) for n in range(company)]
+        reply = engine.complete(PROMPT, max_tokens=len(said), logits_processor=forcing(said))
+    for each in (*others, reply):
+        each.result()
+    ours, theirs = drafts[tuple(PROMPT)], expected["drafts"]
+    both = ours.keys() & theirs.keys()
+    assert len(both) > 20
+    assert len({tuple(draft) for draft in theirs.values()}) > 5
+    # Another CPU's rounding may tip a near tie.
+    assert sum(ours[position] != theirs[position] for position in both) <= 1
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
