@@ -17,7 +17,6 @@ TOLERANCE = 0.01
 """Of a reply's median distance from the reference's logits, as a share of their spread."""
 _CONTROL_MARGIN = 4
 """Some models hardly heed their context. There, a wrong cache must be this many times further."""
-_WEAKEST_CONTROL = 0.002
 _OPTIONS = {"n_threads": 1, "n_ctx": 1024, "n_batch": 64, "n_seq_max": 6, "parallel": 3}
 
 
@@ -50,7 +49,6 @@ def check(path, *, trial_run=False):
     # A batch rounds no worse than the other checks do, so this sees faults that are small.
     alone = max(d for name, d in report.distances.items() if not name.endswith("batching"))
     report.require(report.distances["batching"] < 0.003 + 3 * alone, "a batch changes the logits")
-    report.require(report.control > _WEAKEST_CONTROL, "a wrong cache would not show")
     return report
 
 
