@@ -23,6 +23,8 @@ function(llamakv_optimize_only target busy)
   target_compile_options(${target} PRIVATE -O1)
   set_property(SOURCE ${sources} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS -O2)
   target_precompile_headers(${target} PRIVATE ${ARGN})
+  # GCC 12 crashes on a header that was precompiled at another level.
+  set_property(SOURCE ${sources} TARGET_DIRECTORY ${target} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
 function(llamakv_compile_faster)
