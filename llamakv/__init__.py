@@ -32,7 +32,7 @@ from llamakv.core.events import (
 from llamakv.core.options import LogitsProcessor, RequestOptions
 from llamakv.core.progress import Progress
 from llamakv.core.reply_format import ReplyFormat
-from llamakv.core.results import CacheReport, FinishReason, Logprob, Result, Timings, Usage
+from llamakv.core.results import CacheReport, FinishReason, Logprob, Result, Source, Timings, Usage
 from llamakv.core.stats import Health, RequestStats, Stats, TierStats
 from llamakv.core.store import Chunk, Store
 from llamakv.core.tools import Tool
@@ -132,6 +132,7 @@ __all__ = [
     "Sentence",
     "SlidingWindow",
     "SnapKV",
+    "Source",
     "Span",
     "Stage",
     "Stats",

@@ -102,6 +102,24 @@ class CacheReport:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Source:
+    """A passage of a document set that was in a prompt, or a whole document if the set fits."""
+
+    document: str
+    """The document's name."""
+    text: str = field(repr=False)
+    """The passage, which is `docs.texts[document][start:end]`."""
+    start: int
+    """The offset of its first character in the document's text."""
+    end: int
+    """The offset after its last."""
+    page: int | None = None
+    """Its page, counted from 1. None for a whole document, or one that has no pages."""
+    score: float | None = None
+    """How well it matched the question: higher is better. None for a whole document."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result(Generic[Parsed]):
     """A whole reply."""
 
@@ -129,6 +147,8 @@ class Result(Generic[Parsed]):
     """The validated value for `schema`. None if the reply was cancelled or ends in calls."""
     stop_string: str | None = None
     """The one of `stop` that ended the reply."""
+    sources: list[Source] = field(default_factory=list)
+    """For a question to a document set, what the prompt had of it, best match first."""
 
     def __str__(self) -> str:
         return self.text

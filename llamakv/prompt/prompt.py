@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from llamakv.cache.drops import Mark, TokenMap
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import Settings
+from llamakv.core.results import Source
 from llamakv.prompt.messages import Message
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Prompt:
     """Where its media lie."""
     messages: Sequence[Message] = ()
     """For a conversation, the messages as the template got them."""
+    sources: Sequence[Source] = ()
+    """What it holds of a document set."""
 
     @property
     def private(self) -> bytes:

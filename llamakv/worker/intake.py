@@ -166,6 +166,10 @@ class Intake:
             if request.unwanted:
                 report.finish(request, "cancelled")
                 return
+            if (after := request.spec.after) is not None and not after.done():
+                again = functools.partial(self._prepare, request, self._in_order)
+                after.add_done_callback(lambda _: self._in_order.put(again))
+                return
             if executor is self._in_order and compiles(request):
                 raise _Move(self._compiling)
             with checking(before_media):

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from llamakv.worker.loading.load import Loaded
     from llamakv.worker.request.state import Request
     from llamakv.worker.session import Session
+    from llamakv.worker.tiering.probe import CacheProbe
 
 __all__ = ["Kind", "Lineage", "ModelFacts", "Outcome", "Port", "RequestSpec", "Ticket"]
 
@@ -63,6 +64,11 @@ class Ticket:
         """The tokens of the unfinished message that it goes on from."""
         prompt = self._request.prompt
         return [] if prompt is None else prompt.continued
+
+    @property
+    def unwanted(self) -> bool:
+        """Whether it has ended or been cancelled, so that no more need be done for it."""
+        return self._request.unwanted or self._request.outcome is not None
 
     def drops(self, before: Drops | None) -> Drops | None:
         """The outcome's drops, or those so far: a cancelled turn is not waited for.
@@ -199,6 +205,15 @@ class Port:
     async def pin(self, pin: "Pin") -> None:
         """Keep the pin's tokens in the pool, for as long as the pin lives."""
         await self.call(functools.partial(self._session.scheduler.pool.pins.add, pin))
+
+    async def probe_cache(self, settings: Settings) -> "CacheProbe":
+        """A way to look prompts up in what is cached for requests with these settings."""
+        from llamakv.worker.tiering.probe import CacheProbe
+
+        session = self._session
+        pool, links = session.scheduler.pool, session.tiers.links
+        _, adapter_digest = session.adapters.choose(settings.adapter)
+        return await self.call(lambda: CacheProbe(pool, links, settings.cache_salt, adapter_digest))
 
     async def read_trees(self, salt: str | None, read: "Callable[[list[PrefixTree]], T]") -> T:
         """Let a function of `cache/` look at a salt's prefix trees, while they stand still."""

@@ -66,6 +66,7 @@ def finish(request: Request, reason: FinishReason) -> None:
         usage=usage(request),
         timings=_timings(request, len(ids)),
         cache=_cache(request),
+        sources=[] if prompt is None else list(prompt.sources),
     )
     request.finish(result)
 

@@ -4,8 +4,9 @@ They refer to two flags that can be raised once, from any thread: `Lineage.is_re
 map's `share`. Each tells a running request of something that happened after it was sent.
 """
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from llamakv.cache.drops import Drops
 from llamakv.core.options import Settings
@@ -47,6 +48,8 @@ class RequestSpec:
     """Whether a later request will go on from this one's drops, so that their KV must stay."""
     source: "Tier | None" = None
     """A saved file to restore from, ahead of the tiers."""
+    after: Future[Any] | None = None
+    """Work that its prompt is built from, such as a search. Later requests do not wait for it."""
     lineage: Lineage = field(default_factory=Lineage)
 
     def __post_init__(self) -> None:
