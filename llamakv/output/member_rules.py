@@ -18,11 +18,7 @@ def free_keys(node: Node) -> list[tuple[str, Any]]:
     """Each set of keys that an object takes without naming them, as part of a lexeme."""
     named = [text(key) or '""' for key in node["properties"]]
     patterns = {f"/{p[1:-1]}/": value for p, value in node.get("patternProperties", {}).items()}
-    sets = [
-        # A key that two patterns share would have to fit both their schemas.
-        (pattern, named + [p for p, other in patterns.items() if other != value], value)
-        for pattern, value in patterns.items()
-    ]
+    sets = [(pattern, named, value) for pattern, value in patterns.items()]
     sets.append((ANYTHING, [*named, *patterns], node["additionalProperties"]))
     return [
         (f"({keys} & ~{either(others)})" if others else keys, value)

@@ -49,6 +49,16 @@ def test_many_keys_come_in_any_order_and_each_once(name):
     assert not allows(subject, calling(name, given | {"k0": given | {"k3": "x"}}))
 
 
+def test_a_key_may_match_two_patterns_and_patterns_that_are_apart_are_enforced():
+    shared = Subject(JSON, {"patternProperties": {"a": {"type": "integer"}, "b": {"maximum": 9}}})
+    assert shared.check_arrival({"ab": 1}) == "equal"
+    with pytest.raises(ValueError, match="maximum"):
+        shared.tool.schema.check({"ab": 10})
+    apart = Subject(JSON, {"patternProperties": {"^x-n": {"type": "integer"}, "^x-s": STRING}})
+    assert apart.check_arrival({"x-n1": 1, "x-s1": "a"}) == "equal"
+    assert not allows(apart, calling(JSON, {"x-n1": "a"}))
+
+
 def test_required_keys_beyond_those_that_are_tracked_are_still_required():
     keys = [f"k{n}" for n in range(60)]
     subject = Subject(JSON, {"properties": dict.fromkeys(keys, STRING), "required": keys})

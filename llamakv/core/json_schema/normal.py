@@ -27,7 +27,7 @@ Parts = list[dict[str, Any]]
 """Schemas that must all hold."""
 
 _MOST_STEPS, _MOST_BRANCHES, _DEEPEST, _MOST_NESTED = 100_000, 512, 48, 32
-_MOST_ITEMS, _MOST_PROPERTIES = 1024, 2048
+_MOST_ITEMS, _MOST_PROPERTIES, _MOST_PATTERNS = 1024, 2048, 64
 """llguidance takes time in the square of these."""
 _UNENFORCED = (
     "not", "if", "uniqueItems", "contains", "dependentRequired", "dependentSchemas",
@@ -333,7 +333,7 @@ class _Normalizer:
 
         additional = self._child("*", rest())
         keyed = [part for part in parts if part.get("patternProperties")]
-        if len(keyed) == 1 and all(patterns.read(p).exact for p in keyed[0]["patternProperties"]):
+        if len(keyed) == 1 and _one_schema_for_a_key(keyed[0]["patternProperties"]):
             by_pattern = {
                 patterns.read(pattern).whole: self._child("*", [schema, *rest(but=keyed[0])])
                 for pattern, schema in keyed[0]["patternProperties"].items()
@@ -394,6 +394,16 @@ def _common_types(parts: Parts) -> list[str]:
         types = [kind for kind in (own + ["integer"] * ("number" in own)) if kind in types]
     covered = {"integer"} if "number" in types else set()
     return [kind for kind in dict.fromkeys(types) if kind not in covered]
+
+
+def _one_schema_for_a_key(by_pattern: dict[str, Any]) -> bool:
+    """Whether a grammar can tell from a key which of these schemas its value must fit."""
+    read = [(patterns.read(pattern), schema) for pattern, schema in by_pattern.items()]
+    return (
+        len(read) <= _MOST_PATTERNS
+        and all(pattern.exact for pattern, _ in read)
+        and all(x == y or a.apart_from(b) for (a, x), (b, y) in itertools.combinations(read, 2))
+    )
 
 
 def _for_key(part: dict[str, Any], key: str) -> list[Any]:

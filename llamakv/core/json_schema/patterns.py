@@ -27,6 +27,7 @@ _TOKEN = re.compile(
     rf"|(?P<set>{characters.CLASS})|(?P<unclosed>\[)|(?P<character>{characters.CHARACTER})",
     re.DOTALL,
 )
+_LITERAL = re.compile(r"\w|\\[xuU][0-9a-f]+")
 _Kind = Literal["text", "group", "lookaround", "start", "end", "boundary", "backreference"]
 
 
@@ -63,6 +64,19 @@ class Pattern:
             return self._matcher(text)
         except TimeoutError:
             raise ValueError("a pattern takes too long to check") from None
+
+    def apart_from(self, other: "Pattern") -> bool:
+        """Whether the two begin with different letters, so that no text can match both."""
+        return any(a != b for a, b in zip(self._opening(), other._opening(), strict=False))
+
+    def _opening(self) -> Iterator[str]:
+        """The characters with which every match begins."""
+        (row, *others), cased = self._root.options, self._root.text == "(?:"
+        if cased and not others and row and row[0].kind == "start":
+            for part in row[1:]:
+                if part.kind != "text" or part.times or not _LITERAL.fullmatch(part.text):
+                    return
+                yield part.text
 
     @functools.cached_property
     def _matcher(self) -> Callable[[str], bool]:
