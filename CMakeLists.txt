@@ -123,6 +123,10 @@ if(LLAMAKV_TEST_DRIVER)
   add_executable(driver tests/native/kernels/driver.cpp)
   target_include_directories(driver PRIVATE ${source})
   target_link_libraries(driver PRIVATE hook ${isas} Threads::Threads)
+  if(CMAKE_EXE_LINKER_FLAGS MATCHES "-static")
+    # Before glibc 2.34, std::thread's weak references pull nothing from a static library.
+    target_link_options(driver PRIVATE "LINKER:--whole-archive,-lpthread,--no-whole-archive")
+  endif()
   # The tile kernels again, on a model of the instructions, over each width of vector.
   list(FILTER isas EXCLUDE REGEX "amx|avxvnni")
   foreach(isa IN LISTS isas)
