@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import llamakv
-from llamakv.cli import cache, doctor, stdin, streams
+from llamakv.cli import cache, doctor, models, stdin, streams
 from llamakv.cli.bars import progress_bars, reading_bar
 from llamakv.cli.chat import converse
 from llamakv.cli.decoding import decode
@@ -25,11 +25,15 @@ from llamakv.core.progress import LoadMonitor
 app = make_app("llamakv", "Run GGUF language models, and compute no token twice.")
 app.command(cache.app)
 doctor.register(app)
+models.register(app)
 app.command(serve)
 
 Model = Annotated[
     str,
-    Parameter(help="A .gguf file, a folder, or repo[:quant][@revision] on the Hugging Face Hub."),
+    Parameter(
+        help="A .gguf file, a folder, repo[:quant][@revision] on the Hugging Face Hub, or a name "
+        "that `llamakv list` shows."
+    ),
 ]
 Question = Annotated[
     str, Parameter(help="What to ask. Piped text goes before it.", show_default=False)
@@ -55,7 +59,7 @@ Each = Annotated[
 @app.command
 @with_option_flags
 def chat(model: Model, /, *, verbose: Verbose = False, **flags: Any) -> int:
-    """Hold a conversation. Ctrl-C stops a reply, /reset starts over, Ctrl-D or /exit leaves."""
+    """Hold a conversation. /help lists its commands, and Ctrl-D or /bye leaves."""
     show_log(verbose)
     with _open(model, make_engine_config(flags)) as engine:
         return converse(engine)

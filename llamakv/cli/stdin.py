@@ -38,7 +38,7 @@ def read_lines() -> Iterator[str]:
     while line := sys.stdin.buffer.readline(_MOST_BYTES + 1):
         if line.startswith(_WIDE_MARKS):  # There a newline's byte can be half of a character.
             line += sys.stdin.buffer.read(_MOST_BYTES)
-        yield from _text(line).split("\n")
+        yield from _text(line).removesuffix("\n").split("\n")
 
 
 def _text(data: bytes) -> str:

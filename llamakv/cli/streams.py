@@ -40,7 +40,9 @@ def write(text: str) -> None:
 
 def report(message: str) -> None:
     """One line on stderr, for an error or a warning."""
-    _say("llamakv: " + printable(" ".join(message.splitlines())))
+    from llamakv.core.audience import reworded  # It imports pydantic, which is slow.
+
+    _say("llamakv: " + printable(" ".join(reworded(message, "terminal").splitlines())))
 
 
 def note(line: str) -> None:

@@ -13,12 +13,14 @@ def turn_summary(result: Result) -> str:
     return line if speed is None else f"{line}, {speed:,.1f} tokens/s"
 
 
-def why_cut_off(result: Result, config: EngineConfig) -> str | None:
+def why_cut_off(
+    result: Result, config: EngineConfig, fix: str = "Shorten the prompt"
+) -> str | None:
     if result.finish_reason != "length":
         return None
     if result.usage.completion_tokens == (most := config.defaults.get("max_tokens")):
         return f"The answer was cut off at --max-tokens {most}."
     return (
         f"The answer was cut off: the context is full at {result.usage.total_tokens:,} tokens. "
-        "Shorten the prompt, or raise --n-ctx if the model allows it."
+        f"{fix}, or raise --n-ctx if the model allows it."
     )

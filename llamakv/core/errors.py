@@ -34,6 +34,21 @@ class ModelChangedError(ModelError):
         return type(self), (self.path,)
 
 
+class UnreadableModelError(ModelError):
+    """llama.cpp refused a model's file. `reason` is what it said."""
+
+    def __init__(self, path: object, reason: str) -> None:
+        super().__init__(
+            f"llama.cpp could not load {path}: {reason}. Check that the file is whole, fits in "
+            "memory, and has an architecture that this llama.cpp knows."
+        )
+        self.path = path
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.reason)
+
+
 class InvalidRequestError(LlamaKVError, ValueError):
     """An option, a message or a prompt is not valid."""
 

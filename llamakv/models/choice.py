@@ -94,6 +94,22 @@ def choose_drafter(files: Collection[str], model: str) -> str | None:
     )
 
 
+def quant_names(files: Collection[str]) -> dict[str, str]:
+    """Each model's first file, by the `quant` that chooses it: its tag, or else its name."""
+    models = {model_stem(name): shard_names(name)[0] for name in _models(files)}
+    tags = {stem: _tag(stem) or stem for stem in models}
+    return {
+        tag if _matching(models, tag.upper()) == [stem] else stem: models[stem]
+        for stem, tag in tags.items()
+        if models[stem] in files
+    }
+
+
+def quant_of(name: str) -> str | None:
+    """The tag in a file's name."""
+    return _tag(model_stem(name))
+
+
 def is_quant(name: str) -> bool:
     return _tag(name) == name.upper()
 

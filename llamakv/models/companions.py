@@ -10,6 +10,7 @@ from pathlib import Path
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.core.gguf_header import Header
+from llamakv.models import ollama
 from llamakv.models.check import read_whole
 from llamakv.models.choice import choose_drafter, choose_projector, is_quant
 from llamakv.models.projector_memory import working_bytes
@@ -38,7 +39,7 @@ def companion_bytes(config: EngineConfig, model: Path) -> int:
 
 def find_projector(model: Path, config: EngineConfig) -> Path | None:
     if config.projector is None:
-        return _beside(model.absolute(), choose_projector)
+        return ollama.projector_of(model) or _beside(model.absolute(), choose_projector)
     return config.projector.expanduser() if config.projector else None
 
 

@@ -1,4 +1,4 @@
-"""Tell whether a model's name means a file, a folder or a hub repository."""
+"""Tell whether a model's name means a file, a folder, a hub repository or another app's."""
 
 import os
 import re
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamakv.core.errors import ModelError
+from llamakv.models import lmstudio, ollama
+from llamakv.models.lmstudio import LmStudioModel
+from llamakv.models.ollama import OllamaModel
 
 _REPOSITORY = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[^:@\s]+))?(?:@(?P<revision>[^:@\s]+))?", re.ASCII
@@ -20,6 +23,9 @@ class FolderName:
     path: Path
     quant: str | None
 
+    def __str__(self) -> str:
+        return f"{self.path}:{self.quant}" if self.quant else str(self.path)
+
 
 @dataclass(frozen=True, slots=True)
 class HubName:
@@ -29,8 +35,15 @@ class HubName:
     quant: str | None
     revision: str
 
+    def __str__(self) -> str:
+        quant = f":{self.quant}" if self.quant else ""
+        return self.repo + quant + ("" if self.revision == "main" else f"@{self.revision}")
 
-def parse_name(model: str | os.PathLike[str]) -> Path | FolderName | HubName:
+
+Name = Path | FolderName | HubName | OllamaModel | LmStudioModel
+
+
+def parse_name(model: str | os.PathLike[str]) -> Name:
     """What exists on disk wins over a repository of the same name."""
     text = os.fspath(model)
     if not text.strip() or "\0" in text:
@@ -47,12 +60,14 @@ def parse_name(model: str | os.PathLike[str]) -> Path | FolderName | HubName:
         ) from None
 
 
-def _parse(model: object, text: str) -> Path | FolderName | HubName:
+def _parse(model: object, text: str) -> Name:
     path = _absolute(text)
     if path.is_dir():
         return FolderName(path, None)
     if path.exists():
         return path
+    if isinstance(model, str) and text.startswith((ollama.PREFIX, lmstudio.PREFIX)):
+        return _of_another_app(text)
     folder, _, quant = text.rpartition(":")
     if folder and quant and _absolute(folder).is_dir():
         return FolderName(_absolute(folder), quant)
@@ -68,11 +83,29 @@ def _parse(model: object, text: str) -> Path | FolderName | HubName:
     is_file_name = text.lower().endswith(".gguf") and ":" not in text
     if match and isinstance(model, str) and not is_file_name:
         return HubName(match["repo"], match["quant"], match["revision"] or "main")
+    if isinstance(model, str) and (found := ollama.find(text)):
+        return found
     raise ModelError(
         f"There is no file or folder {path}. Check the path, or name a Hugging Face repository "
-        "as owner/repository[:quant][@revision].",
+        "as owner/repository[:quant][@revision], or a model that `llamakv list` shows.",
         "resolve",
     )
+
+
+def _of_another_app(text: str) -> OllamaModel | LmStudioModel:
+    name = text.partition(":")[2]
+    found: OllamaModel | LmStudioModel | None
+    if text.startswith(ollama.PREFIX):
+        found = ollama.find(name)
+        places = " or ".join(map(str, ollama.stores()))
+        missing = f"Ollama has no {name!r:.200} in {places}. Run `ollama pull`, set OLLAMA_MODELS"
+    else:
+        repo, _, quant = name.partition(":")
+        found = lmstudio.find(repo, quant or None)
+        missing = f"LM Studio has no {repo!r:.200} in {lmstudio.models_folder()}. Download it there"
+    if found is None:
+        raise ModelError(f"{missing}, or name a model that `llamakv list` shows.", "resolve")
+    return found
 
 
 def _absolute(text: str) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llamakv.core.config import EngineConfig
-from llamakv.core.errors import ModelError
+from llamakv.core.errors import ModelError, UnreadableModelError
 from llamakv.core.progress import LoadMonitor
 from llamakv.core.shards import shard_paths
 from llamakv.native.code_path import CodePath
@@ -154,11 +154,7 @@ class Model:
             raise stopped[0]
         if not pointer:
             self.guard.check_loading()
-            raise ModelError(
-                f"llama.cpp could not load {path}: {errors[0] if errors else 'it gave no cause'}. "
-                "Check that the file is whole, fits in memory, and has an architecture that this "
-                "llama.cpp knows."
-            )
+            raise UnreadableModelError(path, errors[0] if errors else "it gave no cause")
         return pointer
 
     def _has_tensor(self, part: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
+from llamakv.core.audience import reworded
 from llamakv.core.errors import (
     BusyError,
     ContextOverflowError,
@@ -37,19 +38,20 @@ class WireError(LlamaKVError):
 
     @staticmethod
     def of(error: Exception) -> "WireError":
+        message = reworded(str(error), "http") if isinstance(error, LlamaKVError) else ""
         match error:
             case WireError():
                 return error
             case ContextOverflowError():
-                return WireError(400, str(error), code="context_length_exceeded")
+                return WireError(400, message, code="context_length_exceeded")
             case InvalidRequestError():
-                return WireError(400, str(error))
+                return WireError(400, message)
             case BusyError():
-                return WireError(429, str(error), code="rate_limit_exceeded")
+                return WireError(429, message, code="rate_limit_exceeded")
             case EngineClosedError():
-                return WireError(503, str(error))
+                return WireError(503, message)
             case LlamaKVError():
-                return WireError(500, str(error))
+                return WireError(500, message)
         # Another's exception may quote anything, including another caller's text.
         return WireError(500, f"The server met a {type(error).__name__}. Its log has the cause.")
 

@@ -18,7 +18,7 @@ from llamakv.core.shards import model_stem, shard_paths
 from llamakv.core.waiting import in_thread
 from llamakv.host import free_memory
 from llamakv.models import resolve
-from llamakv.models.names import FolderName, HubName, parse_name
+from llamakv.models.names import FolderName, parse_name
 from llamakv.protocol.failures import WireError
 
 Source = str | os.PathLike[str]
@@ -268,14 +268,14 @@ class ModelPool:
 
 
 def name_of(source: Source) -> str:
-    """A repository keeps its name. A path shows only its last part."""
+    """A repository, or another app's model, keeps its name. A path shows only its last part."""
     match parse_name(source):
-        case HubName():
-            return os.fspath(source)
         case FolderName(path, quant):
             return f"{path.name}:{quant}" if quant else path.name
-        case path:
+        case Path() as path:
             return model_stem(path.name)
+        case _:
+            return os.fspath(source)
 
 
 def _file_names(engine: Engine | None) -> set[str]:

@@ -12,6 +12,7 @@ from llamakv.core.options import Scope
 from llamakv.core.progress import LoadMonitor
 from llamakv.core.stats import RequestStats, Stats, TierStats
 from llamakv.models.companions import check_companions, companion_bytes, find_projector
+from llamakv.models.locate import explaining_layout, saved_options
 from llamakv.native.scratch import ScratchContexts
 from llamakv.output.compiler import Compiler
 from llamakv.prompt.builder import PromptBuilder
@@ -56,9 +57,11 @@ class Session:
             ChatTemplate(config.chat_template)  # Refuse a bad one before any download.
         check_companions(config)
         self.stores = Stores(config, cleanup)
-        self.loaded = loaded = load(
-            name, config, monitor, functools.partial(companion_bytes, config)
-        )
+        saved = saved_options(name)
+        with explaining_layout(name):
+            self.loaded = loaded = load(
+                name, config, monitor, functools.partial(companion_bytes, config)
+            )
         cleanup.callback(loaded.close)
         model, context, sizes = loaded.model, loaded.context, loaded.context.sizes
         self.adapters = Adapters(model, config.adapters, monitor)
@@ -108,7 +111,7 @@ class Session:
             file_name=model.files[0].name,
             limit=loaded.limit,
             parallel=loaded.parallel,
-            defaults={**loaded.sampling_defaults(), **config.defaults},
+            defaults={**loaded.sampling_defaults(), **saved, **config.defaults},
             end_of_generation=model.vocabulary.end_of_generation,
             needs_checkpoints=self.prompts.needs_checkpoints,
             scores_pairs=model.pooling == "rank",

@@ -30,7 +30,7 @@ def test_help_lists_the_flags_without_importing_llama_cpp():
     ("arguments", "stdin", "status", "words"),
     [
         (["Hi", "--temprature", "0"], b"", 2, "--temperature"),
-        (["Hi", "--top-p", "7"], b"", 2, "top_p"),
+        (["Hi", "--top-p", "7"], b"", 2, "Bad --top-p"),
         (["Why", "not?"], b"", 2, "quotes"),
         ([], b" \r\n", 2, "The prompt is empty"),
         (["Hi"], b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", 1, "binary"),
