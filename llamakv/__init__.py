@@ -48,7 +48,8 @@ if TYPE_CHECKING:
         BlockingRows,
     )
     from llamakv.api.chat.conversation import Conversation
-    from llamakv.api.documents import Documents
+    from llamakv.api.documents.document_set import Documents
+    from llamakv.api.documents.reading.folder import SyncReport
     from llamakv.api.embedding import Embeddings
     from llamakv.api.engine import Engine
     from llamakv.api.remote.engine import RemoteConversation, RemoteEngine
@@ -63,7 +64,8 @@ else:
             "api.blocking": "BlockingConversation BlockingDocuments BlockingEngine BlockingReply "
             "BlockingRows",
             "api.chat.conversation": "Conversation",
-            "api.documents": "Documents",
+            "api.documents.document_set": "Documents",
+            "api.documents.reading.folder": "SyncReport",
             "api.embedding": "Embeddings",
             "api.engine": "Engine",
             "api.remote.engine": "RemoteConversation RemoteEngine",
@@ -138,6 +140,7 @@ __all__ = [
     "Stats",
     "StorageError",
     "Store",
+    "SyncReport",
     "Text",
     "TierStats",
     "Timings",

@@ -17,7 +17,7 @@ from typing import (
 )
 
 from llamakv.api.chat.conversation import Conversation
-from llamakv.api.documents import Documents
+from llamakv.api.documents.document_set import Documents
 from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
 from llamakv.api.rows import Row, Rows
@@ -235,10 +235,15 @@ class BlockingDocuments(_Blocking):
     def token_count(self) -> int:
         return self._inner.token_count
 
+    @property
+    def searched(self) -> bool:
+        return self._inner.searched
+
     __contains__ = _plain(Documents.__contains__)
     add = _waiting(Documents.add)
     remove = _waiting(Documents.remove)
     sync = _waiting(Documents.sync)
+    sync_folder = _waiting(Documents.sync_folder)
     save = _waiting(Documents.save)
     ask = _calling(Documents.ask, BlockingReply)
     conversation = _calling(Documents.conversation, BlockingConversation)

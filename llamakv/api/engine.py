@@ -29,9 +29,11 @@ from llamakv.worker.port import Port
 if TYPE_CHECKING:
     import httpx2
 
+    from llamakv.api.blocking import BlockingEngine
+
     # These two are imported when first used, which most programs never do.
     from llamakv.api.chat.conversation import Conversation
-    from llamakv.api.documents import Documents
+    from llamakv.api.documents.document_set import Documents
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -253,6 +255,9 @@ class Engine:
         path: str | os.PathLike[str] | None = None,
         *,
         create: bool = True,
+        embedder: "Engine | BlockingEngine | None" = None,
+        reranker: "Engine | BlockingEngine | None" = None,
+        passages: int = 5,
         **options: Unpack[RequestOptions],
     ) -> "Documents":
         """A set of texts to ask questions about: the one saved at `path`, or a new one.
@@ -260,15 +265,21 @@ class Engine:
         Args:
             path: Where the set is saved, or will be.
             create: Whether a missing file gives an empty set.
+            embedder: An open embedding model, so that a large set is searched by meaning too.
+            reranker: An open reranker, which then picks among the best passages.
+            passages: The most passages that a question to a large set gets.
             **options: Request options, for each question.
 
         Raises:
             StorageError: The file cannot be read, or is no saved set.
-            ContextOverflowError: The saved texts do not fit in this engine.
+            InvalidRequestError: An argument or an option is not valid.
         """
-        from llamakv.api.documents import Documents
+        from llamakv.api.documents.document_set import Documents
+        from llamakv.api.documents.models import SearchModels
 
-        return await Documents._open(self._port, path, create, check_options(options))
+        models = SearchModels.checked(embedder, reranker)
+        own = check_options(options)
+        return await Documents._open(self._port, path, create, own, models, passages)
 
     async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:
         """A vector for each text.

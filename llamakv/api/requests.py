@@ -36,7 +36,12 @@ def layered(
 
 
 def start_reply(
-    port: Port, settings: Settings, prompt: Callable[[list[Entry]], PromptInput], *, chat: bool
+    port: Port,
+    settings: Settings,
+    prompt: Callable[[list[Entry]], PromptInput],
+    *,
+    chat: bool,
+    submit_first: Callable[[RequestSpec, Feed], Ticket] | None = None,
 ) -> Reply[Any]:
     """Submit one request for each round. `prompt` gets the messages that earlier rounds added."""
     lineage = Lineage()
@@ -49,6 +54,7 @@ def start_reply(
             chat=chat,
             lineage=lineage,
         )
-        return port.submit(spec, feed)
+        submit = port.submit if added or submit_first is None else submit_first
+        return submit(spec, feed)
 
     return Reply(ToolLoop(settings, begin, port.check))

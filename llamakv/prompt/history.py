@@ -36,7 +36,7 @@ class Snapshot:
         """The messages as the template gets them, and the ids of replies by their index there."""
         messages = [entry.message for entry in self.entries]
         if self.frame is not None:
-            messages = self.frame.around(messages)
+            messages = self.frame.around(self.entries)
         first = len(messages) - len(self.entries)
         return messages, {n: entry.ids for n, entry in enumerate(self.entries, first) if entry.ids}
 
@@ -44,7 +44,8 @@ class Snapshot:
         """Its prompt, which may be too long."""
         messages, known = self.framed()
         prompt = _next_prompt(builder, messages, known, self.drops, settings, ending, self.memo)
-        return replace(prompt, messages=messages)
+        sources = () if self.frame is None else self.frame.sources(self.entries)
+        return replace(prompt, messages=messages, sources=sources)
 
     def opening(self, builder: "PromptBuilder", settings: Settings, text: str = "") -> Prompt:
         """The history, and a user's next message up to the end of `text`."""

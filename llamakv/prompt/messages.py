@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llamakv.core.errors import DEEPEST, InvalidRequestError, too_deep
+from llamakv.core.results import Source
 from llamakv.prompt.media.parts import PARTS, Part, join, rejoin
 
 Message = Mapping[str, Any]
@@ -14,6 +15,16 @@ Message = Mapping[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(slots=True, eq=False)
+class Retrieval:
+    """What a search found for a user's message. It is filled in once, when the search ends."""
+
+    sent: Sequence[Source] = ()
+    """The passages that go before the message's text, in order."""
+    sources: Sequence[Source] = ()
+    """Those and the passages of earlier messages, best match first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +36,8 @@ class Entry:
     """The tokens that a reply was sampled in."""
     replies: Mapping[str, int] = field(default_factory=dict)
     """Its place in each reply that wrote it, by id, in order: more than one after a `resume`."""
+    retrieval: Retrieval | None = None
+    """Its passages, in a conversation on a searched set."""
 
 
 def snapshot(value: Any, depth: int = 0, *, is_content: bool = False) -> Any:

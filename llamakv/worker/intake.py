@@ -170,6 +170,8 @@ class Intake:
                 again = functools.partial(self._prepare, request, self._in_order)
                 after.add_done_callback(lambda _: self._in_order.put(again))
                 return
+            if after is not None:
+                after.result()  # Its error is the request's.
             if executor is self._in_order and compiles(request):
                 raise _Move(self._compiling)
             with checking(before_media):

@@ -7,7 +7,6 @@ import anyio
 import pytest
 
 from llamakv import (
-    ContextOverflowError,
     Engine,
     InvalidRequestError,
     KeyDiff,
@@ -188,14 +187,17 @@ def test_a_save_whose_tokens_left_the_pool_gets_them_back(open_engine, tmp_path,
     assert engine.stats().decoded_tokens == 2 * docs.token_count
 
 
-def test_too_much_text_lists_the_sizes_and_changes_nothing(open_engine):
+def test_a_set_is_searched_only_while_it_does_not_fit(open_engine):
     docs = filled(open_engine(n_ctx=1024))
-    with pytest.raises(
-        ContextOverflowError, match=r"over 1,024.*: 'big' 5,000,000, 'a' 200.*n_ctx"
-    ):
-        docs.add("big", "7" * 5_000_000)
-    assert docs.texts == TEXTS
-    assert docs.ask("?", max_tokens=1).result().usage.cached_tokens == docs.token_count
+    docs.add("big", "Seven of them. " * 500)
+    assert (docs.searched, docs.token_count) == (True, 0)
+    assert {s.document for s in docs.ask("Seven?", max_tokens=1).result().sources} == {"big"}
+    docs.remove("big")
+    result = docs.ask("?", max_tokens=1).result()
+    assert (docs.searched, result.usage.cached_tokens) == (False, docs.token_count)
+    assert {s.document: (s.text, s.score) for s in result.sources} == {
+        name: (text, None) for name, text in TEXTS.items()
+    }
 
 
 @pytest.mark.anyio

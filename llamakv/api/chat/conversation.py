@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from llamakv.api.chat.history import History
 from llamakv.api.chat.turn import Turn
+from llamakv.api.documents.question import Search, question_of_turn
 from llamakv.api.requests import settings_for
 from llamakv.api.saved import kv as saved
 from llamakv.api.saved import transcript
@@ -19,9 +20,9 @@ from llamakv.core.errors import InvalidRequestError, LlamaKVError
 from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
 from llamakv.core.view import Policy
-from llamakv.prompt.documents import Frame
+from llamakv.prompt.documents import Frame, with_passages
 from llamakv.prompt.history import CompactInput, OpeningInput, Snapshot, TurnInput
-from llamakv.prompt.messages import Entry
+from llamakv.prompt.messages import Entry, Retrieval
 from llamakv.prompt.prompt import Ending, Memo, Prompt
 from llamakv.worker.port import Lineage, Port, RequestSpec, Ticket
 
@@ -40,7 +41,7 @@ class Conversation(History):
         entries: Sequence[Entry] = (),
         drops: Drops | None = None,
         now: datetime | None = None,
-        frame: Callable[[], Frame] | None = None,
+        frame: Callable[[], tuple[Frame, Search | None]] | None = None,
         origin: Drops | None = None,
     ) -> None:
         super().__init__(entries, drops, origin)
@@ -143,9 +144,9 @@ class Conversation(History):
         with contextlib.suppress(InvalidRequestError):  # Messages that do not fit are still saved.
             prompt = await self._opening(history, settings)
         messages, known = history.framed()
-        # Documents belong in the first message. The others stay as the user has them.
+        # Documents belong in the first message. The others gain only their passages.
         if self._frame is not None and (later := len(messages) - 1):
-            messages[1:] = [entry.message for entry in entries[-later:]]
+            messages[1:] = map(with_passages, entries[-later:])
         manifest = transcript.write(messages, known, prompt, self._options, self._now)
         await saved.save(self._port, target, manifest, settings, prompt)
         return target
@@ -201,8 +202,13 @@ class Conversation(History):
 
     def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Generation:
         drops = turn.drops()
-        history = self._snapshot([*turn.asked, *turn.joined(added)], drops)
         compacts = settings.max_tokens == 0
+        frame, search = (None, None) if self._frame is None else self._frame()
+        if added or compacts or turn.begun or turn.asked[-1].message["role"] != "user":
+            search = None
+        if search is not None:
+            turn.asked = [*turn.asked[:-1], replace(turn.asked[-1], retrieval=Retrieval())]
+        history = Snapshot([*turn.asked, *turn.joined(added)], drops, self._memo, frame)
         ending: Ending = "unfinished" if turn.begun and not added else "reply"
         spec = RequestSpec(
             kind="compact" if compacts else "generate",
@@ -214,7 +220,10 @@ class Conversation(History):
         )
         with self._lock:
             self._stop_warming()
-            ticket = self._port.submit(spec, feed)
+            if search is None:
+                ticket = self._port.submit(spec, feed)
+            else:
+                ticket = search(question_of_turn(history, settings), spec, feed)
             turn.before = drops
             turn.ticket = ticket
             self._partial_text = ""
@@ -227,7 +236,8 @@ class Conversation(History):
             self._warming = None
 
     def _snapshot(self, entries: list[Entry], drops: Drops | None) -> Snapshot:
-        return Snapshot(entries, drops, self._memo, None if self._frame is None else self._frame())
+        frame = None if self._frame is None else self._frame()[0]
+        return Snapshot(entries, drops, self._memo, frame)
 
     async def _opening(self, history: Snapshot, settings: Settings) -> Prompt:
         """The start of the next turn's prompt, as far as it fits without a drop."""

@@ -1,18 +1,23 @@
-"""A pinned, saved set of named texts, to ask questions about."""
+"""A saved set of named texts, to ask questions about."""
 
 import contextlib
 import functools
+import logging
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from llamakv.api.chat.conversation import Conversation
 from llamakv.api.chat.history import check_not_continued, check_one_system
+from llamakv.api.documents.models import SearchModels
+from llamakv.api.documents.passages import passage_tokens
+from llamakv.api.documents.question import Question, Search, place_of_question, text_of
+from llamakv.api.documents.reading.folder import LONGEST_NAME, Stamp, SyncReport, read_folder
 from llamakv.api.reply import Reply
 from llamakv.api.requests import settings_for, start_reply
 from llamakv.api.saved import kv as saved
@@ -37,12 +42,20 @@ from llamakv.prompt.documents import (
     room_for_documents,
     with_drops,
 )
-from llamakv.prompt.messages import Message, snapshot
+from llamakv.prompt.messages import Message, Retrieval, snapshot
 from llamakv.prompt.prompt import Memo, Prompt
 from llamakv.worker.port import Port
 
+if TYPE_CHECKING:
+    # These bring in numpy and SQLite, and are imported by the first set that must be searched.
+    from llamakv.api.documents.index import Index
+    from llamakv.api.documents.search import Searcher
+    from llamakv.prompt.builder import PromptBuilder
+
+_logger = logging.getLogger("llamakv")
+
 _KIND = "documents"
-_LONGEST_NAME = 1024
+_MOST_PASSAGES = 100
 Texts = dict[str, str]
 
 
@@ -53,6 +66,11 @@ class _Contents:
     texts: Texts = field(default_factory=dict)
     layout: DocumentLayout = field(default_factory=DocumentLayout)
     prompt: Prompt | None = None
+    index: "Index | None" = None
+    """Set if the texts do not fit, and there is then no prompt."""
+    search: Search | None = None
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)
+    """The files that `sync_folder` has read, by their documents' names."""
     memo: Memo = field(default_factory=dict)
 
     @property
@@ -61,21 +79,33 @@ class _Contents:
 
 
 class Documents:
-    """A set of named texts, which stay in the KV pool for as long as this object lives.
+    """A set of named texts, to ask questions about.
+
+    Texts that fit the context stay in the KV pool for as long as this object lives. More are cut
+    into passages, and searched for each question.
 
     It is made by `Engine.documents`. Changes run one at a time, and one that fails or is cancelled
     leaves the set as it was.
     """
 
     def __init__(
-        self, port: Port, path: Path | None, options: Mapping[str, Any], now: datetime
+        self,
+        port: Port,
+        path: Path | None,
+        options: Mapping[str, Any],
+        now: datetime,
+        models: SearchModels,
+        passages: int,
     ) -> None:
         self.path = path
         """Where `save` writes by default."""
         self.rebuilt: str | None = None
-        """Why the saved KV could not be used, if it was computed again from the texts."""
+        """Why the saved KV or index could not be used, if it was made again from the texts."""
         self._port = port
         self._now = now
+        self._models = models
+        self._passages = passages
+        self._searcher: Searcher | None = None
         self._options = {"system": INSTRUCTION, "temperature": 0, **options}
         self._contents = _Contents()
         self._pin = Pin(self._settings({}).cache_salt)
@@ -84,21 +114,36 @@ class Documents:
 
     @classmethod
     async def _open(
-        cls, port: Port, name: saved.PathName | None, create: bool, options: Mapping[str, Any]
+        cls,
+        port: Port,
+        name: saved.PathName | None,
+        create: bool,
+        options: Mapping[str, Any],
+        models: SearchModels,
+        passages: int,
     ) -> Self:
         path = None if name is None else saved.checked_path(name)
         port.check()
+        if type(passages) is not int or not 1 <= passages <= _MOST_PASSAGES:
+            raise InvalidRequestError(
+                f"passages is {passages!r:.40}. Pass a count from 1 to {_MOST_PASSAGES}."
+            )
         if (file := await _open_file(path, create)) is None:
-            documents = cls(port, path, options, datetime.now())
-            await documents._become({}, None)
+            documents = cls(port, path, options, datetime.now(), models, passages)
+            await documents._become({}, {}, None)
         else:
             with contextlib.closing(file):
                 same = await saved.has_same_model(port, file)
                 with well_formed(file.path):
                     texts = _checked(dict(file.manifest["documents"]))
                     kept, now, token_map = read_common_fields(file.manifest, port, same)
-                documents = cls(port, path, merged_options(port, file, kept, options), now)
-                await documents._become(texts, token_map, file)
+                    files = file.manifest.get("files", {})
+                    stamps = {name: Stamp(*fields) for name, fields in files.items()}
+                if "index" in file.manifest:  # No KV depends on the date.
+                    now = datetime.now()
+                merged = merged_options(port, file, kept, options)
+                documents = cls(port, path, merged, now, models, passages)
+                await documents._become(texts, stamps, token_map, file)
         await port.pin(documents._pin)
         return documents
 
@@ -114,8 +159,13 @@ class Documents:
 
     @property
     def token_count(self) -> int:
-        """How many tokens of every question's prompt the set takes."""
+        """How many tokens of every question's prompt the set takes. 0 if it is searched."""
         return len(self._pin.place[1])
+
+    @property
+    def searched(self) -> bool:
+        """Whether the texts do not fit the context, so that each question gets passages."""
+        return self._contents.index is not None
 
     async def add(self, name: str, text: str) -> None:
         """Add a text, or replace the one of this name.
@@ -126,7 +176,7 @@ class Documents:
 
         Raises:
             InvalidRequestError: Either is not a string, or the name is empty or too long.
-            ContextOverflowError: The set would leave no room to answer.
+            LlamaKVError: The set must be searched, and the `documents` extra is not installed.
         """
         new = _checked({name: text} if isinstance(name, str) else {repr(name): None})
         await self._change(lambda texts: _ordered(texts, texts | new))
@@ -156,13 +206,48 @@ class Documents:
 
         Raises:
             InvalidRequestError: A name or a text is not valid.
-            ContextOverflowError: The set would leave no room to answer.
+            LlamaKVError: The set must be searched, and the `documents` extra is not installed.
         """
         wanted = _checked(texts)
         await self._change(lambda present: _ordered(present, wanted))
 
+    async def sync_folder(self, path: saved.PathName, *more: saved.PathName) -> SyncReport:
+        """Make the set hold exactly the text, Markdown, HTML, PDF and .docx files of a folder.
+
+        Only new and changed files are read. One that cannot be read is logged and skipped.
+
+        Args:
+            path: A folder, whose files are named by their paths inside it, or one file.
+            *more: More folders and files.
+
+        Returns:
+            Which documents were read and removed, and which files were skipped and why.
+
+        Raises:
+            StorageError: A path does not exist, or its folder cannot be listed.
+            LlamaKVError: The set must be searched, and the `documents` extra is not installed.
+        """
+        paths = [saved.checked_path(each) for each in (path, *more)]
+        ended = threading.Event()
+
+        def check() -> None:
+            self._port.check()
+            if ended.is_set():
+                raise CancelledError
+
+        async with self._exclusively():
+            before = self._contents
+            try:
+                folder = await in_thread(
+                    lambda: read_folder(paths, before.texts, before.stamps, check)
+                )
+            finally:
+                ended.set()
+            await self._change_to(_ordered(before.texts, folder.texts), folder.stamps)
+        return folder.report
+
     def ask(self, question: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
-        """Start an answer, on a fork of the set that no other question sees.
+        """Start an answer, which no other question sees. Its result lists its `sources`.
 
         Args:
             question: Text, or OpenAI-shaped messages.
@@ -181,10 +266,20 @@ class Documents:
         prompt = functools.partial(
             QuestionInput, contents.layout, contents.token_map, contents.memo, messages
         )
-        return start_reply(self._port, settings, prompt, chat=True)
+        given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        if contents.search is None or (place := place_of_question(given)) is None:
+            return start_reply(self._port, settings, prompt, chat=True)
+
+        def render(retrieval: Retrieval, builder: "PromptBuilder") -> Prompt:
+            return prompt([], {place: retrieval}).unchecked(builder, settings)
+
+        asked = Question(text_of(given[place].get("content")), Retrieval(), render)
+        found = functools.partial(prompt, found={place: asked.retrieval})
+        first = functools.partial(contents.search, asked)
+        return start_reply(self._port, settings, found, chat=True, submit_first=first)
 
     def conversation(self, **options: Unpack[RequestOptions]) -> Conversation:
-        """A chat on top of the set, as it is at each turn.
+        """A chat on top of the set, as it is at each turn. A searched set sends no passage twice.
 
         Args:
             **options: Request options. `system` is the instruction that follows the texts.
@@ -196,8 +291,9 @@ class Documents:
         token_map = self._filled().token_map
         instruction = self._settings(options).system or ""
 
-        def frame() -> Frame:
-            return Frame(self._contents.layout, instruction)
+        def frame() -> tuple[Frame, Search | None]:
+            contents = self._contents
+            return Frame(contents.layout, instruction), contents.search
 
         merged = merge(self._options, check_options(options))
         drops = None if token_map is None else Drops([], [], token_map)
@@ -206,7 +302,7 @@ class Documents:
         )
 
     async def save(self, path: saved.PathName | None = None) -> Path:
-        """Write the texts and their KV.
+        """Write the texts, and their KV or their index.
 
         Args:
             path: The file, which is replaced in one step. Default: the one that the set was opened
@@ -226,16 +322,23 @@ class Documents:
             manifest = {
                 "kind": _KIND,
                 "documents": list(contents.texts.items()),
+                "files": {name: [s.state, s.fault] for name, s in contents.stamps.items()},
                 **common_fields(self._options, self._now, contents.prompt),
             }
-            await saved.save(self._port, target, manifest, self._settings({}), contents.prompt)
+            if contents.index is None:
+                await saved.save(self._port, target, manifest, self._settings({}), contents.prompt)
+            else:
+                from llamakv.api.documents import stored
+
+                await stored.save(self._port, target, manifest, contents.index)
         return target
 
     def __contains__(self, name: object) -> bool:
         return name in self._contents.texts
 
     def __repr__(self) -> str:
-        return f"<Documents: {len(self.names)} texts, {self.token_count} tokens>"
+        size = "searched" if self.searched else f"{self.token_count} tokens"
+        return f"<Documents: {len(self.names)} texts, {size}>"
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
         return replace(settings_for(self._port, options, self._options), now=self._now)
@@ -247,13 +350,25 @@ class Documents:
 
     async def _change(self, edit: Callable[[Texts], Texts]) -> None:
         async with self._exclusively():
-            if (texts := edit(self._contents.texts)) != self._contents.texts:
-                await self._become(texts, self._contents.token_map)
+            before = self._contents
+            texts = edit(before.texts)
+            stamps = {n: s for n, s in before.stamps.items() if texts.get(n) == before.texts.get(n)}
+            await self._change_to(texts, stamps)
+
+    async def _change_to(self, texts: Texts, stamps: Mapping[str, Stamp]) -> None:
+        if texts == self._contents.texts:
+            self._contents = replace(self._contents, stamps=stamps)
+        else:
+            await self._become(texts, stamps, self._contents.token_map)
 
     async def _become(
-        self, texts: Texts, token_map: TokenMap | None, file: Container | None = None
+        self,
+        texts: Texts,
+        stamps: Mapping[str, Stamp],
+        token_map: TokenMap | None,
+        file: Container | None = None,
     ) -> None:
-        """Bring these texts into the pool, from `file` if there is one, and pin them."""
+        """Pin these texts in the pool, or else index them. `file` may have done the work."""
         port = self._port
         settings = self._settings({})
         layout, prompt = await port.with_prompts(lambda builder: lay_out(builder, texts, settings))
@@ -261,7 +376,7 @@ class Documents:
             prompt = with_drops(prompt, token_map)
             room = room_for_documents(port.context_for(settings))
             settings = replace(settings, max_context=room)
-            if file is None:
+            if file is None or "index" in file.manifest:
                 outcome = await saved.prefill(port, settings, prompt)
             else:
                 outcome, self.rebuilt = await saved.restore(port, settings, prompt, file)
@@ -269,8 +384,32 @@ class Documents:
                 outcome.drops.token_map.share()
                 prompt = replace(prompt, checkpoints=prompt.checkpoints and ())
                 prompt = prompt.through(outcome.drops.token_map)
-        self._contents = _Contents(texts, layout, prompt)
+        index = search = None
+        if texts and prompt is None:
+            index = await self._indexed(texts, passage_tokens(port.context_for(settings)), file)
+            search = self._search_in(index)
+        self._contents = _Contents(texts, layout, prompt, index, search, stamps)
         self._pin.place = (b"", []) if prompt is None else (prompt.private, prompt.tokens)
+
+    async def _indexed(self, texts: Texts, longest: int, file: Container | None) -> "Index":
+        from llamakv.api.documents import stored
+        from llamakv.api.documents.index import Index, updated
+
+        index = self._contents.index or Index(longest)
+        if file is not None:
+            embedder = await self._models.embedder_digest()
+            index, self.rebuilt = await in_thread(
+                lambda: stored.read(file, texts, longest, embedder)
+            )
+            if self.rebuilt is not None:
+                _logger.warning("Indexing %s again, because %s.", file.path, self.rebuilt)
+        return await updated(index, texts, self._port, self._models)
+
+    def _search_in(self, index: "Index") -> Search:
+        from llamakv.api.documents.search import Searcher
+
+        self._searcher = self._searcher or Searcher(self._port, self._models, self._passages)
+        return functools.partial(self._searcher.submit, index)
 
     @contextlib.asynccontextmanager
     async def _exclusively(self) -> AsyncIterator[None]:
@@ -308,9 +447,9 @@ def _checked(texts: Mapping[str, Any]) -> Texts:
     if not isinstance(texts, Mapping):
         raise InvalidRequestError(f"Got a {type(texts).__name__}. Pass a dict of names to texts.")
     for name, text in texts.items():
-        if not (isinstance(name, str) and isinstance(text, str) and 0 < len(name) <= _LONGEST_NAME):
+        if not (isinstance(name, str) and isinstance(text, str) and 0 < len(name) <= LONGEST_NAME):
             raise InvalidRequestError(
-                f"Document {name!r:.80} needs a name of 1 to {_LONGEST_NAME:,} characters and a "
+                f"Document {name!r:.80} needs a name of 1 to {LONGEST_NAME:,} characters and a "
                 "text, both as str. For a file, pass path.name and path.read_text()."
             )
     return dict(texts)

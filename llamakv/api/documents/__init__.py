@@ -1,0 +1,1 @@
+"""Document sets: read from files, and pinned whole or searched by passage."""

@@ -1,0 +1,56 @@
+"""The engines that help to search a set: one that embeds, and one that reranks."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from llamakv.api.engine import Engine, port_of
+from llamakv.core.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llamakv.api.documents.index import Vectors
+
+
+@dataclass(frozen=True, slots=True)
+class SearchModels:
+    """Either may be missing. What is too long for one is cut for it, but never in the prompt."""
+
+    embedder: Engine | None
+    reranker: Engine | None
+
+    @classmethod
+    def checked(cls, embedder: object, reranker: object) -> Self:
+        return cls(_engine("embedder", embedder), _engine("reranker", reranker))
+
+    async def embedder_digest(self) -> str | None:
+        if self.embedder is None:
+            return None
+        return (await port_of(self.embedder).model_digest()).hex()
+
+    async def embed_passages(self, texts: list[str]) -> "Vectors":
+        assert self.embedder is not None
+        return (await self.embedder.embed(texts)).vectors
+
+    async def embed_query(self, text: str) -> "Vectors":
+        assert self.embedder is not None
+        vector: Vectors = (await self.embedder.embed(text)).vectors[0]
+        return vector
+
+    async def rerank(self, query: str, texts: list[str]) -> list[float]:
+        assert self.reranker is not None
+        return [float(score) for score in (await self.reranker.rerank(query, texts)).scores]
+
+
+def _engine(role: str, given: object) -> Engine | None:
+    if given is None:
+        return None
+    engine = getattr(given, "_inner", given)  # A blocking engine's.
+    if not isinstance(engine, Engine):
+        raise InvalidRequestError(
+            f"{role} is {given!r:.60}. Open the model as an Engine or a BlockingEngine, and pass "
+            "that."
+        )
+    if port_of(engine).facts.scores_pairs and role == "embedder":
+        raise InvalidRequestError(
+            "The embedder is a model that scores pairs. Pass it as reranker=."
+        )
+    return engine

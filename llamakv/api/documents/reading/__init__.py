@@ -1,0 +1,1 @@
+"""From files and folders to the text that a person would read in them."""

@@ -1,0 +1,148 @@
+"""The text of a web page, without its markup, scripts and menus."""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from llamakv.api.documents.extra import needed_for
+from llamakv.api.documents.reading.outcome import Reading
+from llamakv.core.decoding import decode_text
+from llamakv.core.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from selectolax.lexbor import LexborNode
+
+_NOT_CONTENT = {"script", "style", "noscript", "template", "svg", "iframe", "nav", "rp", "rt"}
+_NOT_CONTENT |= {"annotation", "annotation-xml", "datalist"}
+_BLOCKS = {"p", "div", "section", "article", "main", "header", "footer", "aside", "blockquote"}
+_BLOCKS |= {"ul", "ol", "dl", "table", "figure", "form", "fieldset", "details", "address", "hr"}
+_LINES = {"tr", "dt", "dd", "caption", "figcaption", "summary", "legend", "option"}
+_HEADING = re.compile("h[1-6]")
+_SPACES = re.compile(r"[ \t\n\r\f]+")
+_DECLARES_ENCODING = re.compile(rb"<meta[^>]+charset\s*=\s*[\"']?(?!utf)\w", re.IGNORECASE)
+
+
+def read_html(data: bytes) -> Reading:
+    with needed_for("HTML"):
+        from selectolax.lexbor import LexborHTMLParser
+
+    doubts: list[str] = []
+    # Editors save as UTF-8 and leave an old declaration, so that counts only for other bytes.
+    declares = _DECLARES_ENCODING.search(data[:1024])
+    try:
+        markup: str | bytes = decode_text(data, "", doubts.append)
+    except InvalidRequestError:
+        if not declares:
+            raise
+        markup = data
+    if declares and doubts:
+        markup, doubts = data, []
+    page = LexborHTMLParser(markup, encoding=True)
+    text = "" if page.body is None else _text_of(page.body)
+    if not text:
+        return Reading(fault="the page has no text. If scripts write it, print it to PDF")
+    if (node := page.css_first("head > title")) is not None:
+        title = _SPACES.sub(" ", node.text()).strip()
+        if title not in text[: len(title) + 200]:
+            text = f"{title}\n\n{text}"
+    return Reading(text, warning=next(iter(doubts), None))
+
+
+class _Writer:
+    """Text in which white space collapses, as it does in a browser."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._newlines = 0
+        self._space = False
+        self._marker = ""
+
+    def write(self, text: str, *, verbatim: bool = False) -> None:
+        if not verbatim:
+            text = _SPACES.sub(" ", text.replace("\xa0", " ").replace("\xad", ""))
+            self._space |= text.startswith(" ")
+        if words := text.strip("\n" if verbatim else " "):
+            gap = "\n" * self._newlines or " " * self._space
+            self.pieces += [gap * bool(self.pieces), self._marker, words]
+            self._newlines = 0
+            self._marker = ""
+            self._space = text.endswith(" ")
+
+    def part(self, newlines: int, marker: str = "") -> None:
+        """End the line. A list item's marker waits for its text, even through a paragraph."""
+        if marker or not self._marker:
+            self._newlines = max(self._newlines, newlines)
+            self._marker = marker
+
+    def end(self, newlines: int) -> None:
+        self._newlines = max(self._newlines, newlines)
+        self._marker = ""
+
+    def next_cell(self) -> None:
+        self._newlines = 0
+        self._space = True
+        self._marker += "| "
+
+
+def _text_of(body: "LexborNode") -> str:
+    writer = _Writer()
+    cells: list[int] = []
+    for node, is_entering in _walk(body):
+        tag = node.tag or ""
+        if node.is_text_node:
+            writer.write(node.text_content or "")
+        elif tag == "br":
+            writer.part(1)
+        elif not is_entering:
+            if tag == "tr":
+                cells.pop()
+            if tag in _LINES or tag == "li":
+                writer.end(1)
+            elif tag in _BLOCKS or tag == "pre" or _HEADING.fullmatch(tag):
+                writer.end(1 if cells else 2)
+        elif tag == "pre":
+            writer.part(2)
+            for line_break in node.css("br"):
+                line_break.replace_with("\n")
+            writer.write(node.text(), verbatim=True)
+        elif tag == "tr":
+            cells.append(0)
+            writer.end(1)
+        elif tag in ("td", "th") and cells:
+            for _ in range(cells[-1]):
+                writer.next_cell()
+            span = node.attributes.get("colspan") or ""
+            cells[-1] = int(span) if re.fullmatch("[1-9][0-9]?", span) else 1
+        elif tag == "li":
+            writer.part(1, "- ")
+        elif tag == "sup":  # Or 10 squared would read as 102.
+            writer.write("^" * bool(re.fullmatch(r"[-\u2212]?\d+", node.text())))
+        elif _HEADING.fullmatch(tag):
+            writer.part(2, "#" * int(tag[1]) + " ")
+        elif tag in _LINES:
+            writer.part(1)
+        elif tag in _BLOCKS:
+            writer.part(1 if cells else 2)
+    return "".join(writer.pieces)
+
+
+def _walk(root: "LexborNode") -> Iterator[tuple["LexborNode", bool]]:
+    """Each node on entering, and each element on leaving too. Pages nest deeper than calls can."""
+    stack = [(root, True)]
+    while stack:
+        node, is_entering = stack.pop()
+        if node.is_text_node or not is_entering:
+            yield node, is_entering
+        elif node.is_element_node and _is_content(node):
+            yield node, True
+            stack.append((node, False))
+            if node.tag != "pre":
+                stack += [(child, True) for child in reversed([*node.iter(include_text=True)])]
+
+
+def _is_content(node: "LexborNode") -> bool:
+    """Hidden elements count: tabs and folded answers are hidden until they are clicked."""
+    attributes = node.attributes
+    is_menu = attributes.get("role") in ("navigation", "search", "menu")
+    is_permalink = "headerlink" in (attributes.get("class") or "")
+    return not (node.tag in _NOT_CONTENT or is_menu or is_permalink)

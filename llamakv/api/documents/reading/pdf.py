@@ -1,0 +1,97 @@
+"""The text of PDF files, page by page. A child process reads them, as PDFium could crash."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llamakv.api.documents.extra import needed_for
+from llamakv.api.documents.reading.outcome import Reading
+from llamakv.host.isolation import run_isolated
+
+_MOST_ARGUMENT_CHARACTERS = 24_000  # Windows takes 32,767 in a command.
+_LISTED_PAGES = 10
+# PDFium joins a word that was broken over two lines, and leaves a mark for the hyphen.
+_BROKEN_WORD = re.compile("[\x02\ufffe\xad]")
+_UNMAPPED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ue000-\uf8ff\ufffd]")
+_LIGATURES = str.maketrans({"\ufb00": "ff", "\ufb01": "fi", "\ufb02": "fl"})
+_LIGATURES |= str.maketrans({"\ufb03": "ffi", "\ufb04": "ffl"})
+_pdfium = threading.Lock()
+
+
+def read_pdfs(paths: list[str], check: Callable[[], None]) -> list[Reading]:
+    """One reading for each path. `check` may raise, to stop."""
+    readings: list[Reading] = []
+    while rest := paths[len(readings) :]:
+        lengths = itertools.accumulate(len(ascii(path)) * 2 for path in rest)
+        batch = rest[: max(1, sum(length < _MOST_ARGUMENT_CHARACTERS for length in lengths))]
+        ending = run_isolated(f"{__name__}:in_child", batch, {}, check)
+        if not ending.reports:  # No child can be started, as in a frozen program.
+            readings.append(read_pdf(batch[0]))
+            continue
+        readings += [Reading(**report) for report in ending.reports[1:]]
+        if len(ending.reports) <= len(batch):
+            fault = f"reading it crashed ({ending.crash or 'killed'}). Print it to a new PDF"
+            readings.append(Reading(fault=fault, lasting=ending.crash is not None))
+    return readings
+
+
+def in_child(paths: list[str]) -> Iterator[dict[str, Any] | None]:
+    yield None  # From here on, an early end is the fault of a file.
+    for path in paths:
+        yield dataclasses.asdict(read_pdf(path))
+
+
+def read_pdf(source: str | bytes) -> Reading:
+    """Each page's text ends in a form feed."""
+    try:
+        with needed_for("PDF"):
+            import pypdfium2
+    except ImportError as error:
+        return Reading(fault=str(error), lasting=False)
+    try:
+        with _pdfium, contextlib.closing(pypdfium2.PdfDocument(source)) as pdf:
+            pdf.init_forms()
+            pages = [_page(pdf, number) for number in range(len(pdf))]
+    except pypdfium2.PdfiumError as error:
+        if error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
+            return Reading(fault="it needs a password. Save a copy that has none")
+        return Reading(fault="it is a damaged PDF, or cannot be opened", lasting=False)
+    except OSError:
+        return Reading(fault="it cannot be opened", lasting=False)
+    lost = [str(number) for number, text in enumerate(pages, 1) if text is None]
+    if not any(pages):
+        return Reading(fault="it is scanned, or has no text that can be copied. Run OCR on it")
+    warning = None
+    if lost:
+        more = f" and {len(lost) - _LISTED_PAGES:,} more" if len(lost) > _LISTED_PAGES else ""
+        warning = (
+            f"has no text that can be copied on page {', '.join(lost[:_LISTED_PAGES])}{more}. "
+            "If that is a scan, run OCR on it."
+        )
+    return Reading("".join(f"{text or ''}\n\f" for text in pages), warning=warning)
+
+
+def _page(pdf: Any, number: int) -> str | None:
+    """None if it shows something that cannot be read: a picture, or fonts with no mapping."""
+    from pypdfium2 import PdfiumError, raw
+
+    try:
+        if pdf.formenv:  # What was typed into a form is not yet part of the page.
+            with contextlib.closing(pdf[number]) as page:
+                page.flatten()
+        with contextlib.closing(pdf[number]) as page:
+            raw_text = page.get_textpage().get_text_range()
+            text = _BROKEN_WORD.sub("", raw_text).replace("\r\n", "\n").replace("\r", "\n")
+            text, unmapped = _UNMAPPED.subn("", text.translate(_LIGATURES))
+            text = text.strip()
+            if unmapped > len(text):
+                return None
+            if not text and next(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]), None) is not None:
+                return None
+            return text
+    except PdfiumError:
+        return None

@@ -1,0 +1,138 @@
+"""The text of a Word file, as it reads with its tracked changes accepted."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+from llamakv.api.documents.extra import needed_for
+from llamakv.api.documents.reading.outcome import Reading
+
+_MOST_UNZIPPED = 1 << 30
+_MOST_XML = 128 << 20
+_W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+_MATH_TEXT = "{http://schemas.openxmlformats.org/officeDocument/2006/math}t"
+# A text box is stored twice, the second time for old programs.
+_FALLBACK = "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback"
+_UNSEEN = {_FALLBACK, *(_W + name for name in ("del", "moveFrom", "pPr", "rPr", "rt"))}
+_CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+_NOTES = ("footnote", "endnote")
+
+Element = Any
+"""An lxml element."""
+
+
+def read_word(data: bytes) -> Reading:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = archive.infolist()
+    if not any(member.filename.startswith("word/") for member in members):
+        return Reading(fault="it is not a text file. Save it as PDF or .docx")
+    xml = sum(member.file_size for member in members if member.filename.endswith(".xml"))
+    if xml > _MOST_XML or sum(member.file_size for member in members) > _MOST_UNZIPPED:
+        return Reading(fault="it is too large when unzipped. Split it")
+    with needed_for("Word"):
+        from docx.oxml.parser import parse_xml
+        from docx.package import Package
+
+    # `docx.Document` would refuse templates and files with macros, which hold the same XML.
+    main = Package.open(io.BytesIO(data)).main_document_part
+    parts: dict[str, list[Element]] = {}
+    for relation in main.rels.values():
+        kind = relation.reltype.rpartition("/")[2]
+        if kind in ("styles", "header", "footer", "footnotes", "endnotes"):
+            parts.setdefault(kind, []).append(parse_xml(relation.target_part.blob))
+    reader = _Reader(parts.get("styles", []))
+    blocks = [*reader.margins(parts.get("header", [])), *reader.blocks(parse_xml(main.blob))]
+    for kind in _NOTES:
+        blocks += reader.notes(kind, parts.get(f"{kind}s", []))
+    blocks += reader.margins(parts.get("footer", []))
+    if not blocks:
+        return Reading(fault="it has no text. If it holds scans, run OCR on them")
+    return Reading("\n\n".join(blocks))
+
+
+class _Reader:
+    """Walks the XML, since python-docx's `text` leaves out insertions, fields and text boxes."""
+
+    def __init__(self, styles: list[Element]) -> None:
+        self._markers: dict[str, str] = {}
+        for style in (style for part in styles for style in part.iter(f"{_W}style")):
+            # Ids are in the language of the user's Word. Names are in English.
+            if level := re.fullmatch("heading ([1-6])", _value(style, "name").lower()):
+                self._markers[style.get(f"{_W}styleId")] = "#" * int(level[1]) + " "
+            elif _is_listed(style):
+                self._markers[style.get(f"{_W}styleId")] = "- "
+
+    def blocks(self, parent: Element) -> list[str]:
+        found = _outermost(parent, "p", "tbl")
+        texts = (self._paragraph(e) if e.tag == f"{_W}p" else self._table(e) for e in found)
+        return [text for text in texts if text]
+
+    def margins(self, parts: list[Element]) -> list[str]:
+        """Headers or footers, each once, and without those that are only a page's number."""
+        blocks = dict.fromkeys(block for part in parts for block in self.blocks(part))
+        return [block for block in blocks if not block.isdigit()]
+
+    def notes(self, kind: str, parts: list[Element]) -> Iterator[str]:
+        for note in (note for part in parts for note in part.iter(_W + kind)):
+            if text := " ".join(self.blocks(note)):
+                yield f"{_note_mark(kind, note)}: {text}"
+
+    def _paragraph(self, paragraph: Element) -> str:
+        text = "".join(self._inline(paragraph)).strip()
+        marker = self._markers.get(_value(paragraph, "pPr", "pStyle"), "- " * _is_listed(paragraph))
+        return text and marker + text
+
+    def _inline(self, parent: Element) -> Iterator[str]:
+        for child in parent.iterchildren("*"):
+            name = child.tag.removeprefix(_W)
+            if name == "t" or child.tag == _MATH_TEXT:
+                yield "^" * _is_exponent(child) + (child.text or "")
+            elif name in _CHARACTERS:
+                yield _CHARACTERS[name]
+            elif name.removesuffix("Reference") in _NOTES:
+                yield _note_mark(name.removesuffix("Reference"), child)
+            elif name == "txbxContent":
+                yield "\n" + "\n".join(self.blocks(child)) + "\n"
+            elif child.tag not in _UNSEEN:
+                yield from self._inline(child)
+
+    def _table(self, table: Element) -> str:
+        lines = []
+        for row in _outermost(table, "tr"):
+            cells = []
+            for cell in _outermost(row, "tc"):
+                span = _value(cell, "tcPr", "gridSpan")
+                cells.append(" ".join(self.blocks(cell)))
+                cells += [""] * (int(span) - 1 if re.fullmatch("[0-9]{1,2}", span) else 0)
+            if any(cells):
+                lines.append(" | ".join(cells).strip())
+        return "\n".join(lines)
+
+
+def _outermost(parent: Element, *names: str) -> Iterator[Element]:
+    """The elements of these names, through whatever wraps them, such as content controls."""
+    for child in parent.iterchildren("*"):
+        if child.tag.removeprefix(_W) in names:
+            yield child
+        elif child.tag not in _UNSEEN:
+            yield from _outermost(child, *names)
+
+
+def _value(element: Element, *path: str) -> str:
+    found = element.find("/".join(_W + name for name in path))
+    return "" if found is None else str(found.get(f"{_W}val", ""))
+
+
+def _is_listed(element: Element) -> bool:
+    return _value(element, "pPr", "numPr", "numId") not in ("", "0")
+
+
+def _is_exponent(text: Element) -> bool:
+    is_number = re.fullmatch(r"[-\u2212]?\d+", text.text or "")
+    return bool(is_number) and _value(text.getparent(), "rPr", "vertAlign") == "superscript"
+
+
+def _note_mark(kind: str, element: Element) -> str:
+    return f"[{kind} {element.get(f'{_W}id')}]"
