@@ -124,8 +124,10 @@ if(LLAMAKV_TEST_DRIVER)
   target_include_directories(driver PRIVATE ${source})
   target_link_libraries(driver PRIVATE hook ${isas} Threads::Threads)
   if(CMAKE_EXE_LINKER_FLAGS MATCHES "-static")
-    # Before glibc 2.34, std::thread's weak references pull nothing from a static library.
-    target_link_options(driver PRIVATE "LINKER:--whole-archive,-lpthread,--no-whole-archive")
+    # conda-forge's libstdc++ refers to these weakly, which pulls nothing from a static library.
+    foreach(name key_create create join once mutex_lock mutex_unlock cond_wait cond_broadcast)
+      target_link_options(driver PRIVATE "LINKER:--undefined=pthread_${name}")
+    endforeach()
   endif()
   # The tile kernels again, on a model of the instructions, over each width of vector.
   list(FILTER isas EXCLUDE REGEX "amx|avxvnni")
