@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.events import Reasoning, Text, ToolCallDelta
@@ -14,6 +15,7 @@ from llamakv.core.vocabulary import Vocabulary
 from llamakv.native.sampling import Draws, Logits
 from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.output.guide import Guide
+from llamakv.output.lookahead import Lookahead
 from llamakv.output.parser import Fragment, Parser, Section
 from llamakv.output.sampler import Sampler, log_softmax, most_likely
 from llamakv.output.stream import ReplyStream
@@ -51,6 +53,9 @@ class OutputProcessor:
         wants_logprobs = settings.logprobs or settings.top_logprobs > 0
         self.logprobs: list[Logprob] | None = [] if wants_logprobs else None
         self.first_token_at: float | None = None
+        self.parsed: Any = None
+        self.lookahead: Lookahead | None = None
+        """Set while branches must be scored before it can go on, with `resume`."""
         self.remaining = room if settings.max_tokens is None else min(room, settings.max_tokens)
         self._settings = settings
         self.vocabulary = vocabulary
@@ -74,8 +79,8 @@ class OutputProcessor:
             token = self._sampler.sample(logits, tokens, guide)
         if self.logprobs is not None and logprobs is not None:
             top = most_likely(logprobs, self._settings.top_logprobs)
-            others = tuple(self._logprob(other, logprobs) for other in top)
-            self.logprobs.append(self._logprob(token, logprobs, others))
+            others = tuple(self._logprob(other, logprobs[other]) for other in top)
+            self.logprobs.append(self._logprob(token, logprobs[token], others))
         if not self.token_ids:
             self.first_token_at = time.perf_counter()
         outcome = self._add(token, tokens)
@@ -85,6 +90,10 @@ class OutputProcessor:
                     break
                 outcome = self._add(token, tokens)
         return outcome
+
+    def resume(self, tokens: list[int]) -> FinishReason | None:
+        """Like `step`, once the lookahead is done."""
+        raise NotImplementedError
 
     def next_draws(self, count: int) -> Draws | None:
         """What its next tokens are drawn with. None if their text decides how the reply goes on."""
@@ -123,9 +132,9 @@ class OutputProcessor:
         else:
             self._feed.add(replace(part, token_ids=ids, logprobs=logprobs))
 
-    def _logprob(self, token: int, logprobs: Logits, top: tuple[Logprob, ...] = ()) -> Logprob:
+    def _logprob(self, token: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
         piece = self.vocabulary.piece(token)
-        return Logprob(token, piece.decode(errors="replace"), float(logprobs[token]), top, piece)
+        return Logprob(token, piece.decode(errors="replace"), float(logprob), top, piece)
 
 
 def _stream(

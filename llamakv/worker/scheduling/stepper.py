@@ -12,6 +12,7 @@ from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
 from llamakv.worker.drafting.speculation import Speculation
 from llamakv.worker.request.state import Request
+from llamakv.worker.scheduling.branches import Brancher, BranchSlice
 from llamakv.worker.scheduling.busy_host import BusyHost
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.wakeups import Wakeups
@@ -48,6 +49,7 @@ class Stepper:
         scheduler: Scheduler,
         speculation: Speculation | None,
         host: BusyHost | None = None,
+        brancher: Brancher | None = None,
     ) -> None:
         self.work = Work()
         self.wakeups = Wakeups()
@@ -55,6 +57,7 @@ class Stepper:
         self._scheduler = scheduler
         self._speculation = speculation
         self._host = host
+        self._brancher = brancher
         self._long_step: list[RequestSlice] = []
         self._interruptible_until = 0.0
         self._interrupted = False
@@ -65,9 +68,16 @@ class Stepper:
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
         slices = self._scheduler.plan()
-        if not slices:
+        if slices:
+            self._run(slices)
+        if self._brancher is not None and self._brancher.waiting:
+            self._look_ahead(self._brancher, [part.request for part in slices])
+        elif not slices:
             self.wakeups.send()
             return False
+        return True
+
+    def _run(self, slices: list[RequestSlice]) -> None:
         prompts = [part for part in slices if part.is_prompt]
         if self._speculation is not None and not prompts:  # Prompts make better use of the time.
             self._speculation.add_drafts(slices)
@@ -79,7 +89,6 @@ class Stepper:
                 row += part.outputs
             while self._last_replays:  # Not before now, because a step overwrites the logits.
                 self._finish_after_replay(*self._last_replays.pop())
-        return True
 
     def interrupt_for(self, request: Request) -> None:
         """Stop a long step that a cancel has made useless, or that holds a newcomer up.
@@ -131,7 +140,10 @@ class Stepper:
             elif not self._host or (logits := self._host.run_ahead(slices[0], count)) is None:
                 logits = context.decode(slices)
         except Exception as error:
-            self._fail(slices, error)
+            for part in slices:
+                if part.fork is not None:
+                    self._scheduler.pool.drop(part.fork)
+            self._fail([part.request for part in slices], error)
             return None
         finally:
             self._long_step = []
@@ -172,7 +184,7 @@ class Stepper:
                 known = len(tokens)
                 outcome = request.output.step(logits[row + at], tokens)
                 end = at + len(tokens) - known
-                if outcome or end > guessed or tokens[known:] != guesses[at:end]:
+                if outcome or not at < end <= guessed or tokens[known:] != guesses[at:end]:
                     break
                 at = end
         except BaseException as error:  # From the request's own options or code: it fails alone.
@@ -187,6 +199,55 @@ class Stepper:
             replay = RequestSlice(request, part.sequence_id, part.start, right, outputs=0)
             self._last_replays.append((replay, outcome))
         elif outcome is not None:
+            self._finish(request, outcome)
+        elif part.outputs and not request.pending:
+            assert self._brancher is not None
+            assert request.output.lookahead is not None
+            self._brancher.start(request, request.output.lookahead)
+
+    def _look_ahead(self, brancher: Brancher, others: list[Request]) -> None:
+        """A step of branches. It is apart from the other steps, which then need not know of it."""
+        if not (slices := brancher.plan(others)):
+            return
+        context = self._context
+        context.interrupt(False)
+        self.wakeups.send_if_due_in(math.inf)
+        requests = dict.fromkeys(part.request for part in slices)
+        try:
+            if slices[0].request.adapters != context.adapters:
+                context.adapt(slices[0].request.adapters)
+            logits = context.decode(slices)
+        except Exception as error:
+            brancher.settle(slices, computed=False)
+            self._fail(list(requests), error)
+            return
+        brancher.settle(slices, computed=logits is not None)
+        self._failures = 0
+        self.work.decode_seconds += context.native_seconds
+        if logits is not None:
+            self.work.steps += 1
+            self.work.decoded_tokens += len(logits)
+            for request in requests:
+                self._read_branches(brancher, request, slices, logits)
+
+    def _read_branches(
+        self, brancher: Brancher, request: Request, slices: list[BranchSlice], logits: Logits
+    ) -> None:
+        """Give a request its rows of a step, and let it go on if it needs no more."""
+        lookahead = brancher.waiting[request]
+        places = ((part.request, node) for part in slices for node in part.nodes)
+        outcome: FinishReason | BaseException | None = None
+        try:
+            for (owner, node), row in zip(places, logits, strict=True):
+                if owner is request:
+                    lookahead.read(node, row)
+            if lookahead.is_done:
+                brancher.end(request)
+                self.wakeups.owe(request.feed)
+                outcome = request.output.resume(request.tokens)
+        except Exception as error:
+            outcome = error
+        if outcome is not None:
             self._finish(request, outcome)
 
     def _keep(self, part: RequestSlice, count: int) -> None:
@@ -209,21 +270,20 @@ class Stepper:
             self._finish(replay.request, reason)
 
     def _finish(self, request: Request, outcome: FinishReason | BaseException) -> None:
-        if self._speculation is not None:
+        # A drafter knows nothing of a branch that is left in the sequence.
+        if self._speculation is not None and request.pending >= 0:
             self._speculation.finish(request)
         self._scheduler.finish(request, outcome)
 
-    def _fail(self, slices: list[RequestSlice], cause: Exception) -> None:
+    def _fail(self, requests: list[Request], cause: Exception) -> None:
         """Fail the step's requests and go on, unless steps keep failing."""
         self._failures += 1
         if self._failures == _FAILURES_IN_A_ROW or isinstance(cause, ModelChangedError):
             raise cause
-        _logger.error("A step failed, and with it %d requests: %s", len(slices), cause)
-        for part in slices:
-            assert part.request.sequence is not None
-            self._scheduler.pool.truncate(part.request.sequence, 0)  # Its state is unknown.
-            if part.fork is not None:
-                self._scheduler.pool.drop(part.fork)
+        _logger.error("A step failed, and with it %d requests: %s", len(requests), cause)
+        for request in requests:
+            assert request.sequence is not None
+            self._scheduler.pool.truncate(request.sequence, 0)  # Its state is unknown.
             error = WorkerError(f"The step that held this request failed: {cause}. Send it again.")
             error.__cause__ = cause
-            self._scheduler.finish(part.request, error)
+            self._scheduler.finish(request, error)
