@@ -49,7 +49,9 @@ class Choice(Lookahead):
         )
         self._elsewhere = -math.inf
         if offer.others and b"" not in offer.rests:
-            self._elsewhere = float(np.logaddexp.reduce((log_softmax(logits) + shifts)[offer.others]))
+            self._elsewhere = float(
+                np.logaddexp.reduce((log_softmax(logits) + shifts)[offer.others])
+            )
         self._stems = stems(self.branches)
         self._wanted: tuple[int, list[Branch]] = (0, [])
 

@@ -1,5 +1,6 @@
 """One request's output: sample a token, turn it into events, and decide when to stop."""
 
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -37,6 +38,7 @@ class OutputProcessor:
         *,
         room: int,
         strip: bool,
+        context: int = sys.maxsize,
         started: bool = False,
         form: ReplyFormat = PLAIN,
         markers: Mapping[str, int] | None = None,
@@ -69,6 +71,7 @@ class OutputProcessor:
         if grammars is not None:
             budget = 0 if settings.thinking is False else settings.thinking_budget
             self._guide = Guide(grammars, self.stream, ends, budget)
+        self._context = context
         self._emitted = 0
 
     def step(self, logits: Logits, tokens: list[int]) -> FinishReason | None:

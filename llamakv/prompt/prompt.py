@@ -46,6 +46,10 @@ class Prompt:
     """Where its media lie."""
     messages: Sequence[Message] = ()
     """For a conversation, the messages as the template got them."""
+    continuations: list[list[int]] = field(default_factory=list)
+    """If there are any, they are scored in place of a reply."""
+    labels: tuple[str, ...] = ()
+    """What the continuations spell, if one of them is to be chosen."""
     sources: Sequence[Source] = ()
     """What it holds of a document set."""
 

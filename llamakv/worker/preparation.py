@@ -3,6 +3,7 @@
 from llamakv.core.errors import InvalidRequestError
 from llamakv.output.compiler import PLAIN
 from llamakv.output.processor import OutputProcessor
+from llamakv.output.scoring import ScoreProcessor
 from llamakv.worker.request.state import Request
 from llamakv.worker.session import Session
 
@@ -26,6 +27,12 @@ def prepare(session: Session, request: Request) -> None:
     )
     prompt = request.spec.prompt.build(session.prompts, settings)
     context = session.prompts.context(settings)
+    if prompt.continuations:
+        scorer = ScoreProcessor(
+            settings, loaded.model.vocabulary, request.feed, prompt.continuations, prompt.labels
+        )
+        request.prepare(prompt, scorer, context, adapters, adapter_digest)
+        return
     room = context - len(prompt.tokens)
     if settings.overflow is not None and not prompt.spans:
         room = settings.max_tokens or loaded.limit
@@ -36,6 +43,7 @@ def prepare(session: Session, request: Request) -> None:
         loaded.model.vocabulary,
         request.feed,
         room=room,
+        context=context,
         strip=request.spec.chat,
         started=bool(prompt.continued),
         form=form,

@@ -63,6 +63,7 @@ def finish(request: Request, reason: FinishReason) -> None:
         token_ids=ids,
         messages=[message] if request.spec.chat and ids else [],
         logprobs=None if prompt is None else request.output.logprobs,
+        parsed=None if prompt is None else request.output.parsed,
         usage=usage(request),
         timings=_timings(request, len(ids)),
         cache=_cache(request),

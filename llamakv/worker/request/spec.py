@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Kind = Literal["generate", "prefill", "warm", "compact"]
 """What a request is for. Only the first samples tokens.
 
-- `generate`: compute the prompt, and write a reply.
+- `generate`: compute the prompt, and write a reply, or score the prompt's continuations.
 - `prefill`: compute the prompt into the cache.
 - `warm`: a prefill that runs only while no other request can.
 - `compact`: a prefill that ends by applying the overflow policy, even if there is room.

@@ -130,7 +130,7 @@ class Brancher:
 
     def _fork(self, request: Request, slices: list[BranchSlice]) -> Sequence | None:
         assert request.sequence is not None
-        if len(slices) >= _MOST_EVICTIONS and not self._pool.free_ids:
+        if len(slices) >= _MOST_EVICTIONS and self._pool.is_full:
             return None
         return self._pool.fork(request.sequence)
 
