@@ -19,20 +19,21 @@ _OPTIONS = {
     "RequestOptions": "options.md#request-options",
 }
 _TOPICS = {
-    "Engines": ("api.engine", "api.remote"),
+    "Engines": ("api.engine", "api.remote", "api.protocols"),
     "Replies": ("api.reply", "api.rows", "api.embedding"),
     "Conversations and documents": ("api.chat", "api.documents", "prompt"),
     "Blocking twins": ("api.blocking",),
     "Options": ("core.config", "core.options", "core.tools", "core.reply_format"),
     "Events and results": ("core.events", "core.results"),
-    "State": ("core.stats", "core.progress"),
+    "State": ("core.model_info", "core.stats", "core.progress"),
     "Dropping tokens": ("cache.policies", "core.view"),
     "Stores": ("core.store",),
     "Serving": ("server", "ray"),
+    "Testing": ("testing",),
     "Errors": ("core.errors",),
 }
 """The modules whose public names each section has."""
-_BUILT_BY_USERS = ("Engine", "BlockingEngine", "RemoteEngine", "ModelPool")
+_BUILT_BY_USERS = ("Engine", "BlockingEngine", "RemoteEngine", "FakeEngine", "ModelPool")
 _OPTIONS_PAGE = """# Options
 
 {notice}
@@ -66,6 +67,7 @@ def public_objects() -> dict[str, Any]:
             ("", package),
             ("server.", package["server"]),
             ("ray.", package["ray"]),
+            ("testing.", package["testing"]),
         )
         for name in module.exports
     }

@@ -14,6 +14,7 @@ from llamakv.core.errors import (
     ModelError,
     OutputError,
     RemoteError,
+    RequestTimeoutError,
     Stage,
     StorageError,
     WorkerError,
@@ -29,6 +30,7 @@ from llamakv.core.events import (
     ToolCallDelta,
     ToolResult,
 )
+from llamakv.core.model_info import ModelInfo
 from llamakv.core.options import LogitsProcessor, RequestOptions
 from llamakv.core.progress import Progress
 from llamakv.core.reply_format import ReplyFormat
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from llamakv.api.documents.reading.folder import SyncReport
     from llamakv.api.embedding import Embeddings
     from llamakv.api.engine import Engine
+    from llamakv.api.protocols import ConversationProtocol, EngineProtocol
     from llamakv.api.remote.engine import RemoteConversation, RemoteEngine
     from llamakv.api.reply import Reply
     from llamakv.api.rows import Row, Rows
@@ -68,6 +71,7 @@ else:
             "api.documents.reading.folder": "SyncReport",
             "api.embedding": "Embeddings",
             "api.engine": "Engine",
+            "api.protocols": "ConversationProtocol EngineProtocol",
             "api.remote.engine": "RemoteConversation RemoteEngine",
             "api.reply": "Reply",
             "api.rows": "Row Rows",
@@ -97,6 +101,7 @@ __all__ = [
     "Chunk",
     "ContextOverflowError",
     "Conversation",
+    "ConversationProtocol",
     "Documents",
     "Done",
     "DropMiddle",
@@ -106,6 +111,7 @@ __all__ = [
     "EngineClosedError",
     "EngineConfig",
     "EngineOptions",
+    "EngineProtocol",
     "Event",
     "FinishReason",
     "Health",
@@ -116,6 +122,7 @@ __all__ = [
     "Logprob",
     "Message",
     "ModelError",
+    "ModelInfo",
     "OutputError",
     "Partial",
     "Policy",
@@ -128,6 +135,7 @@ __all__ = [
     "ReplyFormat",
     "RequestOptions",
     "RequestStats",
+    "RequestTimeoutError",
     "Result",
     "Row",
     "Rows",

@@ -8,6 +8,7 @@ from pathlib import Path
 import llamakv
 import llamakv.ray
 import llamakv.server
+import llamakv.testing
 from llamakv.cli import commands, replicas
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -44,7 +45,7 @@ def members(kind):
 
 
 def described():
-    for module in (llamakv, llamakv.server, llamakv.ray):
+    for module in (llamakv, llamakv.server, llamakv.ray, llamakv.testing):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             built = name.endswith("Engine") or name in ("ModelPool", "ReplyFormat")

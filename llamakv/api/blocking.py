@@ -23,6 +23,7 @@ from llamakv.api.reply import Reply
 from llamakv.api.rows import Row, Rows
 from llamakv.core.config import EngineConfig, EngineOptions
 from llamakv.core.events import Event, Sentence, ToolCallDelta
+from llamakv.core.model_info import ModelInfo
 from llamakv.core.progress import Progress
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.results import Result
@@ -293,6 +294,10 @@ class BlockingEngine(_Blocking):
 
     def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         return block(self._inner.run(function, *arguments))
+
+    @property
+    def model(self) -> ModelInfo:
+        return self._inner.model
 
     @property
     def reply_format(self) -> ReplyFormat:

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 from llamakv.api.chat.history import check_one_system, check_turn_options, opening
 from llamakv.api.embedding import Embeddings, Texts, embed
 from llamakv.api.reply import Reply
-from llamakv.api.requests import settings_for, start_reply
+from llamakv.api.requests import settings_for, start_reply, target_of
 from llamakv.api.rows import Rows
 from llamakv.api.tool_loop import servers
+from llamakv.api.tracing import traced
 from llamakv.core.bounds import MOST_TO_TOKENIZE, at_most, is_collection
 from llamakv.core.config import EngineConfig, EngineOptions, make_config
 from llamakv.core.errors import InvalidRequestError
+from llamakv.core.model_info import ModelInfo
 from llamakv.core.options import CHAT_ONLY, RequestOptions, Scope, Settings, check_options
 from llamakv.core.progress import LoadMonitor, Progress
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
@@ -295,7 +297,8 @@ class Engine:
             ModelError: Embeddings crash this build of llama.cpp, or the model's file has changed.
             EngineClosedError: The engine has closed.
         """
-        return await embed(self._port, texts, normalize)
+        work = functools.partial(embed, self._port, texts, normalize)
+        return await traced("embeddings", target_of(self._port), work)
 
     async def tokenize(
         self,
@@ -386,6 +389,15 @@ class Engine:
         """
         _check_plain_function("The function given to run()", function)
         return await self._port.call(functools.partial(function, *arguments))
+
+    @property
+    def model(self) -> ModelInfo:
+        """The model's name, context, vocabulary size, special ids and metadata.
+
+        Raises:
+            EngineClosedError: The engine is not open.
+        """
+        return self._port.facts.model
 
     @property
     def reply_format(self) -> ReplyFormat:

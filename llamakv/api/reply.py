@@ -87,6 +87,7 @@ class Reply(Generic[Parsed]):
             InvalidRequestError: The prompt or a constraint is not valid.
             ContextOverflowError: The prompt does not fit.
             OutputError: Constrained output was cut off, or does not fit its schema.
+            RequestTimeoutError: It did not end within its `timeout`.
             WorkerError: Generation failed.
             ModelError: The model's file has changed.
             EngineClosedError: The engine closed first.

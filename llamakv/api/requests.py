@@ -6,6 +6,7 @@ from typing import Any
 
 from llamakv.api.reply import Reply
 from llamakv.api.tool_loop.loop import ToolLoop
+from llamakv.api.tracing import Target
 from llamakv.core.config import refuse_engine_options
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.feed import Feed
@@ -57,4 +58,8 @@ def start_reply(
         submit = port.submit if added or submit_first is None else submit_first
         return submit(spec, feed)
 
-    return Reply(ToolLoop(settings, begin, port.check))
+    return Reply(ToolLoop(settings, begin, port.check, target_of(port), chat=chat))
+
+
+def target_of(port: Port) -> Target:
+    return Target(port.facts.model.name)

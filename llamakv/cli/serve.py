@@ -117,7 +117,7 @@ def warn_if_open(bound: socket.socket, api_keys: list[str] | None) -> None:
 
 
 def _named(models: list[str]) -> dict[str, str]:
-    from llamakv.server.pool import name_of
+    from llamakv.models.info import name_of
 
     named: dict[str, str] = {}
     for model in models:

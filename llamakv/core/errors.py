@@ -72,6 +72,14 @@ class BusyError(LlamaKVError):
     """The engine cannot take this request now. It may be sent again later."""
 
 
+class RequestTimeoutError(LlamaKVError, TimeoutError):
+    """A request did not end within its `timeout`, and was stopped. `text` is what it had said."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class StorageError(LlamaKVError):
     """A saved file or a tier could not be used, where computing again is no remedy."""
 

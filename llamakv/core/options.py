@@ -153,6 +153,11 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
 
     Below 0, it [yields](typed-output.md#batches) to others.
     """
+    timeout: Annotated[float, Field(gt=0)] | None
+    """The most seconds for a reply, with its wait in the queue. Default: no limit.
+
+    Its tools and later rounds count too. After that it fails with `RequestTimeoutError`.
+    """
     cancel_event: threading.Event | None
     """A `threading.Event` that cancels the reply. It is checked between steps."""
 
@@ -208,11 +213,16 @@ class Settings:
     max_context: int | None = None
     overflow: Policy | None = None
     priority: int = 0
+    timeout: float | None = None
     cancel_event: threading.Event | None = None
     now: datetime | None = None
     """The time that the template sees. A conversation keeps its own, or midnight would miss."""
     tool_sources: tuple[Tool | McpServer, ...] = ()
     """What `tools` was given as, if that has MCP servers."""
+
+    def decides(self, name: str) -> bool:
+        """Whether its value of an option is the one that applies. A server has defaults too."""
+        return True
 
     @property
     def cancel_is_set(self) -> bool:

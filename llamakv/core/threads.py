@@ -54,6 +54,17 @@ def spawn(name: str, function: Callable[[], T], *, stack_mebibytes: int = 0) -> 
     return task.done
 
 
+def call_unless_done(work: Future[Any], seconds: float, function: Callable[[], None]) -> None:
+    """Call the function on a thread of its own, if the work takes longer than this."""
+    if not work.done():
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), function)
+        timer.name = "llamakv-timeout"
+        timer.daemon = True
+        timer.start()
+        finished = timer.finished  # The timer itself would keep the function's objects alive.
+        work.add_done_callback(lambda _: finished.set())
+
+
 class Executor:
     """A queue of functions, and threads that run them: in order, if there is one thread.
 

@@ -17,6 +17,7 @@ from llamakv.native.tensors import sized_tensors
 
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 _RECURRENT = ("ssm_", "shortconv", "time_mix")
+_FOR_EACH_TOKEN = ("tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type")
 _FLOAT = 4
 # A narrower mask may lie in a gap between activations, and so save nothing by shrinking.
 _SMALL_MASK_CELLS = 1024
@@ -86,6 +87,7 @@ class Shape:
     architecture: str = ""
     has_mtp: bool = False
     """Whether its last block is a layer for multi-token prediction."""
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def experts(self) -> bool:
@@ -164,6 +166,7 @@ def read_shape(path: Path, overrides: Mapping[str, Override] | None = None) -> S
         weights=by_type,
         architecture=architecture,
         has_mtp=f"blk.{blocks - 1}.nextn.eh_proj.weight" in tensors,
+        metadata={k: v for k, v in values.items() if v is not None and k not in _FOR_EACH_TOKEN},
     )
 
 

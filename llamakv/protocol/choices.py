@@ -86,10 +86,12 @@ class ChoiceWriter(Writer):
         cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
         completion = sum(usage.completion_tokens for usage in usages)
         reasoning = sum(usage.reasoning_tokens for usage in usages)
+        dropped = sum(usage.dropped_tokens for usage in usages)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
+            **({"dropped_tokens": dropped} if dropped else {}),
         }

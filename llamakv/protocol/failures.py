@@ -10,6 +10,7 @@ from llamakv.core.errors import (
     EngineClosedError,
     InvalidRequestError,
     LlamaKVError,
+    RequestTimeoutError,
 )
 
 _ANTHROPIC_TYPES = {
@@ -19,6 +20,7 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
+    504: "timeout_error",
 }
 
 
@@ -48,6 +50,8 @@ class WireError(LlamaKVError):
                 return WireError(400, message)
             case BusyError():
                 return WireError(429, message, code="rate_limit_exceeded")
+            case RequestTimeoutError():
+                return WireError(504, str(error), code="request_timeout")
             case EngineClosedError():
                 return WireError(503, message)
             case LlamaKVError():

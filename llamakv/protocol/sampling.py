@@ -4,6 +4,7 @@ from typing import Any
 
 from llamakv.protocol.fields import Fields, Kind, parse_json
 from llamakv.protocol.job import Json
+from llamakv.protocol.overflow import read_overflow
 
 _OPTIONS: dict[str, Kind] = {
     "temperature": float,
@@ -64,6 +65,7 @@ def read_options(body: Fields, *, chat: bool = True) -> Json:
         if name in body.left:
             options[name] = body.take(name, kind)
     _read_structured_outputs(body, options)
+    put(options, overflow=read_overflow(body))
     if options.get("top_k") == -1:  # vLLM's way to turn it off.
         options["top_k"] = 0
     if options.get("seed") == -1:  # llama-server's way to ask for a random one.

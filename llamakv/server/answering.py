@@ -1,5 +1,6 @@
 """Run a job on an engine, and send its answer whole or as a stream."""
 
+from functools import partial
 from typing import Any
 
 from llamakv.api.engine import Engine
@@ -7,18 +8,23 @@ from llamakv.api.reply import Reply
 from llamakv.core.results import Result
 from llamakv.protocol.job import Job, Writer
 from llamakv.server.exchange import Exchange
+from llamakv.server.long_chats import LongChats
 from llamakv.server.streaming import Stream, result_of
 
 _TOKENIZING = ("add_bos", "parse_special", "suffix", "files")
 
 
-async def answer(exchange: Exchange, engine: Engine, job: Job, writer: Writer) -> list[Result]:
+async def answer(
+    exchange: Exchange, engine: Engine, job: Job, writer: Writer, long_chats: LongChats
+) -> list[Result]:
     """However this ends, every reply is cancelled."""
     if job.wants_prompt_ids:
         writer.prompt_ids = [await prompt_ids(engine, job, prompt) for prompt in job.prompts]
     replies: list[Reply] = []
     try:
         start: Any = engine.chat if job.chat else engine.complete
+        if long_chats.takes(job):
+            start = partial(long_chats.send, engine)
         seed = job.options.get("seed", engine.config.defaults.get("seed"))
         for prompt in job.prompts:
             for choice in range(job.n):  # With one seed, all choices would be the same.

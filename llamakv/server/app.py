@@ -20,6 +20,7 @@ from llamakv.server.access import Access
 from llamakv.server.exchange import Exchange
 from llamakv.server.ignoring import HEADER, Ignoring
 from llamakv.server.inference import Inference
+from llamakv.server.long_chats import LongChats
 from llamakv.server.metrics import Metrics
 from llamakv.server.operations import Operations
 from llamakv.server.paths import spellings
@@ -69,8 +70,9 @@ def create_app(
     ignoring = Ignoring(strict)
     any_name = pool.pinned is not None and not strict
     metrics = Metrics(pool)
-    inference = Inference(pool, metrics)
-    operations = Operations(pool, metrics, any_name=any_name)
+    long_chats = LongChats()
+    inference = Inference(pool, metrics, long_chats)
+    operations = Operations(pool, metrics, long_chats, any_name=any_name)
     table: dict[str, tuple[str, Handler]] = {
         "/v1/chat/completions": ("POST", inference.chat),
         "/v1/completions": ("POST", inference.completion),

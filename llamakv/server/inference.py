@@ -16,6 +16,7 @@ from llamakv.protocol.messages import read_messages
 from llamakv.protocol.responses import read_response
 from llamakv.server.answering import answer, prompt_ids
 from llamakv.server.exchange import Exchange
+from llamakv.server.long_chats import LongChats
 from llamakv.server.metrics import Metrics
 from llamakv.server.pool import ModelPool, Served
 
@@ -28,6 +29,7 @@ class Inference:
 
     pool: ModelPool
     metrics: Metrics
+    long_chats: LongChats
 
     async def chat(self, exchange: Exchange) -> None:
         await self._generate(exchange, read_chat)
@@ -80,9 +82,10 @@ class Inference:
     async def embeddings(self, exchange: Exchange) -> None:
         served = self.pool.find(exchange.body.take("model", str))
         request = EmbeddingRequest(exchange.body)
+        normalize = exchange.body.take("normalize", bool, True)
         exchange.refuse_unknown()
         async with self.pool.use(served) as engine:
-            done = await engine.embed(request.inputs)
+            done = await engine.embed(request.inputs, normalize=normalize)
         await exchange.json(request.answer(done.vectors, done.usage.prompt_tokens, served.name))
 
     def _read(self, exchange: Exchange, read: Read) -> tuple[Served, Job, Writer]:
@@ -100,7 +103,7 @@ class Inference:
         served, job, writer = self._read(exchange, read)
         async with self.pool.use(served) as engine:
             _check_ends(engine, job)
-            for result in await answer(exchange, engine, job, writer):
+            for result in await answer(exchange, engine, job, writer, self.long_chats):
                 self.metrics.observe(served.name, result)
 
     async def _tokens(self, exchange: Exchange, read: Read) -> list[int]:

@@ -20,6 +20,7 @@ from llamakv.core.progress import Progress
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.job import Json, data
 from llamakv.server.exchange import Exchange
+from llamakv.server.long_chats import LongChats
 from llamakv.server.metrics import Metrics
 from llamakv.server.picture import picture
 from llamakv.server.pool import ModelPool, Served
@@ -31,6 +32,7 @@ class Operations:
 
     pool: ModelPool
     metrics: Metrics
+    long_chats: LongChats
     any_name: bool
     started: int = field(default_factory=lambda: int(time.time()))
 
@@ -81,6 +83,7 @@ class Operations:
         for served in [self.pool.find(name)] if name or self.pool.pinned else loaded:
             async with self.pool.use(served) as engine:
                 for salt in salts:
+                    self.long_chats.forget(engine, ... if salt is None else salt)
                     await engine.reset(cache_salt=... if salt is None else salt)
         await exchange.json({"status": "ok"})
 

@@ -18,7 +18,7 @@ from llamakv.core.shards import model_stem, shard_paths
 from llamakv.core.waiting import in_thread
 from llamakv.host import free_memory
 from llamakv.models import resolve
-from llamakv.models.names import FolderName, parse_name
+from llamakv.models.info import name_of
 from llamakv.protocol.failures import WireError
 
 Source = str | os.PathLike[str]
@@ -265,17 +265,6 @@ class ModelPool:
     def _check_open(self) -> None:
         if self._closed:
             raise EngineClosedError("The server is shutting down.")
-
-
-def name_of(source: Source) -> str:
-    """A repository, or another app's model, keeps its name. A path shows only its last part."""
-    match parse_name(source):
-        case FolderName(path, quant):
-            return f"{path.name}:{quant}" if quant else path.name
-        case Path() as path:
-            return model_stem(path.name)
-        case _:
-            return os.fspath(source)
 
 
 def _file_names(engine: Engine | None) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llamakv.core.model_info import ModelInfo
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 
 
@@ -11,6 +12,7 @@ from llamakv.core.reply_format import ReplyFormat, ToolSupport
 class ModelFacts:
     """Fixed once the model has loaded, so any thread may read them."""
 
+    model: ModelInfo
     file_name: str
     limit: int
     """The most tokens that one request may hold."""

@@ -12,6 +12,7 @@ from llamakv.core.options import Scope
 from llamakv.core.progress import LoadMonitor
 from llamakv.core.stats import RequestStats, Stats, TierStats
 from llamakv.models.companions import check_companions, companion_bytes, find_projector
+from llamakv.models.info import model_info
 from llamakv.models.locate import explaining_layout, saved_options
 from llamakv.native.scratch import ScratchContexts
 from llamakv.output.compiler import Compiler
@@ -108,6 +109,7 @@ class Session:
         self.stepper = Stepper(context, self.scheduler, self.speculation, host)
         self.embedder = Embedder(loaded, config)
         self.facts = ModelFacts(
+            model=model_info(name, loaded.shape, model.vocabulary, loaded.limit),
             file_name=model.files[0].name,
             limit=loaded.limit,
             parallel=loaded.parallel,

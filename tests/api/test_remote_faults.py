@@ -60,7 +60,7 @@ class Scripted(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("llamakv.api.remote.client._FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("llamakv.api.remote.connection._FIRST_PAUSE_SECONDS", 0)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
         server.asked, server.left, engines = [], threading.Event(), []
@@ -202,8 +202,13 @@ def test_token_ids_are_read_in_either_form(server, given):
 
 def test_what_a_server_would_ignore_is_refused_or_found_out(server):
     engine = server.engine(FINE)
-    with pytest.raises(InvalidRequestError, match="max_context is not part of the protocol"):
-        engine.chat("a", max_context=100)
+    with pytest.raises(InvalidRequestError, match="explain_cache is not part of the protocol"):
+        engine.chat("a", explain_cache=True)
+    with pytest.raises(InvalidRequestError, match="max_context is not part of OpenAI's protocol"):
+        result(engine.chat("a", max_context=100))
+    with pytest.raises(InvalidRequestError, match=r"tokenize\(\) .* is not `llamakv serve`"):
+        block(engine.tokenize("a"))
+    assert server.asked == []
     with pytest.raises(OutputError, match="ignored the constraint"):
         result(engine.chat("a", regex="[0-9]+"))
     with pytest.raises(InvalidRequestError, match="base_url"):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llamakv import ModelError
-from llamakv.server.pool import name_of
+from llamakv.models.info import name_of
 from tests.models.other_apps import LIBRARY, add_to_lm_studio, add_to_ollama
 from tests.models.resolving import get, refused
 from tests.tiny_models import write_tiny

@@ -10,11 +10,12 @@ from typing import Any, Self
 from llamakv.api.chat.history import History
 from llamakv.api.chat.turn import Turn
 from llamakv.api.documents.question import Search, question_of_turn
-from llamakv.api.requests import settings_for
+from llamakv.api.requests import settings_for, target_of
 from llamakv.api.saved import kv as saved
 from llamakv.api.saved import transcript
 from llamakv.api.saved.manifest import merged_options, well_formed
 from llamakv.api.tool_loop.loop import Generation
+from llamakv.api.tracing import Target
 from llamakv.cache.drops import Drops
 from llamakv.core.errors import InvalidRequestError, LlamaKVError
 from llamakv.core.feed import Feed
@@ -171,6 +172,9 @@ class Conversation(History):
 
     def _check(self) -> None:
         self._port.check()
+
+    def _target(self) -> Target:
+        return target_of(self._port)
 
     def _cut(self, messages: int) -> None:
         if self._drops is not None and messages < len(self._entries):

@@ -12,6 +12,7 @@ from typing import Any, Self, Unpack
 from llamakv.api.chat.turn import Turn
 from llamakv.api.reply import Reply
 from llamakv.api.tool_loop.loop import Generation, ToolLoop
+from llamakv.api.tracing import Target
 from llamakv.cache.drops import Drops
 from llamakv.core.errors import BusyError, InvalidRequestError
 from llamakv.core.feed import Feed
@@ -144,6 +145,9 @@ class History(abc.ABC):
         """Raise if the engine has closed."""
 
     @abc.abstractmethod
+    def _target(self) -> Target: ...
+
+    @abc.abstractmethod
     def _begin(
         self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed
     ) -> Generation: ...
@@ -183,7 +187,8 @@ class History(abc.ABC):
 
     def _start(self, asked: list[Entry], begun: Entry | None, settings: Settings) -> Reply[Any]:
         turn = Turn(asked, begun, self._drops)
-        turn.tool_loop = ToolLoop(settings, functools.partial(self._begin, turn), self._check)
+        begin = functools.partial(self._begin, turn)
+        turn.tool_loop = ToolLoop(settings, begin, self._check, self._target())
         self._turn = turn
         weak = weakref.ref(self)  # A reply that has ended must not keep the engine open.
 

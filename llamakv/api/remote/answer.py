@@ -109,6 +109,7 @@ class Answer:
                 prompt_tokens=usage.prompt_tokens or 0,
                 cached_tokens=cached,
                 completion_tokens=count,
+                dropped_tokens=usage.dropped_tokens or 0,
                 reasoning_tokens=(usage.completion_tokens_details or Details()).reasoning_tokens
                 or 0,
             ),

@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from llamakv.api.remote.connection import Post
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import Settings
+from llamakv.core.view import Policy
 
 _AS_THEY_ARE = [
     "max_tokens",
@@ -27,6 +29,15 @@ _AS_THEY_ARE = [
     "regex",
     "grammar",
 ]
+_LLAMAKV_ONLY = [
+    "overflow",
+    "max_context",
+    "priority",
+    "cache",
+    "min_keep",
+    "penalty_last_n",
+    "thinking_budget",
+]
 _TRANSLATED = [
     "system",
     "thinking",
@@ -44,6 +55,7 @@ _TRANSLATED = [
     "logprobs",
     "top_logprobs",
     "cancel_event",
+    "timeout",
 ]
 
 
@@ -52,20 +64,25 @@ class RemoteSettings(Settings):
     """Settings that know which options were given, because only those are sent."""
 
     given: frozenset[str] = frozenset()
+    is_row: bool = False
+    """Whether the request is one of `map`'s."""
+
+    def decides(self, name: str) -> bool:
+        return name in self.given
 
     @classmethod
     def of(cls, settings: Settings, *layers: Mapping[str, Any]) -> "RemoteSettings":
         given = frozenset(name for layer in layers for name in layer)
-        # Most servers ignore a field that they do not know, and would answer without it.
-        for name in sorted(given.difference(_AS_THEY_ARE, _TRANSLATED)):
+        for name in sorted(given.difference(_AS_THEY_ARE, _LLAMAKV_ONLY, _TRANSLATED)):
             raise InvalidRequestError(
-                f"{name} is not part of the protocol. Remove it, or if this server has a field "
-                "for it, pass RemoteEngine(..., extra_body={...})."
+                f"{name} is not part of the protocol. Remove it, or use a local Engine."
             )
+        if settings.overflow is not None:
+            _described(settings.overflow)
         return cls(**{f.name: getattr(settings, f.name) for f in fields(Settings)}, given=given)
 
 
-def chat_body(messages: list[dict[str, Any]], settings: Settings) -> dict[str, Any]:
+def chat_post(messages: list[dict[str, Any]], settings: Settings) -> Post:
     body = {"messages": [_message(message) for message in messages], **_common(settings)}
     switch = {} if settings.thinking is None else {"enable_thinking": settings.thinking}
     if kwargs := {**switch, **settings.chat_template_kwargs}:
@@ -84,22 +101,28 @@ def chat_body(messages: list[dict[str, Any]], settings: Settings) -> dict[str, A
         ]
         body["tool_choice"] = "required" if named else settings.tool_choice
         body["parallel_tool_calls"] = settings.parallel_tool_calls and not named
-    return body
+    return _post("/chat/completions", body, settings)
 
 
-def completion_body(
-    prompt: str | list[int], suffix: str | None, settings: Settings
-) -> dict[str, Any]:
+def completion_post(prompt: str | list[int], suffix: str | None, settings: Settings) -> Post:
     wanted = settings.logprobs or settings.top_logprobs
     logprobs = {"logprobs": max(1, settings.top_logprobs)} if wanted else {}
     texts = {"prompt": prompt} if suffix is None else {"prompt": prompt, "suffix": suffix}
-    return {**texts, "return_token_ids": True, **_common(settings), **logprobs}
+    body = {**texts, "return_token_ids": True, **_common(settings), **logprobs}
+    body.pop("thinking_budget", None)  # A default, which only chats have a use for.
+    return _post("/completions", body, settings)
+
+
+def _post(path: str, body: dict[str, Any], settings: Settings) -> Post:
+    assert isinstance(settings, RemoteSettings)
+    return Post(path, body, tuple(name for name in _LLAMAKV_ONLY if name in body), settings.is_row)
 
 
 def _common(settings: Settings) -> dict[str, Any]:
-    assert isinstance(settings, RemoteSettings)
-    values = {name: getattr(settings, name) for name in _AS_THEY_ARE if name in settings.given}
-    body = {name: value for name, value in values.items() if value is not None}
+    given = filter(settings.decides, (*_AS_THEY_ARE, *_LLAMAKV_ONLY))
+    body = {name: value for name in given if (value := getattr(settings, name)) is not None}
+    if settings.overflow is not None:
+        body["overflow"] = _described(settings.overflow)
     if settings.logit_bias:
         body["logit_bias"] = {
             str(token): -100 if bias == -math.inf else bias
@@ -113,6 +136,18 @@ def _common(settings: Settings) -> dict[str, Any]:
             json.dumps(c, ensure_ascii=False) for c in settings.choices
         )
     return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def _described(policy: Policy) -> dict[str, Any]:
+    from llamakv.cache.policies import BUILT_IN  # It imports numpy, which few callers need.
+
+    built_in: Any = policy
+    if BUILT_IN.get(name := type(policy).__name__) is not type(built_in):
+        raise InvalidRequestError(
+            "A policy of your own cannot be sent to a server. Use a local Engine, or one of: "
+            f"{', '.join(BUILT_IN)}."
+        )
+    return {"policy": name, **asdict(built_in)}
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from llamakv.core.errors import (
     InvalidRequestError,
     LlamaKVError,
     RemoteError,
+    RequestTimeoutError,
 )
 from llamakv.core.results import Logprob
 
@@ -87,6 +88,7 @@ class Details(BaseModel):
 class Counts(BaseModel):
     prompt_tokens: _Count = None
     completion_tokens: _Count = None
+    dropped_tokens: _Count = None
     prompt_tokens_details: Details | None = None
     completion_tokens_details: Details | None = None
 
@@ -103,6 +105,14 @@ def logprob_of(entry: Token, token_id: int = -1) -> Logprob:
     data = bytes(n & 255 for n in entry.data) if entry.data else entry.token.encode()
     top = tuple(logprob_of(other) for other in entry.top_logprobs or ())
     return Logprob(own, entry.token, entry.logprob or 0.0, top, data)
+
+
+def is_llamakv(listing: bytes) -> bool:
+    """Whether a list of models is that of `llamakv serve`."""
+    try:
+        return bool(json.loads(listing)["data"][0]["owned_by"] == "llamakv")
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return False
 
 
 def error_of(status: int | None, body: bytes) -> LlamaKVError:
@@ -122,6 +132,8 @@ def error_of(status: int | None, body: bytes) -> LlamaKVError:
     ):
         overflows = _OVERFLOW.search(f"{details.get('code')} {details.get('type')} {text}")
         return (ContextOverflowError if overflows else InvalidRequestError)(message)
+    if details.get("code") == "request_timeout":
+        return RequestTimeoutError(message)
     if status == 429:
         return BusyError(message)
     advice = {401: " Check api_key.", 403: " Check api_key.", 404: " Check base_url and model."}

@@ -1,33 +1,40 @@
-"""`chat`, `complete` and conversations, on a server."""
+"""An engine's methods, on a server."""
 
-import operator
+import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 import httpx2
 
-from llamakv.api.chat.history import History, check_one_system, opening
-from llamakv.api.chat.turn import Turn
-from llamakv.api.engine import check_completion
-from llamakv.api.remote.bodies import RemoteSettings, chat_body, completion_body
-from llamakv.api.remote.client import Client, Server
-from llamakv.api.reply import Reply
+from llamakv.api.embedding import Embeddings, Texts
+from llamakv.api.remote import bodies, queries
+from llamakv.api.remote.bodies import RemoteSettings
+from llamakv.api.remote.client import Client
+from llamakv.api.remote.connection import Server
 from llamakv.api.requests import layered
-from llamakv.api.tool_loop.loop import Generation, ToolLoop
+from llamakv.api.stateless import (
+    StatelessConversation,
+    StatelessEngine,
+    plain_ids,
+    tokenizing_input,
+)
+from llamakv.api.tool_loop import servers
+from llamakv.api.tool_loop.loop import Generation
+from llamakv.api.tracing import Target, traced
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.feed import Feed
 from llamakv.core.options import RequestOptions, Settings, check_options
-from llamakv.core.results import Parsed
 from llamakv.core.waiting import result_of
-from llamakv.prompt.messages import Entry, Message, has_system, normalize, snapshot
+from llamakv.prompt.messages import Message, snapshot
 
 
-class RemoteEngine:
+class RemoteEngine(StatelessEngine):
     """An engine on any OpenAI-compatible server. It connects when it is first asked.
 
-    Its replies raise `RemoteError` if the server cannot be reached, refuses, or breaks off.
+    It raises `RemoteError` if the server cannot be reached, refuses, or breaks off. Some methods
+    and options [need `llamakv serve`](remote.md#on-llamakv-serve).
 
     Args:
         base_url: The server's address. `/v1` is added unless the path has a version.
@@ -65,85 +72,18 @@ class RemoteEngine:
                 "api_key has a character that no header can hold. Copy it again."
             )
         self._defaults = check_options(defaults or {})
-        self._extra = {**({"model": model} if model else {}), **snapshot(extra_body or {})}
         self._settings({})
+        extra = {**({"model": model} if model else {}), **snapshot(extra_body or {})}
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        self._client = Client(
-            Server(_api_root(base_url), headers, connect_timeout, stall_timeout, retries)
-        )
+        url = _api_root(base_url)
+        self._target = Target(model, (url.host, url.port or {"http": 80, "https": 443}[url.scheme]))
+        self._client = Client(Server(url, headers, connect_timeout, stall_timeout, retries), extra)
         weakref.finalize(self, self._client.close)
 
     async def aclose(self) -> None:
         """Fail unfinished replies with `EngineClosedError`."""
         self._client.close()
         await result_of(self._client.ended, shield=True)
-
-    async def __aenter__(self) -> Self:
-        self._check()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
-    def chat(
-        self, messages: str | Sequence[Message], **options: Unpack[RequestOptions[Parsed]]
-    ) -> Reply[Parsed]:
-        """Start a reply through the server's chat template.
-
-        Args:
-            messages: A user's text, or OpenAI-shaped messages.
-            **options: Request options.
-
-        Raises:
-            InvalidRequestError: A message is not valid, or the protocol cannot carry an option.
-            EngineClosedError: The engine is not open.
-        """
-        settings = self._settings(options)
-        given = snapshot(messages)
-        normalize(given, None)
-        check_one_system(given, options)
-        given = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        if settings.system is not None and not has_system(given):
-            given.insert(0, {"role": "system", "content": settings.system})
-
-        def begin(added: list[Entry], own: Settings, feed: Feed) -> Generation:
-            return self._chat([*given, *(entry.message for entry in added)], own, feed)
-
-        return Reply(ToolLoop(settings, begin, self._check))
-
-    def complete(
-        self,
-        prompt: str | Iterable[int],
-        *,
-        suffix: str | None = None,
-        **options: Unpack[RequestOptions[Parsed]],
-    ) -> Reply[Parsed]:
-        """Start to continue a prompt, with no template.
-
-        Args:
-            prompt: Text, or token ids.
-            suffix: The text after the gap, for a model that fills in the middle.
-            **options: Request options.
-
-        Raises:
-            InvalidRequestError: The prompt is messages, or the protocol cannot carry an option.
-            EngineClosedError: The engine is not open.
-        """
-        given = check_completion(prompt, options)
-        try:
-            given = given if isinstance(given, str) else list(map(operator.index, given))
-        except TypeError as error:
-            raise InvalidRequestError(f"Token ids must be integers: {error}.") from None
-
-        def begin(_: list[Entry], own: Settings, feed: Feed) -> Generation:
-            body = completion_body(given, suffix, own) | self._extra
-            return self._client.begin("/completions", body, own, feed)
-
-        return Reply(
-            ToolLoop(
-                replace(self._settings(options), tools=(), tool_sources=()), begin, self._check
-            )
-        )
 
     def conversation(
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
@@ -156,8 +96,65 @@ class RemoteEngine:
 
         Raises:
             InvalidRequestError: A message or an option is not valid.
+            EngineClosedError: The engine has closed.
         """
-        return RemoteConversation(self, *opening(messages, options, self._settings(options).system))
+        return RemoteConversation(self, *self._opening(messages, options))
+
+    async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:
+        """A vector for each text.
+
+        Args:
+            texts: One text or list of token ids, or many.
+            normalize: Whether each vector is scaled to length 1. False needs `llamakv serve`.
+
+        Raises:
+            InvalidRequestError: An input is empty or of another type.
+            ContextOverflowError: An input is too long.
+            EngineClosedError: The engine has closed.
+        """
+        work = functools.partial(queries.embed, self._client, texts, normalize)
+        return await traced("embeddings", self._target, work)
+
+    async def tokenize(
+        self,
+        text: str | Sequence[Message],
+        *,
+        add_bos: bool = True,
+        parse_special: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> list[int]:
+        """The ids that `llamakv serve` would use for this text, or for these messages.
+
+        Args:
+            text: Text, or OpenAI-shaped messages.
+            add_bos: Whether text gets the model's start token, if the model wants one.
+            parse_special: Whether text that spells a special token becomes that token.
+            **options: For messages, the request options that shape a prompt.
+
+        Raises:
+            InvalidRequestError: A message or an option is not valid, or the server is another.
+            EngineClosedError: The engine has closed.
+        """
+        settings = self._settings(options)
+        given = tokenizing_input(text, add_bos and parse_special, options, settings)
+        if isinstance(given, str):
+            body = {"text": given, "add_bos": add_bos, "parse_special": parse_special}
+        else:
+            body = dict(bodies.chat_post(given, await servers.with_tools(settings)).body)
+        return await queries.tokenize(self._client, body)
+
+    async def detokenize(self, tokens: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """The text that token ids spell, on `llamakv serve`.
+
+        Args:
+            tokens: The ids.
+            skip_special_tokens: Whether control tokens are left out.
+
+        Raises:
+            InvalidRequestError: An id is outside the vocabulary, or the server is another.
+            EngineClosedError: The engine has closed.
+        """
+        return await queries.detokenize(self._client, plain_ids(tokens), skip_special_tokens)
 
     def _check(self) -> None:
         self._client.check()
@@ -168,43 +165,23 @@ class RemoteEngine:
         layers = self._defaults, owner or {}, check_options(options)
         return RemoteSettings.of(layered(self._defaults, owner, layers[2]), *layers)
 
-    def _chat(self, messages: list[dict[str, Any]], settings: Settings, feed: Feed) -> Generation:
-        body = chat_body(messages, settings) | self._extra
-        return self._client.begin("/chat/completions", body, settings, feed)
+    def _for_rows(self, settings: Settings) -> Settings:
+        assert isinstance(settings, RemoteSettings)
+        return replace(settings, is_row=True)
+
+    def _begin_chat(
+        self, messages: list[dict[str, Any]], settings: Settings, feed: Feed
+    ) -> Generation:
+        return self._client.begin(bodies.chat_post(messages, settings), settings, feed)
+
+    def _begin_text(
+        self, prompt: str | list[int], suffix: str | None, settings: Settings, feed: Feed
+    ) -> Generation:
+        return self._client.begin(bodies.completion_post(prompt, suffix, settings), settings, feed)
 
 
-class RemoteConversation(History):
+class RemoteConversation(StatelessConversation):
     """A chat on a server, made by `RemoteEngine.conversation`. Its KV is the server's business."""
-
-    def __init__(
-        self, engine: RemoteEngine, entries: Sequence[Entry], options: Mapping[str, Any]
-    ) -> None:
-        super().__init__(entries)
-        self._engine = engine
-        self._options = options
-
-    def warm(self, partial_text: str = "") -> None:
-        """Does nothing: the protocol has no way to ask for it.
-
-        Args:
-            partial_text: Ignored.
-        """
-
-    def fork(self) -> Self:
-        """An independent copy, without any turn that is still running."""
-        with self._lock:
-            return type(self)(self._engine, self._state()[0], self._options)
-
-    def _layered(self, options: Mapping[str, Any]) -> Settings:
-        return self._engine._settings(options, self._options)
-
-    def _check(self) -> None:
-        self._engine._check()
-
-    def _begin(self, turn: Turn, added: list[Entry], settings: Settings, feed: Feed) -> Generation:
-        messages = [entry.message for entry in (*turn.asked, *turn.joined(added))]
-        own = replace(settings, continue_final_message=turn.begun is not None and not added)
-        return self._engine._chat(messages, own, feed)
 
 
 def _api_root(base_url: str) -> httpx2.URL:

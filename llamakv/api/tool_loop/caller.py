@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
+from llamakv.api.tracing import Span
 from llamakv.core.waiting import blocking
 
 
@@ -29,19 +30,21 @@ class Caller:
     def has_loop(self) -> bool:
         return self._loop is not None
 
-    def start(self, function: Callable[[], Any]) -> Future[Any]:
+    def start(self, function: Callable[[], Any], span: Span | None = None) -> Future[Any]:
         """Call it on a thread of its own, and await on the loop what it returns, if need be.
 
         Cancelling the future cancels the awaiting. Nothing can stop a plain function.
+        The spans that it makes are children of `span`.
         """
         outcome: Future[Any] = Future()
 
         def run() -> None:
             try:
-                if inspect.isawaitable(value := function()):
-                    self._spawn(value, outcome)
-                else:
-                    _settle(outcome.set_result, value)
+                with (span or Span()).current():
+                    if inspect.isawaitable(value := function()):
+                        self._spawn(value, outcome)
+                    else:
+                        _settle(outcome.set_result, value)
             except BaseException as error:
                 _settle(outcome.set_exception, error)
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from llamakv.api.tool_loop.caller import Caller
+from llamakv.api.tracing import Span
 from llamakv.core.events import ToolCall, ToolResult
 from llamakv.core.options import Settings
 
@@ -43,7 +44,11 @@ def checked(calls: Sequence[ToolCall], settings: Settings) -> list[ToolCall]:
 
 
 def results(
-    calls: Sequence[ToolCall], settings: Settings, caller: Caller, wanted: Callable[[], bool]
+    calls: Sequence[ToolCall],
+    settings: Settings,
+    caller: Caller,
+    wanted: Callable[[], bool],
+    parent: Span,
 ) -> Iterator[ToolResult]:
     """In the order in which they end, for as long as they are `wanted`. It blocks."""
     functions = {tool.name: tool.call for tool in settings.tools if tool.call is not None}
@@ -52,7 +57,9 @@ def results(
     running: dict[Future[Any], ToolCall] = {}
     try:
         for call in calls:
-            future = caller.start(functools.partial(functions[call.name], call.arguments))
+            span = parent.tool(call)
+            future = caller.start(functools.partial(functions[call.name], call.arguments), span)
+            span.end_with(future)
             running[future] = call
             future.add_done_callback(ended.put)
         while running and wanted():

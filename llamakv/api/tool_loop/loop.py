@@ -10,11 +10,13 @@ from typing import Protocol
 from llamakv.api.tool_loop import calls as tool_calls
 from llamakv.api.tool_loop import servers
 from llamakv.api.tool_loop.caller import Caller
-from llamakv.core.errors import ContextOverflowError, OutputError
+from llamakv.api.tracing import Span, Target
+from llamakv.core.errors import ContextOverflowError, OutputError, RequestTimeoutError
 from llamakv.core.events import ToolResult
 from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
 from llamakv.core.results import Result, Usage
+from llamakv.core.threads import call_unless_done
 from llamakv.prompt.messages import Entry
 
 _TOO_LONG = "The tool has run, but there was no room in the context for its result."
@@ -50,10 +52,18 @@ class ToolLoop:
     """The tool loop behind one reply. A reply with no tools is a loop of one round.
 
     It moves on when a round's feed ends, and has a thread only while the user's code runs.
-    `check` raises if the engine is closed.
+    `check` raises if the engine is closed. `target` and `chat` name its spans.
     """
 
-    def __init__(self, settings: Settings, begin: Begin, check: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        begin: Begin,
+        check: Callable[[], object],
+        target: Target,
+        *,
+        chat: bool = True,
+    ) -> None:
         self.settings = settings
         self.feed = Feed()
         self.generations: list[Generation] = []
@@ -62,14 +72,27 @@ class ToolLoop:
         """It keeps the engine open, so it is let go when the loop ends."""
         runs_tools = settings.mcp_servers or any(tool.call for tool in settings.tools)
         self._caller = Caller() if runs_tools else None
+        if self._caller is not None and settings.mcp_servers:
+            servers.check_loop(self._caller)
         self._results: list[dict[str, ToolResult]] = []
         """For each round, by the id of the call."""
         self._called_at = perf_counter()
-        if self._caller is not None and settings.mcp_servers:
-            servers.check_loop(self._caller)
+        self._timed_out = False
+        self._ending = threading.Lock()
+        """Taken for good by whichever ends the feed: the last round, or the timeout."""
+        generating = "chat" if chat else "text_completion"
+        self._operation = "prefill" if settings.max_tokens == 0 else generating
+        self._span = Span.start("invoke_agent" if runs_tools else self._operation, target, settings)
+        if settings.mcp_servers:
             threading.Thread(target=self._list_and_start, name="llamakv-run", daemon=True).start()
         else:
-            self._start(settings)
+            try:
+                self._start(settings)
+            except BaseException as error:
+                self._span.end(error)
+                raise
+        if settings.timeout is not None:
+            call_unless_done(self.feed.outcome, settings.timeout, self._time_out)
 
     @property
     def cancelled(self) -> bool:
@@ -77,8 +100,7 @@ class ToolLoop:
 
     def cancel(self) -> None:
         self.cancel_requested = True
-        for generation in self.generations[-1:]:  # None while MCP servers list their tools.
-            generation.cancel()
+        self._cancel_round()
 
     def entries(self, characters: int | None = None) -> list[Entry]:
         """The new messages so far, with only the first `characters` of the text."""
@@ -101,7 +123,7 @@ class ToolLoop:
             # A call with no result would leave a history that templates refuse.
             unanswered = (
                 {c.id: "Error: cancelled" for c in calls}
-                if self.cancelled and not self._ended_well()
+                if self._unwanted and not self._ended_well()
                 else {}
             )
             told = unanswered | {key: result.content for key, result in results.copy().items()}
@@ -116,6 +138,28 @@ class ToolLoop:
         """Whether a tool has run."""
         return any(self._results)
 
+    @property
+    def _unwanted(self) -> bool:
+        return self.cancelled or self._timed_out
+
+    def _cancel_round(self) -> None:
+        for generation in self.generations[-1:]:  # None while MCP servers list their tools.
+            generation.cancel()
+
+    def _time_out(self) -> None:
+        """Fail at once. The round may take longer to stop, behind a long step or a grammar."""
+        if self.cancelled or not self._ending.acquire(blocking=False):
+            return
+        self._timed_out = True
+        self._cancel_round()
+        error = RequestTimeoutError(
+            f"The reply did not end within its timeout of {self.settings.timeout:g} seconds. "
+            "Raise the timeout, or ask for less.",
+            self.feed.text(),
+        )
+        self._span.end(error, self.feed.id)
+        self.feed.fail(error)
+
     def _ended_well(self) -> bool:
         outcome = self.feed.outcome
         ended = outcome.done() and outcome.exception() is None
@@ -124,24 +168,35 @@ class ToolLoop:
     def _wanted(self) -> bool:
         assert self._engine is not None
         self._engine.check()
-        return not self.cancelled
+        return not self._unwanted
 
     def _list_and_start(self) -> None:
         assert self._caller is not None
         try:
             self.settings = servers.listed(self.settings, self._caller, self._wanted)
             self._start(
-                replace(self.settings, tool_choice="auto") if self.cancelled else self.settings
+                replace(self.settings, tool_choice="auto") if self._unwanted else self.settings
             )
         except BaseException as error:
             self._end(error)
 
     def _start(self, settings: Settings) -> None:
         assert self._engine is not None
-        generation = self._engine.begin(self.entries(), settings, Feed(self.feed))
+        feed = Feed(self.feed)
+        span = self._span
+        if self._caller is not None:
+            span = span.round(self._operation, settings)
+            span.end_with(feed.outcome)
+        try:
+            with span.current():
+                generation = self._engine.begin(self.entries(), settings, feed)
+        except BaseException as error:
+            if span is not self._span:
+                span.end(error)
+            raise
         self._results.append({})
         self.generations.append(generation)
-        if self.cancel_requested:
+        if self.cancel_requested or self._timed_out:
             generation.cancel()
         generation.feed.accepted.add_done_callback(self._round_accepted)
         generation.feed.outcome.add_done_callback(self._round_ended)
@@ -184,17 +239,21 @@ class ToolLoop:
         done = self._results[-1]
         if self._caller is not None and self._wanted():
             calls = tool_calls.runnable(last.tool_calls, self.settings)
-            for result in tool_calls.results(calls, self.settings, self._caller, self._wanted):
+            running = tool_calls.results(
+                calls, self.settings, self._caller, self._wanted, self._span
+            )
+            for result in running:
                 done[result.call.id] = result
                 self.feed.events.append(result)
                 self.feed.notify()
-        if self.cancelled:
+        if self._unwanted:
             return replace(last, finish_reason="cancelled")
         return replace(last, tool_calls=[call for call in last.tool_calls if call.id not in done])
 
     def _whole(self, last: Result) -> Result:
         if cancelled := last.finish_reason == "cancelled":
-            self.cancel_requested, last = True, replace(last, tool_calls=[])
+            self.cancel_requested |= not self._timed_out
+            last = replace(last, tool_calls=[])
         if len(self.generations) == 1 and not (
             self._results[0] or (cancelled and self.feed.calls())
         ):
@@ -242,6 +301,9 @@ class ToolLoop:
 
     def _end(self, outcome: Result | BaseException) -> None:
         self._engine = self._caller = None
+        if not self._ending.acquire(blocking=False):
+            return
+        self._span.end(outcome, self.feed.id)
         if isinstance(outcome, BaseException):
             self.feed.fail(outcome)
         else:
