@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from llamakv.api.documents.extra import needed_for
@@ -19,6 +20,7 @@ _BLOCKS |= {"ul", "ol", "dl", "table", "figure", "form", "fieldset", "details", 
 _LINES = {"tr", "dt", "dd", "caption", "figcaption", "summary", "legend", "option"}
 _HEADING = re.compile("h[1-6]")
 _SPACES = re.compile(r"[ \t\n\r\f]+")
+_EMPTY_ROW = re.compile(r"^\|( \|)*(\n|$)", re.MULTILINE)
 _DECLARES_ENCODING = re.compile(rb"<meta[^>]+charset\s*=\s*[\"']?(?!utf)\w", re.IGNORECASE)
 
 
@@ -56,6 +58,7 @@ class _Writer:
         self._newlines = 0
         self._space = False
         self._marker = ""
+        self._is_cell_empty = False
 
     def write(self, text: str, *, verbatim: bool = False) -> None:
         if not verbatim:
@@ -66,27 +69,62 @@ class _Writer:
             self.pieces += [gap * bool(self.pieces), self._marker, words]
             self._newlines = 0
             self._marker = ""
+            self._is_cell_empty = False
             self._space = text.endswith(" ")
 
     def part(self, newlines: int, marker: str = "") -> None:
-        """End the line. A list item's marker waits for its text, even through a paragraph."""
-        if marker or not self._marker:
+        """End the line, unless a cell or a list item still waits for its first text."""
+        if not self._is_cell_empty and (marker or not self._marker):
             self._newlines = max(self._newlines, newlines)
-            self._marker = marker
+        self._marker = marker or self._marker
 
     def end(self, newlines: int) -> None:
         self._newlines = max(self._newlines, newlines)
         self._marker = ""
+        self._is_cell_empty = False
 
-    def next_cell(self) -> None:
-        self._newlines = 0
-        self._space = True
-        self._marker += "| "
+    def next_cell(self, row_start: int) -> None:
+        if len(self.pieces) > row_start:
+            self._newlines = 0
+        self.write(" | ")
+        self._is_cell_empty = True
+
+
+@dataclass(slots=True)
+class _Table:
+    """Where a table's next cell goes, so that merged cells shift no column."""
+
+    row_start: int = 0
+    """How many pieces had been written when the row began."""
+    row: int = 0
+    written: int = 0
+    """The column that the writer is in."""
+    free_from: dict[int, int] = field(default_factory=dict)
+    """For each column, the first row that no cell covers."""
+
+    def begin_row(self, writer: _Writer) -> None:
+        writer.end(1)
+        self.row_start = len(writer.pieces)
+        self.row += 1
+        self.written = 0
+
+    def begin_cell(self, writer: _Writer, cell: "LexborNode") -> None:
+        while self.free_from.get(self.written, 0) > self.row:
+            self.written += 1
+            writer.next_cell(self.row_start)
+        rows, columns = (_span(cell, name) for name in ("rowspan", "colspan"))
+        for column in range(self.written, self.written + columns):
+            self.free_from[column] = self.row + rows
+
+
+def _span(cell: "LexborNode", name: str) -> int:
+    value = cell.attributes.get(name) or ""
+    return int(value) if re.fullmatch("[1-9][0-9]?", value) else 1
 
 
 def _text_of(body: "LexborNode") -> str:
     writer = _Writer()
-    cells: list[int] = []
+    tables: list[_Table] = []
     for node, is_entering in _walk(body):
         tag = node.tag or ""
         if node.is_text_node:
@@ -94,25 +132,24 @@ def _text_of(body: "LexborNode") -> str:
         elif tag == "br":
             writer.part(1)
         elif not is_entering:
-            if tag == "tr":
-                cells.pop()
+            if tag == "table" and tables:
+                tables.pop()
             if tag in _LINES or tag == "li":
                 writer.end(1)
             elif tag in _BLOCKS or tag == "pre" or _HEADING.fullmatch(tag):
-                writer.end(1 if cells else 2)
+                writer.end(1 if tables else 2)
         elif tag == "pre":
             writer.part(2)
             for line_break in node.css("br"):
                 line_break.replace_with("\n")
             writer.write(node.text(), verbatim=True)
-        elif tag == "tr":
-            cells.append(0)
-            writer.end(1)
-        elif tag in ("td", "th") and cells:
-            for _ in range(cells[-1]):
-                writer.next_cell()
-            span = node.attributes.get("colspan") or ""
-            cells[-1] = int(span) if re.fullmatch("[1-9][0-9]?", span) else 1
+        elif tag == "table":
+            writer.part(2)
+            tables.append(_Table())
+        elif tag == "tr" and tables:
+            tables[-1].begin_row(writer)
+        elif tag in ("td", "th") and tables:
+            tables[-1].begin_cell(writer, node)
         elif tag == "li":
             writer.part(1, "- ")
         elif tag == "sup":  # Or 10 squared would read as 102.
@@ -122,8 +159,8 @@ def _text_of(body: "LexborNode") -> str:
         elif tag in _LINES:
             writer.part(1)
         elif tag in _BLOCKS:
-            writer.part(1 if cells else 2)
-    return "".join(writer.pieces)
+            writer.part(1 if tables else 2)
+    return _EMPTY_ROW.sub("", "".join(writer.pieces)).strip()
 
 
 def _walk(root: "LexborNode") -> Iterator[tuple["LexborNode", bool]]:
