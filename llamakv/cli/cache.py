@@ -12,6 +12,7 @@ from cyclopts import App, Parameter
 from pydantic import ByteSize
 
 from llamakv.cli import streams
+from llamakv.cli.documents import remove_indexes
 from llamakv.cli.log import show_log
 from llamakv.cli.usage import UsageError
 from llamakv.core.config import make_config
@@ -88,10 +89,14 @@ def clear(
     cache_dir: Folder = None,
     cache_salt: Annotated[str | None, Parameter(help="Clear only this tenant.")] = None,
 ) -> int:
-    """Remove everything, or one tenant's chunks."""
+    """Remove everything, or one tenant's chunks and indexes."""
     from llamakv.cache.tiers.keys import tenant_of
 
     with _store(cache_dir) as store, _reporting(store):
+        if count := remove_indexes(cache_dir or default_folder(), cache_salt):
+            streams.write(
+                f"Removed {count:,} saved {'index' if count == 1 else 'indexes'} of --docs.\n"
+            )
         tenant = b"" if cache_salt is None else tenant_of(cache_salt)
         if tenant and not any(chunk.key.startswith(tenant) for chunk in store.around(tenant)):
             streams.report(f"Nothing is stored under the salt {cache_salt!r}.")

@@ -2,17 +2,17 @@
 
 import os
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 import llamakv
-from llamakv.cli import cache, doctor, models, stdin, streams
-from llamakv.cli.bars import progress_bars, reading_bar
+from llamakv.cli import cache, doctor, documents, models, stdin, streams
+from llamakv.cli.bars import progress_bars
 from llamakv.cli.chat import converse
 from llamakv.cli.decoding import decode
-from llamakv.cli.documents import read_documents
 from llamakv.cli.each import Journal, answer_each, read_rows
 from llamakv.cli.flags import Verbose, make_engine_config, with_option_flags
 from llamakv.cli.log import show_log
@@ -41,11 +41,18 @@ Question = Annotated[
 Docs = Annotated[
     list[Path] | None,
     Parameter(
-        help="Files and folders to answer from. They are read once, and then come from the cache.",
+        help="Files and folders to answer from: text, Markdown, HTML, PDF and .docx. What does not "
+        "fit the context is searched. The sources are named on stderr.",
         consume_multiple=True,
         negative=(),
         json_list=False,
     ),
+]
+Embedder = Annotated[
+    str | None, Parameter(help="An embedding model, to search --docs by meaning as well as words.")
+]
+Reranker = Annotated[
+    str | None, Parameter(help="A reranker, to pick among the passages that the search finds.")
 ]
 Each = Annotated[
     Path | None,
@@ -73,6 +80,8 @@ def ask(
     /,
     *,
     docs: Docs = None,
+    embedder: Embedder = None,
+    reranker: Reranker = None,
     each: Each = None,
     verbose: Verbose = False,
     **flags: Any,
@@ -82,6 +91,9 @@ def ask(
     config = make_engine_config(flags)
     if not prompt.isprintable():  # It may be a file's bytes: "$(cat question.txt)".
         prompt = decode(os.fsencode(prompt), "PROMPT")
+    wanted = documents.DocumentFlags(docs or [], embedder, reranker)
+    if (embedder or reranker) and not docs:
+        raise UsageError("--embedder and --reranker search documents. Pass --docs too.")
     if each is not None:
         if docs:
             raise UsageError("--each and --docs do not go together. Pass one.")
@@ -97,9 +109,10 @@ def ask(
         raise UsageError("The model is missing. Write: llamakv ask MODEL PROMPT")
     if not message:
         raise UsageError("The prompt is empty. Give a PROMPT, or pipe text in.")
-    texts = None if docs is None else read_documents(docs)
+    if docs:
+        wanted.check()
 
-    with _open(model, config) as engine, _answer(engine, message, texts) as reply:
+    with _open(model, config) as engine, _answer(engine, message, wanted) as reply:
         try:
             for piece in reply:
                 streams.write(piece)
@@ -123,15 +136,11 @@ def pull(model: Model, /, *, verbose: Verbose = False) -> int:
 
 
 def _answer(
-    engine: "llamakv.BlockingEngine", message: str, texts: dict[str, str] | None
-) -> "llamakv.BlockingReply":
-    if texts is None:
-        return engine.chat(message)
-    flags = engine.config.defaults  # A set has defaults of its own, which flags must override.
-    documents = engine.documents(system=flags.get("system"), temperature=flags.get("temperature"))
-    with reading_bar(engine.stats):
-        documents.sync(texts)
-    return documents.ask(message)
+    engine: "llamakv.BlockingEngine", message: str, wanted: documents.DocumentFlags
+) -> "AbstractContextManager[llamakv.BlockingReply]":
+    if wanted.paths:
+        return documents.answer(engine, message, wanted, _open)
+    return engine.chat(message)
 
 
 def _open(model: str, config: EngineConfig) -> "llamakv.BlockingEngine":

@@ -28,6 +28,8 @@ Open = Callable[[str, EngineConfig], "llamakv.BlockingEngine"]
 
 @dataclass(frozen=True, slots=True)
 class DocumentFlags:
+    """`--docs`, `--embedder` and `--reranker`."""
+
     paths: Sequence[Path]
     embedder: str | None
     reranker: str | None
@@ -36,10 +38,6 @@ class DocumentFlags:
         """Find what mistakes can be found before a model is loaded."""
         from llamakv.api.documents.reading.folder import find_files
 
-        if not self.paths:
-            if self.embedder or self.reranker:
-                raise UsageError("--embedder and --reranker search documents. Pass --docs too.")
-            return
         for path in self.paths:
             if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on some names)
                 raise UsageError(f"--docs names {path}, which does not exist. Check the path.")
@@ -144,7 +142,9 @@ def _keep(documents: "llamakv.BlockingDocuments", path: Path, *, changed: bool) 
 
 
 def _index_file(config: EngineConfig, flags: DocumentFlags) -> Path | None:
-    if config.cache_dir is None or not (config.cache_dir_size and config.defaults.get("cache", 1)):
+    if config.cache_dir is None or not (
+        config.cache_dir_size and config.defaults.get("cache", True)
+    ):
         return None
     named = ascii(([str(path.absolute()) for path in flags.paths], flags.embedder))
     digest = hashlib.sha256(named.encode()).hexdigest()[:32]

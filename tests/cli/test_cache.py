@@ -51,6 +51,7 @@ def test_the_commands_keep_a_disk_cache_that_can_be_looked_after(tiny):
         (["cache", "clear", "--cache-dir", "nowhere"], 1, "holds no cache"),
         (["ask", "model", "why", "--docs", "nowhere"], 2, "does not exist"),
         (["ask", "model", "why", "--docs", os.devnull], 2, "no text"),
+        (["ask", "model", "why", "--embedder", "other"], 2, "Pass --docs too"),
     ],
 )
 def test_a_mistake_is_named(arguments, status, words):
