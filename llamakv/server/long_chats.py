@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from blake3 import blake3
-from cachetools import TTLCache
+from cachetools import LRUCache
 
 from llamakv.api.chat.conversation import Conversation
 from llamakv.api.engine import Engine
@@ -21,9 +21,8 @@ from llamakv.prompt.messages import has_system
 from llamakv.protocol.job import Job, Json
 
 _MOST_BYTES = 64 << 20
-_KEPT_SECONDS = 3600
-# A chat's messages, their copy in its drops, and lists of Python's integers for their tokens.
-_BYTES_PER_CHARACTER = 32
+# An estimate, for a chat's text and the lists of Python's integers that hold its tokens.
+_BYTES_PER_CHARACTER = 16
 _LEAST_BYTES = 16 << 10
 _SHAPING = (
     "cache_salt", "cache", "adapter", "overflow", "max_context", "priority", "tools", "thinking",
@@ -45,7 +44,7 @@ class LongChats:
     """The latest chats that have an overflow policy. Losing one only costs time."""
 
     def __init__(self) -> None:
-        self._kept = WeakKeyDictionary[Engine, TTLCache[bytes, _Kept]]()
+        self._kept = WeakKeyDictionary[Engine, LRUCache[bytes, _Kept]]()
 
     @staticmethod
     def takes(job: Job) -> bool:
@@ -55,12 +54,11 @@ class LongChats:
     def send(self, engine: Engine, messages: list[Json], **options: Any) -> Reply:
         """As `engine.chat` does."""
         if (kept := self._kept.get(engine)) is None:
-            kept = self._kept[engine] = TTLCache(_MOST_BYTES, _KEPT_SECONDS, getsizeof=_size)
+            kept = self._kept[engine] = LRUCache(_MOST_BYTES, getsizeof=_size)
         own = {name: options[name] for name in _SHAPING if name in options}
         keys, characters = _keys(own, messages)
-        if key := next((key for key in reversed(keys) if key in kept), None):
-            found = kept.pop(key)
-            chat, lead = found.chat, found.lead
+        if key := next((key for key in reversed(keys) if key in kept), b""):
+            chat, lead = kept[key].chat, kept[key].lead
         else:
             chat = engine.conversation(**own)
             lead = [] if has_system(messages) else chat.messages
@@ -70,6 +68,7 @@ class LongChats:
             chat = chat.fork()
             chat.messages = [*lead, *messages[:-1]]
         reply: Reply = chat.send(messages[-1], **options)
+        kept.pop(key, None)  # Only now, since a request that is refused will be sent again.
         if (size := _LEAST_BYTES + _BYTES_PER_CHARACTER * characters) <= _MOST_BYTES:
             kept[keys[-1]] = _Kept(chat, lead, own.get("cache_salt"), size)
         return reply

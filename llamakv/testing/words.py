@@ -28,9 +28,10 @@ class Words:
     def encode(self, prompt: str | Sequence[Any]) -> list[int]:
         """Of text, of messages, or of ids, which stay as they are."""
         if not isinstance(prompt, str):
-            if not prompt or isinstance(prompt[0], int):
-                return list(prompt)
-            messages = normalize(list(prompt), None)
+            items: list[Any] = list(prompt)
+            if not items or isinstance(items[0], int):
+                return items
+            messages = normalize(items, None)
             prompt = "\n".join(f"{m['role']}: {m['content']}" for m in messages)
         pieces = _TOKEN.findall(prompt)
         with self._lock:

@@ -17,6 +17,7 @@ from llamakv import (
     Engine,
     OutputError,
     RemoteEngine,
+    RequestTimeoutError,
     Text,
     ToolCall,
     ToolCallDelta,
@@ -97,6 +98,13 @@ async def test_a_cancel_event_ends_a_reply_and_frees_the_engine(engine):
     stop.set()
     assert (await reply).finish_reason == "cancelled"
     assert (await engine.chat("Hi", max_tokens=1)).usage.completion_tokens == 1
+
+
+async def test_a_timeout_ends_a_reply_and_rows_come_in_order(engine):
+    with pytest.raises(RequestTimeoutError):
+        await engine.chat("Count.", timeout=0.05, **LONG)
+    rows = [row async for row in engine.map(["Hi", "", "Yo"], max_tokens=1)]
+    assert [row.result and row.result.usage.completion_tokens for row in rows] == [1, None, 1]
 
 
 async def test_typed_output_is_parsed_or_raises(engine):

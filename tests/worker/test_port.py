@@ -86,3 +86,4 @@ def test_importing_the_engine_leaves_slow_imports_to_the_worker():
     imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "llamakv.worker.port" in imported
     assert not imported & {"llama_cpp", "numpy", "jinja2", "llguidance", "httpx2", "asyncio"}
+    assert "opentelemetry" not in imported
