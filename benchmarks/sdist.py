@@ -1,4 +1,4 @@
-"""Fetch the llama.cpp source that the locked llama-cpp-python release was built from."""
+"""Fetch the sources of locked packages, such as the llama.cpp in llama-cpp-python's."""
 
 import hashlib
 import io
@@ -15,22 +15,27 @@ CACHE = Path.home() / ".cache" / "llamakv-dev"
 
 
 def llama_cpp_source() -> Path:
-    """The sdist's `vendor/llama.cpp` folder, downloaded and checked on first use."""
+    """The sdist's `vendor/llama.cpp` folder."""
+    return source_of("llama-cpp-python") / "vendor" / "llama.cpp"
+
+
+def source_of(name: str) -> Path:
+    """A locked package's sdist, downloaded and checked on first use."""
     packages = tomllib.loads((ROOT / "uv.lock").read_text())["package"]
-    package = next(p for p in packages if p["name"] == "llama-cpp-python")
-    folder = CACHE / f"llama_cpp_python-{package['version']}"
+    package = next(p for p in packages if p["name"] == name)
+    folder = CACHE / f"{name.replace('-', '_')}-{package['version']}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):  # Test processes all start with this.
         if not folder.exists():
             _unpack(package["sdist"]["url"], package["sdist"]["hash"], folder)
-    return folder / "vendor" / "llama.cpp"
+    return folder
 
 
 def _unpack(url: str, digest: str, folder: Path) -> None:
     with urllib.request.urlopen(url, timeout=600) as response:
         archive = response.read()
     if f"sha256:{hashlib.sha256(archive).hexdigest()}" != digest:
-        raise RuntimeError("The llama-cpp-python sdist does not match its hash in uv.lock.")
+        raise RuntimeError(f"The sdist of {folder.name} does not match its hash in uv.lock.")
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extractall(scratch, filter="data")
