@@ -19,12 +19,14 @@ def outline(trees: list[PrefixTree]) -> dict[str, Any]:
         node, parent, start = stack.pop()
         if node.holders & shown:
             end = start + len(node.tokens)
+            reused = end if len(node.holders) > 1 else next(iter(node.holders)).reused
             stack += [(child, len(nodes), end) for child in reversed(node.children)]
             nodes.append(
                 {
                     "parent": None if parent < 0 else parent,
                     "start": start,
                     "length": len(node.tokens),
+                    "reused": max(min(reused, end) - start, 0),
                     "sequences": len(node.holders),
                     "running": any(sequence.in_use for sequence in node.holders),
                     "latest": by_age[0] in node.holders,

@@ -68,10 +68,12 @@ class Pool:
                 if not goes_on:
                     self._evict(source, length)
                 source.in_use = True
+                source.reused = length
                 return source
         sequence = self._new(tree)
         if source is not None:
             self._share(source, sequence, length)
+            sequence.reused = length
         return sequence
 
     def checkpoint(
@@ -111,6 +113,7 @@ class Pool:
         if source is not None and length > len(sequence.tokens):
             self.truncate(sequence, 0)
             self._share(source, sequence, length)
+            sequence.reused = length
 
     def extend(self, sequence: Sequence, tokens: list[int]) -> None:
         """Record tokens that a step has just computed."""
@@ -154,6 +157,7 @@ class Pool:
                 self.drop(other)
             elif length == len(sequence.tokens) and self.memory.can_resume(other.id, length):
                 other.last_used = self._clock
+                other.reused = max(other.reused, sequence.reused)
                 self.drop(sequence)
                 return
 

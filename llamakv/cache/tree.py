@@ -48,6 +48,8 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     in_use: bool = True
     last_used: int = 0
+    reused: int = 0
+    """How many of its first tokens a request has been spared. Only the page's tree shows it."""
 
     @property
     def own_cells(self) -> int:
@@ -128,6 +130,7 @@ class PrefixTree:
                 freed += len(node.tokens)
         sequence.leaf = new_leaf
         del sequence.tokens[length:]
+        sequence.reused = min(sequence.reused, length)
         for node in path:
             _merge_into_child(node)
         return freed

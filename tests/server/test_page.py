@@ -18,7 +18,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from llamakv import Engine
-from llamakv.server import create_app
+from llamakv.server import ModelPool, create_app
 from llamakv.server.picture import picture
 from tests.engines import until
 from tests.programs import require
@@ -30,6 +30,7 @@ THINKING = CHATML.replace(
     "+ ('<think>' + message['reasoning_content'] + '</think>' "
     "if message['reasoning_content'] else '') + message['content']",
 )
+DESKTOP, PHONE = {"width": 1100, "height": 660}, {"width": 340, "height": 600}
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -41,10 +42,15 @@ OFFLINE = [
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    """Mounted under a prefix. The model says the tokens in `script`, and then dots without end."""
-    script = deque()
+    """Mounted under a prefix. The model says the tokens in `script`, and then dots without end.
+
+    It says nothing while `gate` is cleared.
+    """
+    script, gate = deque(), threading.Event()
+    gate.set()
 
     def say(_, logits):
+        gate.wait()
         if not script:
             time.sleep(0.01)
         forced = np.full_like(logits, -np.inf)
@@ -53,13 +59,14 @@ def server(tiny_model):
 
     model = tiny_model(chat_template=THINKING, context_length=16384)
     engine = asyncio.run(Engine.open(model, n_threads=1, defaults={"logits_processor": say}))
-    app = Starlette(routes=[Mount("/llm", create_app(engine, api_keys=["ann", "bob"]))])
+    mount = Mount("/llm", create_app(engine, api_keys=["ann", "bob"]))
+    app = Starlette(routes=[mount])
     runner = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as bound:
         url = f"http://127.0.0.1:{bound.getsockname()[1]}/llm"
         thread = threading.Thread(target=runner.run, args=([bound],))
         thread.start()
-        yield SimpleNamespace(url=url, engine=engine, script=script)
+        yield SimpleNamespace(url=url, engine=engine, script=script, gate=gate, mount=mount)
         runner.should_exit = True
         thread.join()
     asyncio.run(engine.aclose())
@@ -86,20 +93,52 @@ def visit(browser, server):
         page.on("request", lambda r: r.url.startswith(server.url) or faults.append(r.url))
         page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
         page.goto(server.url)
-        page.get_by_label("API key").fill(key)
-        page.keyboard.press("Enter")
+        log_in(page, key)
         return page
 
     yield open_
+    server.gate.set()
     for page in pages:
         page.close()
+    until(lambda: not server.engine.stats().running)
+    server.script.clear()
     assert faults == []
+
+
+def log_in(page, key="ann"):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def submit(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def expect_in_view(element):
+    """All of it, inside the window and every box that scrolls, and with nothing cut off."""
+    expect(element).to_be_in_viewport(ratio=0.99)
+    assert element.evaluate("e => e.scrollHeight <= e.clientHeight + 1")
+
+
+def expect_told(page, words):
+    expect(page.get_by_role("alert")).to_contain_text(words)
+    expect_in_view(page.get_by_role("alert"))
+    expect_in_view(page.locator("#act"))
+
+
+def history_sent(page, server):
+    """What the model is sent before one more message."""
+    until(lambda: not server.engine.stats().running)
+    server.script += [*b"ok", END]
+    with page.expect_request("**/completions") as sent:
+        expect(ask(page, "More").locator(".text")).to_have_text("ok")
+    return [message["content"] for message in sent.value.post_data_json["messages"][:-1]]
 
 
 def ask(page, text, *, wait=True):
     turns = page.locator(".reply").count()
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press("Enter")
+    submit(page, text)
     reply = page.locator(".reply").nth(turns)
     expect(reply).to_have_attribute("aria-busy", "false" if wait else "true")
     return reply
@@ -121,11 +160,15 @@ def test_a_follow_up_shows_its_reuse_and_another_key_sees_none_of_it(visit, serv
     expect(page.locator("#saved")).to_have_text(str(cached))
     expect(page.locator("#tiers tr").first).to_have_text(re.compile(f"pool.*{cached}$"))
     expect(page.locator("#times i")).to_have_count(2)
+    expect(page.locator("#tree .reused")).to_have_text(
+        f"{cached} tokens from position 0, held by 1"
+    )
 
     page.get_by_role("button", name="New chat").click()
     ask(page, "A private matter")
-    expect(page.locator("#tree .run")).to_have_count(3)
-    expect(page.locator("#tree .shared")).to_have_count(1)
+    kinds = ["run reused", "run reused", "run kept", "run latest"]
+    expect(page.locator("#tree .run")).to_have_class(kinds)
+    expect(page.locator("#tree .run").first).to_contain_text("held by 2")
 
     other = visit("ann")
     expect(other.locator("#tree")).to_have_text("Nothing of yours is in the pool.")
@@ -139,12 +182,7 @@ def test_a_reply_streams_and_stop_cancels_it_and_keeps_what_came(visit, server):
     expect(page.locator("#tree .running")).to_have_count(1)
     page.get_by_role("button", name="Stop").click()
     expect(reply).to_contain_text("stopped")
-    until(lambda: not server.engine.stats().running)
-    server.script += [*b"ok", END]
-    with page.expect_request("**/completions") as sent:
-        expect(ask(page, "Enough").locator(".text")).to_have_text("ok")
-    said = sent.value.post_data_json["messages"][1]["content"]
-    assert said == reply.locator(".text").inner_text()
+    assert history_sent(page, server) == ["Go on for ever", reply.locator(".text").inner_text()]
 
 
 def test_reasoning_is_shown_apart_and_markup_stays_text(visit, server):
@@ -159,13 +197,125 @@ def test_reasoning_is_shown_apart_and_markup_stays_text(visit, server):
     expect(page.locator("#log img, #log b")).to_have_count(0)
 
 
-def test_a_wrong_key_is_asked_for_again_and_an_error_keeps_the_message(visit):
+def test_a_wrong_key_is_asked_for_again(visit):
     page = visit("eve")
     expect(page.get_by_text("That key was refused.")).to_be_visible()
     page.get_by_label("API key").fill("ann")
     page.get_by_role("button", name="Use key").click()
-    expect(ask(page, "z" * 17_000).locator(".error")).to_contain_text("16,384")
-    expect(page.get_by_label("Message")).to_have_value("z" * 17_000)
+    expect(page.locator("#model")).to_have_value("tiny")
+    expect(page.get_by_label("Message")).to_be_focused()
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_each_error_is_in_view_names_its_fix_and_gives_the_message_back(visit, server, viewport):
+    page, paste = visit(viewport=viewport), ("z" * 850 + "\n") * 20 + "end"
+    expect(page.locator("#model")).to_have_value("tiny")
+    submit(page, paste)
+    expect_told(page, "too long: the model holds 16,384 tokens. Shorten it.")
+    expect(page.get_by_label("Message")).to_have_value(paste)
+
+    server.script += [*b"w\n" * 40, END]
+    ask(page, "Hi")
+    submit(page, paste)
+    expect_told(page, "This chat is full: the model holds 16,384 tokens. Start a new chat")
+    expect_in_view(page.locator(".reply .note"))
+    expect(page.locator(".user")).to_have_text(["Hi"])
+
+    page.context.set_offline(True)
+    submit(page, "Anyone?")
+    expect_told(page, "Check that it is running.")
+    expect(page.get_by_label("Message")).to_have_value("Anyone?")
+    page.get_by_role("button", name="New chat").click()
+    expect_in_view(page.get_by_text("The server does not answer."))
+
+
+def test_the_log_follows_a_reply_while_the_draft_grows_until_it_is_scrolled(visit, server):
+    page = visit(viewport=PHONE)
+    log, below = page.locator("#log"), "log => log.scrollHeight - log.scrollTop - log.clientHeight"
+    reply = ask(page, "Count", wait=False)
+
+    def lines(last):
+        server.script += [*b"\n" * 40, *last.encode()]
+        expect(reply).to_contain_text(last)
+
+    lines("one")
+    page.get_by_label("Message").fill("draft\n" * 20)
+    lines("two")
+    assert log.evaluate(below) < 2
+    top = log.evaluate("log => log.scrollTop -= 50")
+    lines("three")
+    assert log.evaluate("log => log.scrollTop") == pytest.approx(top, abs=1)
+    log.evaluate("log => log.scrollTop = log.scrollHeight")
+    server.script += [*b"\n" * 40, END]
+    expect_in_view(reply.locator(".note"))
+
+
+def test_a_reload_keeps_the_chat_and_the_draft_for_this_tab_but_not_the_key(visit, server):
+    page = visit()
+    expect_in_view(page.get_by_text("This tab keeps the chat and the draft"))
+    server.script += [*b"42", END]
+    first = ask(page, "Why?").inner_text()
+    expect(ask(page, "Go on", wait=False)).to_contain_text("...")
+    page.get_by_label("Message").fill("Half a thought")
+    page.reload()
+    assert "ann" not in page.evaluate("() => JSON.stringify([sessionStorage, localStorage])")
+    log_in(page)
+    expect(page.get_by_label("Message")).to_have_value("Half a thought")
+    assert page.locator(".reply").first.inner_text() == first
+    shown = page.locator(".user, .text").all_inner_texts()
+    assert shown[:3] == ["Why?", "42", "Go on"]
+    assert history_sent(page, server) == shown
+
+    page.get_by_role("button", name="New chat").click()
+    server.gate.clear()
+    ask(page, "Unanswered", wait=False)
+    page.reload()
+    expect(page.get_by_label("Message")).to_have_value("Unanswered")
+    expect(page.locator("#log")).to_be_empty()
+    assert page.evaluate("() => localStorage.length") == 0
+
+
+def test_a_message_stopped_before_its_first_token_goes_back_to_the_draft(visit, server):
+    page = visit(viewport=PHONE)
+    server.gate.clear()
+    ask(page, "Never mind", wait=False)
+    page.get_by_label("Message").fill("Next")
+    page.get_by_role("button", name="Stop").click()
+    expect_told(page, "Stopped before the reply began.")
+    expect(page.get_by_label("Message")).to_have_value("Never mind\n\nNext")
+    expect(page.locator("#log")).to_be_empty()
+    server.gate.set()
+    assert history_sent(page, server) == []
+
+
+def test_a_double_click_acts_once_and_leaves_the_focus_in_the_draft(visit):
+    page = visit()
+    draft, reply = page.get_by_label("Message"), page.locator(".reply")
+    draft.fill("Go\non\nand\non")
+    page.get_by_role("button", name="Send").dblclick(delay=30)
+    expect(reply).to_contain_text("." * 20)
+    expect(draft).to_be_focused()
+    page.keyboard.type("Not yet")
+    page.get_by_role("button", name="Stop").dblclick(delay=30)
+    expect(reply).to_contain_text("stopped")
+    expect(draft).to_be_focused()
+    expect(draft).to_have_value("Not yet")
+    expect(page.locator(".user")).to_have_count(1)
+
+
+def test_the_models_follow_a_server_that_now_has_others(visit, server, tiny_model, monkeypatch):
+    page = visit(viewport=PHONE)
+    server.script += [*b"42", END]
+    ask(page, "Hi")
+    others = ModelPool({"one": tiny_model(), "two": tiny_model()})
+    monkeypatch.setattr(server.mount, "app", create_app(others))
+    expect(page.locator("#model option")).to_have_text(["one", "two"])
+    expect_told(page, "tiny is no longer served. The chat goes on with one.")
+    page.get_by_label("Model").select_option("two")
+    page.reload()
+    expect(page.locator("#model")).to_have_value("two")
+    expect(page.locator("#pool")).to_contain_text("not loaded")
+    expect(page.locator("#trouble")).to_be_empty()
 
 
 def test_it_fits_a_phone_and_follows_dark_mode(visit, server):
