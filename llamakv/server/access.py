@@ -1,6 +1,5 @@
 """Who may call: API keys, and the checks that keep other people's web pages out."""
 
-import hashlib
 import ipaddress
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from cachetools import LRUCache
 
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import check_options
+from llamakv.core.salts import key_salt, salt_under
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.stored import StoredResponses
 
@@ -31,7 +31,7 @@ class Caller:
         if requested is None or self.key_salt is None:
             return self.key_salt if requested is None else requested
         check_options({"cache_salt": requested})
-        salt = f"{self.key_salt}-{_digest(requested)}"
+        salt = salt_under(self.key_salt, requested)
         self.salts[salt] = None
         return salt
 
@@ -51,8 +51,8 @@ class Access:
             raise InvalidRequestError("An API key must be ASCII text, not empty, with no spaces.")
         # Looked up by digest, so that the time of a comparison tells nothing about a key.
         self._callers = {
-            digest: Caller(f"key-{digest}", StoredResponses(stored_bytes // len(keys)))
-            for digest in map(_digest, keys)
+            salt: Caller(salt, StoredResponses(stored_bytes // len(keys)))
+            for salt in map(key_salt, keys)
         }
         self._everyone = None if keys else Caller(None, StoredResponses(stored_bytes))
         self._hosts = {_host_name(host) for host in _listed(allowed_hosts)}
@@ -68,7 +68,7 @@ class Access:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         bearer = bearer.strip() if scheme.lower() == "bearer" else ""
         for key in (bearer, headers.get("x-api-key", "")):
-            if caller := self._callers.get(_digest(key)):
+            if caller := self._callers.get(key_salt(key)):
                 return caller
         raise WireError(
             401,
@@ -109,7 +109,3 @@ def _host_name(host: str) -> str:
 
 def _listed(values: Iterable[str]) -> list[str]:
     return [values] if isinstance(values, str) else list(values)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

@@ -7,8 +7,8 @@
                PAUSED ---> PREEMPTED
 
 A request is PREPARING on the intake's threads, and from then on only the worker changes it. Other
-threads may read it, and may call `cancel` and `supersede`, which only set flags. It can finish from
-any status. A RUNNING request has a sequence in the pool, and no other has.
+threads may read it, and may call `cancel`, `supersede` and `refuse`, which only set flags. It can
+finish from any status. A RUNNING request has a sequence in the pool, and no other has.
 """
 
 import enum
@@ -23,9 +23,11 @@ from llamakv.cache.drops import Drops, DropState, Mark, TokenMap
 from llamakv.cache.spans import whole
 from llamakv.cache.tree import PrefixTree, Sequence
 from llamakv.cache.turns import TurnMark
+from llamakv.core.errors import BusyError
 from llamakv.core.feed import Feed
 from llamakv.core.options import MOST_FORCED
 from llamakv.core.results import Result
+from llamakv.core.salts import key_of
 from llamakv.native.adapters import AdapterSet
 from llamakv.output.processor import OutputProcessor
 from llamakv.prompt.media.items import MediaSpan
@@ -86,6 +88,10 @@ class Request:
         self.samples = spec.kind == "generate"
         self.cancel_requested = False
         self._superseded = False
+        self.refusal: BusyError | None = None
+        """Set if another request has taken its place in the queue."""
+        self.salt = spec.settings.cache_salt
+        self.key = key_of(self.salt)
 
         # Set by `prepare`.
         self.prompt: Prompt | None = None
@@ -201,6 +207,9 @@ class Request:
         """End it like a cancel, but let a step that is under way finish."""
         self._superseded = True
 
+    def refuse(self, error: BusyError) -> None:
+        self.refusal = error
+
     def stop_caching(self) -> None:
         """Keep nothing of it, because a reset has overtaken it."""
         self.settings = replace(self.settings, cache=False)
@@ -218,7 +227,7 @@ class Request:
     def unwanted(self) -> bool:
         """Whether the scheduler should end it at the next chance."""
         was_reset = self.spec.lineage.is_reset and self.background
-        return self._superseded or self.cancelled or was_reset
+        return self._superseded or self.cancelled or was_reset or self.refusal is not None
 
     @property
     def sampled(self) -> list[int]:

@@ -7,6 +7,7 @@ a step spends one budget on them.
 from dataclasses import replace
 
 from llamakv.cache.memory import Memory
+from llamakv.worker.request.shares import Shares
 from llamakv.worker.request.state import Request
 from llamakv.worker.scheduling.following import is_being_computed
 from llamakv.worker.scheduling.grouping import Grouping
@@ -16,6 +17,10 @@ from llamakv.worker.step import PromptBudget, RequestSlice
 _AGEING = 0.9
 # Beside ordinary requests, those of negative priority get one step in this many.
 _LOW_PRIORITY_PERIOD = 32
+# A user's prompt tokens count half as much once this many more have been read for anyone.
+_HALF_LIFE_TOKENS = 512
+# Users whose recent tokens differ by less count as equals, of whom the shortest prompt goes first.
+_EQUAL_TOKENS = 128
 
 
 class Planner:
@@ -27,6 +32,7 @@ class Planner:
         self._budget = budget
         self._n_batch = n_batch
         self._grouping = Grouping()
+        self._recent_tokens = Shares()
 
     def steady(self, running: list[Request]) -> list[RequestSlice]:
         """The commonest step, planned in one pass. Empty unless everyone just generates."""
@@ -47,21 +53,24 @@ class Planner:
             slices.append(RequestSlice(request, sequence.id, len(tokens) - 1, tokens[-1:], 1))
         return slices
 
-    def choose(self, ready: list[Request]) -> list[RequestSlice]:
-        """Generating requests first, then prompts: the highest priority, then the shortest."""
+    def choose(self, ready: list[Request], *, brief: bool = False) -> list[RequestSlice]:
+        """Generating requests first, then prompts in the order of `_rank`.
+
+        A `brief` step is as short as if someone's next token waited for it.
+        """
         if not ready:
             return []
         if self.steps % _LOW_PRIORITY_PERIOD:
             ready = [r for r in ready if r.settings.priority >= 0] or ready
         group = self._grouping.group(ready, self.steps)
+        budget = self._budget.shared()
+        lone = budget if brief or len(ready) > len(group) else self._budget.lone()
         if group[0].span is not None:
             request = min(group, key=self._rank)
             assert request.span is not None
-            most = self._budget.shared() if len(ready) > len(group) else self._budget.lone()
-            most = min(most, self._n_batch) if request.span.causal else self._n_batch
-            return [
-                replace(_slice(request, min(request.until_boundary, most)), media=request.media)
-            ]
+            most = min(lone, self._n_batch) if request.span.causal else self._n_batch
+            part = self._read(request, min(request.until_boundary, most))
+            return [replace(part, media=request.media)]
         slices = []
         prompts = []
         room = self._n_batch - sum(r.generates for r in group)
@@ -72,23 +81,33 @@ class Planner:
             else:
                 prompts.append(request)
         prompts.sort(key=self._rank)
-        budget = self._budget.shared()
+        heaviness = {request: self._heaviness(request) for request in prompts}
+        answered = None
         for request in prompts:
-            count = min(
-                request.until_boundary,
-                room,
-                budget if slices or len(ready) > len(group) else self._budget.lone(),
-            )
+            count = min(request.until_boundary, room, budget if slices else lone)
             if is_being_computed(request, slices, self._memory):
                 request.last_step = self.steps
-            elif count > 0:
-                slices.append(_slice(request, count))
+            elif count > 0 and (answered is None or heaviness[request] <= answered):
+                slices.append(self._read(request, count))
                 room, budget = room - count, budget - count
+                if slices[-1].outputs:  # No heavier user's prompt may delay this first token.
+                    answered = heaviness[request]
         return slices
 
-    def _rank(self, request: Request) -> tuple[int, float]:
-        passed_over = self.steps - request.last_step
-        return -request.settings.priority, request.pending * _AGEING**passed_over
+    def _read(self, request: Request, count: int) -> RequestSlice:
+        """A slice of a prompt, which counts against its user."""
+        self._recent_tokens.fade(0.5 ** (count / _HALF_LIFE_TOKENS))
+        self._recent_tokens.add(request, count)
+        return _slice(request, count)
+
+    def _heaviness(self, request: Request) -> tuple[float, float]:
+        key, salt = self._recent_tokens.of(request)
+        return key // _EQUAL_TOKENS, salt // _EQUAL_TOKENS
+
+    def _rank(self, request: Request) -> tuple[float, ...]:
+        """The highest priority, then the user who has had least of late, then the shortest."""
+        length = request.pending * _AGEING ** (self.steps - request.last_step)
+        return -request.settings.priority, *self._heaviness(request), length
 
 
 def _slice(request: Request, count: int) -> RequestSlice:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from llamakv.cache.pool import Pool
-from llamakv.cache.tree import PrefixTree, common_length
+from llamakv.cache.tree import common_length
 from llamakv.core.results import FinishReason
 from llamakv.worker.commands import Reset
 from llamakv.worker.jobs import Jobs, Need
 from llamakv.worker.request import report
 from llamakv.worker.request.accounts import Totals
+from llamakv.worker.request.shares import Shares
 from llamakv.worker.request.state import Request, Status
+from llamakv.worker.scheduling.admission import Admission, least_deserving
 from llamakv.worker.scheduling.following import awaits_media
 from llamakv.worker.scheduling.planner import Planner
 from llamakv.worker.step import PromptBudget, RequestSlice
@@ -35,6 +37,7 @@ class Scheduler:
         self.budget = PromptBudget()
         self.totals = Totals()
         self._planner = Planner(pool.memory, self.budget, n_batch)
+        self._admission = Admission(pool, parallel)
         self.waiting: list[Request | Reset] = []
         self.running: list[Request] = []
         self.paused: list[Request] = []
@@ -69,7 +72,7 @@ class Scheduler:
                 return slices
         for request in self.requests():
             if request.unwanted:
-                self.finish(request, "cancelled")
+                self.finish(request, request.refusal or "cancelled")
         for request in [r for r in self.running if r.feed.should_pause()]:
             self._vacate(request)
             request.pause()
@@ -86,12 +89,20 @@ class Scheduler:
             while not self.pool.make_room(
                 sum(len(part.tokens) for part in slices), pinned=len(self.running) == 1
             ):
-                youngest = min(reversed(self.running), key=lambda r: r.settings.priority)
-                self._preempt(youngest)
-                self.waiting.insert(0, youngest)
+                victim = least_deserving(self.running)
+                self._preempt(victim)
+                self.waiting.insert(0, victim)
                 slices = self._choose()
             if slices or self._jobs:
                 return slices
+
+    def is_flooding(self, request: Request, newcomer: Request) -> bool:
+        """Whether its user has far more requests than the newcomer's. Any thread may ask."""
+        if request.salt == newcomer.salt or request.settings.priority > newcomer.settings.priority:
+            return False
+        others = (r for r in (*self.running, *self.waiting) if isinstance(r, Request))
+        theirs, ours = Shares(r for r in others if r is not newcomer).between(request, newcomer)
+        return theirs > 2 * (ours + 1)
 
     def record(self, part: RequestSlice) -> None:
         """Note that a slice's tokens are now in the pool."""
@@ -143,39 +154,22 @@ class Scheduler:
             self.waiting.append(self.background.pop())
 
     def _admit(self) -> None:
-        """Start waiting requests by priority, then by arrival."""
-        while ahead := self._apply_resets():
-            request = max(ahead, key=lambda r: r.settings.priority)
-            settings = request.settings
-            if len(self.running) >= self.parallel and not self._give_way_to(request):
-                return
-            salt, private = settings.cache_salt, request.drops.private
-            tree = request.tree or (
-                self.pool.tree(salt, private, request.adapter_digest)
-                if settings.cache
-                else PrefixTree(keeps=False, private=private, adapter_digest=request.adapter_digest)
-            )
-            while self.running and not self._fits(request, tree):
-                if not self._give_way_to(request):
-                    return
+        while (ahead := self._apply_resets()) and (
+            start := self._admission.next(ahead, self.running)
+        ):
+            for victim in start.victims:
+                self._preempt(victim)
+                self.waiting.insert(0, victim)
+            request = start.request
             self.waiting.remove(request)
             self.running.append(request)
-            request.start(tree, self._planner.steps - 1)
-            request.hold(self.pool.acquire(tree, request.reusable))
+            request.start(start.tree, self._planner.steps - 1)
+            request.hold(self.pool.acquire(start.tree, request.reusable))
             request.note_computed(request.computed, 0)
-            if tree.keeps and self._tiers.restorer.has_sources(request):
+            if start.tree.keeps and self._tiers.restorer.has_sources(request):
                 self._jobs[request] = self._tiers.restorer.restore(request)
             if not self.pool.memory.can_roll_back:
                 self._plan_checkpoints(request)
-
-    def _give_way_to(self, newcomer: Request) -> bool:
-        """Preempt a request of negative priority, if the newcomer's is higher."""
-        lowest = min(reversed(self.running), key=lambda r: r.settings.priority)
-        if lowest.settings.priority >= min(0, newcomer.settings.priority):
-            return False
-        self._preempt(lowest)
-        self.waiting.insert(0, lowest)
-        return True
 
     def _plan_checkpoints(self, newcomer: Request) -> None:
         """Let a checkpoint be taken where the newcomer parts from each running request."""
@@ -202,20 +196,6 @@ class Scheduler:
                 self.waiting.remove(entry)
                 self._tiers.reset(entry.scope, entry.done)
         return free
-
-    def _fits(self, newcomer: Request, tree: PrefixTree) -> bool:
-        """Whether the pool holds one more request, with room to spare against preemption."""
-        pinned = [(held.tree, held.tokens[:n]) for held, n in self.pool.pinned().items()]
-        group = [*pinned, *((r.tree, r.tokens[: r.context]) for r in self.running)]
-        group.append((tree, newcomer.tokens[: newcomer.context]))
-        spare = min(32 * len(group), self.pool.capacity // 8)
-        excess = sum(len(tokens) for _, tokens in group) + spare - self.pool.capacity
-        if excess > 0:
-            for n, (own_tree, tokens) in enumerate(group):
-                sources = group[: n if self.pool.memory.can_roll_back else min(n, len(pinned))]
-                shared = (common_length(tokens, t) for other, t in sources if other is own_tree)
-                excess -= max(shared, default=0)
-        return excess <= 0
 
     def _catch_up(self) -> None:
         """Let prompts take over what other requests have computed, and what the tiers have sent."""
@@ -249,4 +229,5 @@ class Scheduler:
         Requests that waited for a preempted one's prefix may now need a job of their own first.
         """
         ready = [r for r in self._free() if all(need(r) is None for need in self._needs)]
-        return self._planner.choose(ready)
+        crowded = len(self.running) + len(self.waiting) > 2
+        return self._planner.choose(ready, brief=crowded and self._admission.has_several_users)

@@ -30,9 +30,9 @@ def test_random_arrivals_cancels_and_evictions_keep_the_tree_true(seed, can_roll
             new = rng.choices(range(SIZE), k=rng.randint(1, 20))
             prompt = (earlier[: rng.choice([rng.randint(0, 40), 999])] + new)[: cells - 1]
             options = {
-                "cache_salt": rng.choice([None, None, "a"]),
+                "cache_salt": rng.choice([None, None, "a", "b"]),
                 "cache": rng.random() < 0.9,
-                "priority": rng.choice([0, 0, 1]),
+                "priority": rng.choice([0, 0, 0, 1, -1]),
             }
             requests.append(rig.add(prompt, rng.choice([0, 1, 5, 30]), **options))
         elif action < 0.3 and requests:
