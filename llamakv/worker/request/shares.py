@@ -1,44 +1,37 @@
-"""How much of something each user has: places, cells, or recent tokens.
+"""How much of something each user has: requests, places or cells.
 
 A user is a salt. Keys share among themselves first, so a key gains nothing by having many salts.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from llamakv.worker.request.state import Request
 
 
 class Shares:
-    """An amount for each key, and for each salt. It starts as the sum over some requests."""
+    """The sum of an amount over some requests, for each key and for each salt."""
 
     def __init__(
-        self, requests: Iterable[Request] = (), amount: Callable[[Request], float] = lambda _: 1
+        self, requests: Iterable[Request], amount: Callable[[Request], int] = lambda _: 1
     ) -> None:
-        self._keys: dict[str | None, float] = {}
-        self._salts: dict[str | None, float] = {}
+        self._keys = Counter[str | None]()
+        self._salts = Counter[str | None]()
         for request in requests:
-            self.add(request, amount(request))
+            own = amount(request)
+            self._keys[request.key] += own
+            self._salts[request.salt] += own
 
-    def add(self, request: Request, amount: float) -> None:
-        key, salt = self.of(request)
-        self._keys[request.key] = key + amount
-        self._salts[request.salt] = salt + amount
-
-    def fade(self, factor: float) -> None:
-        """Scale every amount, and forget those that fall below 1."""
-        self._keys = {key: n * factor for key, n in self._keys.items() if n * factor >= 1}
-        self._salts = {salt: n * factor for salt, n in self._salts.items() if n * factor >= 1}
-
-    def of(self, request: Request) -> tuple[float, float]:
+    def of(self, request: Request) -> tuple[int, int]:
         """Its key's amount, and its salt's."""
-        return self._keys.get(request.key, 0), self._salts.get(request.salt, 0)
+        return self._keys[request.key], self._salts[request.salt]
 
-    def between(self, first: Request, second: Request) -> tuple[float, float]:
+    def between(self, first: Request, second: Request) -> tuple[int, int]:
         """The amounts of their two keys or, under one key, of their salts."""
         level = first.key == second.key
         return self.of(first)[level], self.of(second)[level]
 
-    def lead(self, first: Request, second: Request) -> float:
+    def lead(self, first: Request, second: Request) -> int:
         """How much more the first one's user has."""
         ours, theirs = self.between(first, second)
         return ours - theirs

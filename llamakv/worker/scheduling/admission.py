@@ -3,23 +3,19 @@
 import heapq
 from collections import Counter
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakSet
-
-from cachetools import TTLCache
 
 from llamakv.cache.pool import Pool
 from llamakv.cache.tree import PrefixTree, common_length
 from llamakv.worker.request.shares import Shares
 from llamakv.worker.request.state import Request, Status
+from llamakv.worker.scheduling.turns import Turns
 
 # Trying a request compares its tokens with all running ones, so a long queue is only sampled.
 _TRIED = 4
 # Pins and drops can make room while the queues stay the same.
 _RETRY_PERIOD = 16
-_RECENT_SECONDS = 60
-_RECENT_USERS = 1024
 
 _Lack = Literal["place", "cells"]
 
@@ -43,17 +39,11 @@ class Admission:
     def __init__(self, pool: Pool, parallel: int) -> None:
         self._pool = pool
         self._parallel = parallel
-        self._key_started = TTLCache[str | None, float](_RECENT_USERS, _RECENT_SECONDS)
-        self._salt_started = TTLCache[str | None, float](_RECENT_USERS, _RECENT_SECONDS)
+        self.turns = Turns()
         self._overtakers = WeakKeyDictionary[Request, WeakSet[Request]]()
         self._have_given_way = WeakSet[Request]()
         self._stuck_queues = 0
         self._stuck_calls = 0
-
-    @property
-    def has_several_users(self) -> bool:
-        """Whether more than one has lately had a request started."""
-        return len(self._salt_started) > 1
 
     def next(self, waiting: list[Request], running: list[Request]) -> Start | None:
         """The caller must carry out what is returned. With nothing running, one always starts."""
@@ -75,7 +65,7 @@ class Admission:
         return None
 
     def _note_start(self, request: Request, victims: list[Request], past: list[Request]) -> None:
-        self._key_started[request.key] = self._salt_started[request.salt] = perf_counter()
+        self.turns.note(request)
         self._have_given_way.update(victims)
         self._overtakers.pop(request, None)
         for other in past:
@@ -85,9 +75,7 @@ class Admission:
     def _candidates(self, waiting: list[Request], running: list[Request]) -> list[Request]:
         """The first request of the users whose turn it is, and then the shortest of the rest."""
         firsts: dict[str | None, Request] = {}
-        key_arrived: dict[str | None, float] = {}
         for request in waiting:
-            key_arrived.setdefault(request.key, request.called_at)
             first = firsts.setdefault(request.salt, request)
             if request.settings.priority > first.settings.priority:
                 firsts[request.salt] = request
@@ -95,8 +83,7 @@ class Admission:
 
         def turn(request: Request) -> tuple[float, ...]:
             key_places, salt_places = places.of(request)
-            key_since = max(key_arrived[request.key], self._key_started.get(request.key, 0))
-            salt_since = max(request.called_at, self._salt_started.get(request.salt, 0))
+            key_since, salt_since = self.turns.waiting_since(request)
             return -request.settings.priority, key_places, key_since, salt_places, salt_since
 
         # One for each key, before any key's second salt can crowd another key out.

@@ -7,20 +7,16 @@ a step spends one budget on them.
 from dataclasses import replace
 
 from llamakv.cache.memory import Memory
-from llamakv.worker.request.shares import Shares
 from llamakv.worker.request.state import Request
 from llamakv.worker.scheduling.following import is_being_computed
 from llamakv.worker.scheduling.grouping import Grouping
+from llamakv.worker.scheduling.turns import PromptTokens
 from llamakv.worker.step import PromptBudget, RequestSlice
 
 # A prompt counts as this much shorter for every step that passes it over.
 _AGEING = 0.9
 # Beside ordinary requests, those of negative priority get one step in this many.
 _LOW_PRIORITY_PERIOD = 32
-# A user's prompt tokens count half as much once this many more have been read for anyone.
-_HALF_LIFE_TOKENS = 512
-# Users whose recent tokens differ by less count as equals, of whom the shortest prompt goes first.
-_EQUAL_TOKENS = 128
 
 
 class Planner:
@@ -32,7 +28,7 @@ class Planner:
         self._budget = budget
         self._n_batch = n_batch
         self._grouping = Grouping()
-        self._recent_tokens = Shares()
+        self._prompt_tokens = PromptTokens()
 
     def steady(self, running: list[Request]) -> list[RequestSlice]:
         """The commonest step, planned in one pass. Empty unless everyone just generates."""
@@ -69,7 +65,8 @@ class Planner:
             request = min(group, key=self._rank)
             assert request.span is not None
             most = min(lone, self._n_batch) if request.span.causal else self._n_batch
-            part = self._read(request, min(request.until_boundary, most))
+            part = _slice(request, min(request.until_boundary, most))
+            self._prompt_tokens.note({request: len(part.tokens)}, group)
             return [replace(part, media=request.media)]
         slices = []
         prompts = []
@@ -81,33 +78,27 @@ class Planner:
             else:
                 prompts.append(request)
         prompts.sort(key=self._rank)
-        heaviness = {request: self._heaviness(request) for request in prompts}
+        read: dict[Request, int] = {}
         answered = None
         for request in prompts:
+            lead = self._prompt_tokens.lead(request)
             count = min(request.until_boundary, room, budget if slices else lone)
             if is_being_computed(request, slices, self._memory):
                 request.last_step = self.steps
-            elif count > 0 and (answered is None or heaviness[request] <= answered):
-                slices.append(self._read(request, count))
+            elif count > 0 and (answered is None or lead <= answered):
+                slices.append(_slice(request, count))
+                read[request] = count
                 room, budget = room - count, budget - count
                 if slices[-1].outputs:  # No heavier user's prompt may delay this first token.
-                    answered = heaviness[request]
+                    answered = lead
+        if read:
+            self._prompt_tokens.note(read, prompts)
         return slices
-
-    def _read(self, request: Request, count: int) -> RequestSlice:
-        """A slice of a prompt, which counts against its user."""
-        self._recent_tokens.fade(0.5 ** (count / _HALF_LIFE_TOKENS))
-        self._recent_tokens.add(request, count)
-        return _slice(request, count)
-
-    def _heaviness(self, request: Request) -> tuple[float, float]:
-        key, salt = self._recent_tokens.of(request)
-        return key // _EQUAL_TOKENS, salt // _EQUAL_TOKENS
 
     def _rank(self, request: Request) -> tuple[float, ...]:
         """The highest priority, then the user who has had least of late, then the shortest."""
         length = request.pending * _AGEING ** (self.steps - request.last_step)
-        return -request.settings.priority, *self._heaviness(request), length
+        return -request.settings.priority, *self._prompt_tokens.lead(request), length
 
 
 def _slice(request: Request, count: int) -> RequestSlice:

@@ -230,4 +230,5 @@ class Scheduler:
         """
         ready = [r for r in self._free() if all(need(r) is None for need in self._needs)]
         crowded = len(self.running) + len(self.waiting) > 2
-        return self._planner.choose(ready, brief=crowded and self._admission.has_several_users)
+        brief = crowded and self._admission.turns.has_several_users
+        return self._planner.choose(ready, brief=brief)
