@@ -41,6 +41,11 @@ class Pool:
         self._trees = WeakValueDictionary()
         self._clock = 0
 
+    @property
+    def is_full(self) -> bool:
+        """Whether one more sequence would push another out."""
+        return len(self.sequences) == len(self._ids)
+
     def tree(
         self, salt: str | None, private: bytes = b"", adapter_digest: bytes = b""
     ) -> PrefixTree:
