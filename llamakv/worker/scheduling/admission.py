@@ -157,7 +157,8 @@ class Admission:
         group = [*pinned, *((r.tree, r.tokens[: r.context]) for r in running)]
         group.append((tree, newcomer.tokens[: newcomer.context]))
         spare = min(32 * len(group), pool.capacity // 8)
-        excess = sum(len(tokens) for _, tokens in group) + spare - pool.capacity
+        scored = sum(map(_scored_cells, [*running, newcomer]))
+        excess = sum(len(tokens) for _, tokens in group) + scored + spare - pool.capacity
         if excess > 0:
             for n, (own_tree, tokens) in enumerate(group):
                 sources = group[: n if pool.memory.can_roll_back else min(n, len(pinned))]
@@ -173,4 +174,9 @@ def least_deserving(running: list[Request]) -> Request:
 
 
 def _cells(request: Request) -> int:
-    return min(len(request.tokens), request.context)
+    return min(len(request.tokens), request.context) + _scored_cells(request)
+
+
+def _scored_cells(request: Request) -> int:
+    """Long continuations are computed one at a time."""
+    return 0 if request.prompt is None else max(map(len, request.prompt.continuations), default=0)

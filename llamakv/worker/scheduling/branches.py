@@ -175,7 +175,7 @@ class Brancher:
         while not self._pool.make_room(_count(slices) + cells, pinned=len(scheduler.running) == 1):
             if slices:
                 return False
-            scheduler.preempt_youngest()
+            scheduler.preempt_for_room()
             if request not in self.waiting:
                 return False
         return True

@@ -89,9 +89,7 @@ class Scheduler:
             while not self.pool.make_room(
                 sum(len(part.tokens) for part in slices), pinned=len(self.running) == 1
             ):
-                victim = least_deserving(self.running)
-                self._preempt(victim)
-                self.waiting.insert(0, victim)
+                self.preempt_for_room()
                 slices = self._choose()
             if slices or self._jobs:
                 return slices
@@ -103,6 +101,11 @@ class Scheduler:
         others = (r for r in (*self.running, *self.waiting) if isinstance(r, Request))
         theirs, ours = Shares(r for r in others if r is not newcomer).between(request, newcomer)
         return theirs > 2 * (ours + 1)
+
+    def preempt_for_room(self) -> None:
+        victim = least_deserving(self.running)
+        self._preempt(victim)
+        self.waiting.insert(0, victim)
 
     def record(self, part: RequestSlice) -> None:
         """Note that a slice's tokens are now in the pool."""
