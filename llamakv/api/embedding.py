@@ -1,11 +1,12 @@
-"""Texts to vectors."""
+"""Texts to vectors, and to a reranker's scores."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from llamakv.core.bounds import MOST_TO_EMBED, at_most, is_collection
+from llamakv.core.embedding import InputType, Reading
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.results import Usage
 from llamakv.worker.port import Port
@@ -25,20 +26,83 @@ class Embeddings:
     """One row for each text, in order."""
     usage: Usage
     """The tokens of all the texts, as `prompt_tokens`."""
+    truncated: tuple[int, ...] = ()
+    """The indices of the texts that were cut."""
 
 
-async def embed(port: Port, texts: Texts, normalize: bool) -> Embeddings:
-    scores_pairs = port.facts.scores_pairs
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    """What `Engine.rerank` returns."""
+
+    scores: list[float]
+    """One for each text, in the order given. Higher is better, on the model's own scale."""
+    order: list[int]
+    """The texts' indices, best first. Equal ones keep their order."""
+    usage: Usage
+    """The tokens of all the pairs. Those of a query that was computed once are `cached_tokens`."""
+    truncated: tuple[int, ...] = ()
+    """The indices of the texts that were cut."""
+
+
+async def embed(
+    port: Port,
+    texts: Texts,
+    *,
+    normalize: bool,
+    truncate: bool | int,
+    dimensions: int | None,
+    input_type: InputType | None,
+) -> Embeddings:
+    facts = port.facts
     import numpy as np  # Slow to import, but an open engine has done so.
 
     if not isinstance(normalize, bool):
         raise InvalidRequestError(f"normalize is {normalize!r:.40}. Pass True or False.")
-    if scores_pairs:
-        raise InvalidRequestError("This model scores pairs of texts. Choose an embedding model.")
-    vectors, tokens = await port.embed(_as_list(texts))
+    if facts.scores_pairs:
+        raise InvalidRequestError(
+            "This model scores pairs of texts. Call rerank(), or choose an embedding model."
+        )
+    if dimensions is not None and not (_is_count(dimensions) and dimensions <= facts.width):
+        raise InvalidRequestError(
+            f"dimensions is {dimensions!r:.40}. Pass from 1 to this model's {facts.width:,}."
+        )
+    if input_type is not None and input_type not in get_args(InputType):
+        raise InvalidRequestError(f"input_type is {input_type!r:.40}. Pass 'query' or 'document'.")
+    reading = Reading(truncate=_checked(truncate), input_type=input_type)
+    vectors, usage, truncated = await port.embed(_as_list(texts), reading)
+    vectors = np.ascontiguousarray(vectors[:, :dimensions])
     if normalize:
         vectors /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors)).clip(1e-12)[:, None]
-    return Embeddings(vectors, Usage(prompt_tokens=tokens, cached_tokens=0, completion_tokens=0))
+    return Embeddings(vectors, usage, truncated)
+
+
+async def rerank(port: Port, query: str, texts: Iterable[str], truncate: bool | int) -> Ranking:
+    if not port.facts.scores_pairs:
+        raise InvalidRequestError(
+            "This model is not a reranker: its file has no head that scores a pair of texts. "
+            "Choose one, such as cross-encoder/ms-marco-MiniLM-L6-v2."
+        )
+    if not isinstance(query, str):
+        raise InvalidRequestError(f"The query is {type(query).__name__}. Pass text.")
+    if isinstance(texts, str) or not is_collection(texts):
+        raise InvalidRequestError(f"rerank() got {type(texts).__name__}. Pass a list of texts.")
+    reading = Reading(truncate=_checked(truncate), query=query)
+    rows, usage, truncated = await port.embed(at_most(texts, MOST_TO_EMBED, "texts"), reading)
+    scores: list[float] = rows[:, 0].tolist()
+    order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+    return Ranking(scores, order, usage, truncated)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def _checked(truncate: bool | int) -> bool | int:
+    if not (isinstance(truncate, bool) or _is_count(truncate)):
+        raise InvalidRequestError(
+            f"truncate is {truncate!r:.40}. Pass True, False or a number of tokens."
+        )
+    return truncate
 
 
 def _as_list(texts: Any) -> list[Any]:

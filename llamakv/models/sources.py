@@ -7,6 +7,7 @@ from pathlib import Path
 
 INDEX = "model.safetensors.index.json"
 MODULES, POOLING = "modules.json", "1_Pooling/config.json"
+PROMPTS = "config_sentence_transformers.json"
 DESCRIPTIONS = (
     "config.json",
     "generation_config.json",
@@ -18,6 +19,7 @@ DESCRIPTIONS = (
     "sentence_bert_config.json",
     MODULES,
     POOLING,
+    PROMPTS,
     INDEX,
 )
 

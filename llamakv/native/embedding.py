@@ -1,8 +1,6 @@
 """A context that gives hidden states in place of logits, and what a model wants as its input."""
 
-import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_float, c_void_p, cast
 from typing import Any
 
@@ -10,15 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamakv.core.config import EngineConfig
+from llamakv.core.embedding import POOLS_PROMPT_KEY, PROMPT_KEY, Framing
 from llamakv.core.errors import ModelError
 from llamakv.native.batch import Slice
 from llamakv.native.context import Context, TokenSlice
 from llamakv.native.library import lib
 from llamakv.native.model import Model
-
-# WordPiece gives up on a word of over 100 characters, but llama.cpp's spells it out.
-_OVERLONG_WORD = re.compile(r"(?<![A-Za-z0-9])[A-Za-z0-9]{101,}")
-_UNKNOWN_LETTER = "\U00013000"
 
 
 class EmbeddingContext(Context):
@@ -26,17 +21,16 @@ class EmbeddingContext(Context):
 
     def warm_up(self) -> None:
         self.memory.can_roll_back = False
-        self.hidden_states([TokenSlice([0, 0], outputs=2)])
+        self.try_out([0, 0])
+
+    def try_out(self, tokens: list[int]) -> None:
+        self.hidden_states([TokenSlice(tokens, outputs=len(tokens))])
         self.clear()
 
     def hidden_states(self, slices: Sequence[Slice]) -> NDArray[np.float32]:
         """One row for each token. They are valid until the next call."""
         count = self._batch.fill(slices)
-        self._guard.check()
-        status = lib.llama_decode(self._pointer, self._batch.struct)
-        self._guard.check()
-        if status:
-            raise RuntimeError(f"llama_decode returned {status}")
+        self._decode(self._batch.struct)
         if not (address := cast(lib.llama_get_embeddings(self._pointer), c_void_p).value):
             raise RuntimeError("llama.cpp gave no hidden states")
         floats = (c_float * (count * self._width)).from_address(address)
@@ -44,6 +38,13 @@ class EmbeddingContext(Context):
 
     def clear(self) -> None:
         lib.llama_memory_clear(lib.llama_get_memory(self._pointer), False)
+
+    def _decode(self, batch: Any) -> None:
+        self._guard.check()
+        status = lib.llama_decode(self._pointer, batch)
+        self._guard.check()
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}")
 
     def _params(self, model: Model, config: EngineConfig) -> Any:
         if not model.code_path.embeds:
@@ -57,16 +58,30 @@ class EmbeddingContext(Context):
         return params
 
 
-def framed(model: Model, encode: Callable[[str], list[int]], text: str) -> list[int]:
-    """A text's tokens, between those that the model was trained to find around one."""
+def framing_of(model: Model, config: EngineConfig) -> Framing:
     own, vocabulary = lib.llama_model_get_vocab(model.pointer), model.vocabulary
+
+    def known(*tokens: int | None) -> tuple[int, ...]:
+        return tuple(n for n in tokens if n is not None and 0 <= n < vocabulary.size)
+
+    separator = lib.llama_vocab_sep(own)
     if lib.llama_vocab_type(own) == lib.LLAMA_VOCAB_TYPE_WPM:
-        rules = (f"tokenizer.ggml.normalizer.{key}" for key in ("strip_accents", "lowercase"))
-        if next(filter(None, map(model.metadata, rules)), "true") == "true":
-            text = unicodedata.normalize("NFD", text)  # llama.cpp's keeps only a first part.
-        text = _OVERLONG_WORD.sub(_UNKNOWN_LETTER, text)
-        first, last = vocabulary.bos, lib.llama_vocab_sep(own)
+        before = known(vocabulary.bos)
+        between = after = known(separator)
     else:
-        first = vocabulary.bos if vocabulary.adds_bos else None
-        last = vocabulary.eos if lib.llama_vocab_get_add_eos(own) else None
-    return [n for n in (first, *encode(text), last) if n is not None and 0 <= n < vocabulary.size]
+        before = known(vocabulary.bos if vocabulary.adds_bos else None)
+        after = known(vocabulary.eos if lib.llama_vocab_get_add_eos(own) else None)
+        between = after + known(separator if lib.llama_vocab_get_add_sep(own) else None)
+    stored = {
+        name: prompt
+        for name in ("query", "document", "default")
+        if (prompt := model.metadata(PROMPT_KEY.format(name))) is not None
+    }
+    return Framing(
+        before=before,
+        between=between,
+        after=after,
+        pair_template=model.metadata("tokenizer.chat_template.rerank"),
+        prompts=stored | {str(name): text for name, text in config.embedding_prompts.items()},
+        pools_prompt=model.metadata(POOLS_PROMPT_KEY) != "false",
+    )

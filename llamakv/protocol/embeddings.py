@@ -6,10 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamakv.core.embedding import Framing, InputType
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import Json
 
 MAX_INPUTS = 2048
+
+# As Voyage, NVIDIA and Cohere spell them.
+_INPUT_TYPES: dict[str, InputType | None] = {
+    "query": "query",
+    "search_query": "query",
+    "document": "document",
+    "passage": "document",
+    "search_document": "document",
+    "classification": None,
+    "clustering": None,
+}
 
 
 class EmbeddingRequest:
@@ -22,14 +34,36 @@ class EmbeddingRequest:
         if not 1 <= len(self.inputs) <= MAX_INPUTS:
             raise body.error("input", f"has {len(self.inputs):,} texts. Send 1 to {MAX_INPUTS:,}.")
         self._packed = body.choice("encoding_format", ("float", "base64"), "float") == "base64"
-        self._dimensions = body.take("dimensions", int)
+        self.dimensions: int | None = body.take("dimensions", int)
+        self.input_type = _INPUT_TYPES.get(body.choice("input_type", _INPUT_TYPES, ""))
+        self.truncate = read_truncate(body)
+        self._own_ids = body.take("own_token_ids", bool, False)
+        self._several = several
         self._body = body
         body.ignore("user")
 
+    def check_ids(self, framing: Framing) -> None:
+        """Ids do not say whose they are, and OpenAI's would give a vector that means nothing.
+
+        The model's own are known by the tokens around them. A model that wants none takes one
+        bare list on trust, since LangChain always sends a list of lists.
+        """
+        before, after = list(framing.before), list(framing.after)
+        if self._own_ids or not (before or after or self._several):
+            return
+        for number, ids in enumerate(self.inputs):
+            if not isinstance(ids, list) or not ids or any(type(n) is not int for n in ids):
+                continue
+            framed = ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
+            if not (framed and (before or after)):
+                raise self._body.error(
+                    f"input[{number}]" if self._several else "input",
+                    "is token ids, which may be OpenAI's and would mean nothing to this model. "
+                    "Send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
+                    ' If the ids are this model\'s, add "own_token_ids": true.',
+                )
+
     def answer(self, vectors: NDArray[np.float32], tokens: int, model: str) -> Json:
-        if self._dimensions not in (None, size := vectors.shape[1]):
-            # Only a model that was trained for it keeps its meaning in a vector's first part.
-            raise self._body.error("dimensions", f"must be this model's {size}. Leave it out.")
         rows = (
             base64.b64encode(row.astype("<f4").tobytes()).decode() if self._packed else row.tolist()
             for row in vectors
@@ -42,3 +76,17 @@ class EmbeddingRequest:
             "model": model,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
+
+
+def read_truncate(body: Fields, *counts: str) -> bool | int | None:
+    """`truncate`, or what Voyage and vLLM call it. `counts` are other names for a number."""
+    given: bool | int | str | None = body.take("truncation", bool)
+    given = body.take("truncate", (bool, int, str), given)
+    for name in ("truncate_prompt_tokens", *counts):
+        if (count := body.take(name, int)) is not None:
+            given = True if count == -1 else count
+    if not isinstance(given, str):
+        return given
+    if given.upper() not in ("NONE", "END"):
+        raise body.error("truncate", f"{given!r:.60} is not supported. Use true, END or NONE.")
+    return given.upper() == "END"

@@ -27,7 +27,7 @@ _POOLINGS = {
 
 
 def bert_layout(config: Json) -> Layout:
-    """Lay out a `BertModel`."""
+    """Lay out a `BertModel`, or a cross-encoder on one."""
     for key, allowed in _FIXED.items():
         if config.get(key, allowed[0]) not in allowed:
             raise Unsupported(f"its {key} is {config[key]!r}")
@@ -71,6 +71,15 @@ def bert_layout(config: Json) -> Layout:
             Weight(f"{name}.weight", f"{source}.weight", shape),
             Weight(f"{name}.bias", f"{source}.bias", shape[:1]),
         ]
+    if _is_cross_encoder(config):
+        labels = len(config.get("id2label") or range(config.get("num_labels", 2)))
+        if labels != 1:
+            raise Unsupported(f"it is a classifier with {labels} labels, where a reranker has one")
+        for name, source, rows in (("cls", "pooler.dense", width), ("cls.output", "classifier", 1)):
+            weights += [
+                Weight(f"{name}.weight", f"{source}.weight", (rows, width), exact=True),
+                Weight(f"{name}.bias", f"{source}.bias", (rows,)),
+            ]
 
     settings: Metadata = {
         "block_count": layers,
@@ -128,7 +137,12 @@ def bert_metadata(folder: Path, config: Json, tokenizer: Json) -> Metadata:
     if "[MASK]" in texts:
         keys["mask_token_id"] = texts.index("[MASK]")
     named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return named | {"bert.pooling_type": int(_pooling(folder))}
+    pooling = PoolingType.RANK if _is_cross_encoder(config) else _pooling(folder)
+    return named | {"bert.pooling_type": int(pooling)}
+
+
+def _is_cross_encoder(config: Json) -> bool:
+    return "BertForSequenceClassification" in (config.get("architectures") or ())
 
 
 def _pooling(folder: Path) -> PoolingType:

@@ -29,6 +29,7 @@ from llamakv.models.convert.generation import generation_metadata
 from llamakv.models.convert.gpt2 import gpt2_layout
 from llamakv.models.convert.layout import Layout, Metadata
 from llamakv.models.convert.llama import llama_layout
+from llamakv.models.convert.prompts import prompt_metadata
 from llamakv.models.convert.tokenizer import vocabulary
 from llamakv.models.convert.writer import match_tensors, write_gguf
 from llamakv.models.sources import default_quant, source_files
@@ -37,6 +38,7 @@ _LAYOUTS = {
     "LlamaForCausalLM": llama_layout,
     "GPT2LMHeadModel": gpt2_layout,
     "BertModel": bert_layout,
+    "BertForSequenceClassification": bert_layout,
 }
 _CLASSES = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel", "bert": "BertModel"}
 
@@ -88,6 +90,7 @@ class Conversion:
             else:
                 tokens, self._metadata = vocabulary(tokenizer, self._layout.vocab_size)
                 self._metadata |= generation_metadata(folder, config, tokenizer, tokens)
+            self._metadata |= prompt_metadata(folder)
             self.weight_files = weight_files(folder)
 
     def run(self, origin: str, title: str, monitor: LoadMonitor) -> Path:
