@@ -13,14 +13,16 @@ from llamakv.cli import streams
 from llamakv.cli.bars import counting_bar
 from llamakv.cli.cache import default_folder
 from llamakv.cli.decoding import decode
+from llamakv.cli.tables import TABLES, WORKBOOKS, read_table
 from llamakv.cli.usage import UsageError
 from llamakv.core.errors import OutputError
+from llamakv.core.waiting import block
 
 _MOST_BYTES = 1 << 30
 Prompt = str | list[Any]
 
 
-def read_rows(path: Path, instruction: str) -> dict[int, Prompt]:
+def read_rows(path: Path, instruction: str, sheet: str | None = None) -> dict[int, Prompt]:
     """By line number. The instruction leads, so that all rows share its tokens."""
     try:
         with path.open("rb") as file:
@@ -29,6 +31,13 @@ def read_rows(path: Path, instruction: str) -> dict[int, Prompt]:
         raise UsageError(f"--each {path} cannot be read: {error.strerror}. Name a file.") from None
     if len(data) > _MOST_BYTES:
         raise UsageError(f"{path} is over {_MOST_BYTES >> 30} GiB. Split it.")
+    if sheet is not None and path.suffix.lower() not in WORKBOOKS:
+        raise UsageError(f"{path} is not a workbook, so it has no sheets. Leave --sheet out.")
+    if path.suffix.lower() in TABLES:
+        return {
+            number: _instructed(json.dumps(record, ensure_ascii=False), instruction)
+            for number, record in read_table(path, data, sheet).items()
+        }
     is_json = path.suffix.lower() in (".jsonl", ".ndjson")
     rows = {}
     for number, line in enumerate(decode(data, str(path)).split("\n"), 1):
@@ -64,18 +73,26 @@ def _instructed(row: Prompt, instruction: str) -> Prompt:
 
 
 class Journal:
-    """The finished rows of one command, by their content: the file may be edited between runs."""
+    """The finished rows of one command, by their content and by what answered them.
 
-    def __init__(self, command: object) -> None:
+    Between two runs the file may be edited, and so may the model that a name stands for.
+    """
+
+    def __init__(self, command: object, engine: "llamakv.BlockingEngine") -> None:
         self.path = default_folder().with_name("batches") / f"{_digest(command)}.jsonl"
+        self._answerer = _answerer(engine)
         self._done: dict[str, Any] = {}
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
             for line in file:
                 with contextlib.suppress(ValueError, TypeError):  # A run ended in mid-line.
                     key, self._done[key] = json.loads(line)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._done
+
     def get(self, number: int, row: Prompt) -> dict[str, Any] | None:
-        return self._done.get(_digest([number, row]))
+        return self._done.get(_digest([self._answerer, number, row]))
 
     @contextlib.contextmanager
     def writer(self) -> Iterator[Callable[[int, Prompt, dict[str, Any]], None]]:
@@ -83,9 +100,18 @@ class Journal:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self.path.open("a", encoding="ascii", buffering=1) as file:
             yield lambda number, row, record: print(
-                "\n" + json.dumps([_digest([number, row]), record]), file=file
+                "\n" + json.dumps([_digest([self._answerer, number, row]), record]), file=file
             )
         self.path.unlink(missing_ok=True)
+
+
+def _answerer(engine: "llamakv.BlockingEngine") -> str:
+    """The weights, and what flags have read from files."""
+    from llamakv.api.engine import port_of
+
+    config = engine.config
+    weights = block(port_of(engine._inner).weights_digest(config.defaults.get("adapter")))
+    return _digest([weights.hex(), config.chat_template, repr(config.reply_format)])
 
 
 def _digest(value: object) -> str:
@@ -100,6 +126,8 @@ def answer_each(engine: "llamakv.BlockingEngine", rows: dict[int, Prompt], journ
     failed = 0
     if ready:
         streams.report(f"Resuming: {len(ready):,} of {len(rows):,} rows are done.")
+    elif not journal.is_empty:
+        streams.report("The model or the rows have changed since the last run. Starting over.")
 
     def show() -> None:
         while unprinted and unprinted[-1] in ready:

@@ -89,6 +89,11 @@ def embedding_context(model: Model, config: EngineConfig, sizes: Sizes) -> Embed
 
 
 def _check_head(model: Model) -> None:
+    if not model.has_head:
+        raise ModelError(
+            f"{model.files[0]} says that it is a reranker, but has no head to score with. "
+            "Use another copy, or convert it again."
+        )
     labels = lib.llama_model_n_cls_out(model.pointer)
     if labels > 1 and lib.llama_model_cls_label(model.pointer, 0) not in _AFFIRMING:
         raise ModelError(
