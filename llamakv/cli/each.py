@@ -78,9 +78,10 @@ class Journal:
     Between two runs the file may be edited, and so may the model that a name stands for.
     """
 
-    def __init__(self, command: object, engine: "llamakv.BlockingEngine") -> None:
+    def __init__(self, command: object) -> None:
         self.path = default_folder().with_name("batches") / f"{_digest(command)}.jsonl"
-        self._answerer = _answerer(engine)
+        self.answerer = ""
+        """A digest of the model. Rows that another has answered are not found."""
         self._done: dict[str, Any] = {}
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
             for line in file:
@@ -92,7 +93,7 @@ class Journal:
         return not self._done
 
     def get(self, number: int, row: Prompt) -> dict[str, Any] | None:
-        return self._done.get(_digest([self._answerer, number, row]))
+        return self._done.get(_digest([self.answerer, number, row]))
 
     @contextlib.contextmanager
     def writer(self) -> Iterator[Callable[[int, Prompt, dict[str, Any]], None]]:
@@ -100,7 +101,7 @@ class Journal:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self.path.open("a", encoding="ascii", buffering=1) as file:
             yield lambda number, row, record: print(
-                "\n" + json.dumps([_digest([self._answerer, number, row]), record]), file=file
+                "\n" + json.dumps([_digest([self.answerer, number, row]), record]), file=file
             )
         self.path.unlink(missing_ok=True)
 
@@ -120,6 +121,7 @@ def _digest(value: object) -> str:
 
 def answer_each(engine: "llamakv.BlockingEngine", rows: dict[int, Prompt], journal: Journal) -> int:
     """Print a line of JSON for each row, in order. Returns the exit status."""
+    journal.answerer = _answerer(engine)
     ready = {n: record for n, row in rows.items() if (record := journal.get(n, row)) is not None}
     todo = [n for n in rows if n not in ready]
     unprinted = list(reversed(rows))

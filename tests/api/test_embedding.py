@@ -1,9 +1,11 @@
+import functools
 import json
 import threading
 from pathlib import Path
 
 import anyio
 import numpy as np
+import openai
 import pytest
 
 from llamakv import (
@@ -16,6 +18,7 @@ from llamakv import (
     ModelError,
     WorkerError,
 )
+from llamakv.core.embedding import POOLS_PROMPT_KEY, PROMPT_KEY
 from llamakv.native.embedding import EmbeddingContext
 from llamakv.worker.embedder import EmbeddingJob
 from tests.engines import ENDLESS, assert_like_cold, held, random_tokens, until, worker_of
@@ -105,6 +108,77 @@ def test_an_embedding_model_refuses_to_generate(minilm):
 def test_bad_input_is_refused_by_name(minilm, texts, error, words):
     with pytest.raises(error, match=words):
         minilm.embed(texts)
+
+
+def test_truncate_keeps_a_texts_start_and_its_frame(minilm):
+    texts = ["short", "tide " * 400 + "moon " * 10**6, " " * 10**5 + "sun " * 600, [101, 7, 8, 102]]
+    result = minilm.embed(texts, truncate=True)
+    kept = minilm.embed(["short", "tide " * 400 + "moon " * 110, "sun " * 510, texts[3]])
+    assert (result.truncated, result.usage, kept.truncated) == ((1, 2), kept.usage, ())
+    assert (result.vectors * kept.vectors).sum(1).min() > 0.9999
+    short = minilm.embed([texts[1], texts[3]], truncate=3).vectors
+    assert (short * minilm.embed(["tide", [101, 7, 102]]).vectors).sum(1).min() > 0.9999
+
+
+def test_dimensions_keeps_the_first_numbers_at_length_one(minilm):
+    (first,) = minilm.embed(TEXTS[0]).vectors[:, :64]
+    (short,) = minilm.embed(TEXTS[0], dimensions=64).vectors
+    np.testing.assert_allclose(short, first / np.linalg.norm(first), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"dimensions": 0}, {"dimensions": 385}, {"truncate": 2}, {"truncate": "end"}, {"input_type": 1}],
+    ids=str,
+)
+def test_a_bad_option_is_refused_by_name(minilm, option):
+    with pytest.raises(InvalidRequestError, match=next(iter(option))):
+        minilm.embed("a", **option)
+
+
+def test_a_text_gets_the_files_prompt_or_the_engines(open_engine, tmp_path):
+    stored = {PROMPT_KEY.format("query"): "Q:\n", PROMPT_KEY.format("default"): "Any: "}
+    path = write_tiny("llama", tmp_path / "prompted.gguf", metadata=stored)
+    engine = open_engine(path, embedding_prompts={"document": "D: "})
+    for input_type, prompt in (("query", "Q:\n"), ("document", "D: "), (None, "Any: ")):
+        spelt = engine.embed(engine.tokenize(prompt + "bees")).vectors
+        np.testing.assert_array_equal(engine.embed("bees", input_type=input_type).vectors, spelt)
+    with pytest.raises(InvalidRequestError, match="get no prompt"):
+        engine.embed([1, 2], input_type="query")
+
+
+def test_a_prompt_can_be_left_out_of_the_mean(open_engine, tmp_path):
+    stored = {PROMPT_KEY.format("query"): "123", POOLS_PROMPT_KEY: False}
+    engine = open_engine(write_tiny("llama", tmp_path / "unpooled.gguf", metadata=stored))
+    whole, prompt = engine.embed(["12345", "123"], normalize=False).vectors
+    (own,) = engine.embed("45", input_type="query", normalize=False).vectors
+    np.testing.assert_allclose(own, (5 * whole - 3 * prompt) / 2, atol=0.02)
+
+
+def test_langchain_works_or_is_told_the_setting_to_change(minilm):
+    from langchain_core.vectorstores import InMemoryVectorStore
+    from langchain_openai import OpenAIEmbeddings
+
+    with minilm.http_client() as http:
+        address = {"base_url": "http://localhost/v1", "api_key": "none", "http_client": http}
+        create = functools.partial(openai.OpenAI(**address).embeddings.create, model="any")
+        # By default it sends this, in OpenAI's vocabulary, which it would have to download here.
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            create(input=[[791, 5679, 374, 304, 279, 3838, 13]])
+        assert np.dot(create(input=[IDS[0]]).data[0].embedding, VECTORS[0]) > 0.999
+
+        store = InMemoryVectorStore(OpenAIEmbeddings(check_embedding_ctx_length=False, **address))
+        store.add_texts(TEXTS[:2])
+        assert store.similarity_search("I cannot log in", k=1)[0].page_content == TEXTS[1]
+        with pytest.raises(openai.BadRequestError, match="--auto-truncate"):
+            store.add_texts(["word " * 1024])
+
+
+def test_auto_truncate_is_the_default_of_a_call(open_engine):
+    engine = open_engine(auto_truncate=True, n_ctx=256)
+    assert engine.embed("x" * 300).usage.prompt_tokens == 256
+    with pytest.raises(ContextOverflowError, match="raise n_ctx"):
+        engine.embed("x" * 300, truncate=False)
 
 
 def test_the_longest_text_is_embedded_and_markers_stay_text(minilm):

@@ -4,6 +4,7 @@ import pytest
 
 from llamakv.models.convert.bert import bert_layout, bert_metadata
 from llamakv.models.convert.checkpoint import Unsupported
+from llamakv.models.convert.prompts import prompt_metadata
 
 CONFIG = {"vocab_size": 5}
 TOKENIZER = {
@@ -69,3 +70,26 @@ def test_what_would_give_other_vectors_is_refused(tmp_path, arguments, words):
 def test_relative_positions_are_refused():
     with pytest.raises(Unsupported, match="position_embedding_type"):
         bert_layout({"position_embedding_type": "relative_key"})
+
+
+def test_a_classifier_is_refused_where_a_reranker_converts():
+    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    config = dict.fromkeys((*sizes, "vocab_size", "max_position_embeddings"), 2)
+    config |= {"architectures": ["BertForSequenceClassification"]}
+    assert bert_layout(config | {"num_labels": 1}).weights[-1].name == "cls.output.bias"
+    with pytest.raises(Unsupported, match="2 labels"):
+        bert_layout(config)
+
+
+def test_the_prompts_come_from_the_repository(tmp_path):
+    assert prompt_metadata(tmp_path) == {}
+    metadata(tmp_path, {"pooling_mode": "mean", "include_prompt": False})
+    prompts = {"query": "q: ", "document": "", "passage": "p: ", "sts": "s: "}
+    config = {"prompts": prompts, "default_prompt_name": "sts"}
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(config))
+    assert prompt_metadata(tmp_path) == {
+        "llamakv.embedding.prompt.query": "q: ",
+        "llamakv.embedding.prompt.document": "p: ",
+        "llamakv.embedding.prompt.default": "s: ",
+        "llamakv.embedding.pools_prompt": False,
+    }
