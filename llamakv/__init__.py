@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from llamakv.api.chat.conversation import Conversation
     from llamakv.api.documents.document_set import Documents
     from llamakv.api.documents.reading.folder import SyncReport
-    from llamakv.api.embedding import Embeddings
+    from llamakv.api.embedding import Embeddings, Ranking
     from llamakv.api.engine import Engine
     from llamakv.api.protocols import ConversationProtocol, EngineProtocol
     from llamakv.api.remote.engine import RemoteConversation, RemoteEngine
@@ -69,7 +69,7 @@ else:
             "api.chat.conversation": "Conversation",
             "api.documents.document_set": "Documents",
             "api.documents.reading.folder": "SyncReport",
-            "api.embedding": "Embeddings",
+            "api.embedding": "Embeddings Ranking",
             "api.engine": "Engine",
             "api.protocols": "ConversationProtocol EngineProtocol",
             "api.remote.engine": "RemoteConversation RemoteEngine",
@@ -127,6 +127,7 @@ __all__ = [
     "Partial",
     "Policy",
     "Progress",
+    "Ranking",
     "Reasoning",
     "RemoteConversation",
     "RemoteEngine",

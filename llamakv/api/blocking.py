@@ -288,6 +288,7 @@ class BlockingEngine(_Blocking):
     documents = _calling(Engine.documents, lambda work: BlockingDocuments(block(work)))
     map = _calling(Engine.map, BlockingRows)
     embed = _waiting(Engine.embed)
+    rerank = _waiting(Engine.rerank)
     tokenize = _waiting(Engine.tokenize)
     detokenize = _waiting(Engine.detokenize)
     reset = _waiting(Engine.reset)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from llamakv.api.chat.history import check_one_system, check_turn_options, opening
-from llamakv.api.embedding import Embeddings, Texts, embed
+from llamakv.api.embedding import Embeddings, Ranking, Texts, embed, rerank
 from llamakv.api.reply import Reply
 from llamakv.api.requests import settings_for, start_reply, target_of
 from llamakv.api.rows import Rows
@@ -16,6 +16,7 @@ from llamakv.api.tool_loop import servers
 from llamakv.api.tracing import traced
 from llamakv.core.bounds import MOST_TO_TOKENIZE, at_most, is_collection
 from llamakv.core.config import EngineConfig, EngineOptions, make_config
+from llamakv.core.embedding import InputType
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.model_info import ModelInfo
 from llamakv.core.options import CHAT_ONLY, RequestOptions, Scope, Settings, check_options
@@ -283,12 +284,24 @@ class Engine:
         own = check_options(options)
         return await Documents._open(self._port, path, create, own, models, passages)
 
-    async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:
+    async def embed(
+        self,
+        texts: Texts,
+        *,
+        normalize: bool = True,
+        truncate: bool | int | None = None,
+        dimensions: int | None = None,
+        input_type: InputType | None = None,
+    ) -> Embeddings:
         """A vector for each text.
 
         Args:
             texts: One text or list of token ids, or many.
             normalize: Whether each vector is scaled to length 1.
+            truncate: Whether a text that is too long loses its end, or the tokens to cut each to.
+                Default: the engine's `auto_truncate`.
+            dimensions: How many of each vector's first numbers to keep, for a Matryoshka model.
+            input_type: "query" or "document", to put the model's prompt for that before each text.
 
         Raises:
             InvalidRequestError: An input is empty or of another type, or the model is a reranker.
@@ -297,8 +310,38 @@ class Engine:
             ModelError: Embeddings crash this build of llama.cpp, or the model's file has changed.
             EngineClosedError: The engine has closed.
         """
-        work = functools.partial(embed, self._port, texts, normalize)
+        work = functools.partial(
+            embed,
+            self._port,
+            texts,
+            normalize=normalize,
+            truncate=self.config.auto_truncate if truncate is None else truncate,
+            dimensions=dimensions,
+            input_type=input_type,
+        )
         return await traced("embeddings", target_of(self._port), work)
+
+    async def rerank(
+        self, query: str, texts: Iterable[str], *, truncate: bool | int | None = None
+    ) -> Ranking:
+        """Score how well each text answers a query. The model must be a reranker.
+
+        Args:
+            query: What is searched for.
+            texts: The candidates.
+            truncate: Whether a pair that is too long is cut, or the tokens to cut each to.
+                Default: the engine's `auto_truncate`.
+
+        Raises:
+            InvalidRequestError: An input is not text, or the model is no reranker.
+            ContextOverflowError: A text is too long beside the query.
+            BusyError: Too many calls are waiting.
+            ModelError: Reranking crashes this build of llama.cpp, or the model's file has changed.
+            EngineClosedError: The engine has closed.
+        """
+        cuts = self.config.auto_truncate if truncate is None else truncate
+        work = functools.partial(rerank, self._port, query, texts, cuts)
+        return await traced("rerank", target_of(self._port), work)
 
     async def tokenize(
         self,

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from llamakv.core.embedding import InputType
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import RequestOptions, Scale, check_options, explain
 from llamakv.core.reply_format import ReplyFormat
@@ -179,6 +180,13 @@ class EngineConfig(BaseModel):
 
     See [adapters](adapters.md).
     """
+    embedding_prompts: Mapping[InputType, str] = {}
+    """What `embed` puts before a `query` and before a `document`. Default: the repository's.
+
+    See [prompts](embeddings.md#queries-and-documents).
+    """
+    auto_truncate: bool = False
+    """Cut a text that is too long to embed or rerank, unless the call says otherwise."""
     kv_type: KvType = "f16"
     """How the KV pool and the tiers hold keys and values. q8_0 takes about half the bytes.
 
@@ -356,6 +364,8 @@ class EngineOptions(TypedDict, total=False):
     media_dirs: Sequence[_PathName]
     media_hosts: Sequence[str]
     adapters: Mapping[str, _PathName | tuple[_PathName, float]]
+    embedding_prompts: Mapping[InputType, str]
+    auto_truncate: bool
     kv_type: KvType
     cache_ram_size: int | str | None
     cache_dir: str | PathLike[str] | None

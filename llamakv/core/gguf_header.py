@@ -6,7 +6,7 @@
 import math
 import os
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from blake3 import blake3
@@ -34,6 +34,8 @@ class Header:
     """Of each tensor, by its name."""
     value_types: dict[str, int]
     """GGUF's number for the type of each value."""
+    offsets: dict[str, int] = field(default_factory=dict)
+    """Where in the file each tensor starts."""
 
     @property
     def tensor_count(self) -> int:
@@ -62,7 +64,7 @@ def read_header(file: BinaryIO) -> Header:
         value_types[key] = cursor.number("I")
         values[key] = cursor.value(value_types[key], keep_strings=key == "tokenizer.ggml.tokens")
 
-    data_size, tensors, dimensions = 0, [], {}
+    data_size, tensors, dimensions, offsets = 0, [], {}, {}
     for _ in range(tensor_count):
         name, rank = cursor.text(), cursor.number("I")
         if not name or rank > 4:
@@ -76,6 +78,7 @@ def read_header(file: BinaryIO) -> Header:
             # llama.cpp knows types that the gguf package does not, and rejects the others itself.
             block, block_size = 8, 1
         tensors.append((name, kind, elements))
+        offsets[name] = offset
         data_size = max(data_size, offset + elements // block * block_size)
 
     alignment = values.get("general.alignment", 32)
@@ -85,7 +88,9 @@ def read_header(file: BinaryIO) -> Header:
     length = cursor.position
     file.seek(0)
     digest = blake3(file.read(length)).digest()
-    return Header(values, tensors, length + padding + data_size, digest, dimensions, value_types)
+    start = length + padding
+    offsets = {name: start + offset for name, offset in offsets.items()}
+    return Header(values, tensors, start + data_size, digest, dimensions, value_types, offsets)
 
 
 class _Cursor:

@@ -58,12 +58,16 @@ class Model:
                 self.guard.check_loading()
                 self.pointer = self._load(path, monitor)
                 # Asked now, because the file may be another by the time that it matters.
-                self._has_long_rope = self._has_tensor("rope_factors_long")
+                names = [name for name, _, _ in tensors(self.files[0])]
+                self._has_long_rope = any("rope_factors_long" in name for name in names)
+                self.has_head = "cls.weight" in names or "cls.output.weight" in names
                 self.guard.check_loading()
             if sys.platform == "linux" or not config.use_mmap:
                 self.guard.close_unless_mapped()
             self._check_runs(path)
-            self.vocabulary = NativeVocabulary(lib.llama_model_get_vocab(self.pointer))
+            self.vocabulary = NativeVocabulary(
+                lib.llama_model_get_vocab(self.pointer), self.metadata
+            )
         except BaseException:
             self.close()
             raise
@@ -73,6 +77,7 @@ class Model:
         """Whether a wide step copies weights from RAM to a GPU."""
         self.width: int = lib.llama_model_n_embd_out(self.pointer)
         self.pooling = self._declared_pooling() or "mean"
+        self.reranks = self.pooling == "rank"
         self.n_ctx_train: int = lib.llama_model_n_ctx_train(self.pointer)
         self.window: int = lib.llama_model_n_swa(self.pointer)
         self.recurrent: bool = lib.llama_model_is_recurrent(
@@ -157,12 +162,11 @@ class Model:
             raise UnreadableModelError(path, errors[0] if errors else "it gave no cause")
         return pointer
 
-    def _has_tensor(self, part: str) -> bool:
-        return any(part in name for name, _, _ in tensors(self.files[0]))
-
     def _declared_pooling(self) -> str | None:
         key = f"{self.metadata('general.architecture')}.pooling_type"
-        return _POOLINGS.get(self.metadata(key) or "")
+        # Most rerankers' files leave it to llama-server's --reranking.
+        implied = "rank" if self.has_head and not self.generates else None
+        return _POOLINGS.get(self.metadata(key) or "", implied)
 
     def _check_runs(self, path: Path) -> None:
         """Decoding with any of these would abort the process, or give nothing of use."""

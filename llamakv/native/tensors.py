@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from ctypes import c_int, c_int64, c_size_t
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llamakv.core.gguf_header import Header, read_header
 from llamakv.core.shards import shard_paths
 from llamakv.native.library import ggml_function
@@ -30,6 +33,22 @@ def tensors(path: Path) -> Iterator[tuple[str, int, int]]:
         except (OSError, EOFError, ValueError):  # A bad file is for the model loader to report.
             continue
         yield from sized_tensors(header)
+
+
+def read_floats(path: Path, wanted: str) -> NDArray[np.float32] | None:
+    """A small tensor of a model that has loaded, or None if it has none of that name."""
+    import gguf
+
+    for shard in shard_paths(path):
+        with shard.open("rb") as file:
+            file.seek(4)
+            header = read_header(file)
+        for name, kind, size in sized_tensors(header):
+            if name == wanted:
+                data = np.fromfile(shard, np.uint8, size, offset=header.offsets[name])
+                values = gguf.dequantize(data, gguf.GGMLQuantizationType(kind))
+                return np.asarray(values, np.float32).reshape(header.dimensions[name][::-1])
+    return None
 
 
 @functools.cache

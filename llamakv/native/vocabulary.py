@@ -2,13 +2,14 @@
 
 import ctypes
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_int32, c_void_p
 from typing import Any
 
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.vocabulary import InfillTokens, SpecialToken
 from llamakv.native.library import lib, quick
+from llamakv.native.wordpiece import WordPiece
 
 _attributes = quick("llama_vocab_get_attr", c_int32, c_void_p, c_int32)
 _ends_generation = quick("llama_vocab_is_eog", c_bool, c_void_p, c_int32)
@@ -18,6 +19,7 @@ _to_piece = quick(
     "llama_token_to_piece", c_int32, c_void_p, c_int32, c_char_p, c_int32, c_int32, c_bool
 )
 
+_BERT_UNKNOWN = 100
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 # Tokenizers built on std::regex recurse once per character of a match and overflow the stack, so
 # a run that one match could cover is tokenized in parts of about this length.
@@ -35,7 +37,9 @@ _LAST_WORD_END = re.compile(rf"(?s:.*)[^\W\d_](?=[ {_PUNCTUATION}\u3001\u3002\uf
 class NativeVocabulary:
     """Implements `llamakv.core.vocabulary.Vocabulary`. Valid until its model is freed."""
 
-    def __init__(self, pointer: Any) -> None:
+    def __init__(
+        self, pointer: Any, metadata: Callable[[str], str | None] = lambda _: None
+    ) -> None:
         self._pointer = pointer
         self._pieces: dict[int, bytes] = {}
         self.size: int = lib.llama_vocab_n_tokens(pointer)
@@ -49,12 +53,16 @@ class NativeVocabulary:
         self.suppressed = self._read_suppressed()
         self.infill = self._read_infill()
         self.longest_piece = max(len(_text(pointer, t)) for t in tokens)
+        self._wordpiece = self._read_wordpiece(metadata)
         self.space_at_start = b"".join(map(self.piece, self._tokenize("a"))).startswith(b" ")
         self.space_after_special: bool = (
             self.space_at_start and lib.llama_vocab_type(pointer) != lib.LLAMA_VOCAB_TYPE_BPE
         )
 
     def encode(self, text: str, *, leading_space: bool) -> list[int]:
+        if self._wordpiece is not None:
+            _utf8(text)
+            return self._wordpiece.encode(text)
         tokens: list[int] = []
         start = 0
         for end in (*_long_run_ends(text), len(text)):
@@ -82,13 +90,7 @@ class NativeVocabulary:
         return self._tokenize("\U0010fffd" + text)[len(self._tokenize("\U0010fffd")) :]
 
     def _tokenize(self, text: str) -> list[int]:
-        try:
-            data = text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(
-                f"The text holds a lone surrogate, {text[error.start]!a}, which is not a "
-                "character. Decode its source as UTF-8, or with errors='replace'."
-            ) from None
+        data = _utf8(text)
         count = -(len(data) + 8)
         while count < 0:  # A negative count is the room that is needed.
             out = (lib.llama_token * -count)()
@@ -111,6 +113,19 @@ class NativeVocabulary:
                 )
         return specials
 
+    def _read_wordpiece(self, metadata: Callable[[str], str | None]) -> WordPiece | None:
+        if lib.llama_vocab_type(self._pointer) != lib.LLAMA_VOCAB_TYPE_WPM:
+            return None
+        lowercase = metadata("tokenizer.ggml.normalizer.lowercase") or "true"
+        strip_accents = metadata("tokenizer.ggml.normalizer.strip_accents") or lowercase
+        return WordPiece(
+            {_text(self._pointer, t).decode(errors="replace"): t for t in range(self.size)},
+            {text: special.id for text, special in self.specials.items() if not special.control},
+            int(metadata("tokenizer.ggml.unknown_token_id") or _BERT_UNKNOWN),
+            lowercase=lowercase == "true",
+            strip_accents=strip_accents == "true",
+        )
+
     def _read_infill(self) -> InfillTokens | None:
         prefix, suffix, middle, repository, file = (
             self._if_valid(getattr(lib, f"llama_vocab_fim_{part}")(self._pointer))
@@ -125,6 +140,16 @@ class NativeVocabulary:
         address = _suppressed(self._pointer, ctypes.byref(count))
         tokens = (c_int32 * count.value).from_address(address) if count.value else ()
         return frozenset(token for token in tokens if 0 <= token < self.size)
+
+
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"The text holds a lone surrogate, {text[error.start]!a}, which is not a "
+            "character. Decode its source as UTF-8, or with errors='replace'."
+        ) from None
 
 
 def _long_run_ends(text: str) -> list[int]:

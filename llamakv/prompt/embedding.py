@@ -67,7 +67,9 @@ class EmbeddingPrompts:
                 f"Input {number} is token ids, which get no prompt. Pass text, or no input_type."
             )
         tokens, after = self._tokenizer.check(given), list(self._framing.after)
-        return self._cut(tokens, after if tokens[len(tokens) - len(after) :] == after else [], reading)
+        return self._cut(
+            tokens, after if tokens[len(tokens) - len(after) :] == after else [], reading
+        )
 
     def _single(self, text: str, reading: Reading) -> ReadText:
         framing = self._framing

@@ -13,6 +13,7 @@ from llamakv.protocol.fields import Fields
 from llamakv.protocol.infill import read_infill
 from llamakv.protocol.job import Job, Writer
 from llamakv.protocol.messages import read_messages
+from llamakv.protocol.rerank import RerankRequest
 from llamakv.protocol.responses import read_response
 from llamakv.server.answering import answer, prompt_ids
 from llamakv.server.exchange import Exchange
@@ -85,8 +86,24 @@ class Inference:
         normalize = exchange.body.take("normalize", bool, True)
         exchange.refuse_unknown()
         async with self.pool.use(served) as engine:
-            done = await engine.embed(request.inputs, normalize=normalize)
+            request.check_ids(port_of(engine).facts.framing)
+            done = await engine.embed(
+                request.inputs,
+                normalize=normalize,
+                truncate=request.truncate,
+                dimensions=request.dimensions,
+                input_type=request.input_type,
+            )
         await exchange.json(request.answer(done.vectors, done.usage.prompt_tokens, served.name))
+
+    async def rerank(self, exchange: Exchange) -> None:
+        served = self.pool.find(exchange.body.take("model", str))
+        request = RerankRequest(exchange.body)
+        exchange.refuse_unknown()
+        async with self.pool.use(served) as engine:
+            done = await engine.rerank(request.query, request.texts, truncate=request.truncate)
+        tokens = done.usage.prompt_tokens
+        await exchange.json(request.answer(done.scores, done.order, tokens, served.name))
 
     def _read(self, exchange: Exchange, read: Read) -> tuple[Served, Job, Writer]:
         served = self.pool.find(exchange.body.take("model", str))

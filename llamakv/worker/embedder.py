@@ -83,7 +83,7 @@ class Embedder:
     def add(self, job: EmbeddingJob) -> None:
         if sum(not other.done.done() for other, _ in self._jobs) > self._config.max_queue:
             raise BusyError(
-                f"The queue of embed() and rerank() calls is full, with max_queue={self._config.max_queue}. "
+                f"The queue to embed or rerank is full, with max_queue={self._config.max_queue}. "
                 "Try again later, pass more texts to each call, or raise max_queue."
             )
         model = self._loaded.model
@@ -179,7 +179,9 @@ class Embedder:
         while len(scores) < len(texts):
             runs = []
             room = min(self._room(context), context.sizes.n_ctx - done)
-            for tokens, sequence_id in zip(texts[len(scores) : len(scores) + len(ids)], ids, strict=False):
+            for tokens, sequence_id in zip(
+                texts[len(scores) : len(scores) + len(ids)], ids, strict=False
+            ):
                 if done == shared and shared:
                     context.memory.share(0, sequence_id, shared)
                 part = tokens[done : done + room]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llamakv.core.embedding import Framing
 from llamakv.core.model_info import ModelInfo
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 
@@ -24,6 +25,9 @@ class ModelFacts:
     """Whether its state can be resumed only where a checkpoint was taken."""
     scores_pairs: bool
     """Whether it is a reranker."""
+    width: int
+    """The numbers in a vector."""
+    framing: Framing
     reply_format: ReplyFormat
     tool_support: ToolSupport
     media: tuple[str, ...]

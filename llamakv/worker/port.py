@@ -9,14 +9,16 @@ Importing this module loads neither llama.cpp, numpy nor Jinja. The worker threa
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from llamakv.cache.drops import Drops
 from llamakv.core.config import EngineConfig
+from llamakv.core.embedding import Reading
 from llamakv.core.feed import Feed
 from llamakv.core.options import Scope, Settings
 from llamakv.core.progress import LoadMonitor
+from llamakv.core.results import Usage
 from llamakv.core.stats import Health, Stats
 from llamakv.core.waiting import block, in_thread, raise_if_cancelled, result_of
 from llamakv.worker.commands import Call, Reset
@@ -220,25 +222,36 @@ class Port:
         pool = self._session.scheduler.pool
         return await self.call(lambda: read(pool.trees(salt)))
 
-    async def embed(self, inputs: list[Any]) -> "tuple[Vectors, int]":
-        """A vector for each text or list of ids, and the number of tokens that they took."""
+    async def embed(
+        self, inputs: list[Any], reading: Reading
+    ) -> "tuple[Vectors, Usage, tuple[int, ...]]":
+        """A row for each input, with its vector or its score; the tokens; and which were cut."""
         embedder = self._session.embedder
-        request = embedder.new_request()
+        request = await self._aside(embedder.new_request, reading)
+        texts = []
         for first in range(0, len(inputs), _EMBEDDING_GROUP):
             group = inputs[first : first + _EMBEDDING_GROUP]
-            request.texts.extend(
-                await self.with_prompts(functools.partial(embedder.tokenize, group, first))
-            )
+            texts += await self._aside(embedder.prompts.read, group, first, reading)
+        request.texts = [text.tokens for text in texts]
         try:
             await self.call(functools.partial(embedder.add, request))
-            return await result_of(request.done), sum(map(len, request.texts))
+            rows = await result_of(request.done)
         finally:
             request.done.cancel()
+        tokens = sum(map(len, request.texts))
+        usage = Usage(prompt_tokens=tokens, cached_tokens=request.reused, completion_tokens=0)
+        return rows, usage, tuple(n for n, text in enumerate(texts) if text.truncated)
 
     async def model_digest(self) -> bytes:
         """Covers the weights, and every engine option that shapes KV."""
         session = self._session
         return await in_thread(functools.partial(session.stores.model_digest, session.loaded))
+
+    async def weights_digest(self, adapter: str | Mapping[str, float] | None) -> bytes:
+        """Covers all that `model_digest` does, and the chosen adapters and the projector too."""
+        session = self._session
+        projector = await in_thread(session.media.projector_digest)
+        return await self.model_digest() + session.adapters.choose(adapter)[1] + projector
 
     async def file_tier(self, file: "Container") -> "Tier | None":
         """A saved file, to restore from or export to. None if this model's KV cannot be saved."""
@@ -253,6 +266,9 @@ class Port:
             session.tiers.export, tier, settings.cache_salt, adapter_digest, prompt
         )
         return await result_of(await self.call(start))
+
+    async def _aside(self, function: Callable[..., T], *arguments: object) -> T:
+        return await self.with_prompts(lambda _: function(*arguments))
 
     @property
     def _session(self) -> "Session":

@@ -107,7 +107,7 @@ class Session:
             self.speculation.costs.seed(loaded.pace)
         host = None if context.on_gpu else BusyHost(context, pool)
         self.stepper = Stepper(context, self.scheduler, self.speculation, host)
-        self.embedder = Embedder(loaded, config)
+        self.embedder = Embedder(loaded, config, self.prompts.tokenizer)
         self.facts = ModelFacts(
             model=model_info(name, loaded.shape, model.vocabulary, loaded.limit),
             file_name=model.files[0].name,
@@ -116,7 +116,9 @@ class Session:
             defaults={**loaded.sampling_defaults(), **saved, **config.defaults},
             end_of_generation=model.vocabulary.end_of_generation,
             needs_checkpoints=self.prompts.needs_checkpoints,
-            scores_pairs=model.pooling == "rank",
+            scores_pairs=model.reranks,
+            width=model.width,
+            framing=self.embedder.framing,
             reply_format=self.prompts.reply_format,
             tool_support=self.prompts.tool_support,
             media=self.media.kinds,

@@ -128,7 +128,13 @@ def test_dimensions_keeps_the_first_numbers_at_length_one(minilm):
 
 @pytest.mark.parametrize(
     "option",
-    [{"dimensions": 0}, {"dimensions": 385}, {"truncate": 2}, {"truncate": "end"}, {"input_type": 1}],
+    [
+        {"dimensions": 0},
+        {"dimensions": 385},
+        {"truncate": 2},
+        {"truncate": "end"},
+        {"input_type": 1},
+    ],
     ids=str,
 )
 def test_a_bad_option_is_refused_by_name(minilm, option):
@@ -139,7 +145,7 @@ def test_a_bad_option_is_refused_by_name(minilm, option):
 def test_a_text_gets_the_files_prompt_or_the_engines(open_engine, tmp_path):
     stored = {PROMPT_KEY.format("query"): "Q:\n", PROMPT_KEY.format("default"): "Any: "}
     path = write_tiny("llama", tmp_path / "prompted.gguf", metadata=stored)
-    engine = open_engine(path, embedding_prompts={"document": "D: "})
+    engine = open_engine(path, embedding_prompts={"document": "D: "}, trial_run=False)
     for input_type, prompt in (("query", "Q:\n"), ("document", "D: "), (None, "Any: ")):
         spelt = engine.embed(engine.tokenize(prompt + "bees")).vectors
         np.testing.assert_array_equal(engine.embed("bees", input_type=input_type).vectors, spelt)
@@ -149,7 +155,8 @@ def test_a_text_gets_the_files_prompt_or_the_engines(open_engine, tmp_path):
 
 def test_a_prompt_can_be_left_out_of_the_mean(open_engine, tmp_path):
     stored = {PROMPT_KEY.format("query"): "123", POOLS_PROMPT_KEY: False}
-    engine = open_engine(write_tiny("llama", tmp_path / "unpooled.gguf", metadata=stored))
+    path = write_tiny("llama", tmp_path / "unpooled.gguf", metadata=stored)
+    engine = open_engine(path, trial_run=False)
     whole, prompt = engine.embed(["12345", "123"], normalize=False).vectors
     (own,) = engine.embed("45", input_type="query", normalize=False).vectors
     np.testing.assert_allclose(own, (5 * whole - 3 * prompt) / 2, atol=0.02)

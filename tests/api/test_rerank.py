@@ -84,7 +84,9 @@ def test_the_server_answers_as_jina_and_cohere_do(marco, post, path):
 
 def test_the_server_answers_as_tei_does(post):
     answer = post(query=QUERY, texts=TEXTS[:2]).json()
-    assert [(row["index"], list(row)) for row in answer] == [(n, ["index", "score"]) for n in (1, 0)]
+    assert [(row["index"], list(row)) for row in answer] == [
+        (n, ["index", "score"]) for n in (1, 0)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,9 @@ def test_a_generating_reranker_gives_the_odds_of_yes_and_reads_the_query_once(
         prompt = TEMPLATE.format(query="Who is @?", document=text)
         seen = []
         engine.complete(
-            prompt, max_tokens=1, logits_processor=lambda _, row, s=seen: s.append(row.copy()) or row
+            prompt,
+            max_tokens=1,
+            logits_processor=lambda _, row, s=seen: s.append(row.copy()) or row,
         ).result()
         expected.append(1 / (1 + np.exp(seen[0][ord("n")] - seen[0][ord("y")])))
     assert np.ptp(expected) > 0.3
@@ -162,7 +166,7 @@ def test_a_generating_reranker_gives_the_odds_of_yes_and_reads_the_query_once(
 
 
 def test_a_recurrent_reranker_shares_the_query_too(open_engine, tmp_path):
-    engine = with_budget(open_engine(generating(tmp_path, "qwen35")), 16)
+    engine = with_budget(open_engine(generating(tmp_path, "qwen35"), trial_run=False), 16)
     texts = ["one", "two and " * 9, "three"]
     together = engine.rerank("Which?", texts)
     alone = [engine.rerank("Which?", [text]).scores[0] for text in texts]
@@ -172,6 +176,6 @@ def test_a_recurrent_reranker_shares_the_query_too(open_engine, tmp_path):
 
 
 def test_a_classifier_is_not_taken_for_a_reranker(open_engine, tmp_path):
-    engine = open_engine(generating(tmp_path, labels=("negative", "positive")))
+    engine = open_engine(generating(tmp_path, labels=("negative", "positive")), trial_run=False)
     with pytest.raises(ModelError, match="2 classes"):
         engine.rerank("a", ["b"])

@@ -20,9 +20,9 @@ from llamakv.models.trial.crash import Stage
 from llamakv.native.adapters import load_adapter
 from llamakv.native.code_path import CodePath
 from llamakv.native.context import Context, TokenSlice
-from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.media import Chunks, Projector, Shape
 from llamakv.native.model import Model
+from llamakv.native.ranking import embedding_context
 from llamakv.native.sizes import Sizes
 
 Arguments = dict[str, Any]
@@ -132,10 +132,9 @@ def _run_contexts(model: Model, config: EngineConfig, adapters: list[str]) -> It
 
 
 def _embed(model: Model, config: EngineConfig, sizes: Sizes, count: int) -> None:
-    with contextlib.closing(EmbeddingContext(model, config, sizes)) as context:
+    with contextlib.closing(embedding_context(model, config, sizes)) as context:
         for width in (1, count):
-            context.hidden_states([TokenSlice(_tokens(model, width), outputs=width)])
-            context.clear()
+            context.try_out(_tokens(model, width))
 
 
 def _run_media(model: Model, projector: Projector, chunks: Chunks) -> None:

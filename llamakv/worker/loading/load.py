@@ -24,8 +24,8 @@ from llamakv.models.trial.choice import choose_code_path
 from llamakv.models.trial.files import CrashError
 from llamakv.models.trial.survey import Survey
 from llamakv.native.context import Context
-from llamakv.native.embedding import EmbeddingContext
 from llamakv.native.model import Model
+from llamakv.native.ranking import embedding_context
 from llamakv.worker.loading.pace import Pace, measure_pace
 from llamakv.worker.loading.shortfalls import shortfalls
 from llamakv.worker.loading.sizing import parallel_for, plan_for, sizes_for, this_machine
@@ -173,7 +173,7 @@ def _load(
         undo.callback(model.close)
         fingerprint.check_unchanged()
         sizes = plan.sizes
-        context = (Context if model.generates else EmbeddingContext)(model, config, sizes)
+        context = (Context if model.generates else embedding_context)(model, config, sizes)
         undo.callback(context.close)
         monitor.report("warmup", 0, 1)
         try:

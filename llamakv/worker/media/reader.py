@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from llamakv.cache.spans import FEWEST_CELLS, cell_ids
@@ -45,8 +45,11 @@ class MediaReader:
         self._batch_option = "n_ubatch" if config.n_ubatch == n_batch else "n_batch"
         self._sources = Sources(config.media_dirs, config.media_hosts)
         self._kinds: list[Kind] = []
+        self.projector_digest: Callable[[], bytes] = bytes
         if isinstance(projector, LoadedProjector):
-            self._digest = functools.cache(lambda: projector.fingerprint.digest([home()], check))
+            self.projector_digest = functools.cache(
+                lambda: projector.fingerprint.digest([home()], check)
+            )
             self._kinds += ["image"] if projector.native.sees else []
             self._kinds += ["audio"] if projector.native.sample_rate else []
             self._kinds += (
@@ -73,7 +76,7 @@ class MediaReader:
                 raise part.error("is a second image, which this projector cannot take. Send one")
             content = hashlib.sha256(data).digest()
             how = f"{kind}{projector.most_cells or ''}".encode()
-            digest = hashlib.sha256(_VERSION + self._digest() + how + content).digest()
+            digest = hashlib.sha256(_VERSION + self.projector_digest() + how + content).digest()
             lay_out = functools.partial(self._lay_out, projector, part, data, digest, most)
             layout = self.layouts.get(settings.cache_salt, digest, lay_out, lambda: settings.cache)
             if (tokens := tokens + len(layout.tokens)) > most:
