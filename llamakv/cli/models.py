@@ -84,6 +84,8 @@ def rm(
     total = _size(sum(sizes.values()))
     streams.write(streams.printable(f"Removing {names} deletes {total}:\n"))
     _write_table([(_size(size), str(path)) for path, size in sizes.items()], sizes=0)
+    for path in removal.kept():
+        streams.note(f"{path} stays: it is yours, or another model needs it.")
     if any(removal.downloads.values()):
         streams.note("Other programs that use Hugging Face's cache would download these again.")
     if dry_run:

@@ -39,6 +39,8 @@ _PHRASES = {
     "the engine option ": ("", ""),
     "the engine's media": ("the media", "the server's media"),
     "its engine has": ("it was started with", "the server has"),
+    "or False for none": ("or 'none'", "or 'none'"),
+    "a list of folders, as in ['photos']": ("a folder", "a folder"),
     ", or with errors='replace'": ("", ""),
     "1, 1.0, '1' and True": ('1, 1.0, "1" and true', '1, 1.0, "1" and true'),
     ", or open it with engine.documents() or engine.load_conversation()": ("", ""),

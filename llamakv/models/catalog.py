@@ -14,7 +14,7 @@ from llamakv.models import lmstudio, ollama, store
 from llamakv.models.choice import quant_names, quant_of
 from llamakv.models.companions import find_drafter, find_projector
 from llamakv.models.locate import on_disk
-from llamakv.models.names import FolderName, HubName, parse_name
+from llamakv.models.names import FolderName, HubName, Name, parse_name
 from llamakv.models.sources import list_folder
 
 Origin = Literal["Hugging Face", "converted", "Ollama", "LM Studio"]
@@ -83,7 +83,8 @@ def own_model(text: str) -> Listed | None:
     by_tag = None
     for model in models:
         for known in (record.name for record in model.records):
-            if known is not None and _source(known) == _source(name):
+            same_revision = getattr(known, "revision", None) == getattr(name, "revision", None)
+            if known is not None and _source(known) == _source(name) and same_revision:
                 if quant == (known.quant or "").upper():
                     return model
                 if quant == quant_of(model.files[0].name):
@@ -101,10 +102,20 @@ def local_file(text: str) -> Path:
 
 
 def not_here(text: str, fix: str) -> ModelError:
-    repo = text.partition("@")[0].partition(":")[0].lower()
-    similar = [model.name for model in own_models() if model.name.lower().startswith(repo)]
+    similar = variants_of(parse_name(text))
     hint = f" These are: {', '.join(sorted(similar))}." if similar else ""
     return ModelError(f"{text} is not among the models that are here.{hint} {fix}", "resolve")
+
+
+def variants_of(name: Name) -> list[str]:
+    """The names of llamakv's models from the same repository or folder."""
+    if not isinstance(name, HubName | FolderName):
+        return []
+    return [
+        model.name
+        for model in own_models()
+        if any(record.name and _source(record.name) == _source(name) for record in model.records)
+    ]
 
 
 def files_of(path: Path) -> list[Path]:
@@ -114,7 +125,7 @@ def files_of(path: Path) -> list[Path]:
 
 
 def _source(name: HubName | FolderName) -> object:
-    return (name.repo.lower(), name.revision) if isinstance(name, HubName) else name.path.resolve()
+    return name.repo.lower() if isinstance(name, HubName) else name.path.resolve()
 
 
 def _ollamas() -> Iterator[Listed]:

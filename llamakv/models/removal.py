@@ -1,6 +1,7 @@
 """Delete a model that llamakv downloaded or converted, and nothing else."""
 
 import contextlib
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from huggingface_hub import constants
 
 from llamakv.core.errors import ModelError
 from llamakv.models import store
-from llamakv.models.catalog import Listed, not_here, own_model, own_models
+from llamakv.models.catalog import Listed, not_here, own_model, own_models, variants_of
 from llamakv.models.lmstudio import LmStudioModel
 from llamakv.models.locate import on_disk
 from llamakv.models.names import HubName, parse_name
@@ -35,6 +36,12 @@ class Removal:
             sizes[file.file_path] = 0 if file.blob_path in counted else file.size_on_disk
             counted.add(file.blob_path)
         return sizes
+
+    def kept(self) -> list[Path]:
+        """The models' files that are the user's, or that another model needs."""
+        going = {path.parent.resolve() / path.name for path in self.sizes()}
+        files = dict.fromkeys(path for model in self.models for path in model.files)
+        return [path for path in files if path.parent.resolve() / path.name not in going]
 
     def carry_out(self) -> None:
         for cache, files in self.downloads.items():
@@ -70,7 +77,7 @@ def _removable(text: str) -> Listed:
         reason = f"is Ollama's. Run `ollama rm {name.name}`"
     elif isinstance(name, LmStudioModel) or (isinstance(name, HubName) and on_disk(text)):
         reason = "is LM Studio's. Delete it there, under My Models"
-    elif isinstance(name, HubName):
+    elif isinstance(name, HubName) or variants_of(name):
         raise not_here(text, "Nothing was deleted. See `llamakv list`.")
     else:
         reason = "is yours, and llamakv deletes only what it downloaded or converted"
@@ -96,8 +103,9 @@ def _downloads(model: Listed, *, older: bool) -> Iterator[tuple[Path, hub.Cached
             "resolve",
         )
     for repo in scanned:
+        # The hub's client links to its blobs, or on Windows may not. All else is the user's.
         files = [file for revision in repo.revisions for file in revision.files]
-        has_links = any(file.blob_path != file.file_path for file in files)
+        copies = sys.platform == "win32" and all(f.blob_path == f.file_path for f in files)
         for revision in sorted(repo.revisions, key=lambda revision: revision.commit_hash):
             folder = revision.snapshot_path
             if store.is_conversion(model.files[0]):
@@ -108,7 +116,6 @@ def _downloads(model: Listed, *, older: bool) -> Iterator[tuple[Path, hub.Cached
             else:
                 continue
             for file in sorted(revision.files, key=lambda file: file.file_path):
-                # The hub's client links to its blobs where it can. All else is the user's.
-                fetched = not has_links or file.blob_path.parent == repo.repo_path / "blobs"
+                fetched = copies or file.blob_path.parent == repo.repo_path / "blobs"
                 if fetched and file.file_path in wanted:
                     yield cache, file

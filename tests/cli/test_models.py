@@ -95,6 +95,19 @@ def test_rm_deletes_what_it_says_and_keeps_what_is_shared_or_the_users(
     assert (link.read_bytes(), listed(run)) == (b"mine", {})
 
 
+def test_rm_takes_older_commits_too_but_no_file_that_was_put_in_the_cache(run, hub, tiny_model):
+    for kind in ("mamba", "llama"):
+        hub.publish("o/r", {"m-Q4_K_M.gguf": tiny_model(kind).read_bytes()})
+        newest = get("o/r", refresh=True)
+    assert run("rm", "o/r", "--dry-run").count("m-Q4_K_M.gguf") == 2
+    run("rm", "o/r")
+    assert files(newest.parents[2] / "blobs") == set()
+    shutil.copy(tiny_model(), newest)
+    assert get("o/r") == newest
+    assert ".gguf" not in run("rm", "o/r")
+    assert newest.exists()
+
+
 def test_rm_takes_a_conversion_with_its_downloads_but_not_with_the_users_folder(run, hub, tmp_path):
     folder = write_checkpoint(tmp_path / "mine")
     hub.publish("o/r", folder)
@@ -104,6 +117,8 @@ def test_rm_takes_a_conversion_with_its_downloads_but_not_with_the_users_folder(
         "o/r": "converted",
     }
     assert re.search(r"Quantization +Q8_0", run("show", folder))
+    with pytest.raises(ModelError, match=re.escape(f"These are: {folder}.")):
+        run("rm", f"{folder}:F16")
     said = run("rm", folder, "o/r")
     assert (said.count(".gguf"), said.count("model.safetensors")) == (2, 1)
     assert files(folder) == sources

@@ -47,6 +47,17 @@ def test_every_message_from_below_the_api_is_reworded():
     assert left == [], "Reword these, or give them a phrase in llamakv/core/audience.py."
 
 
+def test_an_overflow_names_a_fix_for_python_and_another_over_http(open_engine):
+    engine, prompt = open_engine(n_ctx=256, trial_run=False), "x" * 300
+    with pytest.raises(llamakv.ContextOverflowError, match=r"overflow=DropMiddle\(\)"):
+        engine.complete(prompt).result()
+    with engine.http_client() as http:
+        body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 1}
+        for path in ("chat/completions", "messages"):
+            said = http.post(f"http://llamakv/v1/{path}", json=body).json()["error"]["message"]
+            assert said.endswith("--n-ctx is 256. Raise --n-ctx, or shorten the prompt.")
+
+
 @pytest.mark.parametrize(
     ("message", "at_terminal", "over_http"),
     [
