@@ -15,6 +15,7 @@ from llamakv.cli.cache import default_folder
 from llamakv.cli.decoding import decode
 from llamakv.cli.tables import TABLES, WORKBOOKS, read_table
 from llamakv.cli.usage import UsageError
+from llamakv.core.audience import reworded
 from llamakv.core.errors import OutputError
 from llamakv.core.waiting import block
 
@@ -157,7 +158,7 @@ def answer_each(engine: "llamakv.BlockingEngine", rows: dict[int, Prompt], journ
 def _record(row: "llamakv.Row", typed: bool) -> dict[str, Any]:
     if row.result is None:
         partial = {"text": row.error.result.text} if isinstance(row.error, OutputError) else {}
-        return {"error": str(row.error), **partial}
+        return {"error": reworded(str(row.error), "terminal"), **partial}
     cut = {"cut_off": True} if row.result.finish_reason == "length" else {}
     return {"result": row.result.parsed if typed else row.result.text, **cut}
 

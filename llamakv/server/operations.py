@@ -16,6 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import HTMLResponse, Response
 
 from llamakv.api.engine import port_of
+from llamakv.core.audience import reworded
 from llamakv.core.progress import Progress
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.job import Json, data
@@ -44,6 +45,7 @@ class Operations:
         for name, engine in self.pool.engines().items():
             if not (health := engine.health()):
                 cause = repr(health.error) if health.error else f"The engine is {health.state}."
+                cause = reworded(cause, "http")
                 await exchange.json({"status": health.state, "model": name, "error": cause}, 503)
                 return
         await exchange.json({"status": "ok"})

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from llamakv.api.engine import Engine, port_of
+from llamakv.core.audience import reworded
 from llamakv.core.config import EngineConfig, make_config
 from llamakv.core.errors import BusyError, EngineClosedError, InvalidRequestError, ModelError
 from llamakv.core.progress import LoadMonitor, Progress
@@ -174,7 +175,8 @@ class ModelPool:
                 self._check_open()
                 engine = load.result()
             if (cause := engine.health().error) is not None:
-                raise WireError(503, f"The worker has died: {cause!r}. Restart the server.")
+                said = reworded(repr(cause), "http")
+                raise WireError(503, f"The worker has died: {said}. Restart the server.")
             yield engine
         finally:
             served.users -= 1

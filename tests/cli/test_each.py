@@ -20,7 +20,7 @@ def test_each_row_gets_a_typed_line_or_its_own_error(tiny, tmp_path):
     records = [json.loads(line) for line in out.splitlines()]
     assert (status, [record["line"] for record in records]) == (1, [1, 3, 4, 5])
     assert [list(record.get("result", ())) for record in records] == [["ok"], ["ok"], [], ["ok"]]
-    assert "n_ctx is 256" in records[2]["error"]
+    assert "--n-ctx is 256" in records[2]["error"]
     assert "1 of 4 rows failed" in err
 
 

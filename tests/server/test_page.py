@@ -327,6 +327,19 @@ def test_it_fits_a_phone_and_follows_dark_mode(visit, server):
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 23, 26)")
 
 
+def test_the_picture_counts_what_came_from_a_tier_as_reused(tiny_model, tmp_path):
+    async def draw():
+        async with Engine(tiny_model(), n_threads=1, cache_dir=tmp_path) as engine:
+            result = await engine.complete([*range(40, 140)] * 3, max_tokens=1)
+            tree = (await picture(engine, None))["tree"]
+            return result.usage.cached_tokens, sum(node["reused"] for node in tree)
+
+    with ThreadPoolExecutor(1) as thread:
+        cold, (cached, reused) = thread.map(asyncio.run, (draw(), draw()))
+    assert (cold, reused) == ((0, 0), cached)
+    assert cached > 0
+
+
 def test_the_picture_is_bounded_and_does_not_depend_on_what_was_said(tiny_model):
     async def draw(offset):
         async with Engine(tiny_model(), n_threads=1) as engine:

@@ -335,6 +335,8 @@ class Request:
 
     def note_restored(self, tier: str) -> None:
         self.account.restore(tier, min(self.computed, self.prompt_length))
+        if self.sequence is not None:
+            self.sequence.reused = self.computed
         self._drop_near_partings()
 
     def _drop_near_partings(self) -> None:
