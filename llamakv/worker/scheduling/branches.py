@@ -76,7 +76,9 @@ class Brancher:
         ):
             ready = [request for request in ready if request.settings.priority >= 0]
         budget = self._scheduler.budget
-        holds_up = any(request.generates and request not in self.waiting for request in others)
+        holds_up = len({request.salt for request in self._scheduler.running}) > 1 or any(
+            request.generates and request not in self.waiting for request in others
+        )
         rows = min(self._rows, budget.shared() if holds_up else budget.lone())
         slices: list[BranchSlice] = []
         for request in ready:
