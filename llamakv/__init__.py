@@ -35,6 +35,7 @@ from llamakv.core.options import LogitsProcessor, RequestOptions
 from llamakv.core.progress import Progress
 from llamakv.core.reply_format import ReplyFormat
 from llamakv.core.results import CacheReport, FinishReason, Logprob, Result, Source, Timings, Usage
+from llamakv.core.scores import Score, Verdict
 from llamakv.core.stats import Health, RequestStats, Stats, TierStats
 from llamakv.core.store import Chunk, Store
 from llamakv.core.tools import Tool
@@ -140,6 +141,7 @@ __all__ = [
     "Result",
     "Row",
     "Rows",
+    "Score",
     "Sentence",
     "SlidingWindow",
     "SnapKV",
@@ -158,6 +160,7 @@ __all__ = [
     "ToolCallDelta",
     "ToolResult",
     "Usage",
+    "Verdict",
     "View",
     "WorkerError",
 ]

@@ -287,6 +287,8 @@ class BlockingEngine(_Blocking):
     )
     documents = _calling(Engine.documents, lambda work: BlockingDocuments(block(work)))
     map = _calling(Engine.map, BlockingRows)
+    score = _waiting(Engine.score)
+    classify = _waiting(Engine.classify)
     embed = _waiting(Engine.embed)
     rerank = _waiting(Engine.rerank)
     tokenize = _waiting(Engine.tokenize)

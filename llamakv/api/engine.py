@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
+from llamakv.api import scores
 from llamakv.api.chat.history import check_one_system, check_turn_options, opening
 from llamakv.api.embedding import Embeddings, Ranking, Texts, embed, rerank
 from llamakv.api.reply import Reply
@@ -23,6 +24,7 @@ from llamakv.core.options import CHAT_ONLY, RequestOptions, Scope, Settings, che
 from llamakv.core.progress import LoadMonitor, Progress
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.results import Parsed
+from llamakv.core.scores import Score, Verdict
 from llamakv.core.stats import Health, Stats
 from llamakv.prompt.infill import InfillInput
 from llamakv.prompt.inputs import ChatInput, PromptInput, TextInput
@@ -189,11 +191,63 @@ class Engine:
         text = TextInput(check_completion(given, options), add_bos, parse_special)
         return self._complete(text, settings)
 
+    async def score(
+        self,
+        prompt: str | Sequence[int] | Sequence[Message],
+        continuations: Iterable[str | Iterable[int]],
+        *,
+        add_bos: bool = True,
+        parse_special: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> list[Score]:
+        """How likely each continuation is after a prompt, which is computed once.
+
+        Args:
+            prompt: Messages, which a continuation answers, or text or ids, which it goes on from.
+                An empty text is the start of a document.
+            continuations: Texts, or lists of token ids.
+            add_bos: Whether text gets the model's start token, if the model wants one.
+            parse_special: Whether text that spells a special token becomes that token.
+            **options: Request options, but none that is about sampling.
+
+        Raises:
+            InvalidRequestError: An option or a continuation is not valid.
+            ContextOverflowError: The prompt and a continuation do not fit in the context.
+            BusyError: The queue is full.
+            EngineClosedError: The engine is not open.
+        """
+        reply = start_score(
+            self, prompt, continuations, add_bos=add_bos, parse_special=parse_special, **options
+        )
+        return await scores.answer_of(reply)
+
+    async def classify(
+        self,
+        prompt: str | Sequence[int] | Sequence[Message],
+        labels: Iterable[str],
+        **options: Unpack[RequestOptions],
+    ) -> Verdict:
+        """The label that the model is likeliest to answer with, and each label's probability.
+
+        Args:
+            prompt: A user's text or messages, as in `chat`, or token ids to go on from.
+            labels: The answers to choose from.
+            **options: Request options, but none that is about sampling.
+
+        Raises:
+            InvalidRequestError: An option is not valid, or a label is empty or given twice.
+            ContextOverflowError: The prompt and a label do not fit in the context.
+            BusyError: The queue is full.
+            EngineClosedError: The engine is not open.
+        """
+        return await scores.answer_of(self._classifier(labels, options)(prompt))
+
     def map(
         self,
         inputs: Iterable[str | Sequence[Message]] | AsyncIterable[str | Sequence[Message]],
         *,
         ordered: bool = True,
+        labels: Iterable[str] | None = None,
         **options: Unpack[RequestOptions[Parsed]],
     ) -> Rows[Parsed]:
         """Run `chat` for each input, a few at a time, at priority -1.
@@ -203,16 +257,21 @@ class Engine:
         Args:
             inputs: Texts or lists of messages, from a plain or an async iterable.
             ordered: Whether rows come in the inputs' order. Otherwise they come as they finish.
+            labels: With these, each input is given to `classify`. A row's `result.text` is then its
+                label, and `result.parsed` its `Verdict`.
             **options: Request options, for every input.
 
         Raises:
             InvalidRequestError: An option is not valid, or `inputs` is one prompt.
             EngineClosedError: The engine is not open.
         """
-        settings = settings_for(self._port, {"priority": -1, **check_options(options)})
+        own = {"priority": -1, **check_options(options)}
+        settings = settings_for(self._port, own)
         # A second batch waits in the queue, and leaves room there for others.
         parallel = self._port.facts.parallel
         width = parallel + min(parallel, self.config.max_queue // 2)
+        if labels is not None:
+            return Rows(inputs, self._classifier(labels, own), width, ordered=ordered)
         return Rows(
             inputs, lambda given: self._chat(given, options, settings), width, ordered=ordered
         )
@@ -486,6 +545,14 @@ class Engine:
         check_one_system(messages, options)
         return start_reply(self._port, settings, functools.partial(ChatInput, messages), chat=True)
 
+    def _classifier(
+        self, labels: Iterable[str], options: Mapping[str, Any]
+    ) -> Callable[[Any], Reply[Verdict]]:
+        start = scores.classifier(self._port, labels, options)
+        return lambda prompt: start(
+            ChatInput(prompt) if isinstance(prompt, str) else _scored_prompt(prompt, options)
+        )
+
     def _complete(self, prompt: PromptInput, settings: Settings) -> Reply:
         settings = replace(settings, tools=(), tool_sources=(), tool_choice="auto")
         return start_reply(self._port, settings, lambda _: prompt, chat=False)
@@ -506,6 +573,37 @@ def check_completion(prompt: str | Iterable[int], options: Mapping[str, Any]) ->
                 "Use chat(), or give prefill() a list of messages."
             )
     return prompt if isinstance(prompt, str) else _ids(prompt)
+
+
+def start_score(
+    engine: Engine,
+    prompt: Any,
+    continuations: Iterable[Any],
+    *,
+    add_bos: bool = True,
+    parse_special: bool = True,
+    **options: Any,
+) -> Reply[list[Score]]:
+    """`Engine.score` as a reply, for the server, which also tells of its usage."""
+    given = _scored_prompt(prompt, options, add_bos, parse_special)
+    return scores.start_score(engine._port, given, continuations, options)
+
+
+def start_classify(
+    engine: Engine, prompt: Any, labels: Iterable[str], **options: Any
+) -> Reply[Verdict]:
+    """The same for `Engine.classify`."""
+    return engine._classifier(labels, options)(prompt)
+
+
+def _scored_prompt(
+    prompt: Any, options: Mapping[str, Any], add_bos: bool = True, parse_special: bool = True
+) -> ChatInput | TextInput:
+    if not _is_messages(prompt):
+        return TextInput(check_completion(prompt, options), add_bos, parse_special)
+    _check_for_messages(add_bos, parse_special)
+    check_one_system(messages := snapshot(prompt), options)
+    return ChatInput(messages)
 
 
 def _unbounded(settings: Settings) -> Settings:

@@ -86,6 +86,8 @@ def create_app(
         "/v1/rerank": ("POST", inference.rerank),
         "/v1/reranking": ("POST", inference.rerank),
         "/v2/rerank": ("POST", inference.rerank),
+        "/score": ("POST", inference.score),
+        "/classify": ("POST", inference.classify),
         "/tokenize": ("POST", inference.tokenize),
         "/detokenize": ("POST", inference.detokenize),
         "/v1/models": ("GET", operations.models),

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from llamakv.api.engine import Engine, port_of
+from llamakv.api.engine import Engine, port_of, start_classify, start_score
+from llamakv.api.reply import Reply
 from llamakv.protocol.chat import read_chat
 from llamakv.protocol.completions import read_completion, read_tokenizing
 from llamakv.protocol.embeddings import EmbeddingRequest
@@ -15,6 +17,7 @@ from llamakv.protocol.job import Job, Writer
 from llamakv.protocol.messages import read_messages
 from llamakv.protocol.rerank import RerankRequest
 from llamakv.protocol.responses import read_response
+from llamakv.protocol.scores import ScoreWriter, read_scoring
 from llamakv.server.answering import answer, prompt_ids
 from llamakv.server.exchange import Exchange
 from llamakv.server.long_chats import LongChats
@@ -46,6 +49,12 @@ class Inference:
 
     async def response(self, exchange: Exchange) -> None:
         await self._generate(exchange, partial(read_response, stored=exchange.caller.stored))
+
+    async def score(self, exchange: Exchange) -> None:
+        await self._score(exchange, "continuations", start_score)
+
+    async def classify(self, exchange: Exchange) -> None:
+        await self._score(exchange, "labels", start_classify)
 
     async def input_tokens(self, exchange: Exchange) -> None:
         tokens = await self._tokens(exchange, partial(read_response, stored=exchange.caller.stored))
@@ -122,6 +131,16 @@ class Inference:
             _check_ends(engine, job)
             for result in await answer(exchange, engine, job, writer, self.long_chats):
                 self.metrics.observe(served.name, result)
+
+    async def _score(
+        self, exchange: Exchange, field: str, start: Callable[..., Reply[Any]]
+    ) -> None:
+        served, job, writer = self._read(exchange, partial(read_scoring, field=field))
+        assert isinstance(writer, ScoreWriter)
+        async with self.pool.use(served) as engine:
+            result = await start(engine, job.prompts[0], writer.given, **job.options)
+        self.metrics.observe(served.name, result)
+        await exchange.json(writer.answer(result.parsed, result.usage))
 
     async def _tokens(self, exchange: Exchange, read: Read) -> list[int]:
         served, job, _ = self._read(exchange, read)

@@ -29,6 +29,7 @@ from llamakv.worker.loading.load import load
 from llamakv.worker.media.encoder import Encoder
 from llamakv.worker.media.projector import LoadedProjector, load_projector
 from llamakv.worker.media.reader import MediaReader
+from llamakv.worker.scheduling.branches import Brancher
 from llamakv.worker.scheduling.busy_host import BusyHost
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.stepper import Stepper
@@ -106,7 +107,8 @@ class Session:
             self.speculation = Speculation(pool, min(sizes.n_batch, sizes.n_outputs), drafters)
             self.speculation.costs.seed(loaded.pace)
         host = None if context.on_gpu else BusyHost(context, pool)
-        self.stepper = Stepper(context, self.scheduler, self.speculation, host)
+        brancher = Brancher(self.scheduler, jobs, min(sizes.n_batch, sizes.n_outputs))
+        self.stepper = Stepper(context, self.scheduler, self.speculation, host, brancher)
         self.embedder = Embedder(loaded, config, self.prompts.tokenizer)
         self.facts = ModelFacts(
             model=model_info(name, loaded.shape, model.vocabulary, loaded.limit),
