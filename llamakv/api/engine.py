@@ -177,13 +177,18 @@ class Engine:
             **options: Request options.
 
         Raises:
-            InvalidRequestError: An option is not valid, or `cache` is False.
+            InvalidRequestError: An option is not valid, `cache` is False, or `logprobs` is True.
             BusyError: The queue is full.
             EngineClosedError: The engine is not open.
         """
         settings = replace(settings_for(self._port, options), max_tokens=0)
         if not settings.cache:
             raise InvalidRequestError("A prefill with cache=False keeps nothing. Pass cache=True.")
+        if options.get("logprobs") or options.get("top_logprobs"):
+            raise InvalidRequestError(
+                "A prefill samples nothing, so it has no logprobs. For those of a text, call "
+                'score("", [text]).'
+            )
         given: Any = prompt
         if _is_messages(prompt):
             _check_for_messages(add_bos, parse_special)

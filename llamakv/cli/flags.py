@@ -52,6 +52,7 @@ _FLAG_NOTES = {
     "chat_template": _IN_A_FILE,
     "choices": _REPEATED,
     "stop": _REPEATED,
+    "dry_sequence_breakers": _REPEATED,
     "logit_bias": """As in '{"42": -5}'.""",
     "adapter": """As in '{"sql": 0.5}'.""",
     "projector": "'none' turns media off.",
@@ -152,6 +153,8 @@ def _help(name: str) -> str:
         default = "on"
     elif isinstance(default, ByteSize):
         default = default.human_readable()
+    elif isinstance(default, tuple):
+        default = ", ".join(map(json.dumps, default))
     elif name in ("temperature", "top_p"):
         default = f"the model's, or {default}"
     parts = (text, _FLAG_NOTES.get(name), default and f"Default: {default}.")

@@ -25,10 +25,14 @@ LogitsProcessor = Callable[[Any, Any], Any]
 MOST_FORCED = 64
 """The most tokens that one step adds to a request. Only a grammar makes it more than one."""
 
+RANDOM_SEEDS = (None, -1, 2**32 - 1)
+"""No seed, and llama.cpp's two spellings of that."""
+
 Scope = str | EllipsisType | None
 """What a reset covers: one salt, None for requests with no salt, or `...` for all."""
 
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_Breaker = Annotated[str, Field(min_length=1, max_length=40)]
 _Probability = Annotated[float, Field(ge=0, le=1)]
 Scale = Annotated[float, Field(ge=-100, le=100)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -81,7 +85,7 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     regex: _Source | None
     """A regular expression that the whole answer must match."""
     choices: Annotated[Sequence[_Source], Field(min_length=1, max_length=10_000)] | None
-    """The answers that are allowed."""
+    """The answers that are allowed. They are [compared whole](scores.md#choices-and-enums)."""
     grammar: _Source | None
     """A Lark or GBNF grammar that the answer must follow."""
     max_tokens: Annotated[int, Field(ge=1)] | None
@@ -95,7 +99,13 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     min_p: _Probability | None
     """Drop tokens less likely than this share of the likeliest one."""
     min_keep: Annotated[int, Field(ge=0)] | None
-    """The fewest tokens that `top_p` and `min_p` leave."""
+    """The fewest tokens that `typical_p`, `top_p`, `min_p` and XTC leave."""
+    typical_p: _Probability | None
+    """Keep the tokens whose surprise is nearest to the expected one, up to this probability."""
+    xtc_probability: _Probability | None
+    """How often XTC drops all but the last of the likeliest tokens, for more varied text."""
+    xtc_threshold: _Probability | None
+    """The probability from which XTC counts a token among the likeliest."""
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None
     """Above 1, makes recent tokens less likely.
 
@@ -107,8 +117,21 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     """Lowers a recent token's logit once. From -2 to 2."""
     penalty_last_n: Annotated[int, Field(ge=-1)] | None
     """How many tokens are recent, the prompt's included. -1 is all."""
+    dry_multiplier: Annotated[float, Field(ge=0, le=100)] | None
+    """Above 0, turns on DRY, which lowers the logit of a token that would extend a repeated run.
+
+    0.8 is usual. The penalty is `dry_multiplier * dry_base ** (run - dry_allowed_length)`.
+    """
+    dry_base: Annotated[float, Field(ge=1, le=100)] | None
+    """How fast DRY's penalty grows with the run."""
+    dry_allowed_length: Annotated[int, Field(ge=0)] | None
+    """The longest run of tokens that DRY lets repeat for free."""
+    dry_penalty_last_n: Annotated[int, Field(ge=-1)] | None
+    """How many tokens DRY looks back, the prompt's included. -1 is all."""
+    dry_sequence_breakers: Annotated[Sequence[_Breaker], Field(max_length=256)] | None
+    """Texts that end a run for DRY."""
     seed: int | None
-    """Fixes the random draws. Default: a random one.
+    """Fixes the random draws. Default, or with -1: a random one.
 
     See [reproducibility](cache.md#reuse-and-the-answer).
     """
@@ -194,10 +217,18 @@ class Settings:
     top_p: float = 0.9
     min_p: float = 0.0
     min_keep: int = 1
+    typical_p: float = 1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
     repeat_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     penalty_last_n: int = 64
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = -1
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logits_processor: LogitsProcessor | None = None
@@ -325,6 +356,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "tool_choice": _choice,
     "schema": Schema.of,
     "choices": tuple,
+    "dry_sequence_breakers": tuple,
 }
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from llamakv.core.errors import InvalidRequestError
 from llamakv.output.compiler import Grammars
+from llamakv.output.listed import ListedValues, Offer
 from llamakv.output.stream import ReplyStream
 
 if TYPE_CHECKING:
@@ -27,15 +28,23 @@ class Guide:
         stream: ReplyStream,
         ends: Collection[int],
         budget: int | None,
+        values: ListedValues | None = None,
     ) -> None:
         self._grammars = grammars
         self._stream = stream
         self._ends = ends
         self._budget = budget
         self._closed = False
+        self._unwritten = 0
+        """How many tokens of a chosen value are still to come."""
         first = None if stream.section == "reasoning" else grammars.start
         self._matcher = first and first.deep_copy()
         self._forced: deque[int] = deque()
+        self._values = values or None
+        self._forbidden: NDArray[np.bool_] | None = None
+        """The mask of the present place, once it has been computed."""
+        self._longer: set[bytes] | None = None
+        """After a chosen value: the first bytes with which longer ones would go on."""
 
     @property
     def finished(self) -> bool:
@@ -56,18 +65,59 @@ class Guide:
         self.accept(token := self._forced.popleft())
         return token
 
+    def offer(self, size: int) -> Offer | None:
+        """The whole values to choose among, if the next of `size` tokens would begin one."""
+        if self._matcher is None or self._values is None or self._longer is not None:
+            return None
+        forbidden = self._mask(self._matcher, size)
+        if size - np.count_nonzero(forbidden) > self._values.most_tokens:
+            return None
+        return self._values.offer(self._matcher, np.flatnonzero(~forbidden).tolist())
+
+    def force(self, tokens: list[int]) -> None:
+        self._forced += tokens
+
+    def take(self, offer: Offer, index: int) -> None:
+        """Force one of an offer's values, and then let it end."""
+        chosen = offer.rests[index]
+        self.force(offer.tokens[index])
+        longer = (rest for rest in offer.rests if rest != chosen and rest.startswith(chosen))
+        self._longer = {rest[len(chosen) :][:1] for rest in longer}
+        self._unwritten = len(offer.tokens[index])
+
     def restrict(self, logits: NDArray[np.float32]) -> None:
         if self._matcher is not None:
-            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            self._check(self._matcher)
-            np.copyto(
-                logits, -np.inf, where=np.unpackbits(~mask, None, len(logits), "little").view(bool)
-            )
+            forbidden = self._mask(self._matcher, len(logits))
+            np.copyto(logits, -np.inf, where=forbidden)
+            if self._longer and self._values is not None:
+                allowed = np.flatnonzero(~forbidden).tolist()
+                going_on = [t for t in allowed if self._values.first_byte(t) in self._longer]
+                if len(going_on) < len(allowed):
+                    logits[going_on] = -np.inf
         elif self._grammars.answer is not None:  # The reply may not end before it has an answer.
             logits[list(self._ends)] = -np.inf
 
     def accept(self, token: int) -> bool:
         """Take a token, unless it begins a part of the reply in a way that cannot go on."""
+        self._forbidden = None
+        if not self._follow(token):
+            return False
+        if self._values is not None:
+            self._values.note(token)
+        if self._unwritten:
+            self._unwritten -= 1
+        else:
+            self._longer = None
+        return True
+
+    def _mask(self, matcher: "LLMatcher", size: int) -> NDArray[np.bool_]:
+        if self._forbidden is None:
+            mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            self._check(matcher)
+            self._forbidden = np.unpackbits(~mask, None, size, "little").view(bool)
+        return self._forbidden
+
+    def _follow(self, token: int) -> bool:
         matcher, grammars = self._matcher, self._grammars
         if matcher is not None:
             matcher.consume_token(token)

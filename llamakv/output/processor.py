@@ -1,11 +1,15 @@
 """One request's output: sample a token, turn it into events, and decide when to stop."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from llamakv.cache.tree import common_length
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.events import Reasoning, Text, ToolCallDelta
 from llamakv.core.feed import Feed
@@ -14,8 +18,10 @@ from llamakv.core.reply_format import ReplyFormat
 from llamakv.core.results import FinishReason, Logprob
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.native.sampling import Draws, Logits
+from llamakv.output.choice import Choice
 from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.output.guide import Guide
+from llamakv.output.listed import ListedValues, Offer
 from llamakv.output.lookahead import Lookahead
 from llamakv.output.parser import Fragment, Parser, Section
 from llamakv.output.sampler import Sampler, log_softmax, most_likely
@@ -63,23 +69,69 @@ class OutputProcessor:
         self.vocabulary = vocabulary
         self._feed = feed
         self._ends = ends = vocabulary.end_of_generation
-        self._sampler = Sampler(
-            settings, vocabulary.suppressed.union(ends if settings.ignore_eos else ())
-        )
+        banned = vocabulary.suppressed.union(ends if settings.ignore_eos else ())
+        self._sampler = Sampler(settings, banned, vocabulary.piece)
         self.stream = _stream(settings, vocabulary, form, markers or {}, section, strip, started)
         self._guide = None
         if grammars is not None:
             budget = 0 if settings.thinking is False else settings.thinking_budget
-            self._guide = Guide(grammars, self.stream, ends, budget)
+            # The user's function must see each token's logits once, in order.
+            values = None if settings.logits_processor else ListedValues(settings, vocabulary)
+            self._guide = Guide(grammars, self.stream, ends, budget, values)
+        self._next_logprobs: Logits | None = None
+        """Of the token that waits for the lookahead."""
         self._context = context
         self._emitted = 0
 
     def step(self, logits: Logits, tokens: list[int]) -> FinishReason | None:
-        """Append the next token to `tokens`, and any that must follow it, and emit their events."""
+        """Append the next token to `tokens`, and any that must follow it, and emit their events.
+
+        It appends none if it sets `lookahead`, nor when a preempted request comes back to that.
+        """
+        if self.lookahead is not None:
+            return None
         guide = self._guide
         logprobs = None if self.logprobs is None else log_softmax(logits)
-        if guide is None or (token := guide.forced()) is None:
+        token = None if guide is None else guide.forced()
+        if guide is not None and token is None and (offer := guide.offer(len(logits))) is not None:
+            # Tokens that all values begin with decide nothing.
+            shared = offer.tokens[0][: common_length(min(offer.tokens), max(offer.tokens))]
+            if offer.others or not shared:
+                self._next_logprobs = logprobs
+                self.lookahead = self._choice(offer, logits, tokens)
+                return self.resume(tokens) if self.lookahead.is_done else None
+            guide.force(shared)
+            token = guide.forced()
+        if token is None:
             token = self._sampler.sample(logits, tokens, guide)
+        return self._go_on(token, logprobs, tokens)
+
+    def resume(self, tokens: list[int]) -> FinishReason | None:
+        """Like `step`, once the lookahead is done."""
+        choice, guide = self.lookahead, self._guide
+        assert isinstance(choice, Choice)
+        assert guide is not None
+        self.lookahead = None
+        logits, logprobs, offer = choice.adjusted, choice.logprobs(), choice.offer
+        token = None
+        if logprobs.max() > -math.inf:  # Or else a bias bans them, and leaves other spellings.
+            if (index := self._sampler.draw(logprobs)) < len(offer.rests):
+                guide.take(offer, index)
+                token = guide.forced()
+            else:
+                logits = np.full_like(logits, -math.inf)
+                logits[offer.others] = choice.adjusted[offer.others]
+        if token is None:
+            token = self._sampler.draw(logits, guide)
+        return self._go_on(token, self._next_logprobs, tokens)
+
+    def _choice(self, offer: Offer, logits: Logits, tokens: list[int]) -> Choice:
+        sampler, room = self._sampler, max(1, self._context - len(tokens))
+        adjusted = sampler.adjust(logits.copy(), tokens)
+        return Choice(offer, logits, adjusted, sampler.bias, self._settings.temperature, room)
+
+    def _go_on(self, token: int, logprobs: Logits | None, tokens: list[int]) -> FinishReason | None:
+        guide = self._guide
         if self.logprobs is not None and logprobs is not None:
             top = most_likely(logprobs, self._settings.top_logprobs)
             others = tuple(self._logprob(other, logprobs[other]) for other in top)
@@ -93,10 +145,6 @@ class OutputProcessor:
                     break
                 outcome = self._add(token, tokens)
         return outcome
-
-    def resume(self, tokens: list[int]) -> FinishReason | None:
-        """Like `step`, once the lookahead is done."""
-        raise NotImplementedError
 
     def next_draws(self, count: int) -> Draws | None:
         """What its next tokens are drawn with. None if their text decides how the reply goes on."""

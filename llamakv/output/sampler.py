@@ -1,33 +1,48 @@
-"""Choose the next token: bias, penalties, top-k, top-p and min-p, temperature, a seeded draw."""
+"""Choose the next token: bias, penalties, filters, temperature, a seeded draw."""
 
 import copy
 import math
 import random
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from llamakv.cache.spans import FIRST_CELL
 from llamakv.core.errors import InvalidRequestError, WorkerError
-from llamakv.core.options import Settings
+from llamakv.core.options import RANDOM_SEEDS, Settings
 from llamakv.native.sampling import NO_WINNER, Chain, Draws, Logits, fastest_draw
+from llamakv.output.filters import survivors
 from llamakv.output.guide import Guide
+from llamakv.output.repetition import Dry
 
 _FEW = 16
 
 
 class Sampler:
-    """One request's chain. It draws one random number per token, however tokens are batched."""
+    """One request's chain. Its random numbers do not depend on how tokens are batched.
 
-    def __init__(self, settings: Settings, banned: Collection[int]) -> None:
+    `piece` gives a token's bytes, in which DRY looks for its breakers.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        banned: Collection[int],
+        piece: Callable[[int], bytes] = lambda token: b"",
+    ) -> None:
         self._settings = settings
         self._chain = Chain.of(settings)
         self._draw = fastest_draw()
-        self._random = random.Random(None if settings.seed is None else str(settings.seed))
+        self._random = random.Random(None if settings.seed in RANDOM_SEEDS else str(settings.seed))
+        self._xtc = settings.xtc_probability if settings.xtc_threshold <= 0.5 else 0.0
+        self._filters = bool(self._xtc) or settings.typical_p < 1
+        dries = settings.dry_multiplier and settings.dry_penalty_last_n
+        self._dry = Dry(settings, piece) if dries else None
         bias = {**settings.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array([-math.inf if b < -1e30 else b for b in bias.values()], np.float32)
+        self.bias = dict(zip(bias, self._bias.tolist(), strict=True))
         self._few = list(zip(bias, self._bias.tolist()[:_FEW], strict=False))
         self._penalizes = settings.penalty_last_n != 0 and bool(
             settings.repeat_penalty != 1 or settings.frequency_penalty or settings.presence_penalty
@@ -38,6 +53,10 @@ class Sampler:
 
     def sample(self, logits: Logits, tokens: list[int], guide: Guide | None = None) -> int:
         """The token after `tokens`, a list that only ever grows. `logits` is overwritten."""
+        return self.draw(self.adjust(logits, tokens), guide)
+
+    def adjust(self, logits: Logits, tokens: list[int]) -> Logits:
+        """The logits with bias, penalties and the user's processor. They are changed in place."""
         if len(self._biased) > _FEW:
             logits[self._biased] += self._bias
         elif self._few:  # After a step the CPU's caches are cold, and each numpy call is slow.
@@ -46,14 +65,20 @@ class Sampler:
                 values[token] += amount
         if self._penalizes:
             self._penalize(logits, tokens)
+        if self._dry is not None:
+            self._dry.penalize(logits, tokens)
         if self._settings.logits_processor is not None:
             logits = self._process(logits, tokens)
+        return logits
+
+    def draw(self, logits: Logits, guide: Guide | None = None) -> int:
+        """An index into adjusted logits."""
         if guide is not None:
             guide.restrict(logits)
-        token = self._draw(logits, self._chain, self._random.random())
+        token = self._filtered_draw(logits)
         while guide is not None and token != NO_WINNER and not guide.accept(token):
             logits[token] = -math.inf
-            token = self._draw(logits, self._chain, self._random.random())
+            token = self._filtered_draw(logits)
         if token == NO_WINNER:
             raise WorkerError(
                 f"No token can be sampled, because the best logit is {logits.max()}. Check "
@@ -62,13 +87,19 @@ class Sampler:
         return token
 
     def next_draws(self, count: int, ends: Collection[int]) -> Draws | None:
-        """What its next `count` tokens are drawn with. None if that depends on the tokens."""
-        if self._penalizes or self._settings.logits_processor is not None:
+        """What its next `count` tokens are drawn with. None if the native loop cannot."""
+        if self._penalizes or self._dry or self._filters or self._settings.logits_processor:
             return None
         preview = copy.copy(self._random)
         uniforms = [preview.random() for _ in range(count)]
-        bias = dict(zip(self._biased.tolist(), self._bias.tolist(), strict=True))
-        return Draws(self._chain, uniforms, bias, ends)
+        return Draws(self._chain, uniforms, self.bias, ends)
+
+    def _filtered_draw(self, logits: Logits) -> int:
+        uniform = self._random.random()
+        if not (self._filters and math.isfinite(logits.max())):
+            return self._draw(logits, self._chain, uniform)
+        ids = survivors(logits, self._settings, excludes_top=self._random.random() < self._xtc)
+        return int(ids[self._draw(logits[ids], Chain(self._chain.temperature, 1), uniform)])
 
     def _penalize(self, logits: Logits, tokens: list[int]) -> None:
         settings, counts = self._settings, self._counts

@@ -11,7 +11,8 @@ from llamakv.output.text import OuterWhitespace, StopStrings
 class ReplyStream:
     """A detokenizer for one reply.
 
-    Bytes that form no character become U+FFFD. Stop strings are looked for in the text alone.
+    Bytes that form no character become U+FFFD. Stop strings are looked for in the text alone, but
+    one that is a control token's spelling ends the reply wherever that token comes.
     """
 
     def __init__(
@@ -30,7 +31,10 @@ class ReplyStream:
         self._hidden = hidden
         self._parser = parser
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopStrings(stops) if stops else None
+        spelt = _control_tokens(vocabulary, stops)
+        self._stop_tokens = {token: text for text, token in spelt.items() if text in stops}
+        silent = {text: token for text, token in spelt.items() if token in hidden}
+        self._stops = StopStrings(stops, silent) if stops else None
         self._text = OuterWhitespace(started and self.section != "reasoning") if strip else None
         self._reasoning = OuterWhitespace(started)
 
@@ -50,8 +54,16 @@ class ReplyStream:
         return self._parser.would_begin(data.decode(errors="replace"))
 
     def push(self, token: int) -> list[Fragment]:
+        if token in self._stop_tokens:
+            parts = self.finish(cut=False)
+            self.stop_string = self.stop_string or self._stop_tokens[token]
+            return parts
         text = "" if token in self._hidden else self._decoder.decode(self._piece(token))
-        if self._parser is None:
+        stand_in = self._stops is not None and self._stops.stand_ins.get(token)
+        if stand_in and self.section in ("start", "text"):
+            text = stand_in
+        # At the start, the parser would take a stand-in for the beginning of the text.
+        if self._parser is None or (stand_in and self.section == "start"):
             return [("text", text)] if (text := self._shown(text)) else []
         self.reasoning_tokens += self._parser.section == "reasoning"
         return self._filter(self._parser.push(text))
@@ -84,3 +96,15 @@ class ReplyStream:
             text = self._stops.push(text, last=last)
             self.stop_string = self._stops.found
         return text if self._text is None else self._text.push(text)
+
+
+def _control_tokens(vocabulary: Vocabulary, stops: Sequence[str]) -> dict[str, int]:
+    """Those that the stop strings spell, but for the ones that end a reply anyway."""
+    if not (joined := "\0".join(stops)):
+        return {}
+    return {
+        text: token.id
+        for text, token in vocabulary.specials.items()
+        if token.control and text and text in joined
+        if token.id not in vocabulary.end_of_generation
+    }

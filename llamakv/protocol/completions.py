@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from llamakv.core.events import Done, Event, Text, ToolCallDelta
@@ -16,6 +17,15 @@ from llamakv.protocol.sampling import (
     read_limit,
     read_options,
 )
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """A prompt, as it is repeated before its completions."""
+
+    text: str
+    logprobs: list[Logprob] | None = None
+    """For each of its tokens. Nothing comes before the first, whose number means nothing."""
 
 
 def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:
@@ -36,7 +46,11 @@ def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:
 
     ignore_openai_bookkeeping(body)
     body.refuse("best_of", "Use n, and choose by logprobs.", unless=[1, n])
-    body.refuse("echo", "Prompts are neither repeated nor scored.", unless=[False])
+    echoes = body.take("echo", bool, False)
+    if echoes and "suffix" in options:
+        raise body.error("echo", "cannot repeat a prompt that has a suffix. Leave one out.")
+    if only_echoes := echoes and options.get("max_tokens") == 0:
+        options["max_tokens"] = 1  # The request is checked like any other, and its token left out.
     job = Job(
         prompts=prompts,
         options=options,
@@ -46,6 +60,8 @@ def read_completion(body: Fields, model: str) -> tuple[Job, Writer]:
         wants_prompt_ids=extras.token_ids,
         wants_progress=body.take("return_progress", bool, False),
     )
+    if echoes:
+        return job, EchoWriter(job, extras, model, only_echoes)
     return job, _CompletionWriter(job, extras, model)
 
 
@@ -107,9 +123,77 @@ class _CompletionWriter(ChoiceWriter):
         return {
             "tokens": [token_name(entry, as_ids) for entry in entries],
             "token_logprobs": [finite(entry) for entry in entries],
-            "top_logprobs": [
-                {token_name(other, as_ids): finite(other) for other in (*entry.top_logprobs, entry)}
-                for entry in entries
-            ],
+            "top_logprobs": [_alternatives(entry, as_ids) for entry in entries],
             "text_offset": offsets,
         }
+
+
+class EchoWriter(_CompletionWriter):
+    """Puts each prompt before its completions, or with `only_echoes` in their place."""
+
+    echoes: Sequence[Echo] = ()
+    """For each prompt. Set before anything is written."""
+
+    def __init__(self, job: Job, extras: Extras, model: str, only_echoes: bool) -> None:
+        super().__init__(job, extras, model)
+        self._only_echoes = only_echoes
+
+    def whole(self, results: list[Result]) -> Json:
+        echoed = [self._echo(index) for index in range(len(results))]
+        answer = super().whole([*map(self._shown, results)])
+        for echo, choice in zip(echoed, answer["choices"], strict=True):
+            choice["text"] = echo["text"] + choice["text"]
+            for name, values in (echo["logprobs"] or {}).items():
+                choice["logprobs"][name] = values + choice["logprobs"][name]
+        answer["choices"] = [a | b for a, b in zip(echoed, answer["choices"], strict=True)]
+        return answer
+
+    def start(self) -> str:
+        choices = range(len(self.echoes) * self._job.n)
+        return "".join(self._chunk(self._echo(index)) for index in choices)
+
+    def event(self, index: int, event: Event | ToolCallDelta) -> str:
+        if isinstance(event, Done):
+            return super().event(index, Done(self._shown(event.result)))
+        return "" if self._only_echoes else super().event(index, event)
+
+    def end(self, results: list[Result]) -> str:
+        return super().end([*map(self._shown, results)])
+
+    def _shown(self, result: Result) -> Result:
+        if result.logprobs is not None:  # What the reply found cached was computed for the echo.
+            result = replace(result, usage=replace(result.usage, cached_tokens=0))
+        if not self._only_echoes:
+            return result
+        return replace(
+            result,
+            text="",
+            token_ids=[],
+            logprobs=result.logprobs and [],
+            finish_reason="length",
+            usage=replace(result.usage, completion_tokens=0),
+        )
+
+    def _echo(self, index: int) -> Json:
+        echo = self.echoes[index // self._job.n]
+        choice = self._choice(index, echo.text, (), echo.logprobs)
+        if echo.logprobs:
+            shaped = choice["logprobs"]
+            shaped["token_logprobs"][0] = shaped["top_logprobs"][0] = None
+            shaped["text_offset"] = _offsets(echo.text, echo.logprobs)
+        self._offsets[index] = len(echo.text)
+        return choice
+
+
+def _alternatives(entry: Logprob, as_ids: bool) -> dict[str, float]:
+    """Parts of characters all have one name, under which the likeliest stays."""
+    shaped: dict[str, float] = {}
+    for other in (*entry.top_logprobs, entry):
+        shaped.setdefault(token_name(other, as_ids), finite(other))
+    return shaped
+
+
+def _offsets(text: str, entries: Sequence[Logprob]) -> list[int]:
+    """Counted from the end, because a start token and its space are not in the text."""
+    lengths = [sum(byte >> 6 != 2 for byte in entry.bytes) for entry in entries[1:]]
+    return [0, *reversed([max(0, len(text) - rest) for rest in accumulate(reversed(lengths))])]

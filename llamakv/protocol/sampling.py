@@ -12,10 +12,18 @@ _OPTIONS: dict[str, Kind] = {
     "top_k": int,
     "min_p": float,
     "min_keep": int,
+    "typical_p": float,
+    "xtc_probability": float,
+    "xtc_threshold": float,
     "repeat_penalty": float,
     "frequency_penalty": float,
     "presence_penalty": float,
     "penalty_last_n": int,
+    "dry_multiplier": float,
+    "dry_base": float,
+    "dry_allowed_length": int,
+    "dry_penalty_last_n": int,
+    "dry_sequence_breakers": list,
     "seed": int,
     "stop": (str, list),
     "logit_bias": dict,
@@ -51,6 +59,7 @@ _GENERATION_CONFIG: dict[str, tuple[str, Kind]] = {
     "top_p": ("top_p", float),
     "top_k": ("top_k", int),
     "min_p": ("min_p", float),
+    "typical_p": ("typical_p", float),
     "repetition_penalty": ("repeat_penalty", float),
     "stop_strings": ("stop", (str, list)),
 }
@@ -68,8 +77,6 @@ def read_options(body: Fields, *, chat: bool = True) -> Json:
     put(options, overflow=read_overflow(body))
     if options.get("top_k") == -1:  # vLLM's way to turn it off.
         options["top_k"] = 0
-    if options.get("seed") == -1:  # llama-server's way to ask for a random one.
-        del options["seed"]
     if options.get("stop") == "":
         options["stop"] = []
     if options.get("grammar") == "":
@@ -167,7 +174,7 @@ def _generation_config(body: Fields) -> Json:
         )  # The server checks it.
     config.refuse("max_length", "Use max_new_tokens.")
     config.refuse("num_return_sequences", "Use n.", unless=[1])
-    for name in ("num_beams", "typical_p", "length_penalty"):
+    for name in ("num_beams", "length_penalty"):
         config.refuse(name, unless=[1])
     for name in ("min_length", "min_new_tokens", "no_repeat_ngram_size"):
         config.refuse(name, unless=[0])

@@ -5,6 +5,7 @@ from typing import Any
 
 from llamakv.api.engine import Engine
 from llamakv.api.reply import Reply
+from llamakv.core.options import RANDOM_SEEDS
 from llamakv.core.results import Result
 from llamakv.protocol.job import Job, Writer
 from llamakv.server.exchange import Exchange
@@ -28,7 +29,7 @@ async def answer(
         seed = job.options.get("seed", engine.config.defaults.get("seed"))
         for prompt in job.prompts:
             for choice in range(job.n):  # With one seed, all choices would be the same.
-                own = {} if seed is None else {"seed": seed + choice}
+                own = {} if seed in RANDOM_SEEDS else {"seed": seed + choice * (-1) ** (seed < 0)}
                 replies.append(start(prompt, **job.options | own))
                 # One at a time, so that a bad prompt is copied once, and other streams go on.
                 await replies[-1].__aenter__()

@@ -9,7 +9,15 @@ from llamakv.protocol.completions import Echo
 from llamakv.protocol.job import Job
 from llamakv.server.answering import prompt_ids
 
-_FOR_SCORING = ("top_logprobs", "adapter", "cache", "cache_salt", "max_context", "priority", "timeout")
+_FOR_SCORING = (
+    "top_logprobs",
+    "adapter",
+    "cache",
+    "cache_salt",
+    "max_context",
+    "priority",
+    "timeout",
+)
 _TOKENIZING = ("add_bos", "parse_special")
 _PROMPTS_AT_ONCE = 16
 

@@ -8,7 +8,7 @@ from typing import Any
 from llamakv.api.engine import Engine, port_of, start_classify, start_score
 from llamakv.api.reply import Reply
 from llamakv.protocol.chat import read_chat
-from llamakv.protocol.completions import read_completion, read_tokenizing
+from llamakv.protocol.completions import EchoWriter, read_completion, read_tokenizing
 from llamakv.protocol.embeddings import EmbeddingRequest
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields
@@ -19,6 +19,7 @@ from llamakv.protocol.rerank import RerankRequest
 from llamakv.protocol.responses import read_response
 from llamakv.protocol.scores import ScoreWriter, read_scoring
 from llamakv.server.answering import answer, prompt_ids
+from llamakv.server.echo import echoes
 from llamakv.server.exchange import Exchange
 from llamakv.server.long_chats import LongChats
 from llamakv.server.metrics import Metrics
@@ -129,6 +130,8 @@ class Inference:
         served, job, writer = self._read(exchange, read)
         async with self.pool.use(served) as engine:
             _check_ends(engine, job)
+            if isinstance(writer, EchoWriter):
+                writer.echoes = await echoes(engine, job)
             for result in await answer(exchange, engine, job, writer, self.long_chats):
                 self.metrics.observe(served.name, result)
 

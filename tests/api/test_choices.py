@@ -133,7 +133,9 @@ def test_values_of_one_token_cost_no_step_and_thousands_few_tokens(engine):
     ("kind", "options"),
     [("qwen35", {}), ("qwen35", {"n_seq_max": 1}), ("llama", {"n_ctx": 64, "n_seq_max": 4})],
 )
-def test_replies_go_on_rightly_after_looking_ahead_in_a_crowd(open_engine, tiny_model, kind, options):
+def test_replies_go_on_rightly_after_looking_ahead_in_a_crowd(
+    open_engine, tiny_model, kind, options
+):
     engine = drafting(open_engine(tiny_model(kind), reply_format={}, **options))
     schema = {"type": "array", "items": {"enum": SAME_LENGTH}, "minItems": 4, "maxItems": 4}
     prompts = [random_tokens(9, seed) for seed in range(4)]

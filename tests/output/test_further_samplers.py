@@ -66,7 +66,9 @@ def test_dry_takes_from_each_logit_what_llama_cpp_takes(engine, breakers):
         logits = np.zeros(vocabulary.size, np.float32)
         expected = natively([native], logits, tokens)
         options = {"dry_allowed_length": allowed, "dry_penalty_last_n": last_n}
-        settings = Settings(dry_multiplier=0.8, dry_base=1.5, dry_sequence_breakers=breakers, **options)
+        settings = Settings(
+            dry_multiplier=0.8, dry_base=1.5, dry_sequence_breakers=breakers, **options
+        )
         Dry(settings, vocabulary.piece).penalize(logits, tokens)
         np.testing.assert_allclose(logits, [*expected.values()], 1e-5)
         penalized += logits.any()

@@ -8,7 +8,9 @@ from llamakv.output.stream import ReplyStream
 
 
 def stream(pieces, stops=(), strip=False):
-    text = ReplyStream(SimpleNamespace(piece=pieces.__getitem__), (), stops, strip=strip)
+    text = ReplyStream(
+        SimpleNamespace(piece=pieces.__getitem__, specials={}), (), stops, strip=strip
+    )
     parts = [*map(text.push, range(len(pieces))), text.finish(cut=False)]
     return ["".join(shown for _, shown in some) for some in parts]
 

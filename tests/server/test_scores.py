@@ -88,7 +88,11 @@ def test_a_streamed_echo_adds_up_to_the_whole_one(http, body):
 
 @pytest.mark.parametrize(
     ("body", "fault"),
-    [({"prompt": ""}, "empty"), ({"prompt": "a", "suffix": "b"}, "suffix"), ({"prompt": [-1]}, "id")],
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": "a", "suffix": "b"}, "suffix"),
+        ({"prompt": [-1]}, "id"),
+    ],
 )
 def test_a_bad_echo_is_refused(http, body, fault):
     response = complete(http, **body)
