@@ -57,9 +57,13 @@ Reranker = Annotated[
 Each = Annotated[
     Path | None,
     Parameter(
-        help="Answer each line of this file, or each value of a .jsonl file, after PROMPT. Prints "
-        "a line of JSON for each. After an interruption, the same command resumes."
+        help="Answer each line of this file after PROMPT, or each record of a .csv, .tsv, .xlsx or "
+        ".jsonl file. Prints a line of JSON for each. After an interruption, the same command "
+        "resumes."
     ),
+]
+Sheet = Annotated[
+    str | None, Parameter(help="The sheet of the --each workbook. Default: the largest.")
 ]
 
 
@@ -83,6 +87,7 @@ def ask(
     embedder: Embedder = None,
     reranker: Reranker = None,
     each: Each = None,
+    sheet: Sheet = None,
     verbose: Verbose = False,
     **flags: Any,
 ) -> int:
@@ -94,10 +99,12 @@ def ask(
     wanted = documents.DocumentFlags(docs or [], embedder, reranker)
     if (embedder or reranker) and not docs:
         raise UsageError("--embedder and --reranker search documents. Pass --docs too.")
+    if sheet is not None and each is None:
+        raise UsageError("--sheet names a sheet of the --each workbook. Pass --each too.")
     if each is not None:
         if docs:
             raise UsageError("--each and --docs do not go together. Pass one.")
-        rows = read_rows(each, prompt)
+        rows = read_rows(each, prompt, sheet)
         with _open(model, config) as engine:
             command = [model, each.resolve(), flags, repr(config.defaults)]
             return answer_each(engine, rows, Journal(command))
