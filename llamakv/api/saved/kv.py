@@ -1,6 +1,7 @@
 """Move a prompt's KV between the pool and a saved file."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llamakv.api.saved.order import SaveOrder
 from llamakv.cache.tiers.container import Container
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import Settings
@@ -77,15 +79,20 @@ async def save(
     manifest: Mapping[str, Any],
     settings: Settings,
     prompt: Prompt | None,
+    order: SaveOrder | None = None,
 ) -> None:
-    """Replace `path` in one step, with the manifest and the prompt's KV."""
+    """Replace `path` in one step, with the manifest and the prompt's KV.
+
+    A caller that has awaited anything since it took the contents passes its `order` from then.
+    """
+    order = order or SaveOrder()
     whole = {**manifest, "model": (await port.model_digest()).hex()}
     for is_last in (False, False, True):  # A busy pool may lose the tokens before they are copied.
         file = await in_thread(lambda: Container.create(path, whole), Container.close)
         with contextlib.closing(file):
             has_kv = prompt is None or await _export(port, file, settings, prompt)
             if has_kv or is_last:
-                await in_thread(file.commit)
+                await in_thread(functools.partial(file.commit, order.replace))
                 if not has_kv:
                     _logger.warning("%s has all of its text, but lacks KV. Save it again.", path)
                 return

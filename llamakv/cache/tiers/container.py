@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -81,7 +81,8 @@ class Container:
         container._append(_HEADER.pack(_MAGIC, _VERSION, len(text), digest), text)
         return container
 
-    def commit(self) -> None:
+    def commit(self, replace: Callable[[Path, Path], object] = Path.replace) -> None:
+        """Finish the draft, and have `replace` put it at the path."""
         assert self._draft is not None
         try:
             with self._lock:
@@ -90,7 +91,7 @@ class Container:
                 raise self._failure
             with self._draft.open("r+b") as file:
                 os.fsync(file.fileno())
-            self._draft.replace(self.path)
+            replace(self._draft, self.path)
         except OSError as error:
             raise _unwritable(self.path, error) from error
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +12,7 @@ import numpy as np
 
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.disk_index import Index, name_of
-from llamakv.cache.tiers.folder import Folder
+from llamakv.cache.tiers.folder import Folder, is_full
 from llamakv.cache.tiers.keys import TENANT
 from llamakv.core.store import Chunk
 
@@ -85,10 +86,8 @@ class DiskStore:
         self._change(lambda index: index.touch(chunks))
 
     def delete(self, prefix: bytes) -> None:
-        self._change(lambda index: self.folder.remove(index.delete(prefix)))
-        if len(prefix) <= TENANT.stop:  # What a killed process left may be the tenant's too.
-            self.remove_unlisted()
-        self._ask(Index.scrub)
+        # What a killed process left may be the tenant's too.
+        self._free(lambda index: index.delete(prefix), unlisted=len(prefix) <= TENANT.stop)
 
     def size(self) -> int:
         return self._ask(Index.size)
@@ -101,8 +100,7 @@ class DiskStore:
         return self._ask(Index.everything)
 
     def prune(self, budget: int) -> None:
-        self._change(lambda index: self.folder.remove(index.evict(budget)))
-        self.remove_unlisted()
+        self._free(lambda index: index.evict(budget), unlisted=True)
 
     def verify(self) -> tuple[int, int]:
         """Read everything, and remove what is damaged. Returns the chunks read and the bad ones."""
@@ -120,13 +118,28 @@ class DiskStore:
         return len(chunks), len(damaged)
 
     def remove_unlisted(self) -> None:
-        def remove(index: Index) -> None:
-            listed = {name_of(chunk.key) for chunk, _ in index.everything()}
-            self.folder.remove({path.name for path in self.folder.files()} - listed)
-            index.recount()
+        self._free(lambda _: [], unlisted=True)
 
-        self.folder.remove_drafts(_LONGEST_WRITE_SECONDS)
-        self._change(remove)
+    def _free(self, take_out: Callable[[Index], list[str]], *, unlisted: bool) -> None:
+        """Remove the chunks that a function takes out of the index, also from a full disk."""
+
+        def remove(index: Index) -> None:
+            self.folder.remove(take_out(index))
+            if unlisted:
+                listed = {name_of(chunk.key) for chunk, _ in index.everything()}
+                self.folder.remove({path.name for path in self.folder.files()} - listed)
+                index.recount()
+
+        if unlisted:
+            self.folder.remove_drafts(_LONGEST_WRITE_SECONDS)
+        try:
+            self._change(remove)
+            self._ask(Index.scrub)
+        except (OSError, sqlite3.OperationalError) as error:
+            if not (is_full(error) and os.access(self.folder.root, os.W_OK)):
+                raise
+            with self.folder.index_in_memory() as index:
+                remove(index)
 
     def _ask(self, question: Callable[[Index], T]) -> T:
         with contextlib.suppress(envelope.DamagedError), self.folder.index() as index:

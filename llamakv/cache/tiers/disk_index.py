@@ -44,11 +44,12 @@ def name_of(key: bytes) -> str:
 class Index:
     """One connection, for one thread at a time. Change it only inside `with index.writing()`."""
 
-    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+    def __init__(self, path: Path | None, *, read_only: bool = False) -> None:
+        """With no path it is in memory."""
         self.read_only = read_only
         mode = "mode=ro&immutable=1" if read_only else "mode=rw"
         self._db = sqlite3.connect(
-            f"{path.as_uri()}?{mode}",
+            ":memory:" if path is None else f"{path.as_uri()}?{mode}",
             timeout=_BUSY_SECONDS,
             isolation_level=None,
             check_same_thread=False,
@@ -63,24 +64,12 @@ class Index:
 
     @classmethod
     def build(cls, path: Path, found: Iterable[tuple[Chunk, int]]) -> set[str]:
-        """Index the chunks that hang together, given oldest first. Returns their names."""
-        children: dict[bytes | None, list[tuple[Chunk, int, int]]] = {}
-        for age, (chunk, size) in enumerate(found):
-            children.setdefault(chunk.parent, []).append((chunk, size, age))
-        count = sum(map(len, children.values()))
+        """Make a new index file, and `fill` it."""
         path.touch(0o600)
-        index = cls(path)
-        reached = children.pop(None, [])
-        try:
-            index._db.executescript(_SCHEMA)
-            with index.writing():
-                for chunk, size, age in reached:
-                    index._insert(chunk, size, age / count - 1)
-                    reached += children.pop(chunk.key, [])
+        with contextlib.closing(cls(path)) as index:
+            names = index.fill(found)
             index._db.execute("PRAGMA journal_mode = WAL")
-        finally:
-            index.close()
-        return {name_of(chunk.key) for chunk, _, _ in reached}
+        return names
 
     @classmethod
     def is_sound(cls, path: Path) -> bool:
@@ -90,6 +79,20 @@ class Index:
                 return index._db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         except sqlite3.DatabaseError as error:
             return error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY)
+
+    def fill(self, found: Iterable[tuple[Chunk, int]]) -> set[str]:
+        """List the chunks that hang together, given least valuable first. Returns their names."""
+        children: dict[bytes | None, list[tuple[Chunk, int, int]]] = {}
+        for age, (chunk, size) in enumerate(found):
+            children.setdefault(chunk.parent, []).append((chunk, size, age))
+        count = sum(map(len, children.values()))
+        reached = children.pop(None, [])
+        self._db.executescript(_SCHEMA)
+        with self.writing():
+            for chunk, size, age in reached:
+                self._insert(chunk, size, age / count - 1)
+                reached += children.pop(chunk.key, [])
+        return {name_of(chunk.key) for chunk, _, _ in reached}
 
     def writing(self) -> sqlite3.Connection:
         """A transaction, during which no other thread or process changes the folder."""
@@ -103,6 +106,10 @@ class Index:
 
     def everything(self) -> list[tuple[Chunk, int]]:
         return [(Chunk(*row[:4]), row[4]) for row in self._db.execute(_CHUNKS)]
+
+    def values(self) -> dict[str, float]:
+        """What each chunk is worth, by name."""
+        return dict(self._db.execute("SELECT name, value FROM chunks").fetchall())
 
     def has(self, key: bytes) -> bool:
         query = "SELECT 1 FROM chunks WHERE name = ?"

@@ -12,6 +12,7 @@ _FIXED = struct.Struct("<4sHHHI")
 _DIGEST = 32
 
 LONGEST_HEADER = 4096
+KEY_OFFSET = _FIXED.size
 
 
 class DamagedError(Exception):

@@ -1,7 +1,9 @@
 """The files of a cache folder, and connections to an index that matches them."""
 
 import contextlib
+import errno
 import logging
+import math
 import os
 import re
 import sqlite3
@@ -46,6 +48,14 @@ class Folder:
 
     def files(self) -> list[Path]:
         return [path for path in self.root.glob("chunks/??/*") if _NAME.fullmatch(path.name)]
+
+    def size(self) -> int:
+        """The bytes of its chunks, even if there is no room for an index."""
+        total = 0
+        for path in self.files():
+            with contextlib.suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -101,6 +111,27 @@ class Folder:
                 if not Index.is_sound(self._index):  # Another thread may have rebuilt it by now.
                     self._index.unlink(missing_ok=True)
             raise envelope.DamagedError(f"its index is damaged ({error})") from error
+
+    @contextlib.contextmanager
+    def index_in_memory(self) -> Iterator[Index]:
+        """For a full disk, where SQLite can change nothing.
+
+        The index's file is deleted, as it spells every key. The next `index` builds it again.
+        """
+        self.close()
+        with self._alone(), contextlib.closing(Index(None)) as index:
+            values = {}
+            with (
+                contextlib.suppress(sqlite3.Error),
+                contextlib.closing(Index(self._index, read_only=True)) as old,
+            ):
+                values = old.values()
+            for suffix in ("", "-wal", "-shm"):
+                Path(f"{self._index}{suffix}").unlink(missing_ok=True)
+            found = _oldest_first(self.files())
+            found.sort(key=lambda entry: values.get(name_of(entry[0].key), math.inf))
+            index.fill(found)
+            yield index
 
     def close(self) -> None:
         self._reuse(None)
@@ -158,13 +189,25 @@ class Folder:
         files = self.files()
         if files:
             _logger.warning("The disk cache has lost its index. Rebuilding it in %s.", self.root)
-        found = sorted(filter(None, map(_describe, files)), key=lambda entry: entry[2])
         with self.draft() as draft:
-            kept = Index.build(draft, [(chunk, size) for chunk, size, _ in found])
+            kept = Index.build(draft, _oldest_first(files))
             self.remove(path.name for path in files if path.name not in kept)
             for suffix in ("-wal", "-shm"):
                 Path(f"{self._index}{suffix}").unlink(missing_ok=True)
             draft.replace(self._index)
+
+
+def is_full(error: OSError | sqlite3.Error) -> bool:
+    """Whether a change may have failed for want of room. `Folder` then opens its index to read."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    codes = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY)
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in codes
+
+
+def _oldest_first(files: list[Path]) -> list[tuple[Chunk, int]]:
+    found = sorted(filter(None, map(_describe, files)), key=lambda entry: entry[2])
+    return [(chunk, size) for chunk, size, _ in found]
 
 
 def _describe(path: Path) -> tuple[Chunk, int, float] | None:

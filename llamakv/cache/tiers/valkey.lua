@@ -45,6 +45,9 @@ if parts ~= 0 and parts ~= 4 then
     for _, key in ipairs(redis.call('ZRANGE', sorted, 0, -1)) do
         redis.call('UNLINK', data .. redis.sha1hex(key))
     end
+    for _, edge in ipairs(redis.call('ZRANGE', edges, 0, -1)) do
+        redis.call('UNLINK', data .. edge:sub(41))
+    end
     redis.call('UNLINK', meta, sorted, leaves, edges)
 end
 
@@ -100,6 +103,11 @@ elseif operation == 'touch' then
         end
     end
     keep(meta, sorted, leaves, edges)
+    return 1
+elseif operation == 'sweep' then
+    for n = 5, #KEYS do
+        if not get(KEYS[n]:sub(#data + 1), 'key') then redis.call('UNLINK', KEYS[n]) end
+    end
     return 1
 elseif operation == 'delete' then
     -- Children first, and a bounded number in a call, so that the server keeps serving.

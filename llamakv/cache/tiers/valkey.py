@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from llamakv.cache.tiers.keys import last_with
+from llamakv.cache.tiers.envelope import KEY_OFFSET
+from llamakv.cache.tiers.keys import TENANT, last_with
 from llamakv.cache.tiers.ram import TICK
 from llamakv.core.errors import StorageError
 from llamakv.core.store import Chunk
@@ -14,6 +15,7 @@ from llamakv.core.store import Chunk
 _TIMEOUT_SECONDS = 1.0
 _UPLOAD_SECONDS = 14.0
 _DRAFT_SECONDS = 60
+_KEYS_IN_A_SCAN = 2000
 
 
 class ValkeyStore:
@@ -75,6 +77,8 @@ class ValkeyStore:
     def delete(self, prefix: bytes) -> None:
         while self._call("delete", prefix, last_with(prefix)):
             pass
+        if len(prefix) <= TENANT.stop:
+            self._remove_unlisted(prefix)
 
     def size(self) -> int:
         return int(self._call("size"))
@@ -83,7 +87,21 @@ class ValkeyStore:
         self._client.close()
         self._uploader.close()
 
-    def _call(self, operation: str, *arguments: object, keys: Sequence[str] = ()) -> Any:
+    def _remove_unlisted(self, tenant: bytes) -> None:
+        """Chunks whose index the server has evicted, and the tenant's from writes that failed."""
+        data = f"{self._prefix}data:".encode()
+        drafts = f"{self._prefix}draft:".encode()
+        cursor = None
+        while cursor != 0:
+            cursor, names = self._client.scan(cursor or 0, f"{self._prefix}d*", _KEYS_IN_A_SCAN)
+            if chunks := [name for name in names if name.startswith(data)]:
+                self._call("sweep", keys=chunks)
+            for draft in (name for name in names if name.startswith(drafts)):
+                key = self._client.getrange(draft, KEY_OFFSET, KEY_OFFSET + TENANT.stop)
+                if key.startswith(tenant):
+                    self._client.unlink(draft)
+
+    def _call(self, operation: str, *arguments: object, keys: Sequence[str | bytes] = ()) -> Any:
         return self._script([*self._index, *keys], [f"{self._prefix}data:", operation, *arguments])
 
 
