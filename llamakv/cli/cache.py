@@ -97,12 +97,10 @@ def clear(
             streams.write(
                 f"Removed {count:,} saved {'index' if count == 1 else 'indexes'} of --docs.\n"
             )
-        tenant = b"" if cache_salt is None else tenant_of(cache_salt)
-        if tenant and not any(chunk.key.startswith(tenant) for chunk in store.around(tenant)):
+        before = store.folder.size()
+        store.delete(b"" if cache_salt is None else tenant_of(cache_salt))
+        if cache_salt is not None and store.folder.size() == before:
             streams.report(f"Nothing is stored under the salt {cache_salt!r}.")
-        if cache_salt is None:  # On a full disk, the index cannot change until there is room.
-            store.folder.remove(path.name for path in store.folder.files())
-        store.delete(tenant)
     return 0
 
 
@@ -122,9 +120,10 @@ def _store(cache_dir: Path | None) -> Iterator["DiskStore"]:
 
 @contextlib.contextmanager
 def _reporting(store: "DiskStore") -> Iterator[None]:
-    before = store.size()
+    before = store.folder.size()
     yield
-    streams.write(f"Removed {_size(max(0, before - store.size()))}. {_size(store.size())} left.\n")
+    left = store.folder.size()
+    streams.write(f"Removed {_size(max(0, before - left))}. {_size(left)} left.\n")
 
 
 def _size(count: int) -> str:

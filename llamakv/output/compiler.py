@@ -47,7 +47,6 @@ class Compiler:
         self, vocabulary: Vocabulary, form: ReplyFormat, encode: Callable[[str], list[int]]
     ) -> None:
         self._vocabulary = vocabulary
-        self._encode = encode
         markup = form.markup()
         self.markers = {
             text: token.id
@@ -58,15 +57,16 @@ class Compiler:
         }
         """The format's special tokens. Grammars and the parser take them as plain text."""
         longest_first = sorted(self.markers, key=len, reverse=True)
-        self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
+        split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
+        # No method: llguidance holds it, and the collector cannot see a cycle through native code.
+        self.tokens = functools.partial(_tokenize, split, self.markers, encode)
         self._matcher = functools.lru_cache(maxsize=32)(self._compile)
         self._relaxer = Relaxer(self._matchers)
 
-    def tokens(self, text: str) -> list[int]:
-        tokens: list[int] = []
-        for n, part in enumerate(self._split(text)):
-            tokens += [self.markers[part]] if n % 2 else self._encode(part)
-        return tokens
+    def close(self) -> None:
+        """Free llguidance's tokenizer now. It takes 24 MB for a vocabulary of 49,000."""
+        self._matcher.cache_clear()
+        vars(self).pop("_tokenizer", None)
 
     def grammars(self, form: ReplyFormat, settings: Settings) -> Grammars:
         """Slow for a new constraint or new tools, and instant without any."""
@@ -132,3 +132,15 @@ class Compiler:
                 return tokens(text.decode())
 
         return LLTokenizer(TokenizerWrapper(Source()), eos_token=ends)
+
+
+def _tokenize(
+    split: Callable[[str], list[str]],
+    markers: dict[str, int],
+    encode: Callable[[str], list[int]],
+    text: str,
+) -> list[int]:
+    tokens: list[int] = []
+    for n, part in enumerate(split(text)):
+        tokens += [markers[part]] if n % 2 else encode(part)
+    return tokens

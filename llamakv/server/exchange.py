@@ -16,6 +16,10 @@ from llamakv.protocol.job import Json, dumps, new_id
 from llamakv.server.access import Caller
 from llamakv.server.ignoring import HEADER, Ignoring
 
+STALL_SECONDS = 30.0
+"""How long a client may leave a request half sent, or its answer unread."""
+_SLOWEST_BYTES_PER_SECOND = 1000
+
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _STREAM_HEADERS = {
     "cache-control": "no-store",
@@ -24,7 +28,7 @@ _STREAM_HEADERS = {
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """The whole body. Raises `WireError` past `limit`, and `ClientDisconnect`."""
+    """The whole body. Raises `WireError` past `limit` or on a stall, and `ClientDisconnect`."""
     too_large = WireError(
         413, f"The body is over {limit:,} bytes. Send less, or see --max-body-size."
     )
@@ -32,10 +36,17 @@ async def read_body(request: Request, limit: int) -> bytes:
     if declared.isdecimal() and float(declared) > limit:
         raise too_large
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
+    with anyio.move_on_after(STALL_SECONDS) as patience:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+            earned = patience.deadline + len(chunk) / _SLOWEST_BYTES_PER_SECOND
+            patience.deadline = min(earned, anyio.current_time() + STALL_SECONDS)
+    if patience.cancelled_caught:
+        raise WireError(
+            408, f"The body stalled after {len(body):,} bytes. Send it whole, with its true length."
+        )
     return bytes(body)
 
 
@@ -122,6 +133,8 @@ class Exchange:
             return
         if error.status == 429:
             headers["retry-after"] = "1"
+        elif error.status == 408:
+            headers["connection"] = "close"
         elif error.status == 401:
             headers["www-authenticate"] = "Bearer"
         body = error.body(self.request.scope["path"], self.request.headers)

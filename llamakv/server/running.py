@@ -5,15 +5,16 @@ import contextlib
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from llamakv.server.connections import IDLE_SECONDS, Connection
 from llamakv.server.pool import ModelPool
 
-# Longer than clients keep an idle connection, so that none reuses one just as it is closed.
-_IDLE_CONNECTION_SECONDS = 75
-_LAST_WORDS_SECONDS = 5
+_LAST_WORDS_SECONDS = 2
+_POLL_SECONDS = 0.05
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -35,7 +36,8 @@ def bind(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """A uvicorn server that drains.
 
-    After a signal, requests have `drain_seconds` to finish. The rest get an error.
+    After a signal, requests have `drain_seconds` to finish. The rest get an error. A
+    second Ctrl-C cuts that short.
     """
 
     def __init__(
@@ -44,13 +46,13 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
+                http=Connection,
                 lifespan="off",
                 ws="none",
                 log_config=None,
                 access_log=False,
                 server_header=False,
-                timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-                timeout_graceful_shutdown=int(drain_seconds) + _LAST_WORDS_SECONDS,
+                timeout_keep_alive=IDLE_SECONDS,
             )
         )
         self._pool = pool
@@ -62,9 +64,16 @@ class Server(uvicorn.Server):
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        state = self.server_state
         draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=self._drain_seconds)
+        await _until(lambda: draining.done() or self.force_exit, self._drain_seconds)
         await self._pool.aclose()
+        await _until(lambda: not state.connections, _LAST_WORDS_SECONDS)
+        # uvicorn would cancel what is left, and log a traceback for each.
+        for connection in list(state.connections):
+            cast(Connection, connection).abort()
+        await _until(lambda: not state.tasks, _LAST_WORDS_SECONDS)
+        self.force_exit = True
         await draining
 
     @contextlib.contextmanager
@@ -76,3 +85,10 @@ class Server(uvicorn.Server):
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():
+                await asyncio.sleep(_POLL_SECONDS)

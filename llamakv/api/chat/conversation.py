@@ -14,6 +14,7 @@ from llamakv.api.requests import settings_for, target_of
 from llamakv.api.saved import kv as saved
 from llamakv.api.saved import transcript
 from llamakv.api.saved.manifest import merged_options, well_formed
+from llamakv.api.saved.order import SaveOrder
 from llamakv.api.tool_loop.loop import Generation
 from llamakv.api.tracing import Target
 from llamakv.cache.drops import Drops
@@ -128,7 +129,8 @@ class Conversation(History):
         """Write the messages and their KV, without any turn that is still running.
 
         Args:
-            path: The file, which is replaced in one step.
+            path: The file, which is replaced in one step. Of saves that overlap, it keeps the one
+                that began last.
 
         Returns:
             Its absolute path.
@@ -138,7 +140,9 @@ class Conversation(History):
         """
         target = saved.checked_path(path)
         settings = self._settings({})
-        copy = self.fork()
+        with self._lock:
+            copy = self.fork()
+            order = SaveOrder()
         entries = copy._entries
         history = self._snapshot(entries, copy._drops)
         prompt = None
@@ -149,7 +153,7 @@ class Conversation(History):
         if self._frame is not None and (later := len(messages) - 1):
             messages[1:] = map(with_passages, entries[-later:])
         manifest = transcript.write(messages, known, prompt, self._options, self._now)
-        await saved.save(self._port, target, manifest, settings, prompt)
+        await saved.save(self._port, target, manifest, settings, prompt, order)
         return target
 
     @classmethod

@@ -11,6 +11,7 @@ import numpy as np
 
 from llamakv.api.documents.index import Index, Indexed
 from llamakv.api.documents.words import SCHEME, WordTable
+from llamakv.api.saved.order import SaveOrder
 from llamakv.cache.tiers import envelope
 from llamakv.cache.tiers.container import Container
 from llamakv.core.store import Chunk
@@ -22,10 +23,11 @@ _SPANS, _VECTORS, _WORDS = (Chunk(b"index " + n, None, 0) for n in (b"spans", b"
 
 async def save(port: Port, path: Path, manifest: Mapping[str, Any], index: Index) -> None:
     """Replace `path` in one step, with the manifest and the index."""
+    order = SaveOrder()
     whole = {**manifest, "model": (await port.model_digest()).hex()}
     file = await in_thread(lambda: _write(path, whole, index), Container.close)
     with contextlib.closing(file):
-        await in_thread(file.commit)
+        await in_thread(lambda: file.commit(order.replace))
 
 
 def _write(path: Path, manifest: Mapping[str, Any], index: Index) -> Container:

@@ -86,8 +86,11 @@ class DiskStore:
         self._change(lambda index: index.touch(chunks))
 
     def delete(self, prefix: bytes) -> None:
-        # What a killed process left may be the tenant's too.
-        self._free(lambda index: index.delete(prefix), unlisted=len(prefix) <= TENANT.stop)
+        if len(prefix) <= TENANT.stop:  # What a killed process left may be the tenant's too.
+            self._free(lambda index: index.delete(prefix))
+        else:
+            self._change(lambda index: self.folder.remove(index.delete(prefix)))
+            self._ask(Index.scrub)
 
     def size(self) -> int:
         return self._ask(Index.size)
@@ -100,7 +103,7 @@ class DiskStore:
         return self._ask(Index.everything)
 
     def prune(self, budget: int) -> None:
-        self._free(lambda index: index.evict(budget), unlisted=True)
+        self._free(lambda index: index.evict(budget))
 
     def verify(self) -> tuple[int, int]:
         """Read everything, and remove what is damaged. Returns the chunks read and the bad ones."""
@@ -112,26 +115,19 @@ class DiskStore:
                     envelope.unseal(chunk, data, None)
             except envelope.DamagedError:
                 damaged.append(chunk)
-        for chunk in damaged:
-            self.delete(chunk.key)
-        self.remove_unlisted()
+        self._free(lambda index: [name for chunk in damaged for name in index.delete(chunk.key)])
         return len(chunks), len(damaged)
 
-    def remove_unlisted(self) -> None:
-        self._free(lambda _: [], unlisted=True)
-
-    def _free(self, take_out: Callable[[Index], list[str]], *, unlisted: bool) -> None:
-        """Remove the chunks that a function takes out of the index, also from a full disk."""
+    def _free(self, take_out: Callable[[Index], list[str]]) -> None:
+        """Remove what a function takes out of the index, and all unlisted files. Needs no room."""
 
         def remove(index: Index) -> None:
             self.folder.remove(take_out(index))
-            if unlisted:
-                listed = {name_of(chunk.key) for chunk, _ in index.everything()}
-                self.folder.remove({path.name for path in self.folder.files()} - listed)
-                index.recount()
+            listed = {name_of(chunk.key) for chunk, _ in index.everything()}
+            self.folder.remove({path.name for path in self.folder.files()} - listed)
+            index.recount()
 
-        if unlisted:
-            self.folder.remove_drafts(_LONGEST_WRITE_SECONDS)
+        self.folder.remove_drafts(_LONGEST_WRITE_SECONDS)
         try:
             self._change(remove)
             self._ask(Index.scrub)
