@@ -3,7 +3,7 @@ from pathlib import Path
 
 from llamakv import Source
 from llamakv.cli.documents import describe
-from tests.api.documents.samples import filler, settle
+from tests.api.documents.samples import RERANKER, filler, settle
 from tests.cli.command import STEADY, llamakv
 
 
@@ -14,17 +14,28 @@ def test_a_large_folder_is_searched_and_its_index_kept_until_the_cache_is_cleare
     (folder / "garden.txt").write_text("Roses.\fMarta keeps the bees.\f")
     (folder / "old.txt").write_bytes("Café".encode("cp1252"))
     settle()
-    ask = ["ask", tiny, "bees?", "--docs", folder, "--n-ctx", "2048", "--max-tokens", "1", *STEADY]
+    ask = [
+        "ask",
+        tiny,
+        "Who looks after bees?",
+        "--docs",
+        folder,
+        "--n-ctx",
+        "2048",
+        "--max-tokens",
+        "1",
+        *STEADY,
+    ]
 
     status, out, err = llamakv(*ask)
     assert (status, "Sources" in out, "Windows-1252" in err) == (0, False, True)
     assert err.endswith("Sources: garden.txt (page 2)\n")
     (index,) = Path(os.environ["LLAMAKV_CACHE_DIR"]).glob("llamakv-documents/*")
 
-    (folder / "hive.md").write_text("The bees sleep. Bees, bees.")
-    status, _, err = llamakv(*ask)
+    (folder / "hive.md").write_text("Bees, bees, bees.")
+    status, _, err = llamakv(*ask, "--reranker", RERANKER)
     assert (status, "Windows-1252" in err) == (0, False)  # That file was not read again.
-    assert err.endswith("Sources: hive.md, garden.txt (page 2)\n")
+    assert err.endswith("Sources: garden.txt (page 2), hive.md\n")  # By words, hive.md is first.
 
     assert "1 saved index" in llamakv("cache", "clear")[1]
     assert not index.exists()

@@ -9,6 +9,9 @@ from llamakv.core.errors import InvalidRequestError
 if TYPE_CHECKING:
     from llamakv.api.documents.index import Vectors
 
+# Of a long message the end counts: the question usually follows any text that was pasted.
+_QUERY_CHARACTERS = 1000
+
 
 @dataclass(frozen=True, slots=True)
 class SearchModels:
@@ -28,16 +31,19 @@ class SearchModels:
 
     async def embed_passages(self, texts: list[str]) -> "Vectors":
         assert self.embedder is not None
-        return (await self.embedder.embed(texts)).vectors
+        return (await self.embedder.embed(texts, truncate=True, input_type="document")).vectors
 
     async def embed_query(self, text: str) -> "Vectors":
         assert self.embedder is not None
-        vector: Vectors = (await self.embedder.embed(text)).vectors[0]
+        query = text[-_QUERY_CHARACTERS:]
+        embedded = await self.embedder.embed(query, truncate=True, input_type="query")
+        vector: Vectors = embedded.vectors[0]
         return vector
 
     async def rerank(self, query: str, texts: list[str]) -> list[float]:
         assert self.reranker is not None
-        return [float(score) for score in (await self.reranker.rerank(query, texts)).scores]
+        ranking = await self.reranker.rerank(query[-_QUERY_CHARACTERS:], texts, truncate=True)
+        return ranking.scores
 
 
 def _engine(role: str, given: object) -> Engine | None:
@@ -49,8 +55,12 @@ def _engine(role: str, given: object) -> Engine | None:
             f"{role} is {given!r:.60}. Open the model as an Engine or a BlockingEngine, and pass "
             "that."
         )
-    if port_of(engine).facts.scores_pairs and role == "embedder":
+    scores_pairs = port_of(engine).facts.scores_pairs
+    if scores_pairs and role == "embedder":
+        raise InvalidRequestError("The embedder scores pairs of texts. Pass it as the reranker.")
+    if not scores_pairs and role == "reranker":
         raise InvalidRequestError(
-            "The embedder is a model that scores pairs. Pass it as reranker=."
+            "The reranker has no head that scores pairs of texts. Choose one that has, such as "
+            "cross-encoder/ms-marco-MiniLM-L6-v2."
         )
     return engine

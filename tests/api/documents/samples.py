@@ -3,6 +3,8 @@
 import random
 import time
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 FACTS = {
     "bees.md": "Marta keeps the bees behind the greenhouse.",
     "wifi.md": "The wifi password is tulip42.",

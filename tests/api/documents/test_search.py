@@ -106,7 +106,7 @@ def test_passages_fit_their_limit_and_lose_nothing(shared):
     for document in index.documents.values():
         parts = [document.text[start:end] for start, end in document.spans]
         assert "".join("".join(parts).split()) == "".join(document.text.split())
-        assert max(len(part.encode()) for part in parts) <= 256
+        assert max(len(shared.tokenize(part, add_bos=False)) for part in parts) <= 256
 
 
 def test_as_many_passages_are_sent_as_are_asked_for_and_fit(shared):
