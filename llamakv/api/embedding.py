@@ -53,27 +53,15 @@ async def embed(
     dimensions: int | None,
     input_type: InputType | None,
 ) -> Embeddings:
-    facts = port.facts
-    import numpy as np  # Slow to import, but an open engine has done so.
-
-    if not isinstance(normalize, bool):
-        raise InvalidRequestError(f"normalize is {normalize!r:.40}. Pass True or False.")
-    if facts.scores_pairs:
+    if port.facts.scores_pairs:
         raise InvalidRequestError(
             "This model scores pairs of texts. Call rerank(), or choose an embedding model."
         )
-    if dimensions is not None and not (_is_count(dimensions) and dimensions <= facts.width):
-        raise InvalidRequestError(
-            f"dimensions is {dimensions!r:.40}. Pass from 1 to this model's {facts.width:,}."
-        )
-    if input_type is not None and input_type not in get_args(InputType):
-        raise InvalidRequestError(f"input_type is {input_type!r:.40}. Pass 'query' or 'document'.")
-    reading = Reading(truncate=_checked(truncate), input_type=input_type)
-    vectors, usage, truncated = await port.embed(_as_list(texts), reading)
-    vectors = np.ascontiguousarray(vectors[:, :dimensions])
-    if normalize:
-        vectors /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors)).clip(1e-12)[:, None]
-    return Embeddings(vectors, usage, truncated)
+    inputs = embedding_inputs(texts, normalize, truncate, input_type)
+    check_dimensions(dimensions, port.facts.width)
+    reading = Reading(truncate=truncate, input_type=input_type)
+    vectors, usage, truncated = await port.embed(inputs, reading)
+    return Embeddings(shaped(vectors, dimensions, normalize), usage, truncated)
 
 
 async def rerank(port: Port, query: str, texts: Iterable[str], truncate: bool | int) -> Ranking:
@@ -82,13 +70,52 @@ async def rerank(port: Port, query: str, texts: Iterable[str], truncate: bool | 
             "This model is not a reranker: its file has no head that scores a pair of texts. "
             "Choose one, such as cross-encoder/ms-marco-MiniLM-L6-v2."
         )
+    inputs = reranking_inputs(query, texts, truncate)
+    rows, usage, truncated = await port.embed(inputs, Reading(truncate=truncate, query=query))
+    return ranking_of(rows[:, 0].tolist(), usage, truncated)
+
+
+def embedding_inputs(
+    texts: Texts, normalize: bool, truncate: bool | int | None, input_type: InputType | None
+) -> list[Any]:
+    """The texts as a list, after the checks that need no model."""
+    if not isinstance(normalize, bool):
+        raise InvalidRequestError(f"normalize is {normalize!r:.40}. Pass True or False.")
+    if input_type is not None and input_type not in get_args(InputType):
+        raise InvalidRequestError(f"input_type is {input_type!r:.40}. Pass 'query' or 'document'.")
+    _check_truncate(truncate)
+    return _as_list(texts)
+
+
+def reranking_inputs(query: str, texts: Iterable[str], truncate: bool | int | None) -> list[str]:
+    """The same for `rerank`."""
     if not isinstance(query, str):
         raise InvalidRequestError(f"The query is {type(query).__name__}. Pass text.")
     if isinstance(texts, str) or not is_collection(texts):
         raise InvalidRequestError(f"rerank() got {type(texts).__name__}. Pass a list of texts.")
-    reading = Reading(truncate=_checked(truncate), query=query)
-    rows, usage, truncated = await port.embed(at_most(texts, MOST_TO_EMBED, "texts"), reading)
-    scores: list[float] = rows[:, 0].tolist()
+    _check_truncate(truncate)
+    return at_most(texts, MOST_TO_EMBED, "texts")
+
+
+def check_dimensions(dimensions: int | None, width: int) -> None:
+    if dimensions is not None and not (_is_count(dimensions) and dimensions <= width):
+        raise InvalidRequestError(
+            f"dimensions is {dimensions!r:.40}. Pass from 1 to this model's {width:,}."
+        )
+
+
+def shaped(
+    vectors: "NDArray[np.float32]", dimensions: int | None, normalize: bool
+) -> "NDArray[np.float32]":
+    import numpy as np  # Slow to import, but whoever has vectors has done so.
+
+    vectors = np.ascontiguousarray(vectors[:, :dimensions])
+    if normalize:
+        vectors /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors)).clip(1e-12)[:, None]
+    return vectors
+
+
+def ranking_of(scores: list[float], usage: Usage, truncated: tuple[int, ...] = ()) -> Ranking:
     order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
     return Ranking(scores, order, usage, truncated)
 
@@ -97,12 +124,11 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
-def _checked(truncate: bool | int) -> bool | int:
-    if not (isinstance(truncate, bool) or _is_count(truncate)):
+def _check_truncate(truncate: bool | int | None) -> None:
+    if not (isinstance(truncate, bool | None) or _is_count(truncate)):
         raise InvalidRequestError(
             f"truncate is {truncate!r:.40}. Pass True, False or a number of tokens."
         )
-    return truncate
 
 
 def _as_list(texts: Any) -> list[Any]:

@@ -555,7 +555,7 @@ class Engine:
     ) -> Callable[[Any], Reply[Verdict]]:
         start = scores.classifier(self._port, labels, options)
         return lambda prompt: start(
-            ChatInput(prompt) if isinstance(prompt, str) else _scored_prompt(prompt, options)
+            ChatInput(prompt) if isinstance(prompt, str) else scored_prompt(prompt, options)
         )
 
     def _complete(self, prompt: PromptInput, settings: Settings) -> Reply:
@@ -590,7 +590,7 @@ def start_score(
     **options: Any,
 ) -> Reply[list[Score]]:
     """`Engine.score` as a reply, for the server, which also tells of its usage."""
-    given = _scored_prompt(prompt, options, add_bos, parse_special)
+    given = scored_prompt(prompt, options, add_bos, parse_special)
     return scores.start_score(engine._port, given, continuations, options)
 
 
@@ -601,7 +601,7 @@ def start_classify(
     return engine._classifier(labels, options)(prompt)
 
 
-def _scored_prompt(
+def scored_prompt(
     prompt: Any, options: Mapping[str, Any], add_bos: bool = True, parse_special: bool = True
 ) -> ChatInput | TextInput:
     if not _is_messages(prompt):

@@ -3,11 +3,13 @@
 from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack
 
-from llamakv.api.embedding import Embeddings, Texts
+from llamakv.api.embedding import Embeddings, Ranking, Texts
 from llamakv.api.reply import Reply
 from llamakv.api.rows import Rows
+from llamakv.core.embedding import InputType
 from llamakv.core.options import RequestOptions
 from llamakv.core.results import Parsed
+from llamakv.core.scores import Score, Verdict
 from llamakv.prompt.messages import Message
 
 
@@ -56,11 +58,29 @@ class EngineProtocol(Protocol):
         **options: Unpack[RequestOptions[Parsed]],
     ) -> Reply[Parsed]: ...
 
+    async def score(
+        self,
+        prompt: str | Sequence[int] | Sequence[Message],
+        continuations: Iterable[str | Iterable[int]],
+        *,
+        add_bos: bool = True,
+        parse_special: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> list[Score]: ...
+
+    async def classify(
+        self,
+        prompt: str | Sequence[int] | Sequence[Message],
+        labels: Iterable[str],
+        **options: Unpack[RequestOptions],
+    ) -> Verdict: ...
+
     def map(
         self,
         inputs: Iterable[str | Sequence[Message]] | AsyncIterable[str | Sequence[Message]],
         *,
         ordered: bool = True,
+        labels: Iterable[str] | None = None,
         **options: Unpack[RequestOptions[Parsed]],
     ) -> Rows[Parsed]: ...
 
@@ -68,7 +88,19 @@ class EngineProtocol(Protocol):
         self, messages: Sequence[Message] = (), **options: Unpack[RequestOptions]
     ) -> ConversationProtocol: ...
 
-    async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings: ...
+    async def embed(
+        self,
+        texts: Texts,
+        *,
+        normalize: bool = True,
+        truncate: bool | int | None = None,
+        dimensions: int | None = None,
+        input_type: InputType | None = None,
+    ) -> Embeddings: ...
+
+    async def rerank(
+        self, query: str, texts: Iterable[str], *, truncate: bool | int | None = None
+    ) -> Ranking: ...
 
     async def tokenize(
         self,

@@ -42,6 +42,7 @@ def start_reply(
     prompt: Callable[[list[Entry]], PromptInput],
     *,
     chat: bool,
+    operation: str | None = None,
     submit_first: Callable[[RequestSpec, Feed], Ticket] | None = None,
 ) -> Reply[Any]:
     """Submit one request for each round. `prompt` gets the messages that earlier rounds added."""
@@ -58,7 +59,8 @@ def start_reply(
         submit = port.submit if added or submit_first is None else submit_first
         return submit(spec, feed)
 
-    return Reply(ToolLoop(settings, begin, port.check, target_of(port), chat=chat))
+    named = operation or ("chat" if chat else "text_completion")
+    return Reply(ToolLoop(settings, begin, port.check, target_of(port), named))
 
 
 def target_of(port: Port) -> Target:

@@ -51,11 +51,19 @@ async def answer_of(reply: Reply[T]) -> T:
 
 
 def _start(port: Port, settings: Settings, scored: ScoredInput) -> Reply[Any]:
-    return start_reply(port, settings, lambda _: scored, chat=False)
+    return start_reply(port, settings, lambda _: scored, chat=False, operation=operation_of(scored))
+
+
+def operation_of(scored: ScoredInput) -> str:
+    return "classify" if scored.classifies else "score"
 
 
 def _settings(port: Port, options: Mapping[str, Any]) -> Settings:
-    settings = settings_for(port, options)
+    return for_scoring(settings_for(port, options), options)
+
+
+def for_scoring(settings: Settings, options: Mapping[str, Any]) -> Settings:
+    """`options` are the call's own. Defaults that are about sampling do not apply."""
     for name, value in options.items():
         if value is not None and name not in _OPTIONS:
             raise InvalidRequestError(

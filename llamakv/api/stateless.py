@@ -2,14 +2,14 @@
 
 import abc
 import operator
-from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
+from llamakv.api import scores
 from llamakv.api.chat.history import History, check_one_system, opening
 from llamakv.api.chat.turn import Turn
-from llamakv.api.embedding import Texts, _as_list
-from llamakv.api.engine import check_completion
+from llamakv.api.engine import check_completion, scored_prompt
 from llamakv.api.reply import Reply
 from llamakv.api.rows import Rows
 from llamakv.api.tool_loop.loop import Generation, ToolLoop
@@ -19,7 +19,13 @@ from llamakv.core.errors import InvalidRequestError
 from llamakv.core.feed import Feed
 from llamakv.core.options import RequestOptions, Settings
 from llamakv.core.results import Parsed
+from llamakv.core.scores import Score, Verdict
+from llamakv.prompt.inputs import ChatInput, TextInput
 from llamakv.prompt.messages import Entry, Message, has_system, normalize, snapshot
+from llamakv.prompt.scored import ScoredInput
+
+Prompt = str | list[int] | list[dict[str, Any]]
+"""Text, token ids or messages."""
 
 
 class StatelessEngine(abc.ABC):
@@ -77,13 +83,64 @@ class StatelessEngine(abc.ABC):
             return self._begin_text(given, suffix, own, feed)
 
         settings = replace(self._settings(options), tools=(), tool_sources=(), tool_choice="auto")
-        return Reply(ToolLoop(settings, begin, self._check, self._target, chat=False))
+        return Reply(ToolLoop(settings, begin, self._check, self._target, "text_completion"))
+
+    async def score(
+        self,
+        prompt: str | Sequence[int] | Sequence[Message],
+        continuations: Iterable[str | Iterable[int]],
+        *,
+        add_bos: bool = True,
+        parse_special: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> list[Score]:
+        """How likely each continuation is after a prompt, as in `Engine.score`.
+
+        Args:
+            prompt: Messages, which a continuation answers, or text or ids, which it goes on from.
+            continuations: Texts, or lists of token ids.
+            add_bos: Whether text gets the model's start token, if the model wants one.
+            parse_special: Whether text that spells a special token becomes that token.
+            **options: Request options, but none that is about sampling.
+
+        Raises:
+            InvalidRequestError: An option or a continuation is not valid here.
+            EngineClosedError: The engine is not open.
+        """
+        settings = scores.for_scoring(self._settings(options), options)
+        given = scored_prompt(prompt, options, add_bos, parse_special)
+        checked = scores.check_continuations(continuations)
+        plain = tuple(each if isinstance(each, str) else plain_ids(each) for each in checked)
+        reply: Reply[list[Score]] = self._scoring(ScoredInput(given, plain, False), settings)
+        return await scores.answer_of(reply)
+
+    async def classify(
+        self,
+        prompt: str | Sequence[int] | Sequence[Message],
+        labels: Iterable[str],
+        **options: Unpack[RequestOptions],
+    ) -> Verdict:
+        """The likeliest label and each label's probability, as in `Engine.classify`.
+
+        Args:
+            prompt: A user's text or messages, as in `chat`, or token ids to go on from.
+            labels: The answers to choose from.
+            **options: Request options, but none that is about sampling.
+
+        Raises:
+            InvalidRequestError: An option is not valid here, or a label is empty or given twice.
+            EngineClosedError: The engine is not open.
+        """
+        return await scores.answer_of(
+            self._classifier(labels, options, self._settings(options))(prompt)
+        )
 
     def map(
         self,
         inputs: Iterable[str | Sequence[Message]] | AsyncIterable[str | Sequence[Message]],
         *,
         ordered: bool = True,
+        labels: Iterable[str] | None = None,
         parallel: int = 16,
         **options: Unpack[RequestOptions[Parsed]],
     ) -> Rows[Parsed]:
@@ -92,6 +149,7 @@ class StatelessEngine(abc.ABC):
         Args:
             inputs: Texts or lists of messages, from a plain or an async iterable.
             ordered: Whether rows come in the inputs' order. Otherwise they come as they finish.
+            labels: With these, each input is given to `classify`.
             parallel: How many requests are under way at once.
             **options: Request options, for every input.
 
@@ -103,6 +161,9 @@ class StatelessEngine(abc.ABC):
             raise InvalidRequestError(f"parallel is {parallel!r:.40}. Pass a count, from 1 up.")
         self._check()
         settings = self._for_rows(self._settings(options))
+        if labels is not None:
+            classify: Any = self._classifier(labels, options, settings)
+            return Rows(inputs, classify, parallel, ordered=ordered)
         return Rows(
             inputs, lambda given: self._reply(given, options, settings), parallel, ordered=ordered
         )
@@ -127,6 +188,12 @@ class StatelessEngine(abc.ABC):
         self, prompt: str | list[int], suffix: str | None, settings: Settings, feed: Feed
     ) -> Generation: ...
 
+    @abc.abstractmethod
+    def _begin_scoring(
+        self, prompt: Prompt, scored: ScoredInput, settings: Settings, feed: Feed
+    ) -> Generation:
+        """Its result's `parsed` has the scores or the verdict. `prompt` is that of `scored`."""
+
     def _for_rows(self, settings: Settings) -> Settings:
         return settings
 
@@ -146,6 +213,30 @@ class StatelessEngine(abc.ABC):
             return self._begin_chat([*given, *(entry.message for entry in added)], own, feed)
 
         return Reply(ToolLoop(settings, begin, self._check, self._target))
+
+    def _classifier(
+        self, labels: Iterable[str], options: Mapping[str, Any], settings: Settings
+    ) -> Callable[[Any], Reply[Verdict]]:
+        own, checked = scores.for_scoring(settings, options), scores.check_labels(labels)
+
+        def start(prompt: Any) -> Reply[Verdict]:
+            given = ChatInput(prompt) if isinstance(prompt, str) else scored_prompt(prompt, options)
+            return self._scoring(ScoredInput(given, checked, True), own)
+
+        return start
+
+    def _scoring(self, scored: ScoredInput, settings: Settings) -> Reply[Any]:
+        prompt: Prompt
+        if isinstance(given := scored.prompt, TextInput):
+            prompt = given.given if isinstance(given.given, str) else plain_ids(given.given)
+        else:
+            prompt = whole_messages(given.messages, {}, settings)
+
+        def begin(_: list[Entry], own: Settings, feed: Feed) -> Generation:
+            return self._begin_scoring(prompt, scored, own, feed)
+
+        operation = scores.operation_of(scored)
+        return Reply(ToolLoop(settings, begin, self._check, self._target, operation))
 
 
 class StatelessConversation(History):
@@ -196,12 +287,6 @@ def whole_messages(
     if settings.system is not None and not has_system(whole):
         whole.insert(0, {"role": "system", "content": settings.system})
     return whole
-
-
-def checked_inputs(texts: Texts, normalize: bool) -> list[Any]:
-    if not isinstance(normalize, bool):
-        raise InvalidRequestError(f"normalize is {normalize!r:.40}. Pass True or False.")
-    return _as_list(texts)
 
 
 def plain_ids(tokens: Iterable[int]) -> list[int]:

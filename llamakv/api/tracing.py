@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Attributes = Mapping[str, Any]
 
+AGENT = "invoke_agent"
+"""The operation of a reply that may run tools."""
+_GENERATING = ("chat", "text_completion", AGENT)
 _SAMPLING = (
     "max_tokens", "temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty", "seed",
 )  # fmt: skip
@@ -56,9 +59,9 @@ class Span:
             # Of a server we know only whose protocol it speaks.
             "gen_ai.provider.name": "openai" if target.server else "llamakv",
             "gen_ai.request.model": target.model,
-            **({} if settings is None else _asked(settings)),
+            **(_asked(settings) if settings and operation in _GENERATING else {}),
         }
-        if operation == "invoke_agent":
+        if operation == AGENT:
             return cls(tracer.start_span(operation, attributes=_given(attributes)), target)
         span = tracer.start_span(
             f"{operation} {target.model or ''}".strip(),
@@ -163,8 +166,6 @@ def _tracer_of(provider: "trace.TracerProvider") -> "trace.Tracer":
 
 
 def _asked(settings: Settings) -> Attributes:
-    if settings.max_tokens == 0:
-        return {}
     known = filter(settings.decides, _SAMPLING)
     sampling = {f"gen_ai.request.{name}": getattr(settings, name) for name in known}
     return {**sampling, "gen_ai.output.type": settings.schema and "json"}
@@ -174,11 +175,11 @@ def _answered(value: object) -> Attributes:
     attributes: dict[str, Any] = {}
     if isinstance(usage := getattr(value, "usage", None), Usage):
         attributes["gen_ai.usage.input_tokens"] = usage.prompt_tokens
+        attributes["gen_ai.usage.cache_read.input_tokens"] = usage.cached_tokens
     if (vectors := getattr(value, "vectors", None)) is not None:
         attributes["gen_ai.embeddings.dimension.count"] = vectors.shape[1]
     if isinstance(value, Result):
         attributes |= {
-            "gen_ai.usage.cache_read.input_tokens": value.usage.cached_tokens,
             "gen_ai.usage.output_tokens": value.usage.completion_tokens,
             "gen_ai.usage.reasoning.output_tokens": value.usage.reasoning_tokens or None,
             "gen_ai.response.finish_reasons": [value.finish_reason],

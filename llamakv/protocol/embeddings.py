@@ -1,12 +1,14 @@
 """OpenAI's embeddings."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamakv.core.embedding import Framing, InputType
+from llamakv.core.results import Usage
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import Json
 
@@ -63,7 +65,7 @@ class EmbeddingRequest:
                     ' If the ids are this model\'s, add "own_token_ids": true.',
                 )
 
-    def answer(self, vectors: NDArray[np.float32], tokens: int, model: str) -> Json:
+    def answer(self, vectors: NDArray[np.float32], report: Json, model: str) -> Json:
         rows = (
             base64.b64encode(row.astype("<f4").tobytes()).decode() if self._packed else row.tolist()
             for row in vectors
@@ -74,8 +76,16 @@ class EmbeddingRequest:
                 {"object": "embedding", "index": n, "embedding": row} for n, row in enumerate(rows)
             ],
             "model": model,
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+            **report,
         }
+
+
+def report_of(usage: Usage, truncated: Sequence[int]) -> Json:
+    """An answer's usage, and the indices of any texts that were cut."""
+    counts: Json = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens}
+    if usage.cached_tokens:
+        counts["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+    return {"usage": counts, "truncated": list(truncated)} if truncated else {"usage": counts}
 
 
 def read_truncate(body: Fields, *counts: str) -> bool | int | None:

@@ -28,7 +28,9 @@ class RerankRequest:
         body.hint("raw_scores", "Scores are always the model's own.", unless=[True])
         body.ignore("user")
 
-    def answer(self, scores: Sequence[float], order: Sequence[int], tokens: int, model: str) -> Any:
+    def answer(
+        self, scores: Sequence[float], order: Sequence[int], report: Json, model: str
+    ) -> Any:
         results = [self._result(index, scores[index]) for index in order[: self._count]]
         if self._tei:
             return results
@@ -37,7 +39,7 @@ class RerankRequest:
             "object": "list",
             "model": model,
             "results": results,
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+            **report,
         }
 
     def _result(self, index: int, score: float) -> Json:

@@ -9,7 +9,7 @@ from llamakv.api.engine import Engine, port_of, start_classify, start_score
 from llamakv.api.reply import Reply
 from llamakv.protocol.chat import read_chat
 from llamakv.protocol.completions import EchoWriter, read_completion, read_tokenizing
-from llamakv.protocol.embeddings import EmbeddingRequest
+from llamakv.protocol.embeddings import EmbeddingRequest, report_of
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.infill import read_infill
@@ -104,7 +104,8 @@ class Inference:
                 dimensions=request.dimensions,
                 input_type=request.input_type,
             )
-        await exchange.json(request.answer(done.vectors, done.usage.prompt_tokens, served.name))
+        report = report_of(done.usage, done.truncated)
+        await exchange.json(request.answer(done.vectors, report, served.name))
 
     async def rerank(self, exchange: Exchange) -> None:
         served = self.pool.find(exchange.body.take("model", str))
@@ -112,8 +113,8 @@ class Inference:
         exchange.refuse_unknown()
         async with self.pool.use(served) as engine:
             done = await engine.rerank(request.query, request.texts, truncate=request.truncate)
-        tokens = done.usage.prompt_tokens
-        await exchange.json(request.answer(done.scores, done.order, tokens, served.name))
+        report = report_of(done.usage, done.truncated)
+        await exchange.json(request.answer(done.scores, done.order, report, served.name))
 
     def _read(self, exchange: Exchange, read: Read) -> tuple[Served, Job, Writer]:
         served = self.pool.find(exchange.body.take("model", str))

@@ -3,21 +3,32 @@
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from llamakv.api.embedding import Embeddings, Texts
+from llamakv.api.embedding import (
+    Embeddings,
+    Ranking,
+    Texts,
+    check_dimensions,
+    embedding_inputs,
+    ranking_of,
+    reranking_inputs,
+    shaped,
+)
 from llamakv.api.requests import layered
+from llamakv.api.scores import operation_of
 from llamakv.api.stateless import (
+    Prompt,
     StatelessConversation,
     StatelessEngine,
-    checked_inputs,
     plain_ids,
     tokenizing_input,
 )
 from llamakv.api.tool_loop.loop import Generation
 from llamakv.api.tracing import Target
 from llamakv.core.config import refuse_engine_options
+from llamakv.core.embedding import InputType
 from llamakv.core.errors import BusyError, EngineClosedError, InvalidRequestError
 from llamakv.core.feed import Feed
 from llamakv.core.model_info import ModelInfo
@@ -25,9 +36,11 @@ from llamakv.core.options import RequestOptions, Settings, check_options
 from llamakv.core.results import Usage
 from llamakv.core.stats import Health
 from llamakv.prompt.messages import Message, snapshot
+from llamakv.prompt.scored import ScoredInput
 from llamakv.testing.playback import Playback
+from llamakv.testing.scoring import scripted_scores
 from llamakv.testing.script import Answer, Call, FakeRequest, Part, parts_of
-from llamakv.testing.words import Words, vectors_of
+from llamakv.testing.words import DIMENSIONS, Words, word_counts
 
 _MODEL = ModelInfo(
     name="fake",
@@ -112,21 +125,55 @@ class FakeEngine(StatelessEngine):
         entries, checked = self._opening(messages, options)
         return FakeConversation(self, entries, {k: v for k, v in options.items() if k in checked})
 
-    async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:
+    async def embed(
+        self,
+        texts: Texts,
+        *,
+        normalize: bool = True,
+        truncate: bool | int | None = None,
+        dimensions: int | None = None,
+        input_type: InputType | None = None,
+    ) -> Embeddings:
         """Vectors that are near where texts share words. It takes no answer from the script.
 
         Args:
             texts: One text or list of token ids, or many.
             normalize: Whether each vector is scaled to length 1.
+            truncate: Has no effect.
+            dimensions: The length of each vector, up to 384.
+            input_type: Has no effect.
 
         Raises:
             InvalidRequestError: An input is empty or of another type.
             EngineClosedError: The engine has closed.
         """
-        inputs = checked_inputs(texts, normalize)
-        self._record("embed", inputs, {"normalize": normalize})
+        inputs = embedding_inputs(texts, normalize, truncate, input_type)
+        check_dimensions(dimensions, DIMENSIONS)
+        options = {"truncate": truncate, "dimensions": dimensions, "input_type": input_type}
+        self._record("embed", inputs, _given({"normalize": normalize, **options}))
         spelled = [t if isinstance(t, str) else self._words.decode(plain_ids(t)) for t in inputs]
-        return Embeddings(vectors_of(spelled, normalize=normalize), self._usage(spelled))
+        vectors = word_counts(spelled, dimensions or DIMENSIONS)
+        return Embeddings(shaped(vectors, None, normalize), self._usage(spelled))
+
+    async def rerank(
+        self, query: str, texts: Iterable[str], *, truncate: bool | int | None = None
+    ) -> Ranking:
+        """Scores from 0 to 1, by the words that are shared. It takes no answer from the script.
+
+        Args:
+            query: What is searched for.
+            texts: The candidates.
+            truncate: Has no effect.
+
+        Raises:
+            InvalidRequestError: An input is empty or not text.
+            EngineClosedError: The engine has closed.
+        """
+        inputs = reranking_inputs(query, texts, truncate)
+        self._record("rerank", query, _given({"texts": inputs, "truncate": truncate}))
+        usage = self._usage(inputs)
+        vectors = shaped(word_counts([query, *inputs], DIMENSIONS), None, True)
+        return ranking_of((vectors[1:] @ vectors[0]).tolist(), usage)
 
     async def tokenize(
         self,
@@ -179,7 +226,7 @@ class FakeEngine(StatelessEngine):
         own = None if owner is None else check_options(owner)
         settings = layered(check_options(self._defaults), own, check_options(options))
         layers = self._defaults, owner or {}, options
-        given = {k: v for layer in layers for k, v in layer.items() if v is not None}
+        given = {name: value for layer in layers for name, value in _given(layer).items()}
         values = {f.name: getattr(settings, f.name) for f in fields(Settings)}
         return _FakeSettings(**values, given=given)
 
@@ -187,14 +234,26 @@ class FakeEngine(StatelessEngine):
         self, messages: list[dict[str, Any]], settings: Settings, feed: Feed
     ) -> Generation:
         assert isinstance(settings, _FakeSettings)
-        return self._play(self._record("chat", snapshot(messages), settings.given), settings, feed)
+        request = self._record("chat", snapshot(messages), settings.given)
+        return self._play(request, settings, feed, self._answer(request))
 
     def _begin_text(
         self, prompt: str | list[int], suffix: str | None, settings: Settings, feed: Feed
     ) -> Generation:
         assert isinstance(settings, _FakeSettings)
         options = settings.given if suffix is None else {**settings.given, "suffix": suffix}
-        return self._play(self._record("complete", prompt, options), settings, feed)
+        request = self._record("complete", prompt, options)
+        return self._play(request, settings, feed, self._answer(request))
+
+    def _begin_scoring(
+        self, prompt: Prompt, scored: ScoredInput, settings: Settings, feed: Feed
+    ) -> Generation:
+        assert isinstance(settings, _FakeSettings)
+        name = "labels" if scored.classifies else "continuations"
+        options = {**settings.given, name: list(scored.continuations)}
+        request = self._record(operation_of(scored), prompt, options)
+        parts, parsed = scripted_scores(self._answer(request), scored, self._words)
+        return self._play(request, replace(settings, max_tokens=None), feed, parts, parsed)
 
     def _record(self, method: str, prompt: Any, options: Mapping[str, Any]) -> FakeRequest:
         self._check()
@@ -216,8 +275,14 @@ class FakeEngine(StatelessEngine):
         given: Any = answer
         return parts_of(given(request) if is_function else given)
 
-    def _play(self, request: FakeRequest, settings: Settings, feed: Feed) -> Playback:
-        parts = self._answer(request)
+    def _play(
+        self,
+        request: FakeRequest,
+        settings: Settings,
+        feed: Feed,
+        parts: list[Part],
+        parsed: Any = None,
+    ) -> Playback:
         if parts and isinstance(parts[0], BusyError):  # A full queue refuses at the call.
             raise parts[0]
         _check_possible(parts, settings)
@@ -228,20 +293,26 @@ class FakeEngine(StatelessEngine):
             self._check,
             prompt_tokens=len(self._words.encode(request.prompt)),
             chat=request.method == "chat",
+            parsed=parsed,
         )
         self._playing.add(playback)
         playback.play(parts)
         return playback
 
     def _usage(self, texts: Sequence[str]) -> Usage:
-        if not all(texts):
-            raise InvalidRequestError(f"Text {list(texts).index('')} is empty. Leave it out.")
+        for number, text in enumerate(texts):
+            if not (text and isinstance(text, str)):
+                raise InvalidRequestError(f"Input {number} is {text!r:.40}. Pass some text.")
         tokens = sum(len(self._words.encode(text)) for text in texts)
         return Usage(prompt_tokens=tokens, cached_tokens=0, completion_tokens=0)
 
 
 class FakeConversation(StatelessConversation):
     """A chat with scripted answers, made by `FakeEngine.conversation`."""
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _check_possible(parts: Sequence[Part], settings: Settings) -> None:

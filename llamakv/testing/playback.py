@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
@@ -23,7 +24,7 @@ class Playback:
     """One round. Implements `llamakv.api.tool_loop.loop.Generation`.
 
     All up to the first delay is written at once, on the caller's thread, so no test depends on how
-    threads are scheduled. `check` raises if the engine has closed.
+    threads are scheduled. `check` raises if the engine has closed. `parsed` is for scores.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Playback:
         *,
         prompt_tokens: int,
         chat: bool,
+        parsed: Any = None,
     ) -> None:
         self.feed = feed
         self.continued: list[int] = []
@@ -43,6 +45,7 @@ class Playback:
         self._check = check
         self._prompt_tokens = prompt_tokens
         self._chat = chat
+        self._parsed = parsed
         self._cancelled = threading.Event()
         self._stops = StopStrings(settings.stop)
         exact = not chat or (settings.constrained and settings.schema is None)
@@ -168,6 +171,7 @@ class Playback:
             text=feed.text(),
             reasoning=feed.text(Reasoning),
             tool_calls=feed.calls(),
+            parsed=self._parsed,
             stop_string=self._stops.found,
             finish_reason=reason,
             token_ids=ids,

@@ -45,13 +45,15 @@ class FakeRequest:
     method: str
     """`chat`, also for conversations and `map`, or else the name of the method."""
     prompt: Any
-    """For `chat` the messages, with any system text and tool results. Otherwise what was given."""
+    """Messages, with any system text and tool results. Or the text, ids, texts or query."""
     options: Mapping[str, Any]
-    """The keywords as they were given, over those of the conversation and the defaults."""
+    """The keywords as they were given, over those of the conversation and the defaults. Any
+    `texts`, `labels` or `continuations` are among them.
+    """
 
     @property
     def text(self) -> str:
-        """The last message's text, or a prompt that is text. Empty for token ids."""
+        """The last message's text, or a prompt that is text. Otherwise it is empty."""
         if isinstance(self.prompt, str):
             return self.prompt
         is_messages = bool(self.prompt) and isinstance(self.prompt[0], Mapping)

@@ -49,14 +49,12 @@ class Words:
         return self._pieces[token]
 
 
-def vectors_of(texts: Sequence[str], *, normalize: bool = True) -> "NDArray[np.float32]":
+def word_counts(texts: Sequence[str], dimensions: int) -> "NDArray[np.float32]":
     """Each counts its text's words by their hashes, so texts that share words are near."""
     import numpy as np  # Slow to import, and most tests never need it.
 
-    vectors = np.zeros((len(texts), DIMENSIONS), np.float32)
+    vectors = np.zeros((len(texts), dimensions), np.float32)
     for vector, text in zip(vectors, texts, strict=True):
         for word in re.findall(r"\w+", text.casefold()) or [text]:
-            vector[zlib.crc32(word.encode(errors="replace")) % DIMENSIONS] += 1
-    if normalize:
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+            vector[zlib.crc32(word.encode(errors="replace")) % dimensions] += 1
     return vectors

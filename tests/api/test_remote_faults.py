@@ -215,6 +215,17 @@ def test_what_a_server_would_ignore_is_refused_or_found_out(server):
         RemoteEngine("localhost:8000")
 
 
+def test_another_servers_vectors_are_put_in_order_scaled_and_checked(server):
+    rows = [{"index": 1, "embedding": [0, 2, 9]}, {"index": 0, "embedding": [3, 4, 9]}]
+    answers = [(200, json.dumps({"data": data})) for data in (rows, rows[:1])]
+    engine = server.engine((503, ""), *answers, (200, "<html>"))
+    vectors = block(engine.embed(["a", "b"], dimensions=2)).vectors
+    assert vectors.ravel().tolist() == pytest.approx([0.6, 0.8, 0, 1])
+    for complaint in ("each input once", "no answer to /embeddings"):
+        with pytest.raises(RemoteError, match=complaint):
+            block(engine.embed(["a", "b"]))
+
+
 KEYS = (
     "choices delta content tool_calls function name arguments index id logprobs tokens token "
     "token_logprobs bytes usage error code finish_reason"

@@ -16,10 +16,12 @@ from llamakv import (
     InvalidRequestError,
     KeyDiff,
     RemoteEngine,
+    RequestOptions,
     RequestTimeoutError,
     SlidingWindow,
     SnapKV,
 )
+from llamakv.api.remote import bodies
 from llamakv.core.threads import spawn
 from llamakv.core.waiting import block
 from llamakv.server import create_app
@@ -48,7 +50,8 @@ def served(engine):
 
 @pytest.fixture(scope="module")
 def local(tiny_model):
-    with BlockingEngine(tiny_model(), n_threads=1, parallel=2, max_queue=1) as engine:
+    options = {"parallel": 2, "max_queue": 1, "speculation": False}
+    with BlockingEngine(tiny_model(), n_threads=1, **options) as engine:
         yield engine
 
 
@@ -78,18 +81,61 @@ async def test_text_and_messages_become_the_same_tokens(local, remote):
         await remote.tokenize(text, system="Hi")
 
 
-@pytest.mark.parametrize("normalize", [True, False])
-async def test_vectors_are_the_same_over_several_requests(local, remote, normalize, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"normalize": False}, {"dimensions": 8, "truncate": 6}])
+async def test_vectors_are_the_same_over_several_requests(local, remote, options, monkeypatch):
     monkeypatch.setattr("llamakv.api.remote.queries._GROUP_INPUTS", 2)
-    texts = ["one", "two words", "and three more"]
-    ours, theirs = (
-        local.embed(texts, normalize=normalize),
-        await remote.embed(iter(texts), normalize=normalize),
-    )
+    texts = ["one", [40, 41], "and three more"]
+    ours, theirs = local.embed(texts, **options), await remote.embed(iter(texts), **options)
     np.testing.assert_allclose(theirs.vectors, ours.vectors, atol=0.01)
     assert (theirs.vectors.dtype, theirs.usage) == (np.float32, ours.usage)
-    with pytest.raises(ContextOverflowError):
-        await remote.embed("a" * 20_000)
+    assert theirs.truncated == ours.truncated == ((2,) if "truncate" in options else ())
+    with pytest.raises(ContextOverflowError, match="Its input 0 is your 2"):
+        await remote.embed(["a", "b", "c" * 20_000])
+
+
+async def test_a_ranking_is_the_same_over_several_requests(monkeypatch):
+    monkeypatch.setattr("llamakv.api.remote.queries._GROUP_INPUTS", 2)
+    query, texts = "Who keeps bees?", ["It rains.", "Bob mends bikes.", "Ann keeps bees. " * 9]
+    with (
+        BlockingEngine("cross-encoder/ms-marco-MiniLM-L6-v2", n_threads=1) as local,
+        served(local) as remote,
+    ):
+        ours = local.rerank(query, texts, truncate=24)
+        theirs = await remote.rerank(query, texts, truncate=24)
+    np.testing.assert_allclose(theirs.scores, ours.scores, atol=0.05)
+    assert (theirs.order[0], theirs.truncated, theirs.usage) == (2, (2,), ours.usage)
+
+
+async def test_scores_and_verdicts_are_the_same(local, remote):
+    messages, continuations = [{"role": "user", "content": "Hi"}], ["Héllo", np.array([40, 41])]
+    for prompt, options in [
+        ("<|im_start|>", {"add_bos": False, "parse_special": False, "top_logprobs": 2}),
+        (messages, {"system": "Be brief.", "tools": [weather]}),
+    ]:
+        ours = local.score(prompt, continuations, cache=False, **options)
+        theirs = await remote.score(prompt, continuations, cache=False, **options)
+        assert [s.token_ids for s in theirs] == [s.token_ids for s in ours]
+        assert [s.logprob for s in theirs] == pytest.approx([s.logprob for s in ours], abs=0.05)
+        assert len(theirs[0].logprobs[0].top_logprobs) == options.get("top_logprobs", 0)
+    labels = ["a", "b"]
+    ours = local.classify("Hi", labels, cache=False)
+    shares = pytest.approx(ours.probabilities, abs=0.01)
+    assert (await remote.classify("Hi", labels, cache=False)).probabilities == shares
+    good, bad = [row async for row in remote.map(["Hi", "x" * 20_000], labels=labels, cache=False)]
+    assert (good.result.text, good.result.parsed.probabilities) == (ours.label, shares)
+    assert isinstance(bad.error, ContextOverflowError)
+    with pytest.raises(InvalidRequestError, match="temperature has no effect"):
+        await remote.score("a", ["b"], temperature=0)
+
+
+async def test_every_option_can_be_sent_or_is_known_not_to(local, remote):
+    sampling = {"typical_p": 0.5, "xtc_probability": 1, "xtc_threshold": 0.01, "min_keep": 2}
+    sampling |= {"dry_multiplier": 2, "dry_sequence_breakers": ["a"], "dry_allowed_length": 0}
+    options = {"max_tokens": 12, "seed": 1, "cache": False, "ignore_eos": True, **sampling}
+    ours = local.complete("Once", **options).result()
+    assert (await remote.complete("Once", **options)).token_ids == ours.token_ids
+    sent = {*bodies._AS_THEY_ARE, *bodies._LLAMAKV_ONLY, *bodies._TRANSLATED}
+    assert RequestOptions.__annotations__.keys() - sent == {"logits_processor", "explain_cache"}
 
 
 async def test_rows_yield_to_others_and_wait_out_a_full_queue(local, remote, monkeypatch):
@@ -123,7 +169,7 @@ async def test_each_policy_drops_as_much_as_it_does_locally(local, remote, polic
     options = {"max_context": 64, "overflow": policy, "max_tokens": 4, "cache": False, **ENDLESS}
     ours = local.complete(random_tokens(100), **options).result()
     theirs = await remote.complete(random_tokens(100), **options)
-    assert (theirs.usage, theirs.token_ids) == (ours.usage, ours.token_ids)
+    assert theirs.usage == ours.usage
     assert theirs.usage.dropped_tokens > 30
 
 

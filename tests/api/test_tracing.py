@@ -46,9 +46,10 @@ def test_a_reply_has_a_span_with_its_cached_tokens_under_the_callers(spans, engi
     usage = reply.result().usage
     engine.complete(SECRET, **options).result()
     size = engine.embed([SECRET]).vectors.shape[1]
+    engine.classify(SECRET, [SECRET, "b"])
     named = {span.name: span for span in spans()}
-    assert len(spans()) == len(named) == 5
-    assert {"prefill tiny", "text_completion tiny"} < named.keys()
+    assert len(spans()) == len(named) == 6
+    assert {"prefill tiny", "text_completion tiny", "classify tiny"} < named.keys()
     assert named["embeddings tiny"].attributes["gen_ai.embeddings.dimension.count"] == size
     chat = named["chat tiny"]
     assert (chat.parent.span_id, chat.kind) == (named["handler"].context.span_id, SpanKind.INTERNAL)

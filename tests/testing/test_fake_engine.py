@@ -170,6 +170,27 @@ async def test_texts_that_share_words_are_near():
     query, near, far = (await FakeEngine().embed(texts)).vectors
     assert query @ query == pytest.approx(1)
     assert query @ near > 0.8 > 0.1 > query @ far
+    assert (await FakeEngine().rerank("whale or fox, a fox", texts)).order == [1, 0, 2]
+    assert (await FakeEngine().embed(texts, dimensions=8)).vectors.shape == (3, 8)
+
+
+async def test_scores_and_verdicts_are_scripted():
+    labels = ["Yes", "Not at all"]
+    engine = FakeEngine(Value([-0.1, -3]), {"Yes": 1, "Not at all": 3}, "Not at all", Delay())
+    scores = await engine.score("It is", [" Oslo", " a big town"])
+    assert [(s.logprob, len(s.token_ids)) for s in scores] == [(-0.1, 1), (-3, 3)]
+    verdict = await engine.classify("Spam?", labels)
+    assert (verdict.label, list(verdict.probabilities.values())) == ("Not at all", [0.25, 0.75])
+    [row] = [row async for row in engine.map(["Ham?"], labels=labels)]
+    assert (row.result.text, row.result.parsed.probabilities["Yes"]) == ("Not at all", 0)
+    assert (engine.requests[-1].text, engine.requests[-1].options) == ("Ham?", {"labels": labels})
+    with pytest.raises(RequestTimeoutError):
+        await engine.classify("Spam?", labels, timeout=0.01)
+    engine.answers += ["Maybe", Value([-1])]
+    with pytest.raises(AssertionError, match="Give one of"):
+        await engine.classify("Spam?", labels)
+    with pytest.raises(AssertionError, match="2 log-probabilities"):
+        await engine.score("a", ["b", "c"])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """A server's chunks, as events and a result. There is no I/O here."""
 
+import json
 import time
+from dataclasses import replace
 
 from pydantic import ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
@@ -31,6 +33,7 @@ from llamakv.core.results import (
     Timings,
     Usage,
 )
+from llamakv.core.scores import Score, Verdict
 from llamakv.output.text import OuterWhitespace
 
 MOST_REPLY_BYTES = 1 << 30
@@ -167,3 +170,29 @@ class Answer:
             self._emitted = len(self.token_ids), len(self._logprobs or ())
             own = None if self._logprobs is None else tuple(self._logprobs[logprobs:])
             self._feed.add(kind(text, tuple(self.token_ids[ids:]), own))
+
+
+class ScoredAnswer(Answer):
+    """What `/score` or `/classify` has answered, which comes whole. It is the result's `parsed`."""
+
+    def __init__(self, feed: Feed, settings: Settings, *, classifies: bool) -> None:
+        super().__init__(feed, settings, chat=False)
+        self._classifies = classifies
+        self._parsed: list[Score] | Verdict | None = None
+
+    def read(self, event: bytes) -> None:
+        from llamakv.protocol.scores import scores_of, verdict_of  # It imports numpy.
+
+        super().read(event)
+        try:
+            self._parsed = (verdict_of if self._classifies else scores_of)(json.loads(event))
+        except (LookupError, TypeError, ValueError):
+            raise RemoteError(
+                f"The server sent {event[:80]!r}, which holds no scores. Check base_url."
+            ) from None
+        if isinstance(self._parsed, Verdict):
+            self._emit(Text, self._parsed.label)
+        self.reason = "stop"
+
+    def result(self, *, cancelled: bool = False) -> Result:
+        return replace(super().result(cancelled=cancelled), parsed=self._parsed, logprobs=None)

@@ -3,13 +3,17 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from llamakv.api.remote.connection import Post
+from llamakv.api.scores import operation_of
+from llamakv.api.stateless import Prompt
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import Settings
 from llamakv.core.view import Policy
+from llamakv.prompt.inputs import TextInput
+from llamakv.prompt.scored import ScoredInput
 
 _AS_THEY_ARE = [
     "max_tokens",
@@ -20,6 +24,14 @@ _AS_THEY_ARE = [
     "repeat_penalty",
     "frequency_penalty",
     "presence_penalty",
+    "typical_p",
+    "xtc_probability",
+    "xtc_threshold",
+    "dry_multiplier",
+    "dry_base",
+    "dry_allowed_length",
+    "dry_penalty_last_n",
+    "dry_sequence_breakers",
     "seed",
     "stop",
     "ignore_eos",
@@ -38,6 +50,7 @@ _LLAMAKV_ONLY = [
     "penalty_last_n",
     "thinking_budget",
 ]
+_FOR_SCORING = ["adapter", "cache", "cache_salt", "max_context", "priority", "top_logprobs"]
 _TRANSLATED = [
     "system",
     "thinking",
@@ -113,9 +126,30 @@ def completion_post(prompt: str | list[int], suffix: str | None, settings: Setti
     return _post("/completions", body, settings)
 
 
+def scoring_post(prompt: Prompt, scored: ScoredInput, settings: Settings) -> Post:
+    given = filter(settings.decides, _FOR_SCORING)
+    body = {name: getattr(settings, name) for name in given}
+    if isinstance(text := scored.prompt, TextInput):
+        body["prompt"] = prompt
+        if not scored.classifies:
+            body |= {"add_bos": text.add_bos, "parse_special": text.parse_special}
+    else:
+        messages: Any = prompt
+        body |= {
+            "messages": list(map(_message, messages)),
+            "chat_template_kwargs": settings.chat_template_kwargs or None,
+            "continue_final_message": settings.continue_final_message or None,
+            "tools": [tool.description for tool in settings.tools] or None,
+        }
+    body["labels" if scored.classifies else "continuations"] = scored.continuations
+    method = operation_of(scored)
+    return replace(_post(f"/{method}", body, settings), needs=(f"{method}()",))
+
+
 def _post(path: str, body: dict[str, Any], settings: Settings) -> Post:
     assert isinstance(settings, RemoteSettings)
-    return Post(path, body, tuple(name for name in _LLAMAKV_ONLY if name in body), settings.is_row)
+    needs = tuple(name for name in _LLAMAKV_ONLY if name in body)
+    return Post(path, body, needs, {"priority": -1} if settings.is_row else {}, settings.is_row)
 
 
 def _common(settings: Settings) -> dict[str, Any]:

@@ -65,9 +65,8 @@ class Client:
         if self._closed:
             raise EngineClosedError("The engine is closed. Open a new one.")
 
-    def begin(self, post: Post, settings: Settings, feed: Feed) -> RemoteGeneration:
+    def begin(self, post: Post, answer: Answer, settings: Settings, feed: Feed) -> RemoteGeneration:
         post = self._completed(post)
-        answer = Answer(feed, settings, chat="messages" in post.body)
         generation = RemoteGeneration(feed, answer, self._loop)
         with self._lock:
             self.check()

@@ -50,8 +50,10 @@ class Post:
     body: Mapping[str, Any]
     needs: tuple[str, ...] = ()
     """The fields, or the method, that only `llamakv serve` has."""
+    hints: Mapping[str, Any] = field(default_factory=dict)
+    """Fields that `llamakv serve` gets too, and that other servers do without."""
     is_row: bool = False
-    """A row of `map` yields to other callers of `llamakv serve`, and waits out its full queue."""
+    """A row of `map` waits for room in the queue of `llamakv serve`."""
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -86,29 +88,25 @@ class Connection:
 
     async def fetch(self, post: Post) -> bytes:
         """The whole body of the answer."""
-        await self._check_needs(post)
+        post = await self._fitted(post)
         return await self._retrying(functools.partial(self._whole, "POST", post))
 
     async def stream(self, post: Post, answer: Answer, feed: Feed) -> None:
         """Give the answer each event, until the reply has ended."""
-        await self._check_needs(post)
-        yields = False
-        if post.is_row:
-            with contextlib.suppress(RemoteError):  # The row's own request will say why.
-                yields = await self._ask_if_llamakv()
-        whole = {"priority": -1, **post.body} if yields else post.body
+        post = await self._fitted(post)
+        waits = post.is_row and bool(self._is_llamakv)
         while True:
-            body = {key: value for key, value in whole.items() if key not in self._refused}
+            body = {key: value for key, value in post.body.items() if key not in self._refused}
             attempt = functools.partial(self._events, replace(post, body=body), answer, feed)
             try:
-                return await self._retrying(attempt, answer, waits_for_room=yields)
+                return await self._retrying(attempt, answer, waits_for_room=waits)
             except InvalidRequestError as error:
                 named = {key for key in _OPTIONAL if key in body and key in str(error)}
                 if not named or answer.first_output_at is not None:
                     raise
                 self._refused |= named
 
-    async def _check_needs(self, post: Post) -> None:
+    async def _fitted(self, post: Post) -> Post:
         """Most servers ignore a field that they do not know, and would answer without it."""
         if post.needs and not await self._ask_if_llamakv():
             raise InvalidRequestError(
@@ -116,6 +114,10 @@ class Connection:
                 "`llamakv serve`. Do without it, or if this server has a field for it, pass "
                 "RemoteEngine(..., extra_body={...})."
             )
+        with contextlib.suppress(RemoteError):  # The request itself will say what is wrong.
+            if post.hints and await self._ask_if_llamakv():
+                return replace(post, body={**post.hints, **post.body})
+        return post
 
     async def _ask_if_llamakv(self) -> bool:
         """It is asked until it has answered."""

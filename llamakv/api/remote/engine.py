@@ -8,13 +8,15 @@ from typing import Any, Unpack
 
 import httpx2
 
-from llamakv.api.embedding import Embeddings, Texts
+from llamakv.api.embedding import Embeddings, Ranking, Texts
 from llamakv.api.remote import bodies, queries
+from llamakv.api.remote.answer import Answer, ScoredAnswer
 from llamakv.api.remote.bodies import RemoteSettings
 from llamakv.api.remote.client import Client
 from llamakv.api.remote.connection import Server
 from llamakv.api.requests import layered
 from llamakv.api.stateless import (
+    Prompt,
     StatelessConversation,
     StatelessEngine,
     plain_ids,
@@ -23,11 +25,13 @@ from llamakv.api.stateless import (
 from llamakv.api.tool_loop import servers
 from llamakv.api.tool_loop.loop import Generation
 from llamakv.api.tracing import Target, traced
+from llamakv.core.embedding import InputType
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.feed import Feed
 from llamakv.core.options import RequestOptions, Settings, check_options
 from llamakv.core.waiting import result_of
 from llamakv.prompt.messages import Message, snapshot
+from llamakv.prompt.scored import ScoredInput
 
 
 class RemoteEngine(StatelessEngine):
@@ -100,20 +104,51 @@ class RemoteEngine(StatelessEngine):
         """
         return RemoteConversation(self, *self._opening(messages, options))
 
-    async def embed(self, texts: Texts, *, normalize: bool = True) -> Embeddings:
+    async def embed(
+        self,
+        texts: Texts,
+        *,
+        normalize: bool = True,
+        truncate: bool | int | None = None,
+        dimensions: int | None = None,
+        input_type: InputType | None = None,
+    ) -> Embeddings:
         """A vector for each text.
 
         Args:
             texts: One text or list of token ids, or many.
             normalize: Whether each vector is scaled to length 1. False needs `llamakv serve`.
+            truncate: As in `Engine.embed`, on `llamakv serve`. Default: the server's.
+            dimensions: How many of each vector's first numbers to keep, for a Matryoshka model.
+            input_type: As in `Engine.embed`, on `llamakv serve`.
 
         Raises:
-            InvalidRequestError: An input is empty or of another type.
+            InvalidRequestError: An input or an argument is not valid here.
             ContextOverflowError: An input is too long.
             EngineClosedError: The engine has closed.
         """
-        work = functools.partial(queries.embed, self._client, texts, normalize)
+        work = functools.partial(
+            queries.embed, self._client, texts, normalize, truncate, dimensions, input_type
+        )
         return await traced("embeddings", self._target, work)
+
+    async def rerank(
+        self, query: str, texts: Iterable[str], *, truncate: bool | int | None = None
+    ) -> Ranking:
+        """Score how well each text answers a query. The server's model must be a reranker.
+
+        Args:
+            query: What is searched for.
+            texts: The candidates.
+            truncate: As in `Engine.rerank`, on `llamakv serve`. Default: the server's.
+
+        Raises:
+            InvalidRequestError: An input is not text, or the model is no reranker.
+            ContextOverflowError: A text is too long beside the query.
+            EngineClosedError: The engine has closed.
+        """
+        work = functools.partial(queries.rerank, self._client, query, texts, truncate)
+        return await traced("rerank", self._target, work)
 
     async def tokenize(
         self,
@@ -172,12 +207,21 @@ class RemoteEngine(StatelessEngine):
     def _begin_chat(
         self, messages: list[dict[str, Any]], settings: Settings, feed: Feed
     ) -> Generation:
-        return self._client.begin(bodies.chat_post(messages, settings), settings, feed)
+        post = bodies.chat_post(messages, settings)
+        return self._client.begin(post, Answer(feed, settings, chat=True), settings, feed)
 
     def _begin_text(
         self, prompt: str | list[int], suffix: str | None, settings: Settings, feed: Feed
     ) -> Generation:
-        return self._client.begin(bodies.completion_post(prompt, suffix, settings), settings, feed)
+        post = bodies.completion_post(prompt, suffix, settings)
+        return self._client.begin(post, Answer(feed, settings, chat=False), settings, feed)
+
+    def _begin_scoring(
+        self, prompt: Prompt, scored: ScoredInput, settings: Settings, feed: Feed
+    ) -> Generation:
+        post = bodies.scoring_post(prompt, scored, settings)
+        answer = ScoredAnswer(feed, settings, classifies=scored.classifies)
+        return self._client.begin(post, answer, settings, feed)
 
 
 class RemoteConversation(StatelessConversation):

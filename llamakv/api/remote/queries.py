@@ -1,17 +1,28 @@
 """The requests whose answers come whole: vectors, scores and token ids."""
 
 import base64
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from llamakv.api.embedding import Embeddings, Texts
-from llamakv.api.remote.chunks import Counts
+from llamakv.api.embedding import (
+    Embeddings,
+    Ranking,
+    Texts,
+    check_dimensions,
+    embedding_inputs,
+    ranking_of,
+    reranking_inputs,
+    shaped,
+)
+from llamakv.api.remote.chunks import Counts, Details
 from llamakv.api.remote.client import Client
 from llamakv.api.remote.connection import Post
-from llamakv.api.stateless import checked_inputs, plain_ids
-from llamakv.core.errors import RemoteError
+from llamakv.api.stateless import plain_ids
+from llamakv.core.embedding import InputType
+from llamakv.core.errors import InvalidRequestError, RemoteError
 from llamakv.core.results import Usage
 
 if TYPE_CHECKING:
@@ -19,19 +30,30 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Shape = TypeVar("Shape", bound=BaseModel)
+Item = TypeVar("Item", bound="_Item")
 
 # Well within the inputs and the bytes that servers take in one request.
 _GROUP_INPUTS, _GROUP_LENGTH = 256, 1 << 20
 
 
-class _Vector(BaseModel):
+class _Item(BaseModel):
     index: int
+
+
+class _Vector(_Item):
     embedding: str | list[float]
 
 
-class _Vectors(BaseModel):
-    data: list[_Vector]
+class _Score(_Item):
+    relevance_score: float
+
+
+class _Group(BaseModel, Generic[Item]):
+    """The answer for some of a call's inputs."""
+
+    items: list[Item] = Field(validation_alias=AliasChoices("data", "results"))
     usage: Counts | None = None
+    truncated: list[int] = []
 
 
 class _Tokens(BaseModel):
@@ -42,26 +64,43 @@ class _Text(BaseModel):
     text: str
 
 
-async def embed(client: Client, texts: Texts, normalize: bool) -> Embeddings:
+async def embed(
+    client: Client,
+    texts: Texts,
+    normalize: bool,
+    truncate: bool | int | None,
+    dimensions: int | None,
+    input_type: InputType | None,
+) -> Embeddings:
     import numpy as np  # Slow to import, and most callers never need it.
 
-    inputs = [t if isinstance(t, str) else plain_ids(t) for t in checked_inputs(texts, normalize)]
-    client.check()
-    own = {} if normalize else {"normalize": False}
-    rows, tokens = [], 0
-    for group in _groups(inputs):
-        body = {"input": group, "encoding_format": "base64", **own}
-        answer = await _ask(client, Post("/embeddings", body, tuple(own)), _Vectors)
-        found = {item.index: item.embedding for item in answer.data}
-        rows += _in_order(found, len(group))
-        tokens += (answer.usage or Counts()).prompt_tokens or 0
+    given = embedding_inputs(texts, normalize, truncate, input_type)
+    inputs = [each if isinstance(each, str) else plain_ids(each) for each in given]
+    own = _given(normalize=None if normalize else False, truncate=truncate, input_type=input_type)
+    body = {"encoding_format": "base64", **own, **_given(dimensions=dimensions)}
+    hints = {} if all(isinstance(each, str) for each in inputs) else {"own_token_ids": True}
+    post = Post("/embeddings", body, tuple(own), hints)
+    items, usage, truncated = await _in_groups(client, post, "input", inputs, _Group[_Vector])
+    if not items:
+        return Embeddings(np.empty((0, 0), np.float32), usage)
     try:
-        vectors = np.stack(list(map(_unpacked, rows))) if rows else np.empty((0, 0), np.float32)
+        vectors = np.stack([_unpacked(item.embedding) for item in items])
     except ValueError as error:
         raise RemoteError(f"The server's vectors cannot be read: {error}. Check its log.") from None
-    if normalize:  # Not every server does.
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-    return Embeddings(vectors, Usage(prompt_tokens=tokens, cached_tokens=0, completion_tokens=0))
+    check_dimensions(dimensions, vectors.shape[1])  # Not every server shortens or scales them.
+    return Embeddings(shaped(vectors, dimensions, normalize), usage, truncated)
+
+
+async def rerank(
+    client: Client, query: str, texts: Iterable[str], truncate: bool | int | None
+) -> Ranking:
+    inputs = reranking_inputs(query, texts, truncate)
+    if not all(isinstance(text, str) for text in inputs):
+        raise InvalidRequestError("rerank() takes only texts. Pass a list of strings.")
+    own = _given(truncate=truncate)
+    post = Post("/rerank", {"query": query, **own}, tuple(own))
+    items, usage, truncated = await _in_groups(client, post, "documents", inputs, _Group[_Score])
+    return ranking_of([item.relevance_score for item in items], usage, truncated)
 
 
 async def tokenize(client: Client, body: dict[str, Any]) -> list[int]:
@@ -83,6 +122,33 @@ async def _ask(client: Client, post: Post, shape: type[Shape]) -> Shape:
         ) from None
 
 
+async def _in_groups(
+    client: Client, post: Post, field: str, inputs: list[Any], shape: type[_Group[Item]]
+) -> tuple[list[Item], Usage, tuple[int, ...]]:
+    """An item for each input in order, their usage, and the indices of those that were cut."""
+    client.check()
+    items: list[Item] = []
+    truncated: list[int] = []
+    tokens = cached = 0
+    for group in _groups(inputs):
+        try:
+            answer = await _ask(client, replace(post, body={**post.body, field: group}), shape)
+        except InvalidRequestError as error:
+            if items:
+                raise type(error)(f"{error} Its input 0 is your {len(items):,}.") from None
+            raise
+        found = sorted(answer.items, key=lambda item: item.index)
+        if [item.index for item in found] != list(range(len(group))):
+            raise RemoteError("The server has not answered each input once. Check its log.")
+        truncated += (len(items) + index for index in answer.truncated)
+        items += found
+        counts = answer.usage or Counts()
+        tokens += counts.prompt_tokens or 0
+        cached += (counts.prompt_tokens_details or Details()).cached_tokens or 0
+    usage = Usage(prompt_tokens=tokens, cached_tokens=cached, completion_tokens=0)
+    return items, usage, tuple(truncated)
+
+
 def _groups(inputs: list[Any]) -> Iterator[list[Any]]:
     group: list[Any] = []
     length = 0
@@ -96,10 +162,8 @@ def _groups(inputs: list[Any]) -> Iterator[list[Any]]:
         yield group
 
 
-def _in_order(found: dict[int, Any], count: int) -> list[Any]:
-    if found.keys() != set(range(count)):
-        raise RemoteError(f"The server has not answered each of {count:,} inputs. Check its log.")
-    return [found[index] for index in range(count)]
+def _given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _unpacked(row: str | list[float]) -> "NDArray[np.float32]":

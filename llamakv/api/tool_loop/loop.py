@@ -10,7 +10,7 @@ from typing import Protocol
 from llamakv.api.tool_loop import calls as tool_calls
 from llamakv.api.tool_loop import servers
 from llamakv.api.tool_loop.caller import Caller
-from llamakv.api.tracing import Span, Target
+from llamakv.api.tracing import AGENT, Span, Target
 from llamakv.core.errors import ContextOverflowError, OutputError, RequestTimeoutError
 from llamakv.core.events import ToolResult
 from llamakv.core.feed import Feed
@@ -52,7 +52,7 @@ class ToolLoop:
     """The tool loop behind one reply. A reply with no tools is a loop of one round.
 
     It moves on when a round's feed ends, and has a thread only while the user's code runs.
-    `check` raises if the engine is closed. `target` and `chat` name its spans.
+    `check` raises if the engine is closed. `target` and `operation` name its spans.
     """
 
     def __init__(
@@ -61,8 +61,7 @@ class ToolLoop:
         begin: Begin,
         check: Callable[[], object],
         target: Target,
-        *,
-        chat: bool = True,
+        operation: str = "chat",
     ) -> None:
         self.settings = settings
         self.feed = Feed()
@@ -80,9 +79,10 @@ class ToolLoop:
         self._timed_out = False
         self._ending = threading.Lock()
         """Taken for good by whichever ends the feed: the last round, or the timeout."""
-        generating = "chat" if chat else "text_completion"
-        self._operation = "prefill" if settings.max_tokens == 0 else generating
-        self._span = Span.start("invoke_agent" if runs_tools else self._operation, target, settings)
+        self._operation = "prefill" if settings.max_tokens == 0 else operation
+        self._is_agent = bool(runs_tools) and self._operation == "chat"
+        """Whether each round has a span of its own, under the reply's."""
+        self._span = Span.start(AGENT if self._is_agent else self._operation, target, settings)
         if settings.mcp_servers:
             threading.Thread(target=self._list_and_start, name="llamakv-run", daemon=True).start()
         else:
@@ -184,14 +184,14 @@ class ToolLoop:
         assert self._engine is not None
         feed = Feed(self.feed)
         span = self._span
-        if self._caller is not None:
+        if self._is_agent:
             span = span.round(self._operation, settings)
             span.end_with(feed.outcome)
         try:
             with span.current():
                 generation = self._engine.begin(self.entries(), settings, feed)
         except BaseException as error:
-            if span is not self._span:
+            if self._is_agent:
                 span.end(error)
             raise
         self._results.append({})
