@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import resource
 import sys
+import warnings
 
 
 def interrupted(work, moment):
@@ -20,16 +21,18 @@ def interrupted(work, moment):
 
     usual = sys.unraisablehook  # In a finalizer, Python only prints the interrupt.
     sys.unraisablehook = lambda lost: lost.exc_type is KeyboardInterrupt or usual(lost)
-    try:
-        sys.setprofile(profile)
-        work()
-        sys.setprofile(None)
-    except KeyboardInterrupt:
-        if not reached:
-            raise
-    finally:
-        sys.setprofile(None)
-        sys.unraisablehook = usual
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+        try:
+            sys.setprofile(profile)
+            work()
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            if not reached:
+                raise
+        finally:
+            sys.setprofile(None)
+            sys.unraisablehook = usual
     return bool(reached)
 
 

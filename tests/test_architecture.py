@@ -6,10 +6,11 @@ import threading
 from pathlib import Path
 
 import llamakv
+from llamakv.core.threads import spawn
 
 PAGE = (Path(__file__).parents[1] / "docs/architecture.md").read_text(encoding="utf-8")
 ROOT = Path(llamakv.__file__).parent
-THREADS = {"Caller's": "MainThread", "Prompts": "llamakv-prompts", "Worker": "llamakv-worker"}
+THREADS = {"Caller's": "caller", "Prompts": "llamakv-prompts", "Worker": "llamakv-worker"}
 
 
 def test_each_function_of_the_path_runs_on_its_thread(open_engine):
@@ -22,13 +23,11 @@ def test_each_function_of_the_path_runs_on_its_thread(open_engine):
         ran.add((threading.current_thread().name, frame.f_code.co_filename, name))
 
     engine = open_engine()
-    threading.setprofile(note)  # For the prompts thread, which the first call starts.
+    threading.setprofile(note)  # For the caller's thread, and those that its call starts.
     engine.run(sys.setprofile, note)
-    sys.setprofile(note)
     try:
-        engine.chat("Hello", max_tokens=3).result()
+        spawn("caller", lambda: engine.chat("Hello", max_tokens=3).result()).result()
     finally:
-        sys.setprofile(None)
         threading.setprofile(None)
         engine.run(sys.setprofile, None)
     expected, thread = set(), None

@@ -1,7 +1,17 @@
 """The same engine for code with no event loop, and for notebooks."""
 
+import functools
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+)
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -23,12 +33,13 @@ from llamakv.api.reply import Reply
 from llamakv.api.rows import Row, Rows
 from llamakv.core.config import EngineConfig, EngineOptions
 from llamakv.core.events import Event, Sentence, ToolCallDelta
+from llamakv.core.interrupts import shielded, unshielded
 from llamakv.core.model_info import ModelInfo
 from llamakv.core.progress import Progress
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.results import Result
 from llamakv.core.stats import Health, Stats
-from llamakv.core.waiting import block, blocking
+from llamakv.core.waiting import as_blocking, block, block_here
 from llamakv.prompt.messages import Message
 
 if TYPE_CHECKING:
@@ -75,13 +86,15 @@ class BlockingReply:
         self._reply.cancel()
 
     def truncate(self, characters: int) -> None:
-        self._reply.truncate(characters)
+        shielded(functools.partial(self._reply.truncate, characters))
 
     def sentences(self, *, first_clause: bool = False, language: str = "en") -> Iterator[Sentence]:
-        return _Iterator(self._reply.sentences(first_clause=first_clause, language=language))
+        return self._read(
+            lambda reply: reply.sentences(first_clause=first_clause, language=language)
+        )
 
     def partials(self) -> Iterator[Any]:
-        return _Iterator(self._reply.partials())
+        return self._read(Reply.partials)
 
     def result(self) -> Result:
         return block(self._reply.result())
@@ -97,10 +110,10 @@ class BlockingReply:
     def events(
         self, *, partials: bool = True, deltas: bool = False
     ) -> Iterator[Event | ToolCallDelta]:
-        return _Iterator(self._reply.events(partials=partials, deltas=deltas))
+        return self._read(lambda reply: reply.events(partials=partials, deltas=deltas))
 
     def __iter__(self) -> Iterator[str]:
-        return _Iterator(aiter(self._reply))
+        return self._read(aiter)
 
     def __enter__(self) -> Self:
         block(self._reply.__aenter__())
@@ -112,21 +125,31 @@ class BlockingReply:
     def __repr__(self) -> str:
         return f"<BlockingReply {self.id}: call result(), or iterate it for text>"
 
+    def _read(self, view: Callable[[Reply], AsyncIterator[T]]) -> Iterator[T]:
+        return _Iterator(shielded(functools.partial(view, self._reply)), self.cancel)
+
 
 class _Iterator(Generic[T]):
-    """A plain iterator over one of the async API's."""
+    """A plain iterator over one of the async API's.
 
-    def __init__(self, view: AsyncIterator[T]) -> None:
+    It runs on the caller's thread, because a second thread would be woken for every token.
+    """
+
+    def __init__(self, view: AsyncIterator[T], cancel: Callable[[], None]) -> None:
         self._view: Any = view
+        self._cancel = cancel
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T:
         try:
-            item: T = block(self._view.__anext__())
+            item: T = block_here(self._view.__anext__())
         except StopAsyncIteration:
             raise StopIteration from None
+        except KeyboardInterrupt:
+            self._cancel()
+            raise
         return item
 
 
@@ -134,8 +157,11 @@ class _Iterator(Generic[T]):
 class BlockingRows(_Iterator[Row]):
     """`Rows` to iterate with `for`."""
 
+    def __init__(self, view: Rows) -> None:
+        super().__init__(view, view.cancel)
+
     def cancel(self) -> None:
-        self._view.cancel()
+        self._cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -165,13 +191,18 @@ def _calling(
     original: Callable[Concatenate[Any, P], T], wrap: Callable[[T], U]
 ) -> Callable[Concatenate[Any, P], U]:
     def method(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> U:
-        token = blocking.set(True)
-        try:
+        def call() -> U:
             return wrap(original(self._inner, *args, **kwargs))
-        finally:
-            blocking.reset(token)
+
+        run = unshielded if any(map(_is_lazy, (*args, *kwargs.values()))) else shielded
+        return run(functools.partial(as_blocking, call))
 
     return _like(original, method)
+
+
+def _is_lazy(value: object) -> bool:
+    """Whether reading it runs the caller's code, which may need its own thread, as SQLite does."""
+    return isinstance(value, Iterable) and not isinstance(value, Sequence | Mapping | Set)
 
 
 def _plain(original: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
@@ -197,14 +228,14 @@ class BlockingConversation(_Blocking):
 
     @messages.setter
     def messages(self, messages: Sequence[Message]) -> None:
-        self._inner.messages = messages
+        shielded(functools.partial(setattr, self._inner, "messages", messages))
 
     @property
     def token_count(self) -> int:
         return self._inner.token_count
 
     def fork(self) -> Self:
-        return type(self)(self._inner.fork())
+        return type(self)(shielded(self._inner.fork))
 
     send = _calling(Conversation.send, BlockingReply)
     resume = _calling(Conversation.resume, BlockingReply)

@@ -1,5 +1,6 @@
 """Many prompts with the same options, of which only a few are in flight at once."""
 
+import functools
 import queue
 import threading
 from collections import deque
@@ -10,9 +11,10 @@ from typing import Any, Generic, Self
 
 from llamakv.api.reply import Reply
 from llamakv.api.tool_loop.caller import Caller
-from llamakv.core.errors import BusyError, EngineClosedError, InvalidRequestError
+from llamakv.core.errors import BusyError, DisplacedError, EngineClosedError, InvalidRequestError
+from llamakv.core.interrupts import shielded
 from llamakv.core.results import Parsed, Result
-from llamakv.core.waiting import raise_if_cancelled, wait
+from llamakv.core.waiting import blocking, raise_if_cancelled, wait
 
 # Behind one slow row, this many may finish before the batch runs empty.
 _MOST_AHEAD = 1024
@@ -149,25 +151,38 @@ class Rows(Generic[Parsed]):
         return None
 
     def _fill(self) -> None:
-        running = sum(not _is_over(reply) for _, reply in self._rows.values())
+        running = sum(not (_is_over(r) or _was_refused(r)) for _, r in self._rows.values())
+        for index, (given, refused) in list(self._rows.items()):
+            if _was_refused(refused):
+                if (again := self._start(given, running)) is None:
+                    return
+                self._rows[index] = given, again
+                running += 1
         while running < self._width and len(self._rows) < _MOST_AHEAD + self._width:
             if (given := self._next()) is _NOTHING:
                 return
-            reply: Reply | Exception
-            try:
-                reply = self._ask(given)
-                reply._tool_loop.feed.outcome.add_done_callback(self._bell.ring)
-            except BusyError:
+            if (reply := self._start(given, running)) is None:
                 self._taken.appendleft(given)
-                if not running:
-                    threading.Timer(_RETRY_SECONDS, self._bell.ring).start()
                 return
-            except InvalidRequestError as error:
-                reply = error
             self._rows[self._count] = given, reply
             self._count = self._count + 1
             running = running + 1
             self._bell.ring()  # An async source may go on. After a refusal this would only spin.
+
+    def _start(self, given: Any, running: int) -> Reply | Exception | None:
+        """None if the queue is full. The bell rings when it is time to try again."""
+        try:
+            # The inputs are read on the caller's thread, and so Ctrl-C can arrive here.
+            ask = functools.partial(self._ask, given)
+            reply = shielded(ask) if blocking.get() else ask()
+        except BusyError:
+            if not running:
+                threading.Timer(_RETRY_SECONDS, self._bell.ring).start()
+            return None
+        except InvalidRequestError as error:
+            return error
+        reply._tool_loop.feed.outcome.add_done_callback(self._bell.ring)
+        return reply
 
     def _next(self) -> Any:
         inputs, reading = self._inputs, self._reading
@@ -190,7 +205,16 @@ class Rows(Generic[Parsed]):
 
 
 def _is_over(reply: Reply | Exception) -> bool:
-    return isinstance(reply, Exception) or reply._tool_loop.feed.outcome.done()
+    if isinstance(reply, Exception):
+        return True
+    return reply._tool_loop.feed.outcome.done() and not _was_refused(reply)
+
+
+def _was_refused(reply: Reply | Exception) -> bool:
+    """Whether it lost its place in a full queue, and can be sent again."""
+    if isinstance(reply, Exception) or not (outcome := reply._tool_loop.feed.outcome).done():
+        return False
+    return isinstance(outcome.exception(), DisplacedError)
 
 
 async def _read(inputs: AsyncIterable[Any], taken: deque[Any], bell: _Bell) -> None:

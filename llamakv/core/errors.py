@@ -72,6 +72,10 @@ class BusyError(LlamaKVError):
     """The engine cannot take this request now. It may be sent again later."""
 
 
+class DisplacedError(BusyError):
+    """A request that was queued has lost its place to another."""
+
+
 class RequestTimeoutError(LlamaKVError, TimeoutError):
     """A request did not end within its `timeout`, and was stopped. `text` is what it had said."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from llamakv.core.events import Done, Event, Reasoning, Text, ToolCall, ToolCallDelta
 from llamakv.core.results import Result
+from llamakv.core.threads import SharedFuture
 
 MAX_LAG = 256
 """How many events every reader may fall behind before generation pauses."""
@@ -29,9 +30,9 @@ class Feed:
         self._is_round = whole is not None
         self._end: int | None = None
         self._earlier = {type(e) for e in self.events if isinstance(e, Text | Reasoning) and e.text}
-        self.accepted: Future[None] = Future()
+        self.accepted: Future[None] = SharedFuture()
         """Set once the prompt has passed its checks, or the request has ended."""
-        self.outcome: Future[Result] = Future()
+        self.outcome: Future[Result] = SharedFuture()
         self.cursors: dict[object, float] = whole.cursors if whole else {}
         """How far each reader has come. One that waits for the result never lags."""
         self.delivered: int | None = None

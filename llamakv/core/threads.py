@@ -3,6 +3,7 @@
 `ThreadPoolExecutor` would refuse jobs once the main thread has ended, while others still run.
 """
 
+import operator
 import queue
 import threading
 from collections.abc import Callable
@@ -17,12 +18,27 @@ WORKER_THREAD_NAME = "llamakv-worker"
 _resizing = threading.Lock()
 
 
+class _Condition(threading.Condition):
+    """`with` goes straight to its native lock, with no Python code in between to interrupt."""
+
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))
+
+
+class SharedFuture(Future[T]):
+    """A future that the main thread may use: Ctrl-C can leave a plain one locked for good."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = _Condition()
+
+
 @dataclass(frozen=True, slots=True)
 class Task(Generic[T]):
     """A function for another thread to run. Cancelling `done` first keeps it from running."""
 
     function: Callable[[], T]
-    done: Future[T] = field(default_factory=Future)
+    done: Future[T] = field(default_factory=SharedFuture)
 
     def run(self) -> None:
         if self.done.set_running_or_notify_cancel():

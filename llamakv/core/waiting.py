@@ -6,6 +6,8 @@ API runs the very same coroutines, with no event loop.
 
 import contextlib
 import contextvars
+import functools
+import queue
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -14,6 +16,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
+from llamakv.core.interrupts import shielded, sleep
 from llamakv.core.threads import WORKER_THREAD_NAME, spawn
 
 T = TypeVar("T")
@@ -28,10 +31,9 @@ async def wait(subscribe: Subscribe, *, shield: bool = False) -> None:
     if threading.current_thread().name == WORKER_THREAD_NAME:
         raise RuntimeError("Code that runs on an engine's worker cannot wait for an engine.")
     if blocking.get():
-        called = threading.Event()
-        subscribe(called.set)
-        while not called.wait(0.2):  # On Windows, Ctrl-C does not end an endless wait.
-            pass
+        woken = queue.SimpleQueue[None]()
+        subscribe(functools.partial(woken.put, None))
+        sleep(woken)
         return
     event = anyio.Event()
     loop: Any = anyio.lowlevel.current_token().native_token
@@ -73,14 +75,32 @@ async def in_thread(function: Callable[[], T], undo: Callable[[T], None] = lambd
 
 
 def block(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run one of llamakv's coroutines to its end on the calling thread."""
-    token = blocking.set(True)
+    """Run one of llamakv's coroutines to its end. Ctrl-C reaches it only where it waits."""
+    try:
+        return shielded(functools.partial(block_here, coroutine))
+    except BaseException:
+        if not getattr(coroutine, "cr_running", True):
+            coroutine.close()  # It may not have begun.
+        raise
+
+
+def block_here(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The same on the calling thread, for a coroutine that may be stopped anywhere."""
+    return as_blocking(functools.partial(_run, coroutine))
+
+
+def as_blocking(function: Callable[[], T]) -> T:
+    """Call it with `blocking` set, in a copy of the context: a reset could be interrupted."""
+    context = contextvars.copy_context()
+    context.run(blocking.set, True)
+    return context.run(function)
+
+
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as stop:
         result: T = stop.value
         return result
-    finally:
-        blocking.reset(token)
     coroutine.close()
     raise RuntimeError("A coroutine awaited something other than llamakv.core.waiting.wait.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from llamakv.core.options import Settings
 from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.prompt.chat import ChatEncoder
+from llamakv.prompt.length import WORTH_SAMPLING, announce, surely_tokens
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.media.items import Item, Reader, place
 from llamakv.prompt.media.parts import PARTS
@@ -90,9 +91,10 @@ class PromptBuilder:
         most, advice = self._bound(settings)
         if len(messages) > slack * most:  # Some templates take time in the square of this.
             raise ContextOverflowError(f"The prompt has {len(messages):,} messages but {advice}")
-        asked = sum(len(m["content"]) for m in messages if m["role"] != "assistant")
-        self.check_characters(asked, settings, slack)
+        asked = [m["content"] for m in messages if m["role"] != "assistant"]
+        self.check_characters(sum(map(len, asked)), settings, slack)
         self.check_characters(sum(len(m["content"]) for m in messages), settings, 16)
+        self._check_samples(asked, settings, slack)
         if items := self._read_media(messages, settings):
             messages = [{key: m[key] for key in m if key != PARTS} for m in messages]
         rendered = self._chat.render(messages, settings, ending, known)
@@ -125,9 +127,11 @@ class PromptBuilder:
         self, prompt: str | Iterable[int], settings: Settings, *, add_bos: bool, parse_special: bool
     ) -> Prompt:
         if not isinstance(prompt, str):
+            announce(len(prompt) if isinstance(prompt, Sized) else 0)
             tokens = self.tokenizer.check(prompt)
         else:
             self.check_characters(len(prompt), settings)
+            self._check_samples([prompt], settings)
             tokens = self.tokenizer.encode(prompt, parse_special=parse_special, add_bos=add_bos)
         # Text that is continued may end in another token, and a repeat needs the last one's logits.
         checkpoints = (len(tokens) - 1,) if settings.max_tokens != 0 else ()
@@ -183,7 +187,7 @@ class PromptBuilder:
         return context, self._advice
 
     def check_characters(self, count: int, settings: Settings, slack: int = 1) -> None:
-        """Refuse at once what cannot fit however it is tokenized."""
+        """Refuse at once what cannot fit however it is tokenized, and announce the rest."""
         fewest, (most, advice) = (
             count // self.tokenizer.vocabulary.longest_piece,
             self._bound(settings),
@@ -191,4 +195,17 @@ class PromptBuilder:
         if fewest > (1 if settings.overflow else slack) * most:
             raise ContextOverflowError(
                 f"The prompt has {count:,} characters, so at least {fewest:,} tokens, but {advice}"
+            )
+        announce(count)
+
+    def _check_samples(self, texts: list[str], settings: Settings, slack: int = 1) -> None:
+        """Refuse a long prompt that is far over the limit, without tokenizing all of it."""
+        count = sum(map(len, texts))
+        most, advice = self._bound(settings)
+        most *= 1 if settings.overflow else slack
+        if count < max(WORTH_SAMPLING, most):
+            return
+        if (fewest := surely_tokens(self.tokenizer, "".join(texts))) > most:
+            raise ContextOverflowError(
+                f"The prompt has {count:,} characters, and over {fewest:,} tokens, but {advice}"
             )

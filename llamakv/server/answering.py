@@ -1,5 +1,6 @@
 """Run a job on an engine, and send its answer whole or as a stream."""
 
+import asyncio
 from functools import partial
 from typing import Any
 
@@ -37,7 +38,8 @@ async def answer(
             stream = Stream(engine, job, replies, writer)
             await exchange.stream(stream.events(), writer.fail)
             return stream.results()
-        results = [await result_of(reply) for reply in replies]
+        # Together, so that the first to fail ends them all.
+        results = await asyncio.gather(*map(result_of, replies))
         await exchange.json(writer.whole(results))
         return results
     finally:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from llamakv.core.options import Scope
-from llamakv.core.threads import Task
+from llamakv.core.threads import SharedFuture, Task
 
 if TYPE_CHECKING:
     from llamakv.worker.request.state import Request
@@ -30,7 +30,7 @@ class Reset:
     """Forget the cache in scope, once every earlier request in scope has started."""
 
     scope: Scope
-    done: Future[None] = field(default_factory=Future)
+    done: Future[None] = field(default_factory=SharedFuture)
 
     def covers(self, request: "Request") -> bool:
         return self.scope in (..., request.settings.cache_salt)

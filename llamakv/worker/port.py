@@ -10,6 +10,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from llamakv.cache.drops import Drops
@@ -173,19 +174,22 @@ class Port:
     async def encode(self, text: str, *, add_bos: bool, parse_special: bool) -> list[int]:
         encode = self._session.prompts.tokenizer.encode
         return await self.with_prompts(
-            lambda _: encode(text, add_bos=add_bos, parse_special=parse_special)
+            lambda _: encode(text, add_bos=add_bos, parse_special=parse_special), len(text)
         )
 
     async def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         decode = self._session.prompts.tokenizer.decode
         return await self.with_prompts(
-            lambda _: decode(ids, skip_special_tokens=skip_special_tokens)
+            lambda _: decode(ids, skip_special_tokens=skip_special_tokens), len(ids)
         )
 
-    async def with_prompts(self, function: "Callable[[PromptBuilder], T]") -> T:
-        """Run a function that needs the template or the vocabulary, holding up no request."""
+    async def with_prompts(self, function: "Callable[[PromptBuilder], T]", length: int = 0) -> T:
+        """Run a function that needs the template or the vocabulary, holding up no request.
+
+        `length` is that of its text, if known. If it builds a long prompt, it may be begun twice.
+        """
         call = Call(functools.partial(function, self._session.prompts))
-        result: T = await _finished(self._intake.aside, call)
+        result: T = await _finished(functools.partial(self._intake.aside, length=length), call)
         return result
 
     def with_prompts_now(self, function: "Callable[[PromptBuilder], T]") -> T:
@@ -231,7 +235,8 @@ class Port:
         texts = []
         for first in range(0, len(inputs), _EMBEDDING_GROUP):
             group = inputs[first : first + _EMBEDDING_GROUP]
-            texts += await self._aside(embedder.prompts.read, group, first, reading)
+            length = sum(map(length_hint, group))
+            texts += await self._aside(embedder.prompts.read, group, first, reading, length=length)
         request.texts = [text.tokens for text in texts]
         try:
             await self.call(functools.partial(embedder.add, request))
@@ -267,8 +272,8 @@ class Port:
         )
         return await result_of(await self.call(start))
 
-    async def _aside(self, function: Callable[..., T], *arguments: object) -> T:
-        return await self.with_prompts(lambda _: function(*arguments))
+    async def _aside(self, function: Callable[..., T], *arguments: object, length: int = 0) -> T:
+        return await self.with_prompts(lambda _: function(*arguments), length)
 
     @property
     def _session(self) -> "Session":

@@ -86,6 +86,7 @@ class Session:
         )
         encode = functools.partial(self.prompts.tokenizer.encode_plain, leading_space=False)
         self.compiler = Compiler(model.vocabulary, self.prompts.reply_format, encode)
+        cleanup.callback(self.compiler.close)
         pool = Pool(context.memory, sizes.n_ctx, sizes.n_seq_max)
         ram, lasting = self.stores.tiers(loaded, monitor.check)
         self.tiers = Tiers(pool, context.states, ram, lasting, wake, self.stores.unused(loaded))

@@ -21,7 +21,7 @@ from llamakv.core.errors import (
 )
 from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.core.stats import Health
-from llamakv.core.threads import WORKER_THREAD_NAME
+from llamakv.core.threads import WORKER_THREAD_NAME, SharedFuture
 from llamakv.worker.commands import Call, Chat, ChatStream, Command, Reset
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ class Worker:
         self, model: str | os.PathLike[str], config: EngineConfig, monitor: LoadMonitor
     ) -> None:
         self.health = Health("new")
-        self.ready: Future[None] = Future()
-        self.ended: Future[None] = Future()
+        self.ready: Future[None] = SharedFuture()
+        self.ended: Future[None] = SharedFuture()
         self.source = model
         self._config = config
         self._monitor = monitor

@@ -1,14 +1,18 @@
+import gc
 import json
 import math
 import re
 import threading
+import weakref
 from typing import Literal
 
+import llguidance
 import pytest
 from pydantic import BaseModel, Field, field_validator
 
-from llamakv import Done, InvalidRequestError, OutputError, Partial, Reasoning, Text
-from tests.engines import ENDLESS, assert_like_cold, saying, worker_of
+from llamakv import BlockingEngine, Done, InvalidRequestError, OutputError, Partial, Reasoning, Text
+from llamakv.output.compiler import Compiler
+from tests.engines import ENDLESS, assert_like_cold, saying, until, worker_of
 from tests.tiny_models import CHATML
 
 OPENED = CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}"
@@ -241,3 +245,18 @@ def test_any_constrained_answer_that_is_cut_off_raises(engine, constraint):
     with pytest.raises(OutputError, match="cut off after 3 tokens") as caught:
         engine.complete("a", max_tokens=3, **constraint).result()
     assert caught.value.result.text.startswith('"b')
+
+
+@pytest.mark.parametrize("ending", ["closed", "dropped without closing its compiler"])
+def test_llguidance_lets_go_of_the_vocabulary_with_the_engine(tiny_model, monkeypatch, ending):
+    made = weakref.WeakSet()
+    wrap = llguidance.TokenizerWrapper
+    monkeypatch.setattr(llguidance, "TokenizerWrapper", lambda s: (made.add(s), wrap(s))[1])
+    if ending != "closed":
+        monkeypatch.setattr(Compiler, "close", lambda _: None)
+    with BlockingEngine(tiny_model(), n_threads=1) as engine:
+        assert engine.complete("a", regex="b").result().text == "b"
+        assert len(made) == 1
+    if ending != "closed":
+        del engine
+    until(lambda: (gc.collect(), not made)[1])

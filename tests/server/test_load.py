@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from llamakv.server import create_app
 from tests.engines import held, until
-from tests.server.serving import HELLO, requests_of
+from tests.server.serving import HELLO, connected, requests_of
 
 LONG = {"messages": HELLO, "ignore_eos": True, "max_tokens": 1500}
 
@@ -65,3 +66,18 @@ def test_choices_that_overfill_the_queue_are_all_withdrawn(http, served):
         assert http.post("/v1/chat/completions", json=LONG | {"n": 9}).status_code == 429
         assert all(request.cancelled for request in requests_of(served))
     until(lambda: not requests_of(served))
+
+
+def test_a_key_that_fills_the_queue_with_many_salts_is_refused_in_place_of_another(served):
+    def post(key, **fields):
+        body = {"prompt": "Go", "max_tokens": 1, **fields}
+        return http.post("/v1/completions", json=body, headers={"x-api-key": key}).status_code
+
+    app = create_app(served._inner, api_keys=["ann", "bob"])
+    with connected(app) as http, ThreadPoolExecutor(5) as threads:
+        with held(served):
+            flood = [threads.submit(post, "ann", n=2, cache_salt=str(n)) for n in range(4)]
+            until(lambda: len(requests_of(served)) == 8)
+            other = threads.submit(post, "bob")
+            until(lambda: any(request.refusal for request in requests_of(served)))
+        assert (other.result(), sorted(f.result() for f in flood)) == (200, [200, 200, 200, 429])

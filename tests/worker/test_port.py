@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import llamakv.api
-from llamakv import SlidingWindow
+from llamakv import BlockingReply, SlidingWindow
 from llamakv.worker.request.state import Status
 from tests.engines import ENDLESS, held, saying, until, worker_of
 from tests.fakes import Rig
@@ -50,7 +50,7 @@ def test_a_conversation_whose_lock_is_held_does_not_stop_decoding(open_engine):
     chat = engine.conversation()
     with chat._inner._lock:
         with held(engine):
-            turn = chat.send("Hello", max_tokens=1)
+            turn = BlockingReply(chat._inner.send("Hello", max_tokens=1))
             other = engine.complete("Go", max_tokens=50, **ENDLESS)
         until(lambda: other.token_count == 50)
     assert len(turn.result().token_ids) == 1

@@ -94,13 +94,17 @@ class Scheduler:
             if slices or self._jobs:
                 return slices
 
-    def is_flooding(self, request: Request, newcomer: Request) -> bool:
-        """Whether its user has far more requests than the newcomer's. Any thread may ask."""
-        if request.salt == newcomer.salt or request.settings.priority > newcomer.settings.priority:
+    def serves_a_flood(self, slices: list[RequestSlice], newcomer: Request) -> bool:
+        """Whether a step is all for users with far more requests than this. Any thread may ask."""
+        served = [part.request for part in slices]
+        priority = newcomer.settings.priority
+        if newcomer.unwanted or any(
+            r.salt == newcomer.salt or r.settings.priority > priority for r in served
+        ):
             return False
-        others = (r for r in (*self.running, *self.waiting) if isinstance(r, Request))
-        theirs, ours = Shares(r for r in others if r is not newcomer).between(request, newcomer)
-        return theirs > 2 * (ours + 1)
+        unfinished = Shares({newcomer, *self.requests()})
+        pairs = (unfinished.between(request, newcomer) for request in served)
+        return all(theirs > 2 * ours for theirs, ours in pairs)
 
     def preempt_for_room(self) -> None:
         victim = least_deserving(self.running)

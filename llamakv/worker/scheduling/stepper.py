@@ -93,14 +93,16 @@ class Stepper:
     def interrupt_for(self, request: Request) -> None:
         """Stop a long step that a cancel has made useless, or that holds a newcomer up.
 
-        The step's work is lost, so a newcomer stops only one that has most of its way to go, and
-        never two in a row.
+        The step's work is lost, so a newcomer stops only one that has most of its way to go, or
+        that serves a flood. It never stops two in a row.
         """
         if not (slices := self._long_step):
             return
         useless = all(part.request.cancelled for part in slices)
-        early = not self._interrupted and _clock() < self._interruptible_until
-        if useless or (early and self._would_overtake(request, slices[0])):
+        early = _clock() < self._interruptible_until and self._would_overtake(request, slices[0])
+        if useless or (
+            not self._interrupted and (early or self._scheduler.serves_a_flood(slices, request))
+        ):
             self._context.interrupt()
 
     def _would_overtake(self, newcomer: Request, running: RequestSlice) -> bool:
@@ -125,9 +127,9 @@ class Stepper:
         reading = prompts and sum(not part.request.generates for part in slices)
         media = slices[0].media
         # Half a span could not be taken back.
-        if reading == len(slices) and context.interruptible and not media:
+        if reading and context.interruptible and not media:
             half = count * budget.seconds_per_token / 2
-            worth = half > _WORTH_INTERRUPTING_SECONDS
+            worth = reading == len(slices) and half > _WORTH_INTERRUPTING_SECONDS
             self._interruptible_until = _clock() + half if worth else 0.0
             self._long_step = slices
         self.wakeups.send_if_due_in(math.inf if reading else self._last_seconds)
