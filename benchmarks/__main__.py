@@ -10,6 +10,7 @@ from benchmarks import (
     builds,
     busy_host,
     dropping,
+    fairness,
     full_size,
     headline,
     hybrids,
@@ -48,6 +49,7 @@ _SUITES = (
     "dropping",
     "structured",
     "serving",
+    "fairness",
     "scaling",
 )
 
@@ -94,6 +96,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         return full_size.run(setup, args.rounds, args.only)
     if suite == "busy_host":
         return busy_host.run(setup.model, args.threads, args.rounds)
+    if suite == "fairness":
+        return fairness.run(setup.model, args.threads, args.rounds, args.only)
     if suite == "opening":
         return opening.run(str(setup.model))
     if suite == "scaling":
