@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from llamakv.cli import streams
@@ -24,10 +24,13 @@ _ZIP, _OLE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _MOST_UNZIPPED = 1 << 30
 _MOST_CELLS = 1 << 26
 _SAMPLE_ROWS = 200
+_MOST_TITLES = 10
+_NO_SEPARATOR = "\x1f"
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[ ,;]*\n', re.IGNORECASE)
 _FIGURE = re.compile(r"[-+(€$£]?\d[\d.,:/ T-]*[%)]?")
 _YEAR = re.compile(r"(19|20)\d\d")
-_RULE = re.compile(r"[-=_+ ]{3,}")
+_RULE = re.compile(r"[-=_+ ]{3,}|```\w*")
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
 def read_table(path: Path, data: bytes, sheet: str | None) -> dict[int, dict[str, str]]:
@@ -55,6 +58,8 @@ def read_table(path: Path, data: bytes, sheet: str | None) -> dict[int, dict[str
     if above := sum(line < first for line in rows):
         note += f" Left out: {above:,} above the header on line {first}."
     streams.note(note)
+    if _is_total(records[last := max(records)]):
+        streams.report(f"Line {last} of {path} looks like a total. It is answered like any record.")
     return {
         line: {name: row[at] if at < len(row) else "" for at, name in names.items()}
         for line, row in records.items()
@@ -75,7 +80,7 @@ def _usual(widths: list[int]) -> int:
 
 def _header_line(path: Path, rows: Cells) -> int:
     """The first row that reaches as far as the records do. Titles and notes above it do not."""
-    sample = dict(islice(rows.items(), _SAMPLE_ROWS))
+    sample = _below_preamble(dict(islice(rows.items(), _SAMPLE_ROWS)))
     usual = _usual([_extent(row) for row in sample.values()])
     line = next(line for line, row in sample.items() if _extent(row) >= usual)
     below = [row for number, row in sample.items() if number > line]
@@ -90,12 +95,34 @@ def _header_line(path: Path, rows: Cells) -> int:
         if (column := [row[at] for row in below if at < len(row) and row[at]])
         and all(map(_FIGURE.fullmatch, column))
     ]
-    if over_figures and all(_FIGURE.fullmatch(n) and not _YEAR.fullmatch(n) for n in over_figures):
+    if over_figures and all(map(_is_quantity, over_figures)):
         raise UsageError(
             f"Line {line} of {path} looks like a record, since it has {over_figures[0]!r:.40} "
             "where a column's name belongs. Put a header above it that names the columns in words."
         )
     return line
+
+
+def _below_preamble(rows: Cells) -> Cells:
+    """An export may start with labels and values, such as its date, and then a blank line."""
+    lines = list(rows)[: _MOST_TITLES + 1]
+    after = next((b for a, b in pairwise(lines) if b > a + 1), None)
+    if after is None or any(map(_FIGURE.fullmatch, rows[after])) or _extent(rows[lines[0]]) > 2:
+        return rows
+    label, value, *_ = *rows[lines[0]], ""
+    if not (label.startswith("# ") or label.endswith(":") or _is_quantity(value)):
+        return rows
+    return {line: row for line, row in rows.items() if line >= after}
+
+
+def _is_quantity(cell: str) -> bool:
+    """A number or a date. A year may well name a column."""
+    return bool(_FIGURE.fullmatch(cell)) and not _YEAR.fullmatch(cell)
+
+
+def _is_total(row: list[str]) -> bool:
+    label, *rest = filter(None, row)
+    return bool(_TOTAL.fullmatch(label) and rest) and all(map(_FIGURE.fullmatch, rest))
 
 
 def _names(header: list[str], records: Cells) -> dict[int, str]:
@@ -122,9 +149,9 @@ def _text_cells(path: Path, text: str) -> Cells:
         for line, row in _parse(text, separator):
             cells[line] = row
     except csv.Error:
-        if separator == "\t":  # Databases and scripts write TSV with no quoting.
+        if separator in ("\t", _NO_SEPARATOR):  # Databases and scripts write these unquoted.
             lines = enumerate(text.split("\n"), 1)
-            return {n: [cell.strip() for cell in line.split("\t")] for n, line in lines}
+            return {n: [cell.strip() for cell in line.split(separator)] for n, line in lines}
         last = max(cells, default=0)
         line = last + 1 + sum(cell.count("\n") for cell in cells.get(last, ()))
         raise UsageError(
@@ -146,19 +173,24 @@ def _parse(text: str, separator: str, *, strict: bool = True) -> Iterator[tuple[
 
 
 def _separator(text: str, expected: str) -> str:
-    """The one that cuts the most lines into the same number of cells, if it does so for most.
+    """The one that cuts the most lines into the same number of cells, below any titles.
 
     `csv.Sniffer` picks a letter or a space in a file of one column, and is misled by titles.
     """
-
-    def fit(separator: str) -> tuple[float, bool, int]:
-        rows = islice(_parse(text[: 1 << 20], separator, strict=False), _SAMPLE_ROWS)
-        widths = [len(row) for _, row in rows if any(row)] or [1]
-        usual = _usual([width for width in widths if width > 1] or [0])
-        return widths.count(usual) / len(widths), separator == expected, usual
-
-    best = max(",;\t|", key=fit)
-    return best if fit(best)[0] > 0.5 or fit(expected)[0] == 0 else expected
+    sample = text[: 1 << 20].lstrip("\n")
+    fits = {}
+    for separator in ",;\t|":
+        # In a file of one column, a comma or a semicolon is punctuation, with a space after it.
+        in_header = separator in sample.partition("\n")[0]
+        if not (in_header or re.search(rf"{re.escape(separator)}[^ \n]", sample)):
+            continue
+        rows = islice(_parse(sample, separator, strict=False), _SAMPLE_ROWS)
+        widths = [len(row) for _, row in rows if any(row)]
+        if usual := _usual([width for width in widths if width > 1] or [0]):
+            count, titles = widths.count(usual), min(widths.index(usual), _MOST_TITLES)
+            if widths[0] > 1 or separator == expected or 2 * count > max(len(widths) - titles, 2):
+                fits[separator] = count / len(widths), separator == expected, usual
+    return max(fits, key=fits.__getitem__, default=_NO_SEPARATOR)
 
 
 def _workbook_cells(path: Path, data: bytes, wanted: str | None) -> Cells:

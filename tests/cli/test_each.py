@@ -3,8 +3,11 @@ import signal
 import subprocess
 
 import pexpect
+import pytest
 
+from llamakv.cli.each import Journal, answer_each
 from tests.cli.command import COMMAND, PIPES, STEADY, finish, llamakv, only
+from tests.tiny_models import write_tiny
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 
@@ -59,3 +62,25 @@ def test_a_bad_constraint_fails_once(tiny, tmp_path):
     (tmp_path / "rows.txt").write_text("a\nb\n")
     status, out, err = llamakv("ask", tiny, "--each", tmp_path / "rows.txt", "--regex", "(")
     assert (status, out, err.count("cannot be compiled")) == (1, "", 1)
+
+
+def test_rows_from_other_weights_are_answered_again(open_engine, tmp_path, monkeypatch, capsys):
+    def run(kind, *, interrupted):
+        write_tiny(kind, tmp_path / "new.gguf").replace(tmp_path / "model.gguf")
+        options = {"trial_run": False, "defaults": {"max_tokens": 8, "temperature": 0}}
+        with (
+            open_engine(tmp_path / "model.gguf", **options) as engine,
+            monkeypatch.context() as patch,
+        ):
+            if not interrupted:
+                answer_each(engine, {1: "a", 2: "b"}, Journal("the same command"))
+                return capsys.readouterr()
+            patch.setattr("llamakv.cli.streams.write", lambda text: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                answer_each(engine, {1: "a"}, Journal("the same command"))
+        return None
+
+    clean = run("gemma3", interrupted=False)
+    run("llama", interrupted=True)
+    mixed = run("gemma3", interrupted=False)
+    assert (mixed.out, "Starting over" in mixed.err) == (clean.out, True)
