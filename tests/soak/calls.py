@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
+import weakref
 
 import numpy as np
 
-from llamakv import ContextOverflowError, OutputError, StorageError
+from llamakv import ContextOverflowError, Engine, OutputError, StorageError
+from tests.engines import worker_of
 from tests.soak.readers import read
 from tests.soak.scene import N_CTX, SALTS, Verdict, expect, perhaps_cancelled
 
@@ -165,16 +168,16 @@ async def stranger(scene, dice):
     for promise in ("Salts never share", "A reset leaves nothing"):
         result = await scene.engine.complete(prompt, **options)
         expect(result.usage.cached_tokens == result.cache.matched_tokens == 0, promise, result)
-        if dice.chance(0.7) or not await _reset(scene, cache_salt=salt):
+        if dice.chance(0.7) or not await try_reset(scene, cache_salt=salt):
             return
 
 
 async def reset(scene, dice):
     scope = {} if dice.chance(0.3) else {"cache_salt": dice.choice(SALTS)}
-    await perhaps_cancelled(scene, dice, _reset(scene, **scope))
+    await perhaps_cancelled(scene, dice, try_reset(scene, **scope))
 
 
-async def _reset(scene, **scope):
+async def try_reset(scene, **scope):
     try:
         await scene.engine.reset(**scope)
     except StorageError as error:
@@ -182,6 +185,20 @@ async def _reset(scene, **scope):
         expect(scope and broken, "Only a broken tier fails a reset", error)
         return False
     return True
+
+
+async def second_engine(scene, dice):
+    """One that comes and goes takes its vocabulary along, also after it has compiled a grammar."""
+    async with Engine(scene.model, n_ctx=256, n_threads=1, parallel=1) as engine:
+        await engine.complete("Say", regex="yes|no")
+        tokenizer = weakref.ref(worker_of(engine).session.prompts.tokenizer)
+    del engine
+    for _ in range(20):  # Another thread may be about to let go of it.
+        gc.collect()
+        if tokenizer() is None:
+            return
+        await asyncio.sleep(0.02)
+    expect(False, "A closed engine is freed")
 
 
 async def check_pool(scene, dice):
@@ -206,5 +223,6 @@ WEIGHTS = {
     fail_alone: 1,
     stranger: 3,
     reset: 1,
+    second_engine: 0.1,
     check_pool: 5,
 }

@@ -15,7 +15,7 @@ async def _post(scene, dice, route, body):
             if dice.chance(0.1):
                 await asyncio.sleep(dice.moment())
             text = (await response.aread()).decode()
-        if response.status_code == 429:
+        if response.status_code == 429 or "The queue is full" in text:  # A stream may have begun.
             scene.seen["busy"] += 1
             return
         expect(response.status_code == 200, "A good request is served", body, text)

@@ -152,6 +152,24 @@ async def save_and_load(scene, dice):
     path.unlink(missing_ok=True)
 
 
+async def save_twice(scene, dice):
+    """A save of the whole history is still under way when that of a cleared one begins."""
+    path = scene.folder / f"{dice.random()}.llamakv"
+    with _chat(scene, dice) as chat:
+        copy = chat.fork()
+    copy.messages = [*copy.messages, {"role": "user", "content": scene.prompt(dice)}]
+    first = asyncio.create_task(copy.save(path))
+    try:
+        await asyncio.sleep(dice.moment() / 8)
+        copy.reset()
+        await copy.save(path)
+    finally:
+        await first
+    messages = (await scene.engine.load_conversation(path)).messages[bool(copy._frame) :]
+    expect(messages == copy.messages, "A file keeps the last save", messages, copy.messages)
+    path.unlink()
+
+
 async def _documents(scene, dice):
     if len(scene.sets) < _MOST_SETS:
         options = {"system": "Answer."} | scene.scope(dice)
@@ -204,6 +222,7 @@ WEIGHTS = {
     warm: 3,
     compact: 2,
     save_and_load: 1,
+    save_twice: 1,
     change_documents: 1,
     ask_documents: 3,
     reopen_documents: 0.5,

@@ -22,7 +22,7 @@ from llamakv.core import feed
 from llamakv.server import create_app
 from tests.engines import worker_of
 from tests.server.serving import listening
-from tests.soak import calls, clients, histories, pictures, tiers
+from tests.soak import callers, calls, clients, histories, pictures, tiers
 from tests.soak.ledger import Ledger
 from tests.soak.resources import Held, check_flat
 from tests.soak.scene import N_CTX, Dice, Fault, Scene, expect
@@ -30,6 +30,7 @@ from tests.tiny_adapters import write_adapter
 from tests.tiny_projectors import write_projector
 
 WEIGHTS = calls.WEIGHTS | histories.WEIGHTS | clients.WEIGHTS | tiers.WEIGHTS | pictures.WEIGHTS
+WEIGHTS |= callers.WEIGHTS
 _USERS, _ROUND, _SAMPLES = 8, 100, 8
 _MOST_THREADS = 100
 _PROJECTORS = {"gemma3": "gemma3", "qwen35": "qwen2vl_merger"}
@@ -80,6 +81,7 @@ async def soak(model, folder, plan, on_round=lambda done: None):
                     scene.chats.clear()
                     scene.sets.clear()
                     await ledger.check_nothing_is_left()
+                    tiers.prune_a_full_disk(scene)
                     held.append(Held.now(scene.engine.config.cache_store.size()))
             expect(not errors, "Nothing logs an error", *map(logging.Formatter().format, errors))
             on_round(done)
@@ -182,5 +184,5 @@ async def _staged(model, folder, plan):
         url = stack.enter_context(listening(create_app(engine, max_stored_size=20_000)))
         limits = httpx2.Limits(max_keepalive_connections=0)
         http = httpx2.AsyncClient(base_url=url, trust_env=False, timeout=None, limits=limits)
-        scene = Scene(engine, await stack.enter_async_context(http), folder, valkey)
+        scene = Scene(model, engine, await stack.enter_async_context(http), folder, valkey)
         yield scene, cold, errors.buffer

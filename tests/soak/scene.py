@@ -45,6 +45,7 @@ async def tide(city: Literal["Oslo", "Rome"]) -> str:
 
 @dataclass
 class Scene:
+    model: str | Path
     engine: Engine
     http: httpx2.AsyncClient
     folder: Path

@@ -61,6 +61,7 @@ def test_a_short_soak_reaches_every_tier_and_finds_nothing(run, kind):
     seen = run(kind, operations=240).seen
     wanted = ["compared", "drops", "finish cancelled", "openai", "pool hits", "ram hits"]
     wanted += ["disk hits", "own hits", "ram faults", "own faults", "valkey hits", "look"]
+    wanted += ["on_trio", "blocking", "interrupted", "pruned full disk"]
     assert [name for name in wanted if not seen[name]] == []
 
 

@@ -1,9 +1,14 @@
 """Tiers that fail, lose chunks and return wrong bytes."""
 
+import asyncio
 import contextlib
 import time
 
-from tests.soak.scene import Dice
+from llamakv.cache.tiers.disk import DiskStore
+from tests.cache.tiers.test_erasing import INDEX, held_for
+from tests.faults import full_disk
+from tests.soak.calls import try_reset
+from tests.soak.scene import Dice, expect
 
 _RATE = 0.02
 
@@ -76,4 +81,31 @@ async def damage_valkey(scene, dice):
             client.set(key, _damaged(dice, data), xx=True)
 
 
-WEIGHTS = {damage_disk: 0.5, damage_valkey: 0.5}
+async def erase_after_eviction(scene, dice):
+    """The server evicts some of the index, and then a tenant asks to be forgotten."""
+    salt, client = f"tenant {dice.random()}", scene.valkey.client
+    await scene.engine.complete(dice.choice(scene.stems[2:5]), cache_salt=salt, max_tokens=1)
+    for _ in range(20):
+        if held_for(scene.valkey, salt):
+            scene.seen["evicted index"] += 1
+            break
+        await asyncio.sleep(0.005)
+    for part in dice.sample(INDEX, dice.randint(1, len(INDEX))):
+        for key in client.keys(f"*:{part}"):
+            client.delete(key)
+    if await try_reset(scene, cache_salt=salt):
+        left = held_for(scene.valkey, salt)
+        expect(not left, "A reset leaves nothing in Valkey", left)
+
+
+def prune_a_full_disk(scene):
+    """Only at rest, because the disk is full for the whole process."""
+    with contextlib.closing(DiskStore(scene.folder / "kv", 0)) as store:
+        if before := sum(size for _, size in store.everything()):
+            with full_disk():
+                store.prune(before - 1)
+            expect(store.size() < before, "A full disk is pruned", before, store.size())
+            scene.seen["pruned full disk"] += 1
+
+
+WEIGHTS = {damage_disk: 0.5, damage_valkey: 0.5, erase_after_eviction: 0.3}

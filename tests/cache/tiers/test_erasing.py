@@ -14,15 +14,22 @@ from tests.faults import full_disk
 
 INDEX = ["meta", "sorted", "leaves", "edges"]
 EVICTED = [parts for n in range(5) for parts in itertools.combinations(INDEX, n)]
+_NAMING = """
+local found = {}
+for _, key in ipairs(redis.call('KEYS', '*')) do
+    local read = { string = { 'GET', key }, hash = { 'HVALS', key } }
+    read.zset = { 'ZRANGE', key, 0, -1 }
+    local value = redis.call(unpack(read[redis.call('TYPE', key).ok]))
+    if type(value) == 'table' then value = table.concat(value) end
+    if value:find(ARGV[1], 1, true) then found[#found + 1] = key end
+end
+return found
+"""
 
 
 def held_for(valkey, salt):
-    """The server's keys whose values name the tenant. A dump is compressed, so each is read."""
-    client = valkey.client
-    readers = {b"string": client.get, b"hash": lambda key: b"".join(client.hvals(key))}
-    readers[b"zset"] = lambda key: b"".join(client.zrange(key, 0, -1))
-    values = {key: readers.get(client.type(key), client.get)(key) for key in client.scan_iter()}
-    return [key for key, value in values.items() if tenant_of(salt) in (value or b"")]
+    """The server's keys whose values name the tenant, at one moment."""
+    return valkey.client.eval(_NAMING, 0, tenant_of(salt))
 
 
 @pytest.fixture
