@@ -66,13 +66,14 @@ class Choice(Lookahead):
         return iter(self._wanted[1])
 
     def _contenders(self) -> list[Branch]:
-        bounds = [branch.logprob for branch in self.branches] + self._shifts
+        own = [branch.logprob for branch in self.branches]
+        bounds = own + self._shifts
         # A value's own probability is known only with those of the values that go on from it.
         for n in sorted(range(len(bounds)), key=lambda n: len(self.branches[n].tokens)):
             if (stem := self._stems[n]) is not None:
                 bounds[n] = max(bounds[n], bounds[stem])
         unscored = [n for n, branch in enumerate(self.branches) if not branch.is_scored]
-        unscored.sort(key=lambda n: (-bounds[n], -self.branches[n].logprob))
+        unscored.sort(key=lambda n: (-bounds[n], -own[n]))
         best = float(self.logprobs().max())
         if not unscored or (self.rows > _MOST_ROWS and best > -math.inf):
             return []

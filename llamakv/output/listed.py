@@ -10,7 +10,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
 from llamakv.core.options import Settings
@@ -25,6 +24,8 @@ _ALTERNATIVES = re.compile(rf"\s*root\s*::=\s*{_LITERAL}(?:\s*\|\s*{_LITERAL})++
 _WORD = re.compile(rb"[0-9A-Za-z\x80-\xff]")
 _INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
 _DELIMITING_TOKENS = 256
+_MOST_COMPARED = 256
+"""More values are first narrowed down by their next token, so that no step is held up."""
 _MOST_WRITTEN = 256
 """Values that have more bytes than this in common are told apart token by token."""
 
@@ -39,6 +40,8 @@ class Offer:
     """The same, as the tokenizer spells it."""
     others: list[int]
     """The allowed tokens that go on with no value: they end one, or begin something else."""
+    is_whole: bool = True
+    """False if there are too many values, and it has only their next tokens."""
 
 
 class ListedValues:
@@ -48,6 +51,7 @@ class ListedValues:
         self._values = sorted({text.encode(errors="replace") for text in _listed(settings)})
         self._vocabulary = vocabulary
         self._written = b""
+        self._longest = max(map(len, self._values), default=0)
         self.most_tokens = sum(map(len, self._values)) + _DELIMITING_TOKENS
         """Where a grammar allows more tokens, it is not listing values."""
 
@@ -63,7 +67,7 @@ class ListedValues:
         text = self._written + forced
         pieces = {token: self._vocabulary.piece(token) for token in allowed}
         firsts = {piece[:1] for piece in pieces.values()} | {b""}
-        for start in range(len(text) + 1):
+        for start in range(max(0, len(text) - self._longest), len(text) + 1):
             begun = text[start:]
             if begun and start and _WORD.match(begun) and _WORD.match(text, start - 1):
                 continue  # No value begins inside a word.
@@ -76,19 +80,17 @@ class ListedValues:
     def first_byte(self, token: int) -> bytes:
         return self._vocabulary.piece(token)[:1]
 
-    def _beginning(self, begun: bytes) -> Iterator[bytes]:
-        later = islice(self._values, bisect_left(self._values, begun), None)
-        return takewhile(lambda value: value.startswith(begun), later)
+    def _beginning(self, begun: bytes) -> list[bytes]:
+        after = begun + b"\xff"  # No text has this byte.
+        return self._values[bisect_left(self._values, begun) : bisect_left(self._values, after)]
 
     def _checked(
         self, matcher: "LLMatcher", rests: list[bytes], pieces: dict[int, bytes], forced: bytes
     ) -> Offer | None:
         spelt = {rest: self._encode(rest) for rest in rests}
-        valid = {
-            rest: tokens
-            for rest, tokens in spelt.items()
-            if not rest or (tokens and matcher.validate_tokens(tokens) == len(tokens))
-        }
+        valid = {r: ids for r, ids in spelt.items() if not r or (ids and ids[0] in pieces)}
+        if is_whole := len(valid) <= _MOST_COMPARED:
+            valid = {r: ids for r, ids in valid.items() if matcher.validate_tokens(ids) == len(ids)}
         if len(valid) < 2:
             return None
         ordered = sorted(filter(None, valid))
@@ -100,7 +102,9 @@ class ListedValues:
                 if _WORD.match(piece, len(forced)):
                     return None
                 others.append(token)
-        return Offer(list(valid), list(valid.values()), others)
+        if not is_whole:
+            valid = {pieces[ids[0]] if ids else b"": ids[:1] for ids in valid.values()}
+        return Offer(list(valid), list(valid.values()), others, is_whole)
 
     def _encode(self, rest: bytes) -> list[int]:
         """Empty if the tokenizer cannot spell exactly this."""

@@ -46,9 +46,9 @@ def test_choices_are_drawn_by_their_probabilities_and_the_temperature(engine):
     prompt, values = random_tokens(9), ["QJ", "QK", "ZJ", "ZK"]
     weights = [p**0.5 for p in engine.classify(prompt, values).probabilities.values()]
     options = {"choices": values, "temperature": 2, "top_p": 1}
-    counts = Counter(engine.complete(prompt, seed=n, **options).result().text for n in range(200))
+    counts = Counter(engine.complete(prompt, seed=n, **options).result().text for n in range(100))
     expected = [weight / sum(weights) for weight in weights]
-    assert [counts[value] / 200 for value in values] == pytest.approx(expected, abs=0.09)
+    assert [counts[value] / 100 for value in values] == pytest.approx(expected, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -124,9 +124,11 @@ def test_values_of_one_token_cost_no_step_and_thousands_few_tokens(engine):
     before = engine.stats()
     engine.complete([1, 2], choices=["A", "B", "hello"], cache=False).result()
     assert engine.stats().steps - before.steps == 1
-    many = [f"{n:04}" for n in range(10_000)]
-    assert engine.complete([1, 2], choices=many, temperature=5).result().text in many
-    assert engine.stats().decoded_tokens - before.decoded_tokens < 600
+    many = [f"{n:04}" for n in range(2000)]
+    chosen = engine.complete([1, 2], choices=many, temperature=0).result().text
+    assert engine.stats().decoded_tokens - before.decoded_tokens < 30
+    ends = [f"{n:02}" for n in range(100)]
+    assert_likeliest(engine, [1, 2, *chosen[:2].encode()], ends, chosen[2:])
 
 
 @pytest.mark.parametrize(

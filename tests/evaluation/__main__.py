@@ -68,7 +68,7 @@ def main():
     reference = json.loads(Path(__file__).with_name("reference.json").read_text())
     with BlockingEngine(f"{REAL_MODEL}:F16") as engine, tempfile.TemporaryDirectory() as folder:
         write_tasks(Path(folder))
-        with listening(create_app(engine._inner, strict=False)) as url:
+        with listening(create_app(engine._inner)) as url:
             answers = run_harness(args.program, url, Path(folder), args.batch)
     errors = [
         abs(float(answer[0]) - expected)

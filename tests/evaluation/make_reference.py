@@ -31,6 +31,5 @@ if __name__ == "__main__":
             for context, choices in QUESTIONS
         ],
         "text": loglikelihood([tokenizer.bos_token_id], encode(TEXT)),
-        "text_after_eos": loglikelihood([tokenizer.eos_token_id], encode(TEXT)),
     }
     Path(__file__).with_name("reference.json").write_text(json.dumps(entries) + "\n")

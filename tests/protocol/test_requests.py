@@ -70,7 +70,7 @@ def test_no_field_of_the_providers_specification_is_unknown(api):
         ("chat", {"modalities": ["audio"]}, 400, "modalities"),
         ("chat", {"response_format": {"type": "xml"}}, 400, "response_format.type"),
         ("chat", {"messages": ["x"]}, 400, "messages[0]"),
-        ("text", {"echo": True}, 400, "echo"),
+        ("text", {"echo": True, "suffix": "a"}, 400, "echo"),
         ("text", {"best_of": 3}, 400, "best_of"),
         ("text", {"prompt": [1, "x"]}, 400, "prompt"),
         ("responses", {"tools": [{"type": "web_search"}]}, 400, "tools[0].type"),
@@ -102,7 +102,7 @@ def test_a_generation_config_yields_to_the_requests_own_fields():
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"seed": -1, "max_tokens": -1, "grammar": ""}, {}),
+        ({"seed": -1, "max_tokens": -1, "grammar": ""}, {"seed": -1}),
         ({"n_predict": 3, "repeat_last_n": 9}, {"max_tokens": 3, "penalty_last_n": 9}),
         ({"json_schema": {"type": "null"}}, {"schema": {"type": "null"}}),
         ({"guided_json": '{"type": "null"}'}, {"schema": {"type": "null"}}),
