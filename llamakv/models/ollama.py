@@ -97,7 +97,7 @@ class OllamaModel:
 
     def request_options(self) -> dict[str, Any]:
         """Its Modelfile's system text and sampling parameters."""
-        given = {}
+        given: dict[str, Any] = {}
         try:
             for blob in self.blobs("params"):
                 saved = json.loads(blob.read_bytes())
