@@ -30,6 +30,10 @@ _PHRASES = {
     # For Python: at a terminal, and over HTTP.
     ", or use complete()": ("", ", or use /v1/completions"),
     "Call embed(), or open a chat model": ("Name a chat model", "Use /v1/embeddings"),
+    "Call rerank(), or choose": ("Name", "Use /v1/rerank, or choose"),
+    "pass truncate=True, or start the server with": ("pass", 'send "truncate": true, or use'),
+    "Pass True, False or": ("Pass true, false or",) * 2,
+    "truncate=": ("A truncation to ",) * 2,
     "embed() calls": ("embedding requests", "embedding requests"),
     "Open a new engine": ("Run the command again", "Restart the server"),
     "The engine is closed. Open a new one": ("The model was closed", "The server is shutting down"),
@@ -49,6 +53,7 @@ _PHRASES = {
     * 2,
     "Pass overflow= again": ("It goes on without it",) * 2,
     "Pass tools= again": ("It goes on without its tools",) * 2,
+    "Pass schema= again": ("It goes on without its schema",) * 2,
 }
 
 
