@@ -64,7 +64,7 @@ class EngineConfig(BaseModel):
     Where requests keep checkpoints, as a hybrid model's do, it is from 4 to 16, by `n_seq_max`.
     """
     max_queue: int = Field(default=1024, ge=0)
-    """The most requests that wait. One more raises BusyError."""
+    """The most requests that wait. With one more, [one](fairness.md) gets BusyError."""
     n_batch: int = Field(default=512, ge=1, le=1 << 16)
     """The most tokens in one step.
 

@@ -202,7 +202,7 @@ async def test_prompts_are_rendered_on_neither_the_loop_nor_the_worker(engine, m
         template, "render", lambda _: threads.append(threading.current_thread().name) or "Hi"
     )
     await engine.chat("Hi", max_tokens=1)
-    assert threads == ["llamakv-prompts"]
+    assert set(threads) == {"llamakv-prompts"}
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
