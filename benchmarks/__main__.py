@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     builds,
     busy_host,
+    classifying,
     dropping,
     fairness,
     full_size,
@@ -48,6 +49,7 @@ _SUITES = (
     "long_chat",
     "dropping",
     "structured",
+    "classifying",
     "serving",
     "fairness",
     "scaling",
@@ -90,6 +92,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         suite
     ):
         return own(setup, args.rounds)
+    if suite == "classifying":
+        return classifying.run(setup, args.rounds)
     if suite == "hybrids":
         return hybrids.run(setup, args.rounds)
     if suite == "shapes":

@@ -24,7 +24,7 @@ _TOPICS = {
     "Conversations and documents": ("api.chat", "api.documents", "prompt"),
     "Blocking twins": ("api.blocking",),
     "Options": ("core.config", "core.options", "core.tools", "core.reply_format"),
-    "Events and results": ("core.events", "core.results"),
+    "Events and results": ("core.events", "core.results", "core.scores"),
     "State": ("core.model_info", "core.stats", "core.progress"),
     "Dropping tokens": ("cache.policies", "core.view"),
     "Stores": ("core.store",),

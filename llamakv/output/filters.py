@@ -18,11 +18,11 @@ def survivors(logits: Logits, settings: Settings, *, excludes_top: bool) -> NDAr
     """The ids that the filters leave, best first. The best logit must be finite."""
     fewest = max(1, settings.min_keep)
     ids = np.flatnonzero(logits >= logits.max() - _FARTHEST * max(1, settings.temperature))
-    ids = ids[(-logits[ids]).argsort(kind="stable")[: settings.top_k or None]]
+    ids = ids[(-logits[ids]).argsort()[: settings.top_k or None]]
     if settings.typical_p < 1:
         logprobs = _logprobs(logits[ids])
         shares = np.exp(logprobs)
-        order = np.abs(logprobs - shares @ logprobs).argsort(kind="stable")
+        order = np.abs(logprobs - shares @ logprobs).argsort()
         count = int(shares[order].cumsum().searchsorted(settings.typical_p, "right")) + 1
         ids = ids[np.sort(order[: max(fewest, count)])]
     shares = np.exp(_logprobs(logits[ids]))

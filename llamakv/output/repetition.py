@@ -24,12 +24,13 @@ class Dry:
 
     def penalize(self, logits: Logits, tokens: list[int]) -> None:
         settings = self._settings
+        allowed = settings.dry_allowed_length
         recent = (
             tokens if settings.dry_penalty_last_n < 0 else tokens[-settings.dry_penalty_last_n :]
         )
-        for token, length in _runs(recent, self._unbroken(recent)).items():
-            excess = length - settings.dry_allowed_length
-            if excess >= 0 and token < FIRST_CELL and not self._breaks(token):
+        for token, length in _runs(recent, self._unbroken(recent), allowed).items():
+            excess = length - allowed
+            if token < FIRST_CELL and not self._breaks(token):
                 exponent = min(excess * math.log(settings.dry_base), math.log(_MOST_PENALTY))
                 logits[token] -= settings.dry_multiplier * math.exp(exponent)
 
@@ -50,8 +51,8 @@ class Dry:
         return int(np.cumsum([len(piece) for piece in pieces]).searchsorted(after, "right"))
 
 
-def _runs(tokens: Sequence[int], most: int) -> dict[int, int]:
-    """For each token, the longest end of `tokens`, up to `most`, that it has followed before."""
+def _runs(tokens: Sequence[int], most: int, fewest: int) -> dict[int, int]:
+    """The tokens that have followed `fewest` or more of the last ones before, and how many."""
     ids = np.array(tokens, np.int64)
     followers = np.arange(1, len(ids))
     lengths = np.zeros(len(ids), np.intp)
@@ -61,6 +62,6 @@ def _runs(tokens: Sequence[int], most: int) -> dict[int, int]:
         if not len(followers):
             break
         lengths[followers] = length
-    found = np.flatnonzero(lengths)
+    found = np.flatnonzero(lengths[1:] >= fewest) + 1
     found = found[lengths[found].argsort()]
     return dict(zip(ids[found].tolist(), lengths[found].tolist(), strict=True))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from llamakv.core.errors import ContextOverflowError, InvalidRequestError
 from llamakv.core.options import Settings
 from llamakv.prompt.inputs import ChatInput, TextInput
+from llamakv.prompt.length import announce
 from llamakv.prompt.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class ScoredInput:
     """Whether the continuations are labels, of which one is to be chosen."""
 
     def build(self, builder: "PromptBuilder", settings: Settings) -> Prompt:
+        announce(sum(map(len, self.continuations)))
         prompt = self._start(builder, settings)
         context = builder.context(settings)
         most = max(_MOST_TOKENS, context)

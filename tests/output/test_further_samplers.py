@@ -57,7 +57,7 @@ def test_dry_takes_from_each_logit_what_llama_cpp_takes(engine, breakers):
     vocabulary = worker_of(engine).session.loaded.model.vocabulary
     rng, penalized = np.random.default_rng(0), 0
     texts = (ctypes.c_char_p * len(breakers))(*(breaker.encode() for breaker in breakers))
-    for allowed, last_n, _ in itertools.product([1, 2, 4], [12, 999], range(12)):
+    for allowed, last_n, _ in itertools.product([0, 2, 4], [12, 999], range(12)):
         phrase = rng.choice([*b"aaabbcc:", TOKENS.index("Ġt")], 7).tolist()
         tokens = [*phrase, *rng.choice(phrase, 9).tolist(), *phrase, 10, *phrase[: rng.integers(7)]]
         native = lib.llama_sampler_init_dry(
