@@ -2,8 +2,12 @@
 
 import hashlib
 import re
+from contextvars import ContextVar
 
 _KEY = re.compile("key-[0-9a-f]{64}")
+
+calling_key = ContextVar[str | None]("llamakv_calling_key", default=None)
+"""The salt of the key that a server's task works for. It is for calls that take no salt."""
 
 
 def key_salt(key: str) -> str:

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from llamakv.api.engine import Engine
 from llamakv.core.errors import InvalidRequestError
+from llamakv.core.salts import calling_key
 from llamakv.protocol.failures import WireError
 from llamakv.protocol.fields import MAX_BYTES
 from llamakv.server.access import Access
@@ -153,6 +154,7 @@ class _Endpoint:
                 raise WireError(405, f"{self.route} takes {self.methods}.")
             if self.route not in _PUBLIC:
                 exchange.caller = self.access.caller(request.headers)
+                calling_key.set(exchange.caller.key_salt)
             await exchange.read(self.max_body_size)
             if self.any_name and self.route not in _MANAGING:
                 exchange.body.take("model", str)

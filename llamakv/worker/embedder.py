@@ -1,6 +1,6 @@
 """Compute embeddings and a reranker's scores on the worker, one bounded slice between two steps."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -54,10 +54,15 @@ class EmbeddingJob:
     """A row for each text: its vector, or its score."""
     reused: int = 0
     """Tokens that texts have in common, and that were computed for the first alone."""
+    key: str | None = None
+    """The salt of the API key that it is for."""
 
 
 class Embedder:
-    """The queue of `embed` and `rerank` calls, which alternate whenever no text is half read."""
+    """The queue of `embed` and `rerank` calls, which alternate whenever no text is half read.
+
+    Keys take turns, and a full queue refuses the latest call of the key with the most.
+    """
 
     def __init__(self, loaded: Loaded, config: EngineConfig, tokenizer: Tokenizer) -> None:
         self.framing = framing_of(loaded.model, config)
@@ -81,11 +86,17 @@ class Embedder:
         return EmbeddingJob([], self.prompts.unpooled(reading))
 
     def add(self, job: EmbeddingJob) -> None:
-        if sum(not other.done.done() for other, _ in self._jobs) > self._config.max_queue:
-            raise BusyError(
+        unfinished = [other for other, _ in self._jobs if not other.done.done()]
+        if len(unfinished) > self._config.max_queue:
+            error = BusyError(
                 f"The queue to embed or rerank is full, with max_queue={self._config.max_queue}. "
                 "Try again later, pass more texts to each call, or raise max_queue."
             )
+            calls = Counter(other.key for other in (*unfinished, job))
+            refused = max(reversed([*unfinished, job]), key=lambda other: calls[other.key])
+            if refused is job:
+                raise error
+            fail(refused.done, error)
         model = self._loaded.model
         if not model.reranks:
             slices = self._vectors(job)
@@ -100,9 +111,10 @@ class Embedder:
         self._tokens = self.budget.shared() if shared else self.budget.lone()
         job, slices = self._jobs[0]
         try:
-            if not job.done.cancelled():
+            if not job.done.done():
                 if next(slices):
                     self._jobs.rotate(-1)
+                    self._send_back(job.key)
                 return
         except StopIteration as stop:
             if job.done.set_running_or_notify_cancel():
@@ -116,6 +128,11 @@ class Embedder:
             failure.__cause__ = cause
             fail(job.done, failure)
         self._jobs.popleft()
+        self._send_back(job.key)
+
+    def _send_back(self, key: str | None) -> None:
+        """Put a key's calls behind all others."""
+        self._jobs = deque(sorted(self._jobs, key=lambda entry: entry[0].key == key))
 
     def close(self, error: LlamaKVError) -> None:
         while self._jobs:

@@ -20,6 +20,7 @@ from llamakv.core.feed import Feed
 from llamakv.core.options import Scope, Settings
 from llamakv.core.progress import LoadMonitor
 from llamakv.core.results import Usage
+from llamakv.core.salts import calling_key
 from llamakv.core.stats import Health, Stats
 from llamakv.core.waiting import block, in_thread, raise_if_cancelled, result_of
 from llamakv.worker.commands import Call, Reset
@@ -232,6 +233,7 @@ class Port:
         """A row for each input, with its vector or its score; the tokens; and which were cut."""
         embedder = self._session.embedder
         request = await self._aside(embedder.new_request, reading)
+        request.key = calling_key.get()
         texts = []
         for first in range(0, len(inputs), _EMBEDDING_GROUP):
             group = inputs[first : first + _EMBEDDING_GROUP]

@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from llamakv.core.salts import key_salt
 from llamakv.server import create_app
-from tests.engines import held, until
+from tests.engines import held, until, worker_of
 from tests.server.serving import HELLO, connected, requests_of
 
 LONG = {"messages": HELLO, "ignore_eos": True, "max_tokens": 1500}
@@ -81,3 +82,28 @@ def test_a_key_that_fills_the_queue_with_many_salts_is_refused_in_place_of_anoth
             other = threads.submit(post, "bob")
             until(lambda: any(request.refusal for request in requests_of(served)))
         assert (other.result(), sorted(f.result() for f in flood)) == (200, [200, 200, 200, 429])
+
+
+def test_keys_take_turns_to_embed_and_the_heaviest_is_refused(served, monkeypatch):
+    def post(key):
+        body, headers = {"input": key}, {"x-api-key": key}
+        return http.post("/v1/embeddings", json=body, headers=headers).status_code
+
+    worker = worker_of(served)
+    embedder, order = worker.session.embedder, []
+    vectors = embedder._vectors
+
+    def noting(job):
+        order.append(job.key)
+        return (yield from vectors(job))
+
+    monkeypatch.setattr(embedder, "_vectors", noting)
+    app = create_app(served._inner, api_keys=["ann", "bob"])
+    with connected(app) as http, ThreadPoolExecutor(6) as threads:
+        with held(served):
+            flood = [threads.submit(post, "ann") for _ in range(5)]
+            until(lambda: worker._commands.qsize() >= len(worker.intake._control) - 1 == 5)
+            other = threads.submit(post, "bob")
+            until(lambda: worker._commands.qsize() >= len(worker.intake._control) - 1 == 6)
+        assert (other.result(), sorted(f.result() for f in flood)) == (200, [200] * 4 + [429])
+    assert order.index(key_salt("bob")) == 1
