@@ -84,6 +84,8 @@ class ReplyFormat:
         if calls:
             parts += [*self.call_openers, *self.call_separators, self.call_closer]
             parts += filter(None, (self.argument, self.string_argument, self.quote))
+            if self.argument and self.item_key:
+                parts.append(self.argument.replace("{key}", self.item_key))
         return "\0".join(parts)
 
 

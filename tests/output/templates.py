@@ -83,7 +83,8 @@ class Model:
             and self.form.reasoning[1].strip() not in reply
         ):
             reply = self.form.reasoning[1] + reply  # History has dropped the block.
-        reply = reply.removeprefix("<|CHATBOT_TOKEN|>")  # Command R+ asks with an extra turn.
+        # Command R+ asks with an extra turn, which also follows a call.
+        reply = reply.removeprefix("<|CHATBOT_TOKEN|>").partition("<|START_OF_TURN_TOKEN|>")[0]
         return re.split("|".join(map(re.escape, ENDS)), reply)[0]
 
     def generate(self, prefer, messages="Go.", *, constrained=True, room=3000, **options):

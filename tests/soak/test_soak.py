@@ -68,7 +68,7 @@ def test_a_short_soak_reaches_every_tier_and_finds_nothing(run, kind):
 def test_it_finds_a_share_that_lacks_a_cell(after, finds):
     def lose_first_cell(memory, source, target, length):
         if length > 1:
-            sequences._remove(memory._memory, target, 0, 1)
+            sequences.remove_cells(memory._memory, target, 0, 1)
 
     after(sequences.Sequences, "share", lose_first_cell)
     finds("An answer is a cold run's", calls.chat)

@@ -264,7 +264,8 @@ class Capabilities:
         for quirk in ("functions", "always tools"):
             needs(quirk, tools=False)
         needs("always reasoning", calling(content=TEXT), tools=False)
-        if TEXT not in (self._try({"role": "system", "content": TEXT}, _ASKED, tools=False) or ""):
+        instructed = self._try({"role": "system", "content": TEXT}, _ASKED, tools=False)
+        if TEXT not in (instructed or "") and self._try(_ASKED, tools=False) is not None:
             self._quirks.add("no system")
         needs("text arguments", calling(one))
         if (shown := self._after_question(calling(one), True)) is None:

@@ -12,7 +12,7 @@ from llamakv.models.trial.stand_in import StandIn
 from llamakv.native.code_path import CodePath
 from llamakv.native.kernels import usable_isas
 from llamakv.native.quantize import quantize
-from tests.engines import ENDLESS, assert_like_cold, held, random_tokens
+from tests.engines import ENDLESS, assert_like_cold, held, random_tokens, worker_of
 from tests.tiny_models import KINDS
 
 Q = gguf.GGMLQuantizationType
@@ -88,7 +88,7 @@ def test_the_engine_runs_the_winner(real_model, open_engine, monkeypatch, index,
     monkeypatch.setattr(timing, "measure", measure)
     engine = open_engine(real_model, n_ctx=256, trial_run=False)
     assert sorted(name.partition(":")[0] for name in engine.stats().kernels) == kernels
-    assert engine._inner._worker.session.loaded.plan.packs == bool(kernels)
+    assert worker_of(engine).session.loaded.plan.packs == bool(kernels)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -123,7 +123,8 @@ class Attention:
         Tiles round them to bfloat16, which has three bits fewer.
         """
         error = driver.read(node) - self.answer()
-        coarser = 8 if driver.has_tiles and self.visible[..., 0].size * self.group >= 32 else 1
+        rows = self.visible[..., 0].size * self.group
+        coarser = 8 if driver.has_tiles and rows >= driver.tile_rows else 1
         assert np.sqrt(np.mean(error**2)) < 3e-4 * coarser
         assert np.abs(error).max() < 4e-3 * coarser
 
