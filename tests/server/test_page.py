@@ -275,7 +275,7 @@ def test_a_reload_keeps_the_chat_and_the_draft_for_this_tab_but_not_the_key(visi
     assert page.evaluate("() => localStorage.length") == 0
 
 
-def test_a_message_stopped_before_its_first_token_goes_back_to_the_draft(visit, server):
+def test_an_unanswered_message_goes_back_to_the_draft_and_a_broken_reply_stays(visit, server):
     page = visit(viewport=PHONE)
     server.gate.clear()
     ask(page, "Never mind", wait=False)
@@ -286,6 +286,13 @@ def test_a_message_stopped_before_its_first_token_goes_back_to_the_draft(visit, 
     expect(page.locator("#log")).to_be_empty()
     server.gate.set()
     assert history_sent(page, server) == []
+
+    page.evaluate("() => { Storage.prototype.setItem = () => { throw new Error() } }")
+    server.script += [*b"Half", len(TOKENS)]  # There is no such token, so the request fails.
+    expect(ask(page, "Fail")).to_contain_text("broken off")
+    expect_in_view(page.locator("#notice.error"))
+    expect_in_view(page.get_by_text("a reload loses it"))
+    assert history_sent(page, server) == ["More", "ok", "Fail", "Half"]
 
 
 def test_a_double_click_acts_once_and_leaves_the_focus_in_the_draft(visit):
