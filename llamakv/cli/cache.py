@@ -51,7 +51,7 @@ def show(*, cache_dir: Folder = None) -> int:
             salt = "none" if tenant == keys.tenant_of(None) else tenant.hex()[:8]
             name = f"{store.folder.model_name(model)} ({model.hex()[:8]})"
             streams.write(f"{chunks:8,} {tokens:12,} {_size(size):>9}  {salt:8}  {name}\n")
-        streams.write(f"{_size(store.size())} in {store.folder.root}\n")
+        streams.write(f"{_size(store.folder.size())} in {store.folder.root}\n")
     return 0
 
 

@@ -100,7 +100,7 @@ class DiskStore:
 
     def everything(self) -> list[tuple[Chunk, int]]:
         """Each chunk with its size."""
-        return self._ask(Index.everything)
+        return self._without_room(lambda: self._ask(Index.everything), Index.everything)
 
     def prune(self, budget: int) -> None:
         self._free(lambda index: index.evict(budget))
@@ -127,15 +127,22 @@ class DiskStore:
             self.folder.remove({path.name for path in self.folder.files()} - listed)
             index.recount()
 
-        self.folder.remove_drafts(_LONGEST_WRITE_SECONDS)
-        try:
+        def remove_and_scrub() -> None:
             self._change(remove)
             self._ask(Index.scrub)
+
+        self.folder.remove_drafts(_LONGEST_WRITE_SECONDS)
+        self._without_room(remove_and_scrub, remove)
+
+    def _without_room(self, usual: Callable[[], T], instead: Callable[[Index], T]) -> T:
+        """Do the usual, or if the disk is too full for that, use an index in memory."""
+        try:
+            return usual()
         except (OSError, sqlite3.OperationalError) as error:
             if not (is_full(error) and os.access(self.folder.root, os.W_OK)):
                 raise
-            with self.folder.index_in_memory() as index:
-                remove(index)
+        with self.folder.index_in_memory() as index:
+            return instead(index)
 
     def _ask(self, question: Callable[[Index], T]) -> T:
         with contextlib.suppress(envelope.DamagedError), self.folder.index() as index:

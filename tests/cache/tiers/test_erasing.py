@@ -93,6 +93,8 @@ def test_a_full_disk_is_pruned_and_cleared(folder, capsys):
     with full_disk():
         assert cache.prune("14kB", cache_dir=folder) == 0
         assert len(list(folder.glob("*/chunks/*/*"))) == 2
+        assert cache.show(cache_dir=folder) == cache.verify(cache_dir=folder) == 0
+        assert "Checked 2 chunks." in capsys.readouterr().out
         assert cache.clear(cache_dir=folder) == 0
     assert tenants(folder) == ""
 
