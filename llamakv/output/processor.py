@@ -141,9 +141,9 @@ class OutputProcessor:
         outcome = self._add(token, tokens)
         if guide is not None and logprobs is None:  # A logprob takes a step for each token.
             for _ in range(MOST_FORCED - 1):
-                if outcome or (token := guide.forced()) is None:
+                if outcome or (forced := guide.forced()) is None:
                     break
-                outcome = self._add(token, tokens)
+                outcome = self._add(forced, tokens)
         return outcome
 
     def next_draws(self, count: int) -> Draws | None:
