@@ -93,3 +93,24 @@ def test_the_prompts_come_from_the_repository(tmp_path):
         "llamakv.embedding.prompt.default": "s: ",
         "llamakv.embedding.pools_prompt": False,
     }
+
+
+def test_a_unigram_tokenizer_keeps_its_scores_and_its_normalizer(tmp_path):
+    pieces = [["<unk>", 0], ["<s>", 0], ["</s>", 0], ["▁a", -1.5]]
+    steps = [{"type": "WhitespaceSplit"}, {"type": "Metaspace", "replacement": "▁"}]
+    tokenizer = {
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": pieces},
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": "AQI="},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "post_processor": TOKENIZER["post_processor"],
+    }
+    keys = bert_metadata(tmp_path, CONFIG, tokenizer)
+    names = ("model", "scores", "precompiled_charsmap", "eos_token_id")
+    assert [keys[f"tokenizer.ggml.{name}"] for name in names] == [
+        "t5",
+        [0, 0, 0, -1.5, 0],
+        b"\1\2",
+        2,
+    ]
+    with pytest.raises(Unsupported, match="a step Lowercase"):
+        bert_metadata(tmp_path, CONFIG, tokenizer | {"normalizer": {"type": "Lowercase"}})

@@ -1,4 +1,4 @@
-"""The BERT architecture's settings and tensors, its WordPiece tokenizer and its pooling."""
+"""The BERT architecture's settings and tensors, its tokenizer and its pooling."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from llamakv.models.convert.checkpoint import Damaged, Json, Unsupported, read_j
 from llamakv.models.convert.generation import framing
 from llamakv.models.convert.layout import Layout, Metadata, Weight
 from llamakv.models.convert.tokenizer import token_table
+from llamakv.models.convert.unigram import unigram_keys
 from llamakv.models.sources import MODULES, POOLING
 
 # llama.cpp's graph is fixed to these. The first value of each is transformers' default.
@@ -96,24 +97,41 @@ def bert_layout(config: Json) -> Layout:
 
 def bert_metadata(folder: Path, config: Json, tokenizer: Json) -> Metadata:
     """The GGUF keys for the tokenizer and the pooling of the checkpoint in `folder`."""
+    processor = tokenizer.get("post_processor") or {}
+    if processor.get("type") in ("BertProcessing", "RobertaProcessing"):
+        before, after = processor["cls"][1:], processor["sep"][1:]
+    else:
+        before, after = framing(processor or None) or ([], [])
+    if (len(before), len(after)) != (1, 1):
+        raise Unsupported("its tokenizer does not put one token before a text and one after")
+    keys: Metadata = {
+        "token_type_count": config.get("type_vocab_size", 2),
+        "bos_token_id": before[0],
+        "seperator_token_id": after[0],  # As llama.cpp spells it.
+        "padding_token_id": config.get("pad_token_id") or 0,
+    }
+    if tokenizer["model"].get("type") == "Unigram":
+        keys |= unigram_keys(tokenizer, config["vocab_size"]) | {"eos_token_id": after[0]}
+        keys |= {f"add_{token}_token": True for token in ("bos", "eos", "sep")}
+    else:
+        keys |= _wordpiece_keys(folder, tokenizer, config["vocab_size"])
+    named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    pooling = PoolingType.RANK if _is_cross_encoder(config) else _pooling(folder)
+    return named | {"bert.pooling_type": int(pooling)}
+
+
+def _wordpiece_keys(folder: Path, tokenizer: Json, size: int) -> Metadata:
     model, normalizer = tokenizer["model"], tokenizer.get("normalizer") or {}
     if (model.get("type"), model.get("continuing_subword_prefix")) != ("WordPiece", "##"):
-        raise Unsupported(f"its tokenizer is {model.get('type')}, not WordPiece with ##")
+        raise Unsupported(f"its tokenizer is {model.get('type')}, not Unigram or WordPiece")
     if (
         (tokenizer.get("pre_tokenizer") or {}).get("type") != "BertPreTokenizer"
         or normalizer.get("type") != "BertNormalizer"
         or not (normalizer["clean_text"] and normalizer["handle_chinese_chars"])
     ):
         raise Unsupported("its tokenizer does not clean and split text as BERT's does")
-    processor = tokenizer.get("post_processor") or {}
-    if processor.get("type") == "BertProcessing":
-        before, after = processor["cls"][1:], processor["sep"][1:]
-    else:
-        before, after = framing(processor or None) or ([], [])
-    if (len(before), len(after)) != (1, 1):
-        raise Unsupported("its tokenizer does not put one token before a text and one after")
 
-    texts, types = token_table(tokenizer, config["vocab_size"])
+    texts, types = token_table(tokenizer, size)
     # llama.cpp marks the pieces that start a word, and WordPiece those that do not.
     tokens = [
         text if kind != TokenType.NORMAL else text[2:] if text.startswith("##") else f"▁{text}"
@@ -126,19 +144,13 @@ def bert_metadata(folder: Path, config: Json, tokenizer: Json) -> Metadata:
         "pre": "default",
         "tokens": tokens,
         "token_type": types,
-        "token_type_count": config.get("type_vocab_size", 2),
-        "bos_token_id": before[0],
-        "seperator_token_id": after[0],  # As llama.cpp spells it.
         "unknown_token_id": texts.index(model["unk_token"]),
-        "padding_token_id": config.get("pad_token_id") or 0,
         "normalizer.lowercase": bool(normalizer["lowercase"] or lowers),
         "normalizer.strip_accents": bool(normalizer["lowercase"] if strips is None else strips),
     }
     if "[MASK]" in texts:
         keys["mask_token_id"] = texts.index("[MASK]")
-    named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    pooling = PoolingType.RANK if _is_cross_encoder(config) else _pooling(folder)
-    return named | {"bert.pooling_type": int(pooling)}
+    return keys
 
 
 def _is_cross_encoder(config: Json) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from llamakv.models.convert.checkpoint import Floats
 
-Metadata = dict[str, bool | int | float | str | list[str] | list[int] | list[float]]
+Metadata = dict[str, bool | int | float | str | bytes | list[str] | list[int] | list[float]]
 
 
 @dataclass(frozen=True, slots=True)

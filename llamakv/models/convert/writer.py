@@ -81,7 +81,7 @@ def write_gguf(
     writer = gguf.GGUFWriter(path, layout.architecture)
     settings = {f"{layout.architecture}.{key}": value for key, value in layout.settings.items()}
     for key, value in (settings | metadata).items():
-        if isinstance(value, list):
+        if isinstance(value, list | bytes):
             writer.add_array(key, value)
         elif key == "general.sampling.top_k":
             writer.add_key_value(key, value, Value.INT32)
