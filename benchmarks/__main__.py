@@ -11,6 +11,7 @@ from benchmarks import (
     busy_host,
     classifying,
     dropping,
+    embedding,
     fairness,
     full_size,
     headline,
@@ -50,6 +51,7 @@ _SUITES = (
     "dropping",
     "structured",
     "classifying",
+    "embedding",
     "serving",
     "fairness",
     "scaling",
@@ -94,6 +96,8 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
         return own(setup, args.rounds)
     if suite == "classifying":
         return classifying.run(setup, args.rounds)
+    if suite == "embedding":
+        return embedding.run(setup.server, args.threads, args.rounds)
     if suite == "hybrids":
         return hybrids.run(setup, args.rounds)
     if suite == "shapes":

@@ -1,6 +1,5 @@
 """Reranking 100 passages and embedding 1,000, against llama-server, both over HTTP."""
 
-import argparse
 import contextlib
 import random
 import statistics
@@ -10,12 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.build import build
 from benchmarks.servers import Process, Served, Server
 from benchmarks.texts import words
 from benchmarks.verdicts import verdicts
 from llamakv.core.progress import LoadMonitor
-from llamakv.host import usable_cores
 from llamakv.models import resolve
 
 _QUERY = "How is an exception handled inside a generator?"
@@ -106,11 +103,3 @@ def _race(
         f"{other:.2f} s with `{best}`, {other / own:.2f}x; target ahead"
     )
     return {line: own < other}
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    sys.exit(not run(build("native") / "llama-server", arguments.threads, arguments.rounds))

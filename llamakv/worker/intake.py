@@ -78,8 +78,8 @@ class Intake:
         """Make a request, and queue it to be prepared. One warming too many is never run."""
         if not self._session.loaded.model.generates:
             raise InvalidRequestError(
-                "This is an embedding model, which generates no text. Call embed(), or open a chat "
-                "model."
+                "This is an embedding model or a reranker, which generates no text. Call embed() "
+                "or rerank(), or open a chat model."
             )
         request = Request(spec, feed, self._outcomes.put)
         with self._lock:
