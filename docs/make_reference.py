@@ -152,6 +152,10 @@ def _entry(name: str, item: Any) -> Iterator[str]:
 
 def _members(name: str, kind: Any) -> Iterator[str]:
     members = members_of(kind)
+    if name.endswith("Protocol"):
+        twin = name.removesuffix("Protocol")
+        yield f"As in [{twin}](#{twin.lower()}): {', '.join(f'`{n}`' for n in members)}."
+        return
     if name.startswith("Blocking"):
         twin = name.removeprefix("Blocking")
         same = [n for n in dir(getattr(llamakv, name)) if n[0] != "_"]

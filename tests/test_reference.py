@@ -9,8 +9,9 @@ from docs.make_reference import members_of, pages, public_objects
 def public_members():
     for name, item in public_objects().items():
         yield name, item
-        # Blocking twins take their docstrings when imported, and EngineOptions is EngineConfig's.
-        if item.is_class and not name.startswith("Blocking") and name != "EngineOptions":
+        # Another class describes the members of a blocking twin, a protocol and EngineOptions.
+        is_twin = name.startswith("Blocking") or name.endswith(("Protocol", "EngineOptions"))
+        if item.is_class and not is_twin:
             yield from ((f"{name}.{own}", member) for own, member in members_of(item).items())
 
 
