@@ -43,6 +43,16 @@ def test_the_threads_follow_the_free_cores_down_and_up(cores, free):
     assert machine.threads == cores
 
 
+def test_a_trial_is_judged_against_the_slow_steps_that_caused_it():
+    machine = Machine(2)
+    for _ in range(30):
+        machine.count.learn(1, 0.007)
+    machine.preempted += 100
+    machine.count.learn(1, 12 * 0.021, steps=12)
+    machine.count.learn(1, 7 * 0.017, steps=7)
+    assert machine.threads == 1
+
+
 def test_preemptions_that_cost_nothing_cause_only_rare_trials():
     machine = Machine(2)
     machine.noise = 500

@@ -62,6 +62,8 @@ class ThreadCount:
             slowed = cost > _SLOWDOWN * self._known.get(width, cost) and self._is_crowded()
             self._wait = 0.0 if slowed else self._wait - window.seconds
             self._known = window.token_seconds
+            if slowed:  # A trial must beat the steps as they are now, not as they were.
+                self._known[width] = cost
             self._start(self._next_trial() if self._wait <= 0 else self._settled)
 
     def _is_crowded(self) -> bool:
