@@ -45,7 +45,7 @@ def test_the_threads_follow_the_free_cores_down_and_up(cores, free):
 
 def test_a_trial_is_judged_against_the_slow_steps_that_caused_it():
     machine = Machine(2)
-    for _ in range(30):
+    for _ in range(35):
         machine.count.learn(1, 0.007)
     machine.preempted += 100
     machine.count.learn(1, 12 * 0.021, steps=12)
