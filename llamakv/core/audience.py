@@ -29,7 +29,7 @@ _SPELLINGS = {
 _PHRASES = {
     # For Python: at a terminal, and over HTTP.
     ", or use complete()": ("", ", or use /v1/completions"),
-    "Call embed(), or open a chat model": ("Name a chat model", "Use /v1/embeddings"),
+    "Call embed() or rerank(), or open": ("Name", "Use /v1/embeddings or /v1/rerank, or name"),
     "Call rerank(), or choose": ("Name", "Use /v1/rerank, or choose"),
     "pass truncate=True, or start the server with": ("pass", 'send "truncate": true, or use'),
     "Pass True, False or": ("Pass true, false or",) * 2,
