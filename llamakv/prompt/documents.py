@@ -1,7 +1,7 @@
 """Lay named texts out at the start of a prompt, so that every question shares them."""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,9 @@ INSTRUCTION = (
 
 _SEARCH_INSTRUCTION = INSTRUCTION.replace("documents above", "documents that you are given")
 _ROOM_TO_ANSWER = 256
+
+Render = Callable[[Retrieval, "PromptBuilder"], Prompt]
+"""Gives a question's prompt with these passages in it. It may be too long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +158,11 @@ def lay_out(
 def room_for_documents(context: int) -> int:
     """How many of a request's tokens the documents may take, leaving room to answer."""
     return context - min(_ROOM_TO_ANSWER, context // 8)
+
+
+def token_counter(builder: "PromptBuilder") -> Callable[[str], int]:
+    """For text within a message. It may be used only for as long as the builder may."""
+    return lambda text: len(builder.tokenizer.encode_plain(text, leading_space=False))
 
 
 def passage_blocks(passages: Sequence[Source]) -> str:

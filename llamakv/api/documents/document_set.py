@@ -50,7 +50,6 @@ if TYPE_CHECKING:
     # These bring in numpy and SQLite, and are imported by the first set that must be searched.
     from llamakv.api.documents.index import Index
     from llamakv.api.documents.search import Searcher
-    from llamakv.prompt.builder import PromptBuilder
 
 _logger = logging.getLogger("llamakv")
 
@@ -269,11 +268,11 @@ class Documents:
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         if contents.search is None or (place := place_of_question(given)) is None:
             return start_reply(self._port, settings, prompt, chat=True)
-
-        def render(retrieval: Retrieval, builder: "PromptBuilder") -> Prompt:
-            return prompt([], {place: retrieval}).unchecked(builder, settings)
-
-        asked = Question(text_of(given[place].get("content")), Retrieval(), render)
+        asked = Question(
+            text_of(given[place].get("content")),
+            Retrieval(),
+            lambda trial, builder: prompt([], {place: trial}).unchecked(builder, settings),
+        )
         found = functools.partial(prompt, found={place: asked.retrieval})
         first = functools.partial(contents.search, asked)
         return start_reply(self._port, settings, found, chat=True, submit_first=first)

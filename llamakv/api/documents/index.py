@@ -56,7 +56,7 @@ class Index:
     words: WordTable = field(default_factory=WordTable)
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
     embedder: str | None = None
-    """The digest of the model that made the vectors."""
+    """A digest of the model and the prompt that made the vectors."""
 
     def by_words(self, query: str, count: int) -> dict[Hit, float]:
         return self.words.search(self.documents, query, count)

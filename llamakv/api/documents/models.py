@@ -1,5 +1,6 @@
 """The engines that help to search a set: one that embeds, and one that reranks."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -25,9 +26,12 @@ class SearchModels:
         return cls(_engine("embedder", embedder), _engine("reranker", reranker))
 
     async def embedder_digest(self) -> str | None:
+        """Covers all that shapes a passage's vector."""
         if self.embedder is None:
             return None
-        return (await port_of(self.embedder).model_digest()).hex()
+        port = port_of(self.embedder)
+        prompt = port.facts.framing.prompt("document")
+        return hashlib.sha256(await port.model_digest() + prompt.encode()).hexdigest()
 
     async def embed_passages(self, texts: list[str]) -> "Vectors":
         assert self.embedder is not None

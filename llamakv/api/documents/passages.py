@@ -1,16 +1,12 @@
 """Cut a text into passages, which end where its pages, paragraphs and sentences do."""
 
-import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from llamakv.api.documents.extra import needed_for
+from llamakv.prompt.documents import token_counter
 from llamakv.worker.port import Port
-
-if TYPE_CHECKING:
-    from llamakv.prompt.builder import PromptBuilder
 
 Span = tuple[int, int]
 """The offsets of a passage's first character, and of the one after its last."""
@@ -35,18 +31,17 @@ async def cut(port: Port, texts: dict[str, str], most: int) -> dict[str, list[Sp
     spans: dict[str, list[Span]] = {name: [] for name in texts}
     slices = ((name, *span) for name, text in texts.items() for span in _slices(text))
 
-    def cut_some(builder: "PromptBuilder") -> bool:
-        encode = functools.partial(builder.tokenizer.encode_plain, leading_space=False)
+    def cut_some(count: Callable[[str], int]) -> bool:
         done = 0
         for name, start, end in slices:
             text = texts[name][start:end]
-            found = split(text, lambda part: len(encode(part)), most, _has_headings(name))
+            found = split(text, count, most, _has_headings(name))
             spans[name] += [(start + first, start + last) for first, last in found]
             if (done := done + len(text)) >= _SLICE_CHARACTERS:
                 return True
         return False
 
-    while await port.with_prompts(cut_some):
+    while await port.with_prompts(lambda builder: cut_some(token_counter(builder))):
         pass
     return spans
 

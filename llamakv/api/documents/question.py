@@ -2,19 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from llamakv.cache.drops import Drops
 from llamakv.core.feed import Feed
 from llamakv.core.options import Settings
 from llamakv.core.results import Source
+from llamakv.prompt.documents import Render
 from llamakv.prompt.history import Snapshot
 from llamakv.prompt.messages import Entry, Retrieval
-from llamakv.prompt.prompt import Prompt
 from llamakv.worker.port import RequestSpec, Ticket
-
-if TYPE_CHECKING:
-    from llamakv.prompt.builder import PromptBuilder
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +20,7 @@ class Question:
     text: str
     retrieval: Retrieval
     """Where the search leaves what it found."""
-    render: Callable[[Retrieval, "PromptBuilder"], Prompt]
-    """The prompt with other passages in the place of those. It may be too long."""
+    render: Render
     earlier: Callable[[], list[Source]] = list
     """Gives the passages that a conversation's earlier turns have in the prompt."""
     in_conversation: bool = False
@@ -54,16 +49,20 @@ def question_of_turn(history: Snapshot, settings: Settings) -> Question:
     *before, asked = history.entries
     assert asked.retrieval is not None
 
-    def render(retrieval: Retrieval, builder: "PromptBuilder") -> Prompt:
-        trial = [*before, replace(asked, retrieval=retrieval)]
-        return replace(history, entries=trial).prompt(builder, settings, "reply")
+    def history_with(retrieval: Retrieval) -> Snapshot:
+        return replace(history, entries=[*before, replace(asked, retrieval=retrieval)])
 
     def earlier() -> list[Source]:
         first = len(history.framed()[0]) - len(history.entries)
         return _resident(before, first, history.drops)
 
-    text = text_of(asked.message.get("content"))
-    return Question(text, asked.retrieval, render, earlier, in_conversation=True)
+    return Question(
+        text_of(asked.message.get("content")),
+        asked.retrieval,
+        lambda retrieval, builder: history_with(retrieval).prompt(builder, settings, "reply"),
+        earlier,
+        in_conversation=True,
+    )
 
 
 def _resident(entries: Sequence[Entry], first: int, drops: Drops | None) -> list[Source]:

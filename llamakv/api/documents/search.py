@@ -3,9 +3,9 @@
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from llamakv.api.documents import ordering
 from llamakv.api.documents.index import Index
@@ -18,16 +18,15 @@ from llamakv.core.options import Settings
 from llamakv.core.results import Source
 from llamakv.core.threads import Executor, Task
 from llamakv.core.waiting import block
-from llamakv.prompt.documents import passage_blocks, room_for_documents
+from llamakv.prompt.documents import passage_blocks, room_for_documents, token_counter
 from llamakv.prompt.messages import Retrieval
 from llamakv.prompt.prompt import Prompt
 from llamakv.worker.port import Port, RequestSpec, Ticket
 
-if TYPE_CHECKING:
-    from llamakv.prompt.builder import PromptBuilder
-
 # The last tokens of a passage's block depend on what follows it.
 _SEAM_TOKENS = 4
+
+_Key = tuple[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,13 +64,17 @@ class Searcher:
         if ticket.unwanted:
             return
         ranked = await rank(index, self._models, question.text, self._passages)
-        choose = functools.partial(_choose, question, ranked, settings)
-        new, sources, bare = await self._port.with_prompts(choose)
+        bare = await self._prompt(question, [])
+        sizes = await self._port.with_prompts(
+            lambda builder: _sizes(ranked, token_counter(builder))
+        )
+        context = self._port.context_for(settings)
+        new, sources = _choose(question, ranked, sizes, settings, context, len(bare.tokens))
         self._sent = [sent for sent in self._sent if not sent.ticket.unwanted]
         if settings.cache and new and bare.token_map is None:
             if len(new) > 1:
                 new = await self._ordered(question, new, bare, settings)
-            self._sent.append(_Sent(ticket, settings, await self._tokens(question, new)))
+            self._sent.append(_Sent(ticket, settings, (await self._prompt(question, new)).tokens))
         if not ticket.unwanted:
             question.retrieval.sources = sources
             question.retrieval.sent = new
@@ -84,7 +87,7 @@ class Searcher:
         probe = await self._port.probe_cache(settings)
 
         def cached(run: list[Source]) -> int:
-            tokens = block(self._tokens(question, run))
+            tokens = block(self._prompt(question, run)).tokens
             after = len(bare.tokens) - common_length(bare.tokens, tokens)
             start = tokens[: len(tokens) - after - _SEAM_TOKENS]
             is_coming = any(other[: len(start)] == start for other in coming)
@@ -92,28 +95,34 @@ class Searcher:
 
         return ordering.cached_first(ranked, cached)
 
-    async def _tokens(self, question: Question, passages: list[Source]) -> list[int]:
-        render = functools.partial(question.render, Retrieval(passages))
-        return (await self._port.with_prompts(render)).tokens
+    async def _prompt(self, question: Question, passages: list[Source]) -> Prompt:
+        return await self._port.with_prompts(
+            functools.partial(question.render, Retrieval(passages))
+        )
+
+
+def _sizes(ranked: list[Source], count: Callable[[str], int]) -> dict[_Key, int]:
+    return {_key(source): count(passage_blocks([source])) for source in ranked}
 
 
 def _choose(
-    question: Question, ranked: list[Source], settings: Settings, builder: "PromptBuilder"
-) -> tuple[list[Source], list[Source], Prompt]:
-    """The passages to send, all that the prompt will then hold, and the prompt as it is now."""
-    bare = question.render(Retrieval(), builder)
-    context = builder.context(settings)
+    question: Question,
+    ranked: list[Source],
+    sizes: dict[_Key, int],
+    settings: Settings,
+    context: int,
+    used: int,
+) -> tuple[list[Source], list[Source]]:
+    """The passages to send, and all that the prompt will then hold. It has `used` tokens now."""
     room = min(room_for_documents(context), context - min(settings.max_tokens or 0, context // 2))
-    encode = functools.partial(builder.tokenizer.encode_plain, leading_space=False)
-    sizes = {_key(source): len(encode(passage_blocks([source]))) for source in ranked}
     earlier = {_key(source): source for source in question.earlier()}
-    free = room - len(bare.tokens)
+    free = room - used
     if question.in_conversation:
         free //= 2  # The rest is for later turns.
     if settings.overflow is not None:
         free = max(free, room // 2)
         unsent = sum(size for key, size in sizes.items() if key not in earlier)
-        if len(bare.tokens) + min(unsent, free) > room:
+        if used + min(unsent, free) > room:
             earlier = {}  # The policy is about to drop tokens, and they could be those.
     new: list[Source] = []
     sources = []
@@ -124,9 +133,9 @@ def _choose(
             free -= sizes[_key(source)]
             new.append(source)
             sources.append(source)
-    return new, [*sources, *earlier.values()], bare
+    return new, [*sources, *earlier.values()]
 
 
-def _key(source: Source) -> tuple[str, str]:
+def _key(source: Source) -> _Key:
     """An edit elsewhere in its document does not make it another passage."""
     return source.document, source.text

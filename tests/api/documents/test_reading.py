@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -24,7 +25,7 @@ from tests.server.test_page import OFFLINE
 PAGE = """<!doctype html><html><head><title>Bees</title><style>p { color: red }</style></head><body>
 <nav><a href="/">Home</a></nav><script>var secret = "<p>no</p>";</script><!-- note -->
 <h1>Bees</h1><p>Marta&nbsp;keeps <b>the</b>
-   bee<i>s</i> &amp; 10<sup>3</sup> wasps.<br>Café 5 €</p>
+   bee<i>s</i> &amp; 10<sup>3</sup> wasps.<br>Café <s>9</s> 5 €</p>
 <ul><li><p>One</p></li><li>Two</li></ul><pre>if x:\n    go()</pre>
 <table><tr><th></th><th colspan=2>Yield</th><th>Sold</th></tr>
 <tr><td rowspan=2>Oak</td><td><p>1</p></td><td></td><td><p>3</p></td></tr>
@@ -32,7 +33,7 @@ PAGE = """<!doctype html><html><head><title>Bees</title><style>p { color: red }<
 PAGE_TEXT = """# Bees
 
 Marta keeps the bees & 10^3 wasps.
-Café 5 €
+Café ~~9~~ 5 €
 
 - One
 
@@ -45,6 +46,10 @@ if x:
 Oak | 1 | | 3
 | 4 | 5 | 6"""
 W = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+TO_STRICT = (
+    rb"schemas.openxmlformats.org/(wordprocessingml|officeDocument)/2006/",
+    rb"purl.oclc.org/ooxml/\1/",
+)
 MC = 'xmlns:mc="http://schemas.openxmlformats.org/markup-compatibility/2006"'
 
 
@@ -134,7 +139,8 @@ def test_files_that_word_wrote_lose_no_paragraph_or_cell():
             assert paragraph.text.strip() in text, path.name
 
 
-def test_a_word_file_reads_as_it_looks_with_its_changes_accepted():
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_word_file_reads_as_it_looks_with_its_changes_accepted(strict):
     document = docx.Document()
     document.sections[0].header.paragraphs[0].text = "Draft"
     document.add_heading("Bees", 2)
@@ -145,14 +151,21 @@ def test_a_word_file_reads_as_it_looks_with_its_changes_accepted():
         <mc:AlternateContent><mc:Choice>{box}</mc:Choice><mc:Fallback>{box}</mc:Fallback>
         </mc:AlternateContent></w:r></w:p></w:sdtContent></w:sdt>"""
     document.element.body.insert(1, parse_xml(inside))
-    document.add_paragraph("Smoke", "List Bullet")
+    item = document.add_paragraph("Smoke 10", "List Bullet")
+    item.add_run("3").font.superscript = True
+    for text, is_struck in ((" ", False), ("tw", True), ("ice", True)):
+        item.add_run(text).font.strike = is_struck
     table = document.add_table(2, 3)
     table.cell(0, 0).merge(table.cell(0, 1)).text = "Yield"
     for (row, column), text in {(0, 2): "Sold", (1, 1): "2", (1, 2): "3"}.items():
         table.cell(row, column).text = text
     document.save(data := io.BytesIO())
+    if strict:
+        with zipfile.ZipFile(data) as usual, zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+            for name in usual.namelist():
+                archive.writestr(name, re.sub(*TO_STRICT, usual.read(name)))
     assert word.read_word(data.getvalue()).text == (
-        "Draft\n\n## Bees\n\nKept by Marta\nBoxed\n\n- Smoke\n\nYield |  | Sold\n| 2 | 3"
+        "Draft\n\n## Bees\n\nKept by Marta\nBoxed\n\n- Smoke 10^3 ~~twice~~\n\nYield |  | Sold\n| 2 | 3"
     )
 
 
@@ -168,6 +181,7 @@ def test_what_cannot_be_read_is_named_and_clutter_is_passed_over(tmp_path, caplo
         ".git/config": b"secret",
         "~$open.docx": b"\x05Marta",
         "empty.txt": b"",
+        "wide.txt": "Text".encode("utf-16-le"),
         "app.html": b"<script>draw()</script>",
         "old.doc": b"\xd0\xcf\x11\xe0" + bytes(99),
         "letter.rtf": b"{\\rtf1 Text}",
@@ -182,7 +196,7 @@ def test_what_cannot_be_read_is_named_and_clutter_is_passed_over(tmp_path, caplo
     assert result.texts == {"good.md": "Text", "page.html": "Text"}
     causes = {"huge.docx": "too large", "broken.docx": "damaged", "app.html": "no text"}
     causes |= {"old.doc": "old Office", "letter.rtf": "RTF", "logo.png": "not a text file"}
-    causes |= {"gone.txt": "No such file", "loop": "link to a folder"}
+    causes |= {"wide.txt": "as UTF-8", "gone.txt": "No such file", "loop": "link to a folder"}
     assert result.report.skipped.keys() == causes.keys()
     for name, cause in causes.items():
         assert cause in result.report.skipped[name]

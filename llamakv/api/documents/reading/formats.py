@@ -17,6 +17,8 @@ _SNIFF_BYTES = 8192
 _ZIP = b"PK\x03\x04"
 _SAVED_BY_LLAMAKV = b"\x89LLAMAKV"
 _NOT_TEXT = Reading(fault="it is not a text file")
+_UNDECODED = Reading(fault="it has NUL bytes, or its encoding cannot be told. Save it as UTF-8")
+_TEXT_NAME = re.compile(r"\.(txt|md|markdown|rst|csv|html?)$", re.IGNORECASE)
 _NOT_READ = {
     b"{\\rtf": "it is RTF. Save it as .docx or PDF",
     b"\xd0\xcf\x11\xe0": "it is an old Office file, or has a password. Save it as .docx or PDF",
@@ -45,7 +47,7 @@ def read_file(path: str) -> Reading | None:
     except MissingExtraError as error:
         return Reading(fault=str(error), lasting=False)
     except InvalidRequestError:
-        return _NOT_TEXT
+        return _UNDECODED if _TEXT_NAME.search(path) else _NOT_TEXT
 
 
 def _is_pdf(path: str, start: bytes) -> bool:

@@ -129,6 +129,8 @@ def _text_of(body: "LexborNode") -> str:
         tag = node.tag or ""
         if node.is_text_node:
             writer.write(node.text_content or "")
+        elif tag in ("s", "del", "strike"):
+            writer.write("~~")
         elif tag == "br":
             writer.part(1)
         elif not is_entering:

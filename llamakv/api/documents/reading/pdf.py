@@ -16,9 +16,11 @@ _MOST_ARGUMENT_CHARACTERS = 24_000  # Windows takes 32,767 in a command.
 _LISTED_PAGES = 10
 # PDFium joins a word that was broken over two lines, and leaves a mark for the hyphen.
 _BROKEN_WORD = re.compile("[\x02\ufffe\xad]")
-_UNMAPPED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ue000-\uf8ff\ufffd]")
-_LIGATURES = str.maketrans({"\ufb00": "ff", "\ufb01": "fi", "\ufb02": "fl"})
-_LIGATURES |= str.maketrans({"\ufb03": "ffi", "\ufb04": "ffl"})
+# Glyphs of a font that does not say which characters they are.
+_UNMAPPED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]")
+# Ligatures, and the bullets of Word's symbol fonts.
+_SPELLED = str.maketrans({"\ufb00": "ff", "\ufb01": "fi", "\ufb02": "fl"})
+_SPELLED |= str.maketrans({"\ufb03": "ffi", "\ufb04": "ffl", "\uf0b7": "-", "\uf0a7": "-"})
 _pdfium = threading.Lock()
 
 
@@ -86,9 +88,9 @@ def _page(pdf: Any, number: int) -> str | None:
         with contextlib.closing(pdf[number]) as page:
             raw_text = page.get_textpage().get_text_range()
             text = _BROKEN_WORD.sub("", raw_text).replace("\r\n", "\n").replace("\r", "\n")
-            text, unmapped = _UNMAPPED.subn("", text.translate(_LIGATURES))
+            text, unmapped = _UNMAPPED.subn("\ufffd", text.translate(_SPELLED))
             text = text.strip()
-            if unmapped > len(text):
+            if 2 * unmapped > len(text):
                 return None
             if not text and next(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]), None) is not None:
                 return None

@@ -12,6 +12,7 @@ from llamakv.api.documents.reading.outcome import Reading
 _MOST_UNZIPPED = 1 << 30
 _MOST_XML = 128 << 20
 _W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+_STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(wordprocessingml|officeDocument)/")
 _MATH_TEXT = "{http://schemas.openxmlformats.org/officeDocument/2006/math}t"
 # A text box is stored twice, the second time for old programs.
 _FALLBACK = "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback"
@@ -35,15 +36,19 @@ def read_word(data: bytes) -> Reading:
         from docx.oxml.parser import parse_xml
         from docx.package import Package
 
-    # `docx.Document` would refuse templates and files with macros, which hold the same XML.
-    main = Package.open(io.BytesIO(data)).main_document_part
+    def parse(part: Any) -> Element:
+        return parse_xml(_STRICT.sub(rb"http://schemas.openxmlformats.org/\1/2006/", part.blob))
+
+    # `docx.Document` would refuse templates, strict files and those with macros: the same XML.
+    relations = Package.open(io.BytesIO(data)).rels.values()
+    main = next(r.target_part for r in relations if r.reltype.endswith("/officeDocument"))
     parts: dict[str, list[Element]] = {}
     for relation in main.rels.values():
         kind = relation.reltype.rpartition("/")[2]
         if kind in ("styles", "header", "footer", "footnotes", "endnotes"):
-            parts.setdefault(kind, []).append(parse_xml(relation.target_part.blob))
+            parts.setdefault(kind, []).append(parse(relation.target_part))
     reader = _Reader(parts.get("styles", []))
-    blocks = [*reader.margins(parts.get("header", [])), *reader.blocks(parse_xml(main.blob))]
+    blocks = [*reader.margins(parts.get("header", [])), *reader.blocks(parse(main))]
     for kind in _NOTES:
         blocks += reader.notes(kind, parts.get(f"{kind}s", []))
     blocks += reader.margins(parts.get("footer", []))
@@ -80,7 +85,7 @@ class _Reader:
                 yield f"{_note_mark(kind, note)}: {text}"
 
     def _paragraph(self, paragraph: Element) -> str:
-        text = "".join(self._inline(paragraph)).strip()
+        text = "".join(self._inline(paragraph)).replace("~~~~", "").strip()
         marker = self._markers.get(_value(paragraph, "pPr", "pStyle"), "- " * _is_listed(paragraph))
         return text and marker + text
 
@@ -88,7 +93,7 @@ class _Reader:
         for child in parent.iterchildren("*"):
             name = child.tag.removeprefix(_W)
             if name == "t" or child.tag == _MATH_TEXT:
-                yield "^" * _is_exponent(child) + (child.text or "")
+                yield _formatted(child)
             elif name in _CHARACTERS:
                 yield _CHARACTERS[name]
             elif name.removesuffix("Reference") in _NOTES:
@@ -129,9 +134,16 @@ def _is_listed(element: Element) -> bool:
     return _value(element, "pPr", "numPr", "numId") not in ("", "0")
 
 
-def _is_exponent(text: Element) -> bool:
-    is_number = re.fullmatch(r"[-\u2212]?\d+", text.text or "")
-    return bool(is_number) and _value(text.getparent(), "rPr", "vertAlign") == "superscript"
+def _formatted(element: Element) -> str:
+    """A run's text, with the formatting that changes its meaning."""
+    text = str(element.text or "")
+    if (properties := element.getparent().find(f"{_W}rPr")) is None:
+        return text
+    if _value(properties, "vertAlign") == "superscript" and re.fullmatch(r"[-\u2212]?\d+", text):
+        text = f"^{text}"
+    strikes = properties.iterchildren(f"{_W}strike", f"{_W}dstrike")
+    is_struck = any(strike.get(f"{_W}val") not in ("0", "false", "off") for strike in strikes)
+    return f"~~{text}~~" if is_struck else text
 
 
 def _note_mark(kind: str, element: Element) -> str:
