@@ -146,7 +146,8 @@ def test_a_word_file_reads_as_it_looks_with_its_changes_accepted(strict):
     document.add_heading("Bees", 2)
     box = "<w:txbxContent><w:p><w:r><w:t>Boxed</w:t></w:r></w:p></w:txbxContent>"
     inside = f"""<w:sdt {W} {MC}><w:sdtContent><w:p><w:r><w:t>Kept by </w:t></w:r>
-        <w:del><w:r><w:delText>Olaf</w:delText></w:r></w:del><w:ins><w:r><w:t>Marta</w:t></w:r></w:ins>
+        <w:del><w:r><w:delText>Olaf</w:delText></w:r></w:del>
+        <w:ins><w:r><w:t>Marta</w:t></w:r></w:ins>
         <w:moveFrom><w:r><w:t>moved</w:t></w:r></w:moveFrom><w:r><w:instrText>PAGE</w:instrText>
         <mc:AlternateContent><mc:Choice>{box}</mc:Choice><mc:Fallback>{box}</mc:Fallback>
         </mc:AlternateContent></w:r></w:p></w:sdtContent></w:sdt>"""
