@@ -13,8 +13,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
+from numpy.typing import NDArray
+
+from benchmarks.shapes import shaped_model
 from benchmarks.syncing import PAGE
 from benchmarks.verdicts import verdicts
 from llamakv import BlockingDocuments, BlockingEngine, Result, Source
@@ -22,7 +26,9 @@ from llamakv.api.documents import ordering, search
 from llamakv.api.documents.index import Index
 from llamakv.api.documents.models import SearchModels
 from llamakv.api.documents.ranking import rank
+from llamakv.core.progress import LoadMonitor
 from llamakv.core.waiting import block
+from llamakv.models import resolve
 
 _PASSAGES = 5
 _TOPICS = 5
@@ -48,6 +54,12 @@ class Question:
         return any(_words(answer) in _words(reply) for _, answer in self.answers)
 
 
+@dataclass(frozen=True)
+class Run:
+    results: list[Result]
+    prompts: list[list[int]]
+
+
 def main() -> bool:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.retrieval", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
@@ -55,6 +67,7 @@ def main() -> bool:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--pages", type=int, default=1000)
     parser.add_argument("--questions", type=int, default=100)
     parser.add_argument("--set", type=Path, help="keep the set here, to embed it only once")
@@ -62,9 +75,11 @@ def main() -> bool:
     texts, questions = _read(args.files, args.pages)
     all_met = True
     with contextlib.ExitStack() as stack:
+        # What is cached depends on tokens alone, so small random weights count it in less time.
+        real = resolve(args.model, LoadMonitor(args.model))
         engine, embedder, reranker = (
-            stack.enter_context(BlockingEngine(name))
-            for name in (args.model, args.embedder, args.reranker)
+            stack.enter_context(BlockingEngine(name, n_threads=args.threads))
+            for name in (shaped_model("small-dense", real), args.embedder, args.reranker)
         )
         docs = engine.documents(args.set, embedder=embedder, reranker=reranker, passages=_PASSAGES)
         docs.sync(texts)
@@ -79,7 +94,11 @@ def main() -> bool:
             asked = random.Random(0).sample(questions, args.questions)
             all_met &= _recall(index, docs._inner._models, asked)
         if args.only != "recall":
-            all_met &= _topics(engine, docs, _recurring(questions, args.questions))
+            asked = _recurring(questions, args.questions)
+            runs = _both_orders(engine, docs, asked)
+            all_met &= _cached_shares(*runs, asked)
+            answerer = stack.enter_context(BlockingEngine(real, n_threads=args.threads))
+            all_met &= _answers(answerer, *runs, asked)
     return all_met
 
 
@@ -149,47 +168,62 @@ def _recurring(questions: list[Question], count: int) -> list[Question]:
     return chosen
 
 
-def _topics(engine: BlockingEngine, docs: BlockingDocuments, questions: list[Question]) -> bool:
-    def run() -> list[Result]:
+def _both_orders(
+    engine: BlockingEngine, docs: BlockingDocuments, questions: list[Question]
+) -> tuple[Run, Run]:
+    """Ask the questions with the cached passages first, and then with them in rank order."""
+
+    def run() -> Run:
+        prompts: list[list[int]] = []
+
+        def record(ids: NDArray[Any], logits: NDArray[Any]) -> NDArray[Any]:
+            prompts.append(ids.tolist())
+            return logits
+
         engine.reset()
-        return [docs.ask(q.text, max_tokens=_ANSWER_TOKENS).result() for q in questions]
+        replies = (docs.ask(q.text, max_tokens=1, logits_processor=record) for q in questions)
+        return Run([reply.result() for reply in replies], prompts)
 
-    print("| Order | Prompt tokens | Cached | After the shared start | In the prompt | Right |")
-    print("|---|---|---|---|---|---|")
     with _searching_once():
-        ours = _describe("Cached first", run(), questions)
+        ours = run()
         with mock.patch.object(ordering, "cached_first", lambda ranked, _: list(ranked)):
-            theirs = _describe("Rank", run(), questions)
-    (share, right), (rank_share, rank_right) = ours, theirs
-    won, lost = len(right - rank_right), len(rank_right - right)
+            return ours, run()
+
+
+def _cached_shares(ours: Run, ranked: Run, questions: list[Question]) -> bool:
+    print("| Order | Prompt tokens | Cached | After the shared start | Right passage |")
+    print("|---|---|---|---|---|")
+    shares = []
+    for name, results in (("Cached first", ours.results), ("Rank", ranked.results)):
+        if any(len(result.sources) != _PASSAGES for result in results):
+            raise RuntimeError("A prompt had no room for its passages.")
+        prompt = sum(result.usage.prompt_tokens for result in results)
+        cached = sum(result.usage.cached_tokens for result in results)
+        shared = (len(results) - 1) * min(result.usage.cached_tokens for result in results[1:])
+        found = sum(q.is_found(r.sources) for q, r in zip(questions, results, strict=True))
+        shares.append(cached / prompt)
+        after = (cached - shared) / (prompt - shared)
+        print(f"| {name} | {prompt:,} | {cached / prompt:.1%} | {after:.1%} | {found} |")
     print()
-    return verdicts(
-        "Recurring topics",
-        {
-            f"{share / rank_share:.2f}x the cached share; target 2x": share >= 2 * rank_share,
-            f"{won} more answers are right, and {lost} fewer; target no loss": won >= lost,
-        },
-    )
+    lead = shares[0] / shares[1]
+    return verdicts("Recurring topics", {f"{lead:.2f}x the cached share; target 2x": lead >= 2})
 
 
-def _describe(
-    name: str, results: list[Result], questions: list[Question]
-) -> tuple[float, set[int]]:
-    """Print a row. Returns the cached share, and which questions were answered rightly."""
-    if any(len(result.sources) != _PASSAGES for result in results):
-        raise RuntimeError("A prompt had no room for its passages.")
-    prompt = sum(result.usage.prompt_tokens for result in results)
-    cached = sum(result.usage.cached_tokens for result in results)
-    shared = (len(results) - 1) * min(result.usage.cached_tokens for result in results[1:])
-    pairs = list(zip(questions, results, strict=True))
-    right = {n for n, (question, result) in enumerate(pairs) if question.is_answered(result.text)}
-    found = sum(question.is_found(result.sources) for question, result in pairs)
-    print(
-        f"| {name} | {prompt:,} | {cached / prompt:.1%} "
-        f"| {(cached - shared) / (prompt - shared):.1%} | {found} | {len(right)} |",
-        flush=True,
-    )
-    return cached / prompt, right
+def _answers(engine: BlockingEngine, ours: Run, ranked: Run, questions: list[Question]) -> bool:
+    """A question whose two prompts are the same can make no difference, so it is not answered."""
+    marks = [
+        [_is_right(engine, question, prompt) for prompt in prompts]
+        for question, *prompts in zip(questions, ours.prompts, ranked.prompts, strict=True)
+        if prompts[0] != prompts[1]
+    ]
+    right, by_rank = (sum(pair[side] for pair in marks) for side in (0, 1))
+    line = f"Of {len(marks)} reordered prompts {right} are answered rightly, and {by_rank} by rank"
+    return verdicts("Answers", {f"{line}; target no fewer": right >= by_rank})
+
+
+def _is_right(engine: BlockingEngine, question: Question, prompt: list[int]) -> bool:
+    reply = engine.complete(prompt, max_tokens=_ANSWER_TOKENS, temperature=0)
+    return question.is_answered(reply.result().text)
 
 
 @contextlib.contextmanager

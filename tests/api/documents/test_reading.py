@@ -166,7 +166,8 @@ def test_a_word_file_reads_as_it_looks_with_its_changes_accepted(strict):
             for name in usual.namelist():
                 archive.writestr(name, re.sub(*TO_STRICT, usual.read(name)))
     assert word.read_word(data.getvalue()).text == (
-        "Draft\n\n## Bees\n\nKept by Marta\nBoxed\n\n- Smoke 10^3 ~~twice~~\n\nYield |  | Sold\n| 2 | 3"
+        "Draft\n\n## Bees\n\nKept by Marta\nBoxed\n\n- Smoke 10^3 ~~twice~~\n\n"
+        "Yield |  | Sold\n| 2 | 3"
     )
 
 
