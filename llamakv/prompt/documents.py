@@ -25,7 +25,7 @@ INSTRUCTION = (
 _SEARCH_INSTRUCTION = INSTRUCTION.replace("documents above", "documents that you are given")
 _ROOM_TO_ANSWER = 256
 
-Render = Callable[[Retrieval, "PromptBuilder"], Prompt]
+Render = Callable[[Retrieval, Settings, "PromptBuilder"], Prompt]
 """Gives a question's prompt with these passages in it. It may be too long."""
 
 

@@ -231,7 +231,7 @@ class Conversation(History):
             if search is None:
                 ticket = self._port.submit(spec, feed)
             else:
-                ticket = search(question_of_turn(history, settings), spec, feed)
+                ticket = search(question_of_turn(history), spec, feed)
             turn.before = drops
             turn.ticket = ticket
             self._partial_text = ""

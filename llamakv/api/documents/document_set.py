@@ -271,7 +271,7 @@ class Documents:
         asked = Question(
             text_of(given[place].get("content")),
             Retrieval(),
-            lambda trial, builder: prompt([], {place: trial}).unchecked(builder, settings),
+            lambda trial, own, builder: prompt([], {place: trial}).unchecked(builder, own),
         )
         found = functools.partial(prompt, found={place: asked.retrieval})
         first = functools.partial(contents.search, asked)

@@ -8,24 +8,26 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_MOST_LOOKUPS = 64
+"""Each renders a prompt. Five passages seldom need 20."""
+
 
 def cached_first(ranked: Sequence[T], cached: Callable[[list[T]], int]) -> list[T]:
     """The longest cached run of the passages, and then the others by rank.
 
     `cached` gives the tokens of a prompt up to the end of a run, or 0 unless all are cached.
     """
-    longest = 0
-    best: list[int] = []
-    runs: list[list[int]] = [[]]
     lookups = 0
-    while runs and lookups < 2 * len(ranked) ** 2:
-        run = runs.pop()
-        longer = []
+
+    def longest(run: list[int], tokens: int) -> tuple[int, list[int]]:
+        nonlocal lookups
+        best = (tokens, run)
         for trial in ([*run, n] for n in range(len(ranked)) if n not in run):
-            lookups += 1
-            if tokens := cached([ranked[n] for n in trial]):
-                longer.append(trial)
-                if tokens > longest:
-                    longest, best = tokens, trial
-        runs += reversed(longer)
-    return [ranked[n] for n in (*best, *(n for n in range(len(ranked)) if n not in best))]
+            if len(best[1]) == len(ranked) or (lookups := lookups + 1) > _MOST_LOOKUPS:
+                break
+            if found := cached([ranked[n] for n in trial]):
+                best = max(best, longest(trial, found), key=lambda pair: pair[0])
+        return best
+
+    _, first = longest([], 0)
+    return [ranked[n] for n in (*first, *(n for n in range(len(ranked)) if n not in first))]

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from llamakv.cache.drops import Drops
 from llamakv.core.feed import Feed
-from llamakv.core.options import Settings
 from llamakv.core.results import Source
 from llamakv.prompt.documents import Render
 from llamakv.prompt.history import Snapshot
@@ -44,7 +43,7 @@ def text_of(content: object) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
-def question_of_turn(history: Snapshot, settings: Settings) -> Question:
+def question_of_turn(history: Snapshot) -> Question:
     """The history ends in a user's message, whose `retrieval` is still empty."""
     *before, asked = history.entries
     assert asked.retrieval is not None
@@ -59,7 +58,7 @@ def question_of_turn(history: Snapshot, settings: Settings) -> Question:
     return Question(
         text_of(asked.message.get("content")),
         asked.retrieval,
-        lambda retrieval, builder: history_with(retrieval).prompt(builder, settings, "reply"),
+        lambda trial, settings, builder: history_with(trial).prompt(builder, settings, "reply"),
         earlier,
         in_conversation=True,
     )

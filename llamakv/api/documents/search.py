@@ -64,7 +64,7 @@ class Searcher:
         if ticket.unwanted:
             return
         ranked = await rank(index, self._models, question.text, self._passages)
-        bare = await self._prompt(question, [])
+        bare = await self._prompt(question, [], settings)
         sizes = await self._port.with_prompts(
             lambda builder: _sizes(ranked, token_counter(builder))
         )
@@ -74,7 +74,8 @@ class Searcher:
         if settings.cache and new and bare.token_map is None:
             if len(new) > 1:
                 new = await self._ordered(question, new, bare, settings)
-            self._sent.append(_Sent(ticket, settings, (await self._prompt(question, new)).tokens))
+            prompt = await self._prompt(question, new, settings)
+            self._sent.append(_Sent(ticket, settings, prompt.tokens))
         if not ticket.unwanted:
             question.retrieval.sources = sources
             question.retrieval.sent = new
@@ -87,7 +88,7 @@ class Searcher:
         probe = await self._port.probe_cache(settings)
 
         def cached(run: list[Source]) -> int:
-            tokens = block(self._prompt(question, run)).tokens
+            tokens = block(self._prompt(question, run, settings)).tokens
             after = len(bare.tokens) - common_length(bare.tokens, tokens)
             start = tokens[: len(tokens) - after - _SEAM_TOKENS]
             is_coming = any(other[: len(start)] == start for other in coming)
@@ -95,9 +96,11 @@ class Searcher:
 
         return ordering.cached_first(ranked, cached)
 
-    async def _prompt(self, question: Question, passages: list[Source]) -> Prompt:
+    async def _prompt(
+        self, question: Question, passages: list[Source], settings: Settings
+    ) -> Prompt:
         return await self._port.with_prompts(
-            functools.partial(question.render, Retrieval(passages))
+            functools.partial(question.render, Retrieval(passages), settings)
         )
 
 

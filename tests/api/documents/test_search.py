@@ -19,6 +19,7 @@ from llamakv.api.documents.ordering import cached_first
 from tests.api.documents.samples import FACTS, filler, found, searched
 from tests.api.test_documents import SCORED, assert_same, seen
 from tests.engines import check_cache, held, until
+from tests.media import picture, user
 
 SHEDS = {
     f"{colour}.md": f"The {colour} shed holds {thing}. " + "It was painted last year. " * 3
@@ -135,6 +136,18 @@ def test_the_longest_cached_run_goes_first_and_the_rest_by_rank():
     assert "".join(cached_first("abcde", cache("ax", "db", "dcez"))) == "dceab"
     assert "".join(cached_first("abc", cache("xa"))) == "abc"
     assert "".join(cached_first("abc", cache("b", "c"))) == "bac"
+    lookups = []
+    order = cached_first(range(100), lambda run: lookups.append(run) or int(run[-1] > 50))
+    assert (sorted(order), len(lookups)) == ([*range(100)], 64)
+
+
+def test_a_question_may_have_media(pair, open_engine, tmp_path):
+    docs = searched(engine := open_engine(pair(), n_ctx=2048))
+    plain, shown = (docs.ask(user(*parts, "greenhouse")).result() for parts in ([], [picture()]))
+    assert (shown.sources, len(shown.sources)) == (plain.sources, 2)
+    assert shown.usage.prompt_tokens == plain.usage.prompt_tokens + 36
+    (chat := docs.conversation()).send(user("bees", picture())).result()
+    assert engine.load_conversation(chat.save(tmp_path / "chat")).token_count == chat.token_count
 
 
 @pytest.mark.parametrize("tier", ["pool", "ram", "disk", "coming"])
