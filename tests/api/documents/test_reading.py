@@ -110,6 +110,12 @@ def test_pdfs_keep_their_pages_and_those_with_no_text_are_named(printed, tmp_pat
     assert "mixed.PDF has no text that can be copied on page 2." in caplog.text
 
 
+def test_arabic_in_a_pdf_comes_with_a_warning(printed, monkeypatch):
+    assert pdf.read_pdf(printed).warning is None
+    monkeypatch.setattr(pdf, "_page", lambda *_: "\u0645\u0631\u062d\u0628\u0627")
+    assert "in reverse" in pdf.read_pdf(printed).warning
+
+
 def test_a_pdf_that_ends_its_reader_is_named_and_the_rest_go_on(printed, tmp_path, monkeypatch):
     def child(_, paths, *__):
         reports = [None]

@@ -19,7 +19,8 @@ from llamakv.api.documents.ordering import cached_first
 from tests.api.documents.samples import FACTS, filler, found, searched
 from tests.api.test_documents import SCORED, assert_same, seen
 from tests.engines import check_cache, held, until
-from tests.media import picture, user
+from tests.media import user
+from tests.tiny_projectors import picture
 
 SHEDS = {
     f"{colour}.md": f"The {colour} shed holds {thing}. " + "It was painted last year. " * 3

@@ -21,6 +21,7 @@ _UNMAPPED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]
 # Ligatures, and the bullets of Word's symbol fonts.
 _SPELLED = str.maketrans({"\ufb00": "ff", "\ufb01": "fi", "\ufb02": "fl"})
 _SPELLED |= str.maketrans({"\ufb03": "ffi", "\ufb04": "ffl", "\uf0b7": "-", "\uf0a7": "-"})
+_ARABIC_WORD = re.compile("[\u0621-\u064a]{4}")
 _pdfium = threading.Lock()
 
 
@@ -67,14 +68,21 @@ def read_pdf(source: str | bytes) -> Reading:
     lost = [str(number) for number, text in enumerate(pages, 1) if text is None]
     if not any(pages):
         return Reading(fault="it is scanned, or has no text that can be copied. Run OCR on it")
-    warning = None
+    warnings = []
+    if any(_ARABIC_WORD.search(text or "") for text in pages):
+        warnings.append(
+            "has Arabic script, whose letters PDFium may give in reverse. If you have the text as "
+            ".docx or HTML, use that."
+        )
     if lost:
         more = f" and {len(lost) - _LISTED_PAGES:,} more" if len(lost) > _LISTED_PAGES else ""
-        warning = (
+        warnings.append(
             f"has no text that can be copied on page {', '.join(lost[:_LISTED_PAGES])}{more}. "
             "If that is a scan, run OCR on it."
         )
-    return Reading("".join(f"{text or ''}\n\f" for text in pages), warning=warning)
+    return Reading(
+        "".join(f"{text or ''}\n\f" for text in pages), warning=" It ".join(warnings) or None
+    )
 
 
 def _page(pdf: Any, number: int) -> str | None:
