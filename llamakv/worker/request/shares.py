@@ -35,3 +35,8 @@ class Shares:
         """How much more the first one's user has."""
         ours, theirs = self.between(first, second)
         return ours - theirs
+
+    def dwarfs(self, first: Request, second: Request) -> bool:
+        """Whether the first one's user has over twice as much, and its priority is no higher."""
+        ours, theirs = self.between(first, second)
+        return ours > 2 * theirs and first.settings.priority <= second.settings.priority

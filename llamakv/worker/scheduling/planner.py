@@ -7,6 +7,7 @@ a step spends one budget on them.
 from dataclasses import replace
 
 from llamakv.cache.memory import Memory
+from llamakv.worker.request.shares import Shares
 from llamakv.worker.request.state import Request
 from llamakv.worker.scheduling.following import is_being_computed
 from llamakv.worker.scheduling.grouping import Grouping
@@ -29,6 +30,7 @@ class Planner:
         self._n_batch = n_batch
         self._grouping = Grouping()
         self._prompt_tokens = PromptTokens()
+        self._last_guest_step = -2
 
     def steady(self, running: list[Request]) -> list[RequestSlice]:
         """The commonest step, planned in one pass. Empty unless everyone just generates."""
@@ -49,10 +51,11 @@ class Planner:
             slices.append(RequestSlice(request, sequence.id, len(tokens) - 1, tokens[-1:], 1))
         return slices
 
-    def choose(self, ready: list[Request], *, brief: bool = False) -> list[RequestSlice]:
+    def choose(self, ready: list[Request], crowd: Shares | None = None) -> list[RequestSlice]:
         """Generating requests first, then prompts in the order of `_rank`.
 
-        A `brief` step is as short as if someone's next token waited for it.
+        `crowd` counts the unfinished requests, if several users keep the engine busy. Steps are
+        then short, for whoever comes next, unless they serve a guest among far heavier users.
         """
         if not ready:
             return []
@@ -60,7 +63,10 @@ class Planner:
             ready = [r for r in ready if r.settings.priority >= 0] or ready
         group = self._grouping.group(ready, self.steps)
         budget = self._budget.shared()
-        lone = budget if brief or len(ready) > len(group) else self._budget.lone()
+        prompts = sorted((r for r in group if not r.generates), key=self._rank)
+        heavy = {r for r in group if crowd and prompts and crowd.dwarfs(r, prompts[0])}
+        brief = len(ready) > len(group) or (crowd is not None and not heavy)
+        lone = budget if brief else self._budget.lone()
         if group[0].span is not None:
             request = min(group, key=self._rank)
             assert request.span is not None
@@ -68,19 +74,18 @@ class Planner:
             part = _slice(request, min(request.until_boundary, most))
             self._prompt_tokens.note({request: len(part.tokens)}, group)
             return [replace(part, media=request.media)]
+        if heavy and prompts[0].pending <= budget and self.steps > self._last_guest_step + 1:
+            self._last_guest_step = self.steps  # Its first token waits for none of theirs.
+            group = [r for r in group if r not in heavy]
         slices = []
-        prompts = []
         room = self._n_batch - sum(r.generates for r in group)
         for request in group:
             if request.generates:
                 slices.append(_slice(request, min(request.until_boundary, room + 1)))
                 room -= len(slices[-1].tokens) - 1
-            else:
-                prompts.append(request)
-        prompts.sort(key=self._rank)
         read: dict[Request, int] = {}
         answered = None
-        for request in prompts:
+        for request in (r for r in prompts if r in group):
             lead = self._prompt_tokens.lead(request)
             count = min(request.until_boundary, room, budget if slices else lone)
             if is_being_computed(request, slices, self._memory):

@@ -96,15 +96,10 @@ class Scheduler:
 
     def serves_a_flood(self, slices: list[RequestSlice], newcomer: Request) -> bool:
         """Whether a step is all for users with far more requests than this. Any thread may ask."""
-        served = [part.request for part in slices]
-        priority = newcomer.settings.priority
-        if newcomer.unwanted or any(
-            r.salt == newcomer.salt or r.settings.priority > priority for r in served
-        ):
+        if newcomer.unwanted or any(part.request.salt == newcomer.salt for part in slices):
             return False
         unfinished = Shares({newcomer, *self.requests()})
-        pairs = (unfinished.between(request, newcomer) for request in served)
-        return all(theirs > 2 * ours for theirs, ours in pairs)
+        return all(unfinished.dwarfs(part.request, newcomer) for part in slices)
 
     def preempt_for_room(self) -> None:
         victim = least_deserving(self.running)
@@ -236,6 +231,9 @@ class Scheduler:
         Requests that waited for a preempted one's prefix may now need a job of their own first.
         """
         ready = [r for r in self._free() if all(need(r) is None for need in self._needs)]
-        crowded = len(self.running) + len(self.waiting) > 2
-        brief = crowded and self._admission.turns.has_several_users
-        return self._planner.choose(ready, brief=brief)
+        contested = (
+            len(self.running) + len(self.waiting) > 2
+            and not all(request.generates for request in ready)
+            and self._admission.turns.has_several_users
+        )
+        return self._planner.choose(ready, Shares(self.requests()) if contested else None)

@@ -72,7 +72,30 @@ def test_a_first_token_takes_one_step_beside_a_flood(flooder, other, parallel, l
         rig.step()
     light = rig.add(text(99, 8), cache_salt=other)
     assert steps_until(rig, lambda: light.sampled) == 1
-    assert sum(rig.context.steps[-1].values()) < 8 + parallel
+    assert rig.context.steps[-1] == {light: 8}
+
+
+def test_a_stream_of_guests_takes_no_two_steps_in_a_row_from_a_flood():
+    rig = Rig(parallel=8, sequences=16)
+    flood = [rig.add(text(n, 4), 100, cache_salt="a") for n in range(6)]
+    rig.step()
+    for n in range(20):
+        rig.add(text(50 + n, 4), cache_salt=str(n))
+        rig.step()
+    assert len(flood[0].sampled) == 11
+
+
+def test_a_floods_steps_are_short_once_there_is_a_guest_whose_own_are_not():
+    rig = Rig()
+    flood = [rig.add(text(n, 500), cache_salt="a") for n in range(6)]
+    for _ in range(4):
+        rig.step()
+    guest = rig.add(text(9, 100), cache_salt="b")
+    steps_until(rig, lambda: guest.sampled)
+    rig.step()
+    sizes = [(guest in step, sum(step.values())) for step in rig.context.steps]
+    assert sizes == [(False, 64)] * 4 + [(True, 64), (True, 36), (False, 16)]
+    assert not any(request.sampled for request in flood)
 
 
 @floods
