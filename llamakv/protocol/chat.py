@@ -10,12 +10,14 @@ from llamakv.protocol.job import (
     Job,
     Json,
     Writer,
+    call_shape,
     data,
     dumps,
     logprob_shapes,
     whole_arguments,
     without_billing_line,
 )
+from llamakv.protocol.responses_tools import INPUT
 from llamakv.protocol.sampling import (
     ignore_openai_bookkeeping,
     put,
@@ -47,7 +49,7 @@ def read_chat(body: Fields, model: str) -> tuple[Job, Writer]:
     body.ignore("store", "prediction")
     opens_a_turn = "continue_final_message" not in options
     body.refuse("add_generation_prompt", "Use continue_final_message alone.", unless=[opens_a_turn])
-    body.refuse("functions", "Use tools.")
+    body.refuse("functions", "Use tools.", unless=[[]])
     body.refuse("function_call", "Use tool_choice.")
     body.refuse("modalities", "Only text is generated.", unless=[["text"]])
     body.refuse("audio", "Only text is generated.")
@@ -105,14 +107,45 @@ def _message(message: Fields) -> Json:
     message.refuse("audio", "Send its transcript as content.")
     if reasoning := message.take("reasoning", str):
         message.left.setdefault("reasoning_content", reasoning)
-    for call in calls if isinstance(calls := message.left.get("tool_calls"), list) else ():
-        match call:
-            case {"function": {"arguments": str(arguments)} as function}:
-                function["arguments"] = whole_arguments(arguments)
+    if calls := message.each("tool_calls", message.take("tool_calls", list, [])):
+        message.left["tool_calls"] = [_call(call) for call in calls]
     refusal = message.take("refusal", str)
     if message.left.get("role") in ("assistant", "tool"):
         message.left.setdefault("content", refusal)
+    if message.left.get("role") == "assistant" and isinstance(message.left["content"], list):
+        _read_reply_parts(message.left)
     return message.left
+
+
+def _call(call: Fields) -> Json:
+    """A custom tool's call is shown as a function's, as it is in responses."""
+    if call.left.get("type") == "custom":
+        custom = Fields(call.need("custom", dict), call.path("custom"))
+        arguments = {INPUT: custom.need("input", str)}
+        return call_shape(call.need("id", str), custom.need("name", str), arguments)
+    match call.left:
+        case {"function": {"arguments": str(arguments)} as function}:
+            function["arguments"] = whole_arguments(arguments)
+    return call.left
+
+
+def _read_reply_parts(reply: Json) -> None:
+    """A refusal is text. Reasoning is a part in histories that began on another provider."""
+    parts = []
+    thoughts = []
+    for part in reply["content"]:
+        match part:
+            case {"type": "refusal", "refusal": text} | {"type": "output_text", "text": text}:
+                parts.append({"type": "text", "text": text})
+            case {"type": "thinking", "thinking": str(thought)}:
+                thoughts.append(thought)
+            case {"type": "redacted_thinking"}:
+                pass  # Encrypted by another server, for its own models.
+            case _:
+                parts.append(part)
+    reply["content"] = parts
+    if thoughts:
+        reply.setdefault("reasoning_content", "".join(thoughts))
 
 
 class _ChatWriter(ChoiceWriter):

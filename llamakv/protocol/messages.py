@@ -125,12 +125,28 @@ def _parts(block: Fields, tools: MessageTools) -> list[Json]:
             text = tools.add(block.child("tool"))
         case "tool_removal":
             text = tools.remove(block.child("tool"))
+        case "document":
+            return _document(block, tools)
         case kind if kind in _PARTS:
             return [_part(block)]
         case _:  # What another server's own tools did.
             block.skip_by_type("messages.content", f"Use {', '.join(_PARTS)}.")
             text = ""
     return [{"type": "text", "text": text}] if text else []
+
+
+def _document(block: Fields, tools: MessageTools) -> list[Json]:
+    """Plain text, or blocks of text and images."""
+    source = block.child("source")
+    block.hint("citations", unless=[{"enabled": False}])
+    lines = [block.take("title", str), block.take("context", str)]
+    if source.choice("type", ("text", "content")) == "text":
+        lines.append(source.need("data", str))
+        parts = []
+    else:
+        parts = _content(source, "content", tools)
+    text = "\n".join(filter(None, lines))
+    return [{"type": "text", "text": text}, *parts] if text else parts
 
 
 def _part(block: Fields) -> Json:
@@ -144,11 +160,6 @@ def _part(block: Fields) -> Json:
         heading = [block.need("title", str), block.need("source", str)]
         return {"type": "text", "text": "\n".join(heading + found)}
     source = block.child("source")
-    if kind == "document":
-        source.choice("type", ("text",))
-        block.hint("citations", unless=[{"enabled": False}])
-        lines = block.take("title", str), block.take("context", str), source.need("data", str)
-        return {"type": "text", "text": "\n".join(filter(None, lines))}
     if source.choice("type", ("base64", "url")) == "url":
         url = source.need("url", str)
     else:

@@ -38,6 +38,7 @@ def read_items(items: list[Fields], tools: ResponseTools) -> list[Json]:
             case "message":
                 role = item.choice("role", ("user", "assistant", *SYSTEM))
                 if role == "assistant":
+                    item.left.setdefault("content", [])  # It is null in a reply that only calls.
                     turn()["content"] += _content(item, "content")
                 else:
                     messages.append({"role": role, "content": _content(item, "content")})
@@ -47,6 +48,7 @@ def read_items(items: list[Fields], tools: ResponseTools) -> list[Json]:
             case "function_call" | "custom_tool_call":
                 turn().setdefault("tool_calls", []).append(_call(item))
             case "function_call_output" | "custom_tool_call_output":
+                item.left.setdefault("output", "")  # It is null if the tool returned nothing.
                 add_result(item, _content(item, "output"))
             case "tool_search_call" if run_here:
                 call = call_shape(item.need("call_id", str), SEARCH, item.need("arguments", dict))
