@@ -97,6 +97,8 @@ class Fields:
         kinds = kind if isinstance(kind, tuple) else (kind,)
         if type(value) in kinds or (float in kinds and type(value) is int):
             return value
+        if int in kinds and type(value) is float and value.is_integer():  # As in JSON Schema.
+            return int(value)
         wanted = " or ".join(_KINDS[each] for each in kinds)
         raise self.error(name, f"must be {wanted}, not {_KINDS[type(value)]}.")
 

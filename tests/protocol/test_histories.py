@@ -3,7 +3,8 @@
 import pytest
 
 from llamakv.prompt.messages import normalize
-from tests.protocol.test_requests import HELLO, job_of
+from tests.output.templates import model
+from tests.protocol.test_requests import HELLO, job_of, status_of
 
 
 def seen(api, **fields):
@@ -57,3 +58,15 @@ def test_a_reply_and_a_tools_output_may_be_null():
     _, reply, result = seen("responses", input=[*HELLO, *items])
     assert (reply["tool_calls"][0]["id"], result["tool_call_id"]) == ("c", "c")
     assert reply["content"] == result["content"] == ""
+
+
+@pytest.mark.parametrize("reply", [{"content": ""}, {"content": None, "reasoning_content": "Hm"}])
+def test_a_reply_without_text_does_not_end_a_chat(reply):
+    messages = [*HELLO, {"role": "assistant", **reply}, {"role": "user", "content": "Go on."}]
+    prompt = model("mistralai-Ministral-3-14B-Reasoning-2512", True).render(messages)
+    assert prompt.index("Hello") < prompt.index("Go on.")
+
+
+def test_a_whole_number_may_be_written_with_a_point():
+    assert repr(job_of("chat", top_k=40.0).options) == "{'top_k': 40}"
+    assert status_of("chat", top_k=40.5) == 400

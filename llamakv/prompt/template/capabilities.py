@@ -187,6 +187,8 @@ class Capabilities:
             thought, message["content"] = f"{thought}\n\n{message['content']}", ""
         if thought or "always reasoning" in quirks:
             message |= {"reasoning_content": thought, "thinking": thought}
+        if not (calls or message["content"]) and "no empty reply" in quirks:
+            message["content"] = "..."  # A reply that was cut off may have left nothing.
         if not calls:
             return [message], []
         names |= {call.get("id", ""): call["function"]["name"] for call in calls}
@@ -264,6 +266,7 @@ class Capabilities:
         for quirk in ("functions", "always tools"):
             needs(quirk, tools=False)
         needs("always reasoning", calling(content=TEXT), tools=False)
+        needs("no empty reply", {"role": "assistant", "content": ""}, _ASKED, tools=False)
         instructed = self._try({"role": "system", "content": TEXT}, _ASKED, tools=False)
         if TEXT not in (instructed or "") and self._try(_ASKED, tools=False) is not None:
             self._quirks.add("no system")
