@@ -11,7 +11,7 @@ def test_a_large_folder_is_searched_and_its_index_kept_until_the_cache_is_cleare
     (folder := tmp_path / "docs").mkdir()
     for name, text in filler().items():
         (folder / name).write_text(text)
-    (folder / "lunch.txt").write_text("Roses.\fLunch is served at 12:30 pm every day.\f")
+    (folder / "today.txt").write_text("Roses.\fLunch is served at 12:30 pm every day.\f")
     (folder / "old.txt").write_bytes("Café".encode("cp1252"))
     settle()
     ask = [
@@ -29,13 +29,13 @@ def test_a_large_folder_is_searched_and_its_index_kept_until_the_cache_is_cleare
 
     status, out, err = llamakv(*ask)
     assert (status, "Sources" in out, "Windows-1252" in err) == (0, False, True)
-    assert err.endswith("Sources: lunch.txt (page 2)\n")
+    assert err.endswith("Sources: today.txt (page 2)\n")
     (index,) = Path(os.environ["LLAMAKV_CACHE_DIR"]).glob("llamakv-documents/*")
 
     (folder / "a.md").write_text("Lunch time, what a lunch time it is!")
     status, _, err = llamakv(*ask, "--reranker", RERANKER)
     assert (status, "Windows-1252" in err) == (0, False)  # That file was not read again.
-    assert err.endswith("Sources: lunch.txt (page 2), a.md\n")  # By words, a.md is first.
+    assert err.endswith("Sources: today.txt (page 2), a.md\n")  # By words, a.md is first.
 
     assert "1 saved index" in llamakv("cache", "clear")[1]
     assert not index.exists()
