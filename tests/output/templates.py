@@ -104,8 +104,19 @@ class Model:
             section=prompt.section,
             grammars=self.compiler.grammars(self.form, settings) if constrained else None,
         )
+
+        def logits_after(more):
+            return prefer(b"".join(map(self.vocabulary.piece, [*tokens, *more])))
+
         while outcome is None:
-            outcome = generation.step(prefer(b"".join(map(self.vocabulary.piece, tokens))), tokens)
+            if (lookahead := generation.lookahead) is None:
+                outcome = generation.step(logits_after([]), tokens)
+            elif (branch := next(lookahead.wanted(), None)) is None:
+                outcome = generation.resume(tokens)
+            else:
+                for n, node in enumerate(branch.nodes[:-1]):
+                    if not node.is_read:
+                        lookahead.read(node, logits_after(branch.tokens[:n]))
         generation.flush(outcome)
         return feed, outcome
 

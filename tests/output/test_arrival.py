@@ -158,3 +158,10 @@ def test_a_template_that_lists_tools_but_writes_no_calls_gets_them_in_its_models
     text = model("LFM2.5-Instruct", True).render(history, tools=TOOLS)
     assert text.count('"name": "f"') == 1
     assert '<|tool_call_start|>[f(a="Oslo")]<|tool_call_end|><|im_end|>\n<|im_start|>tool\n' in text
+
+
+@pytest.mark.parametrize("name", [JSON, XML, GEMMA])
+def test_a_value_of_an_enum_arrives_after_the_lookahead(name):
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"enum": ["km", "mi"]}}}}]
+    said = model(name, True).say(calling(name, {"a": "mi"}), tools=tools)
+    assert said.calls()[0].arguments == {"a": "mi"}
