@@ -11,7 +11,7 @@ from llamakv.models.sources import POOLING, PROMPTS
 def prompt_metadata(folder: Path) -> Metadata:
     config = read_json(folder / PROMPTS)
     prompts = config.get("prompts") or {}
-    names = {
+    names: dict[str, list[str | None]] = {
         "query": ["query"],
         "document": ["document", "passage", "corpus"],
         "default": [config.get("default_prompt_name")],
