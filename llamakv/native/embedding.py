@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from ctypes import c_float, c_void_p, cast
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,17 @@ class EmbeddingContext(Context):
         self.clear()
 
     def hidden_states(self, slices: Sequence[Slice]) -> NDArray[np.float32]:
-        """One row for each token. They are valid until the next call."""
+        """One row for each token. They are valid until the next call.
+
+        Where only a text's last token counts, only each slice's last row is filled.
+        """
         count = self._batch.fill(slices)
         self._decode(self._batch.struct)
+        if self._pools_last:
+            rows = np.zeros((count, self._width), np.float32)
+            for part, end in zip(slices, accumulate(s.outputs for s in slices), strict=True):
+                rows[end - 1] = np.ctypeslib.as_array(self._pooled(part), (self._width,))
+            return rows
         if not (address := cast(lib.llama_get_embeddings(self._pointer), c_void_p).value):
             raise RuntimeError("llama.cpp gave no hidden states")
         floats = (c_float * (count * self._width)).from_address(address)
@@ -38,6 +47,11 @@ class EmbeddingContext(Context):
 
     def clear(self) -> None:
         lib.llama_memory_clear(lib.llama_get_memory(self._pointer), False)
+
+    def _pooled(self, part: Slice) -> Any:
+        if not (output := lib.llama_get_embeddings_seq(self._pointer, part.sequence_id)):
+            raise RuntimeError("llama.cpp gave nothing for a sequence")
+        return output
 
     def _decode(self, batch: Any) -> None:
         self._guard.check()
@@ -55,7 +69,15 @@ class EmbeddingContext(Context):
         self._width = model.width
         params = super()._params(model, config)
         params.embeddings, params.pooling_type = True, lib.LLAMA_POOLING_TYPE_NONE
+        self._pools_last = model.generates and not makes_logits(model)
+        if self._pools_last:
+            params.pooling_type = lib.LLAMA_POOLING_TYPE_LAST
         return params
+
+
+def makes_logits(model: Model) -> bool:
+    """Unless it does the pooling, llama.cpp computes logits for every token beside its state."""
+    return model.generates and model.pooling not in ("last", "rank")
 
 
 def framing_of(model: Model, config: EngineConfig) -> Framing:

@@ -49,16 +49,13 @@ class RankingContext(EmbeddingContext):
     def scores(self, slices: Sequence[Slice]) -> list[float]:
         """For each slice, of its sequence as far as it goes."""
         self._batch.fill(slices)
-        batch = self._batch.struct
+        batch: Any = self._batch.struct
         if self._second_type is not None:
             rows = self._rows(slices, self._second_type)
             batch = lib.llama_batch.from_buffer_copy(batch)
             batch.token, batch.embd = None, rows.ctypes.data_as(POINTER(c_float))
         self._decode(batch)
-        outputs = [lib.llama_get_embeddings_seq(self._pointer, s.sequence_id) for s in slices]
-        if not all(outputs):
-            raise RuntimeError("llama.cpp gave no score")
-        return [float(output[0]) for output in outputs]
+        return [float(self._pooled(part)[0]) for part in slices]
 
     def _rows(self, slices: Sequence[Slice], second_type: NDArray[np.float32]) -> Any:
         tokens = np.array([token for part in slices for token in part.tokens], np.int32)

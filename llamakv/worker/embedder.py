@@ -24,7 +24,7 @@ from llamakv.host import free_memory
 from llamakv.models.plan import size_text
 from llamakv.native import devices
 from llamakv.native.context import TokenSlice
-from llamakv.native.embedding import EmbeddingContext, framing_of
+from llamakv.native.embedding import EmbeddingContext, framing_of, makes_logits
 from llamakv.native.ranking import RankingContext, embedding_context
 from llamakv.native.sizes import Sizes
 from llamakv.prompt.embedding import EmbeddingPrompts
@@ -36,8 +36,8 @@ Vectors = NDArray[np.float32]
 Slices = Generator[bool, None, Vectors]
 """After each slice, it yields whether the context holds nothing that its job still needs."""
 
-# llama.cpp computes a generating model's logits for every token too, and needs room for them.
-_GENERATING_SLICE = 128
+# Where every token gets logits too, they need room.
+_LOGITS_SLICE = 128
 # Texts in one slice share one square of attention, so more of them are slower for each.
 _ENCODER_SLICE = 512
 _FEWEST_CELLS = 512
@@ -265,7 +265,7 @@ class Embedder:
         model, main = self._loaded.model, self._loaded.context.sizes
         cells = min(max(1 << (length - 1).bit_length(), _FEWEST_CELLS), main.n_ctx)
         cells = model.with_same_rope(cells, main.cells)
-        tokens = min(_ENCODER_SLICE if model.reranks else _GENERATING_SLICE, main.n_batch)
+        tokens = min(_LOGITS_SLICE if makes_logits(model) else _ENCODER_SLICE, main.n_batch)
         sequences = 2 if model.recurrent else 16
         sizes = replace(main, n_ctx=cells, n_batch=tokens, n_outputs=tokens, n_seq_max=sequences)
         self._check_room(sizes)
@@ -278,7 +278,9 @@ class Embedder:
             return
         shape = self._loaded.shape
         need = shape.pool_bytes(sizes) + shape.graph_bytes(sizes)
-        if not self._loaded.model.reranks:  # Its logits are in the graph as well as in the output.
+        if makes_logits(
+            self._loaded.model
+        ):  # Its logits are in the graph as well as in the output.
             need += 2 * shape.logits_bytes(sizes)
         if need > (free := free_memory()):
             raise ModelError(
