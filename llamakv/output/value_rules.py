@@ -78,7 +78,9 @@ class Values:
                 return self._number(node)
         values = [json.dumps(value) for value in node.get("enum", (True, False, None))]
         words = [w for w, own in WORDS[node["type"]].items() if own in values]
-        return self._lark.lexeme(either(text(w) for w in words if self._python or w in values))
+        # Gemma's template writes booleans as JSON does, but null as Python does.
+        pythonic = self._python or (self._quote and node["type"] == "null")
+        return self._lark.lexeme(either(text(w) for w in words if pythonic or w in values))
 
     def _number(self, node: Node) -> str:
         if "enum" in node:

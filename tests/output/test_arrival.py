@@ -165,3 +165,12 @@ def test_a_value_of_an_enum_arrives_after_the_lookahead(name):
     tools = [{"name": "f", "parameters": {"properties": {"a": {"enum": ["km", "mi"]}}}}]
     said = model(name, True).say(calling(name, {"a": "mi"}), tools=tools)
     assert said.calls()[0].arguments == {"a": "mi"}
+
+
+def test_null_arrives_as_gemmas_template_writes_it():
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": ["integer", "null"]}}}}]
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    message["tool_calls"][0]["function"]["arguments"] = {"a": None}
+    gemma = model(GEMMA, True)
+    said = gemma.say(gemma.reply_of(message, tools=tools), tools=tools)
+    assert said.calls()[0].arguments == {"a": None}
