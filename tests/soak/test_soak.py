@@ -10,13 +10,16 @@ from dataclasses import replace
 import pytest
 
 from llamakv.api.chat.history import History
+from llamakv.api.saved.order import SaveOrder
 from llamakv.cache.pool import Pool
 from llamakv.cache.tiers import keys
+from llamakv.cache.tiers.valkey import ValkeyStore
 from llamakv.core.feed import Feed
 from llamakv.native import sequences
+from llamakv.output.compiler import Compiler
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.worker import Worker
-from tests.soak import calls, histories
+from tests.soak import calls, histories, tiers
 from tests.soak.run import Plan, soak
 from tests.soak.scene import Fault
 
@@ -118,6 +121,21 @@ def test_it_finds_a_truncation_that_keeps_too_much(monkeypatch, finds):
 def test_it_finds_a_paused_reply_that_never_resumes(monkeypatch, finds):
     monkeypatch.setattr(Worker, "resume", lambda *_: None)
     finds("hangs", calls.long_reply, count=400, patience=1.5)
+
+
+def test_it_finds_a_save_that_replaces_a_later_one(monkeypatch, finds):
+    monkeypatch.setattr(SaveOrder, "replace", lambda _, draft, path: draft.replace(path))
+    finds("keeps the last save", histories.save_twice, count=400)
+
+
+def test_it_finds_chunks_that_a_reset_leaves_in_valkey(monkeypatch, finds):
+    monkeypatch.setattr(ValkeyStore, "_remove_unlisted", lambda *_: None)
+    finds("nothing in Valkey", tiers.erase_after_eviction, count=400)
+
+
+def test_it_finds_a_cycle_through_llguidance(monkeypatch, finds):
+    monkeypatch.setattr(Compiler, "close", lambda own: setattr(own.tokens, "owner", own))
+    finds("closed engine is freed", calls.second_engine, count=8)
 
 
 @pytest.mark.parametrize("kind", ["handles", "threads", "megabytes"])
