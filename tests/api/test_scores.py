@@ -15,7 +15,12 @@ from llamakv import (
     WorkerError,
 )
 from tests.engines import ENDLESS, check_cache, forcing, held, random_tokens, until, worker_of
+from tests.make_media_reference import CASES
+from tests.media import user
+from tests.tiny_adapters import write_adapter
+from tests.tiny_drafters import LAYOUTS, write_with_drafter
 from tests.tiny_models import CHATML, KINDS, TOKENS
+from tests.worker.drafting.test_mtp import always_drafting
 
 PROMPT = random_tokens(40)
 SHORT = [[65], [66, 67], [66, 67, 68, 69], [70, 71, 72], [70, 71, 73], [66, 67]]
@@ -208,3 +213,32 @@ def test_a_failed_step_or_a_cancel_leaves_the_cache_true(engine, monkeypatch, co
     with pytest.raises(OutputError, match="cancelled"):
         engine.score(PROMPT, continuations + LONG, cancel_event=cancel)
     check_cache(engine)
+
+
+def test_scorers_with_other_adapters_get_their_own_scores(open_engine, tiny_model, tmp_path):
+    engine = open_engine(adapters={"a": write_adapter(tiny_model(), tmp_path / "a.gguf", 0)})
+    adapters = [None, "a"]
+    with ThreadPoolExecutor(2) as threads, held(engine):
+        futures = [threads.submit(engine.score, PROMPT, LONG[:1], adapter=a) for a in adapters]
+        until(lambda: len(engine.stats().requests) == 2)
+    plain, adapted = (future.result()[0].logprob for future in futures)
+    expected = forced(engine, PROMPT, LONG[0], adapter="a")
+    assert adapted == pytest.approx(sum(entry.logprob for entry in expected), abs=0.3)
+    assert abs(plain - adapted) > 1
+
+
+def test_a_prompt_may_hold_a_picture(open_engine, pair):
+    engine, asked = open_engine(pair("mrope")), user(*CASES["mrope"][1]())
+    for score in engine.score(asked, SHORT[2:4]):
+        options = {"logprobs": True, "logits_processor": forcing(score.token_ids), "cache": False}
+        said = engine.chat(asked, max_tokens=len(score.token_ids), **options).result()
+        assert score.logprob == pytest.approx(sum(e.logprob for e in said.logprobs), abs=0.05)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_model_with_mtp_layers_scores_and_chooses(open_engine, tmp_path, layout):
+    engine = open_engine(write_with_drafter(layout, tmp_path), n_batch=64)
+    always_drafting(engine)
+    assert_right(engine, PROMPT, LONG[:1], engine.score(PROMPT, LONG[:1]))
+    schema = {"type": "array", "items": {"enum": ["QJV", "ZKW"]}, "minItems": 3, "maxItems": 3}
+    assert len(engine.complete(PROMPT + LONG[0], schema=schema).result().parsed) == 3
