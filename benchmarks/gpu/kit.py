@@ -41,8 +41,8 @@ def main() -> None:
 def _install_dependencies(site: Path, python: str, platform: str) -> None:
     """At their locked versions."""
     needed, locked = site.with_name("needed.txt"), site.with_name("locked.txt")
-    export = ["export", "--frozen", "--no-hashes", "--no-emit-local", "--extra", "all"]
-    export += ["--no-emit-package", "llama-cpp-python"]
+    export = ["export", "--frozen", "--no-hashes", "--no-emit-local", "--extra", "server"]
+    export += ["--extra", "valkey", "--no-emit-package", "llama-cpp-python"]
     target = ["--target", site, "--python-version", python, "--python-platform", platform]
     _uv(*export, "--output-file", needed)
     _uv(*export, "--group", "dev", "--output-file", locked)
