@@ -17,6 +17,11 @@ from llamakv.core.mcp import McpSession, list_tools
 from llamakv.core.schema import MOST_CHARACTERS, Schema, checked_json, rewritten
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
+"""What a model may write in the place of a name that no tool has."""
+_ALLOWED_NAME = r"[\w.:/\-]{1,128}"
+_KEYWORD = re.compile(
+    r"\$\w+|definitions|default|const|not|if|then|else|propertyNames|dependen\w+|\w*[pP]roperties"
+)
 _MOST = 512
 _NO_OBJECTS = ("array", "string", "number", "integer", "boolean")
 _NAMING = ("name", "function")
@@ -108,7 +113,10 @@ def checked_tools(given: Sequence[Any]) -> tuple[Tool, ...]:
     tools: dict[str, Tool] = {}
     for n, item in enumerate(given):
         tool = _tool(item, f"tools[{n}]")
-        if tools.setdefault(tool.name, tool) is not tool:
+        first = tools.setdefault(tool.name, tool)
+        # Clients that merge lists of tools send some twice.
+        is_copy = first.description == tool.description and not (first.call or tool.call)
+        if first is not tool and not is_copy:
             raise InvalidRequestError(f"Two tools are named {tool.name!r}. Rename one.")
     if sum(len(json.dumps(tool.description)) for tool in tools.values()) > 4 * MOST_CHARACTERS:
         raise InvalidRequestError(
@@ -137,9 +145,9 @@ def _description(given: Any, where: str) -> dict[str, Any]:
     copy = checked_json(given, where)
     function = copy.get("function", {key: v for key, v in copy.items() if key != "type"})
     name = function.get("name") if isinstance(function, dict) else None
-    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+    if not isinstance(name, str) or not re.fullmatch(_ALLOWED_NAME, name):
         raise InvalidRequestError(
-            f"{where} is named {name!r:.60}. Use up to 128 letters, digits, '_', '-' and '.'."
+            f"{where} is named {name!r:.60}. Use up to 128 letters, digits and any of _-.:/"
         )
     for other in function.keys() & {"input_schema", "inputSchema"}:  # Anthropic's name, and MCP's.
         function["parameters"] = function.pop(other)
@@ -148,6 +156,9 @@ def _description(given: Any, where: str) -> dict[str, Any]:
     parameters = function["parameters"] = function.get("parameters") or {}
     if not isinstance(parameters, dict) or parameters.get("type") in _NO_OBJECTS:
         raise InvalidRequestError(f"The parameters of {name!r} must be an object's JSON Schema.")
+    if all(isinstance(v, dict) and not _KEYWORD.fullmatch(k) for k, v in parameters.items()):
+        # The arguments were listed with no object around them.
+        parameters = function["parameters"] = {"type": "object", "properties": parameters}
     parameters["type"] = "object"
     if not isinstance(parameters.get("properties"), dict):
         parameters["properties"] = {}

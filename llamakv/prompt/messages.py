@@ -1,5 +1,6 @@
 """Check OpenAI-shaped messages, and bring them into the shape that templates expect."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -118,6 +119,9 @@ def _content(message: Message, n: int) -> tuple[str, dict[str, Part]]:
     content = message.get("content")
     if content is None or isinstance(content, str):
         return rejoin(content or "", message.get(PARTS), n)
+    if isinstance(content, dict) and message["role"] == "tool":
+        with contextlib.suppress(TypeError):  # It holds media.
+            return json.dumps(content, ensure_ascii=False), {}
     if not isinstance(content, list):
         raise InvalidRequestError(
             f"messages[{n}]['content'] must be a string, a list of parts or None."

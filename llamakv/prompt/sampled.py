@@ -11,8 +11,10 @@ from llamakv.cache.spans import FIRST_CELL
 from llamakv.prompt.tokenizer import Tokenizer
 
 _SURELY_THE_REPLY = 8
-_BEFORE_SPACE = (b"", b"{", b"[", b",", b":")
-_JSON_SPACE = re.compile(rb"(?<=[{\[,:])\s+|(?<!\s)\s++(?=[}\]])")
+_BEFORE_SPACE = (b"", b"{", b"[", b",", b":", b">", b"\xff")
+_JSON_SPACE = re.compile(
+    rb"(?<=[{\[,:])\s+|(?<!\s)\s++(?=[}\]])|(?<=[>\xff])\s++(?=[<\xff{\[])|(?<=[}\]])\s++(?=[<\xff])"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +95,7 @@ def _match(
 
 
 def _unspaced(pieces: list[bytes]) -> list[bytes]:
-    """Each without the whitespace that stands beside JSON's punctuation."""
+    """Each without the whitespace that stands beside JSON's punctuation, or between tags."""
     text = _JSON_SPACE.sub(lambda space: b"\xfe" * len(space[0]), b"".join(pieces))
     ends = pairwise([0, *accumulate(map(len, pieces))])
     return [text[start:end].replace(b"\xfe", b"") for start, end in ends]

@@ -88,6 +88,8 @@ def _read_tools(body: Fields, options: Json) -> None:
         names = {tool.child("function").take("name", str) for tool in listed}
         tools = [tool for tool in tools if tool["function"]["name"] in names]
         choice = allowed.choice("mode", ("auto", "required"))
+    elif choice == "any" and all(tool["function"]["name"] != "any" for tool in tools):
+        choice = "required"  # Mistral's word for it.
     put(options, tools=tools or None, tool_choice=choice)
 
 

@@ -77,7 +77,9 @@ def read_options(body: Fields, *, chat: bool = True) -> Json:
     put(options, overflow=read_overflow(body))
     if options.get("top_k") == -1:  # vLLM's way to turn it off.
         options["top_k"] = 0
-    if options.get("stop") == "":
+    if stop := options.get("stop"):
+        options["stop"] = [text for text in stop if text != ""] if isinstance(stop, list) else stop
+    elif stop == "":
         options["stop"] = []
     if options.get("grammar") == "":
         del options["grammar"]
@@ -124,6 +126,8 @@ def read_format(form: Fields, options: Json, *, nested: bool) -> None:
 def read_tool(tool: Fields, schema_name: str) -> Json:
     """A tool that is given flat, in the shape of chat completions."""
     function = {"name": tool.need("name", str)}
+    if tool.left.get(schema_name) == []:  # How PHP and Lua write an empty object.
+        del tool.left[schema_name]
     put(
         function, description=tool.take("description", str), parameters=tool.take(schema_name, dict)
     )

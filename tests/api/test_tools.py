@@ -115,12 +115,18 @@ def test_ten_steps_compute_no_token_twice(open_engine, tiny_model, template, kin
     assert computed <= last.total_tokens + 2 * 9
 
 
-def test_a_call_that_is_spaced_otherwise_than_by_the_template_is_not_computed_again(engine):
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [('"tags": [1, 2], ', '"tags":[1,2],'), (">\n{", "> {"), (">\n{", ">{"), ("}\n<", "}<")],
+)
+def test_a_call_that_is_spaced_otherwise_than_by_the_template_is_not_computed_again(
+    engine, usual, other
+):
     def note(text: str, tags: list[int]) -> None: ...
 
-    written = call("note", tags=[1, 2], text="a, b: " * 9).replace(
-        '"tags": [1, 2], ', '"tags":[1,2],'
-    )
+    written = call("note", tags=[1, 2], text="a, b: " * 9)
+    assert usual in written
+    written = written.replace(usual, other)
     reply = engine.chat("a", tools=[note], **script(written, "Done."))
     assert reply.result().text == "Done."
     first, second = (g.feed.outcome.result().usage for g in reply._reply._tool_loop.generations)

@@ -198,3 +198,12 @@ def test_optional_arguments_may_come_in_any_order_in_json():
 )
 def test_headers_in_unusual_places_are_no_text(name, text, shown):
     assert model(name, True).say(text).text() == shown
+
+
+@pytest.mark.parametrize("name", CHAT)
+def test_a_tools_name_may_have_a_path_or_another_script(name):
+    names = ["fs/read:all", "fs", "天气"]
+    tools = [{"name": each} for each in names]
+    for each in names[::2]:
+        text = model(name, True).reply_of(calling((each, {})), tools=tools)
+        assert [call.name for call in model(name, True).say(text, tools=tools).calls()] == [each]

@@ -2,6 +2,8 @@
 
 import pytest
 
+from llamakv.core.options import check_options, combine
+from llamakv.prompt.messages import normalize
 from tests.protocol.test_requests import HELLO, job_of, read
 
 EMPTY = {"type": "object", "properties": {}}
@@ -80,3 +82,21 @@ def test_allowed_tools_leave_only_those():
     for api, tools, tool_choice in ("responses", flat, choice), ("chat", nested, inner):
         job = job_of(api, tools=tools, tool_choice=tool_choice)
         assert (offered(job), job.options["tool_choice"]) == ({"b": True}, "required")
+
+
+def settings_of(**fields):
+    return combine(check_options(job_of("chat", **fields).options))
+
+
+def test_what_other_servers_take_of_tools_is_taken():
+    bare = {"name": "bare", "parameters": {"city": {"type": "string"}}}
+    tools = [{"type": "function", "function": f} for f in (bare, bare, LATER | {"parameters": []})]
+    del tools[2]["function"]["input_schema"]
+    settings = settings_of(tools=tools, tool_choice="any", stop=["", "x"])
+    assert [list(tool.parameters["properties"]) for tool in settings.tools] == [["city"], []]
+    assert (settings.tool_choice, settings.stop) == ("required", ("x",))
+
+
+def test_a_tools_result_may_be_an_object():
+    [result] = normalize([{"role": "tool", "content": {"sky": "grå"}}], None)
+    assert result["content"] == '{"sky": "grå"}'
