@@ -12,6 +12,7 @@ import llamakv.testing
 from llamakv.cli import commands, replicas
 
 PINNED = Path(__file__).with_name("public_api.txt")
+COMMANDS = ("chat", "ask", "serve", "pull", "doctor", "list", "show", "rm")
 PROTOCOL = ("__aenter__", "__aiter__", "__await__", "__contains__", "__enter__", "__iter__")
 
 
@@ -59,7 +60,7 @@ def described():
                 yield from (path + member for member in members(value))
     options = {*llamakv.RequestOptions.__annotations__, *llamakv.EngineConfig.model_fields}
     flags = set()
-    apps = {name: commands.app[name] for name in ("chat", "ask", "serve", "pull", "doctor")}
+    apps = {name: commands.app[name] for name in COMMANDS}
     for name, app in (apps | {"ray": replicas.app}).items():
         for parameter in inspect.signature(app.default_command).parameters:
             flags.add(

@@ -17,7 +17,7 @@ from llamakv.host.notes import home
 from llamakv.models.choice import quant_of
 from llamakv.models.names import FolderName, HubName
 
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 """Raise this whenever the same sources would convert to a different file."""
 _NAMED_BY_DIGEST = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
 

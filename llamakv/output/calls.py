@@ -1,6 +1,7 @@
 """Read a run of tool calls."""
 
 import functools
+import re
 import secrets
 import string
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 from llamakv.core.events import ToolCallDelta
 from llamakv.core.reply_format import ReplyFormat
 from llamakv.core.results import ToolCall
-from llamakv.core.tools import Tool
+from llamakv.core.tools import NAME, Tool
 from llamakv.output.arguments import ArgumentReader
 from llamakv.output.cursor import Cursor, Reading
 from llamakv.output.delimiters import Delimiters, Found
@@ -21,10 +22,11 @@ def new_call_id() -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _delimiters(form: ReplyFormat) -> tuple[Delimiters, Delimiters]:
+def _delimiters(form: ReplyFormat, names: tuple[str, ...]) -> tuple[Delimiters, Delimiters]:
     """What stands before the first call's arguments, and what after any call's."""
     ends = [("call", text) for text in form.call_separators] + [("end", form.call_closer)]
-    return Delimiters(("call", text) for text in form.call_openers), Delimiters(ends)
+    openers = [("call", text) for text in form.call_openers]
+    return Delimiters(openers, names), Delimiters(ends, names)
 
 
 class CallReader:
@@ -38,7 +40,10 @@ class CallReader:
         emit: Callable[[ToolCall | ToolCallDelta], None],
     ) -> None:
         self._form = form
-        self._openers, self._ends = _delimiters(form)
+        # A name with ':' or '/' could run on into the markup, so then each name is looked for.
+        plain = all(re.fullmatch(NAME, tool.name) for tool in tools)
+        names = () if plain else tuple(tool.name for tool in tools)
+        self._openers, self._ends = _delimiters(form, names)
         self._cursor = cursor
         self._emit = emit
         self._tools = {tool.name: tool for tool in tools}

@@ -126,8 +126,8 @@ def _call(call: Fields) -> Json:
         arguments = {INPUT: custom.need("input", str)}
         return call_shape(call.need("id", str), custom.need("name", str), arguments)
     match call.left:
-        case {"function": {"arguments": str(arguments)} as function}:
-            function["arguments"] = whole_arguments(arguments)
+        case {"function": {"arguments": str(text)} as function}:
+            function["arguments"] = whole_arguments(text)
     return call.left
 
 

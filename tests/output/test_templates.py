@@ -206,4 +206,5 @@ def test_a_tools_name_may_have_a_path_or_another_script(name):
     tools = [{"name": each} for each in names]
     for each in names[::2]:
         text = model(name, True).reply_of(calling((each, {})), tools=tools)
-        assert [call.name for call in model(name, True).say(text, tools=tools).calls()] == [each]
+        said = model(name, True).say(text, tools=tools, parallel_tool_calls=False)
+        assert [call.name for call in said.calls()] == [each]
