@@ -18,7 +18,8 @@ from llamakv.core.schema import MOST_CHARACTERS, Schema, checked_json, rewritten
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
 """What a model may write in the place of a name that no tool has."""
-_ALLOWED_NAME = r"[\w.:/\-]{1,128}"
+ANY_NAME = r"[\w.:\/\-]{1,128}"
+"""What a tool may be called."""
 _KEYWORD = re.compile(
     r"\$\w+|definitions|default|const|not|if|then|else|propertyNames|dependen\w+|\w*[pP]roperties"
 )
@@ -145,7 +146,7 @@ def _description(given: Any, where: str) -> dict[str, Any]:
     copy = checked_json(given, where)
     function = copy.get("function", {key: v for key, v in copy.items() if key != "type"})
     name = function.get("name") if isinstance(function, dict) else None
-    if not isinstance(name, str) or not re.fullmatch(_ALLOWED_NAME, name):
+    if not isinstance(name, str) or not re.fullmatch(ANY_NAME, name):
         raise InvalidRequestError(
             f"{where} is named {name!r:.60}. Use up to 128 letters, digits and any of _-.:/"
         )

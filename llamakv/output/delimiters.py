@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from llamakv.core.reply_format import SLOT, TAG, units
-from llamakv.core.tools import NAME
+from llamakv.core.tools import ANY_NAME, NAME
 
 _GAP = r"\s{0,64}+"
 _SLOTS = {
     "name": f"{NAME}+",
     "id": r"[\w.:\-]{1,64}+",
     "index": r"\d{1,4}+",
-    "type": f"{NAME}+",
+    "type": f"{ANY_NAME}+",
 }
 
 

@@ -16,7 +16,7 @@ from llamakv.core.tools import NAME
 ANYTHING = "/(?s:.*)/"
 _SLOTS = {
     "name": f"/{NAME}/",
-    "type": f"/{NAME}/",
+    "type": r"/[A-Za-z0-9_.:\/\-]{1,128}/",  # Rust's \w takes marks that the parser's does not.
     "id": "/[A-Za-z0-9]{9}/",
     "index": "/[0-9]{1,3}/",
 }
