@@ -40,8 +40,12 @@ def read_rows(path: Path, instruction: str, sheet: str | None = None) -> dict[in
             for number, record in read_table(path, data, sheet).items()
         }
     is_json = path.suffix.lower() in (".jsonl", ".ndjson")
+    lines = decode(data, str(path)).split("\n")
+    if not is_json and len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
+        # Excel saves tab-separated text as .txt.
+        streams.report(f"{path} has tabs, but is read as lines. If it is a table, name it .tsv.")
     rows = {}
-    for number, line in enumerate(decode(data, str(path)).split("\n"), 1):
+    for number, line in enumerate(lines, 1):
         if line.strip():
             row = _from_json(line, f"Line {number} of {path}") if is_json else line.strip()
             rows[number] = _instructed(row, instruction)

@@ -29,6 +29,7 @@ _NO_SEPARATOR = "\x1f"
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[ ,;]*\n', re.IGNORECASE)
 _FIGURE = re.compile(r"[-+(€$£]?\d[\d.,:/ T-]*[%)]?")
 _YEAR = re.compile(r"(19|20)\d\d")
+_DATE = re.compile(r"\d{4}-\d\d(-\d\d)?|\d\d?([/.])\d\d?\2(\d\d){1,2}")
 _RULE = re.compile(r"[-=_+ ]{3,}|```\w*")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
@@ -83,6 +84,9 @@ def _header_line(path: Path, rows: Cells) -> int:
     sample = _below_preamble(dict(islice(rows.items(), _SAMPLE_ROWS)))
     usual = _usual([_extent(row) for row in sample.values()])
     line = next(line for line, row in sample.items() if _extent(row) >= usual)
+    is_in_preamble = _extent(sample.get(line - 2, [])) > 1
+    if not is_in_preamble and _names_most_columns(sample.get(line - 1, []), usual):
+        line -= 1
     below = [row for number, row in sample.items() if number > line]
     if not below:
         raise UsageError(
@@ -94,6 +98,7 @@ def _header_line(path: Path, rows: Cells) -> int:
         for at, name in enumerate(rows[line])
         if (column := [row[at] for row in below if at < len(row) and row[at]])
         and all(map(_FIGURE.fullmatch, column))
+        and not _is_date_over_amounts(name, column)
     ]
     if over_figures and all(map(_is_quantity, over_figures)):
         raise UsageError(
@@ -101,6 +106,18 @@ def _header_line(path: Path, rows: Cells) -> int:
             "where a column's name belongs. Put a header above it that names the columns in words."
         )
     return line
+
+
+def _names_most_columns(row: list[str], width: int) -> bool:
+    """Whether a short row is a header whose last columns have no names, rather than a title."""
+    names = row[: _extent(row)]
+    in_words = all(name and not (name.endswith(":") or _is_quantity(name)) for name in names)
+    return in_words and 2 * len(names) > width
+
+
+def _is_date_over_amounts(name: str, column: list[str]) -> bool:
+    """A report may have a column for each month or day."""
+    return bool(_DATE.fullmatch(name)) and not any(map(_DATE.match, column))
 
 
 def _below_preamble(rows: Cells) -> Cells:
@@ -162,7 +179,10 @@ def _text_cells(path: Path, text: str) -> Cells:
 
 
 def _parse(text: str, separator: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    unpadded = re.sub(rf'" +(?=$|{re.escape(separator)})', '"', text, flags=re.MULTILINE)
+    # Spaces may follow a quoted cell. It is matched whole, so that those inside it stay.
+    edge = re.escape(separator)
+    quoted = rf'((?:^|{edge}) *(?:"[^"]*")+)(?: +(?=$|{edge}))?'
+    unpadded = re.sub(quoted, r"\1", text, flags=re.MULTILINE)
     reader = csv.reader(
         io.StringIO(unpadded), delimiter=separator, skipinitialspace=True, strict=strict
     )

@@ -52,8 +52,13 @@ def test_a_table_gives_the_same_records_however_it_was_saved(tmp_path, way):
         ("town,2024\nOslo,7\n", [{"town": "Oslo", "2024": "7"}]),
         ("Exported,2024-03-15\n\na,b\nx,y\n", [{"a": "x", "b": "y"}]),
         ("a,b\nx," + "y" * 200_000, [{"a": "x", "b": "y" * 200_000}]),
+        ("a,b,\nx,y,z\n", [{"a": "x", "b": "y", "column 3": "z"}]),
+        ("Exported,2024-03-15\na,b,c\nx,y,z\n", [{"a": "x", "b": "y", "c": "z"}]),
+        ("town,2024-01,1/2/24\nOslo,7,8\n", [{"town": "Oslo", "2024-01": "7", "1/2/24": "8"}]),
+        ('a,b\n"""So"" , no" ,"5"" \nwide" \n', [{"a": '"So" , no', "b": '5" \nwide'}]),
+        ("By,Ann\nFor,Bo\na,b,c\nx,y,z\nx,y,z\n", [{"a": "x", "b": "y", "c": "z"}] * 2),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_cells_keep_their_text_and_their_names(tmp_path, text, expected):
     assert records(tmp_path / "a.csv", text) == expected
@@ -68,8 +73,10 @@ def test_cells_keep_their_text_and_their_names(tmp_path, text, expected):
         ("a.csv", "id,name\n", "no rows"),
         ("a.xlsx", CLEAN, "not a workbook"),
         ("a.xlsx", "PK\x03\x04cut short", "cannot be read as a workbook"),
+        ("a.csv", "a,b\nx,Fine, thanks\ny,Well, no\n", "Line 2 .* 3 cells"),
+        ("a.csv", "Ann,2024-01-05\nBo,2024-02-07\n", "Line 1 .* looks like a record"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_cannot_be_read_one_way_is_refused_by_line(tmp_path, name, text, words):
     with pytest.raises(UsageError, match=words):
@@ -81,6 +88,13 @@ def test_a_record_is_one_row_named_by_its_first_line(tmp_path):
     rows = read_rows(tmp_path / "a.CSV", "Rate it.")
     assert list(rows) == [2, 4, 5]
     assert rows[5] == 'Rate it.\n\n{"id": "3", "name": "Di", "note": "OK"}'
+
+
+@pytest.mark.parametrize(("text", "warns"), [(separated("\t"), True), ("\tOne\n\tTwo\n", False)])
+def test_lines_that_look_like_a_table_get_a_warning(tmp_path, capsys, text, warns):
+    (tmp_path / "a.txt").write_text(text, "utf-16")
+    read_rows(tmp_path / "a.txt", "")
+    assert ("name it .tsv" in capsys.readouterr().err) == warns
 
 
 def write_workbook(path, sheets):
