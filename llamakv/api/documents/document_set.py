@@ -30,7 +30,7 @@ from llamakv.api.saved.manifest import (
 from llamakv.cache.drops import Drops, TokenMap
 from llamakv.cache.pool import Pin
 from llamakv.cache.tiers.container import Container
-from llamakv.core.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError, StorageError
 from llamakv.core.options import RequestOptions, Settings, check_options, merge
 from llamakv.core.waiting import in_thread, result_of
 from llamakv.prompt.documents import (
@@ -433,6 +433,11 @@ async def _open_file(path: Path | None, create: bool) -> Container | None:
         raise InvalidRequestError("create=False needs the path of a saved set. Pass one.")
     if path is None or (create and not await in_thread(lambda: os.path.lexists(path))):
         return None
+    if await in_thread(lambda: os.path.isdir(path)):  # noqa: PTH112 (Path.is_dir may raise)
+        raise StorageError(
+            f"{path} is not a file, but a folder. Name the set's own file or none, and then pass "
+            "the folder to its sync_folder()."
+        )
     return await in_thread(lambda: Container.open(path, _KIND), Container.close)
 
 

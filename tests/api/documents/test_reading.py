@@ -188,6 +188,8 @@ def test_what_cannot_be_read_is_named_and_clutter_is_passed_over(tmp_path, caplo
         "page_files/app.js": b"var x",
         ".git/config": b"secret",
         "~$open.docx": b"\x05Marta",
+        "Thumbs.db": b"\xd0\xcf\x11\xe0" + bytes(99),
+        "desktop.ini": b"[.ShellClassInfo]",
         "empty.txt": b"",
         "wide.txt": "Text".encode("utf-16-le"),
         "app.html": b"<script>draw()</script>",
@@ -209,6 +211,11 @@ def test_what_cannot_be_read_is_named_and_clutter_is_passed_over(tmp_path, caplo
     for name, cause in causes.items():
         assert cause in result.report.skipped[name]
         assert f"Skipping {tmp_path / name}: " in caplog.text
+
+
+def test_a_folder_in_place_of_a_sets_file_points_to_sync_folder(engine, tmp_path):
+    with pytest.raises(StorageError, match="sync_folder"):
+        engine.documents(tmp_path)
 
 
 def test_without_the_extra_the_install_command_is_named(engine, tmp_path, monkeypatch):

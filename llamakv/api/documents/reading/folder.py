@@ -17,6 +17,7 @@ _logger = logging.getLogger("llamakv")
 
 LONGEST_NAME = 1024
 _MOST_CHARACTERS = 1 << 30
+_HIDDEN_ON_WINDOWS = ("thumbs.db", "desktop.ini")
 # File times move in ticks, so a file this new could change again and keep its times.
 _TICK_NANOSECONDS = 20_000_000
 
@@ -162,7 +163,7 @@ def _is_clutter(name: str, siblings: set[str]) -> bool:
     """Hidden files, Word's locks, and the scripts and pictures that a browser saves with a page."""
     page = name.removesuffix("_files")
     of_a_page = page != name and not siblings.isdisjoint((f"{page}.html", f"{page}.htm"))
-    return name.startswith((".", "~$")) or of_a_page
+    return name.startswith((".", "~$")) or name.lower() in _HIDDEN_ON_WINDOWS or of_a_page
 
 
 def _as_text(name: str) -> str:
