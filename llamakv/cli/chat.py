@@ -8,7 +8,13 @@ import llamakv
 from llamakv.cli import stdin, streams
 from llamakv.cli.chat_input import QUOTES, command_in, joined, unquoted
 from llamakv.cli.summary import turn_summary, why_cut_off
-from llamakv.core.errors import ContextOverflowError, InvalidRequestError, StorageError
+from llamakv.core.errors import (
+    ContextOverflowError,
+    InvalidRequestError,
+    OutputError,
+    RequestTimeoutError,
+    StorageError,
+)
 
 _GREETING = "/help lists the commands. Ctrl-C stops a reply, and Ctrl-D or /bye leaves."
 _HELP = f"""\
@@ -24,6 +30,7 @@ Ctrl-C stops a reply, or discards what you have typed. Up brings back a message.
 _COMMANDS = ("/system", "/save", "/load", "/reset", "/bye", "/help")
 _ALIASES = {"/exit": "/bye", "/quit": "/bye", "/clear": "/reset", "/?": "/help"}
 _RECAP_CHARACTERS = 200
+_ERRORS_OF_ONE_TURN = (ContextOverflowError, OutputError, RequestTimeoutError)
 
 
 class _Chat:
@@ -138,8 +145,8 @@ def converse(engine: "llamakv.BlockingEngine") -> int:
                 chat.run(command, argument)
             elif (message := unquoted(text)).strip():
                 chat.send(message)
-        except (InvalidRequestError, StorageError) as error:
-            if not (typed or command or isinstance(error, ContextOverflowError)):
+        except (InvalidRequestError, StorageError, *_ERRORS_OF_ONE_TURN) as error:
+            if not (typed or command or isinstance(error, _ERRORS_OF_ONE_TURN)):
                 raise  # Each later line would fail in the same way.
             refused = True
             streams.report(str(error))

@@ -52,7 +52,7 @@ _FLAG_NOTES = {
     "chat_template": _IN_A_FILE,
     "choices": _REPEATED,
     "stop": _REPEATED,
-    "dry_sequence_breakers": _REPEATED,
+    "dry_sequence_breakers": f"{_REPEATED} In bash, a line break is $'\\n'.",
     "logit_bias": """As in '{"42": -5}'.""",
     "adapter": """As in '{"sql": 0.5}'.""",
     "projector": "'none' turns media off.",
@@ -122,7 +122,7 @@ def _parameter(name: str) -> inspect.Parameter:
         show_default=False,
         negative=None if parsed is bool else (),
         # `--stop ---` is a stop string, and `--stop "[1]"` is no list.
-        allow_leading_hyphen=str in kinds,
+        allow_leading_hyphen=str in kinds or Sequence in kinds,
         json_list=False,
         json_dict=False,
     )

@@ -52,6 +52,19 @@ def test_commands_are_never_sent_and_a_saved_chat_goes_on_from_its_cache(
         assert words in err
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--timeout", "0.05", "--ignore-eos", "--max-tokens", "60000"), "within its timeout"),
+        (("--schema", '{"type": "object", "required": ["a"]}', "--max-tokens", "1"), "cut off"),
+    ],
+)
+def test_a_reply_that_fails_does_not_end_the_chat(tiny, flags, cause):
+    status, _, err = llamakv("chat", tiny, *STEADY, *flags, stdin=b"Hi\n/system\n")
+    assert status == 1
+    assert err.index(cause) < err.index("There is no system message")
+
+
 def test_quotes_hold_code_that_has_quotes_and_must_be_closed():
     code = ["def f():", '    """Adds.', '    """', '    """Again."""', "    pass"]
     entered = [*joined(['"""', *code, '"""', '"""/no_think"""', '"""Doc.""" is?', "/* C */"])]

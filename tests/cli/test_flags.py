@@ -37,6 +37,20 @@ def test_media_and_adapters_have_flags():
     assert config("""--adapter '{"sql": 2}'""").defaults == {"adapter": {"sql": 2}}
 
 
+def test_the_further_samplers_have_flags_and_a_listed_text_may_start_with_a_hyphen():
+    assert config(
+        """--typical-p 0.9 --xtc-probability 0.5 --dry-multiplier 0.8 --dry-penalty-last-n -1
+        --dry-sequence-breakers - --dry-sequence-breakers : --choices -x"""
+    ).defaults == {
+        "typical_p": 0.9,
+        "xtc_probability": 0.5,
+        "dry_multiplier": 0.8,
+        "dry_penalty_last_n": -1,
+        "dry_sequence_breakers": ("-", ":"),
+        "choices": ("-x",),
+    }
+
+
 def test_every_kind_of_value_reaches_its_option():
     assert config(
         """--n-gpu-layers -1 --no-use-mmap --tensor-split 3,1 --rope-scaling-type none
