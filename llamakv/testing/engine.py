@@ -323,6 +323,10 @@ def _check_possible(parts: Sequence[Part], settings: Settings) -> None:
             raise AssertionError(f"The script calls {part.name!r}, but the tools are {offered}.")
     texts = [part for part in parts if isinstance(part, str)]
     is_whole = texts and not any(isinstance(part, Exception | Call) for part in parts)
+    if is_whole and settings.tool_choice not in ("auto", "none"):
+        raise AssertionError(
+            f"The script calls no tool, but tool_choice is {settings.tool_choice!r}."
+        )
     if is_whole and settings.choices is not None and "".join(texts) not in settings.choices:
         raise AssertionError(
             f"The script says {''.join(texts)!r:.80}, but the choices are {list(settings.choices)}."

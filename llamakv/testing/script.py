@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from llamakv.core.events import Reasoning
+from llamakv.prompt.media.parts import PLACEHOLDER
 from llamakv.prompt.messages import normalize
 
 
@@ -57,7 +58,8 @@ class FakeRequest:
         if isinstance(self.prompt, str):
             return self.prompt
         is_messages = bool(self.prompt) and isinstance(self.prompt[0], Mapping)
-        return normalize(self.prompt, None)[-1]["content"] if is_messages else ""
+        content: str = normalize(self.prompt, None)[-1]["content"] if is_messages else ""
+        return PLACEHOLDER.sub("", content)
 
 
 Part = str | Reasoning | Call | Delay | Exception
@@ -71,6 +73,8 @@ def parts_of(answer: Given | Sequence[Given]) -> list[Part]:
 
 
 def _part(given: object) -> Part:
+    if isinstance(given, Delay) and not isinstance(given.seconds, int | float):
+        raise TypeError(f"{given!r:.60} cannot be part of an answer. Pass a number of seconds.")
     if isinstance(given, str | Reasoning | Call | Delay | Exception):
         return given
     if isinstance(given, Value | BaseModel | Mapping):

@@ -193,12 +193,26 @@ async def test_scores_and_verdicts_are_scripted():
         await engine.score("a", ["b", "c"])
 
 
+async def test_text_may_follow_a_required_call():
+    engine = FakeEngine(Call("weather", {"city": "Oslo"}), "Snow")
+    assert (await engine.chat("a", tools=[weather], tool_choice="required")).text == "Snow"
+
+
+async def test_a_requests_text_leaves_its_media_out():
+    engine = FakeEngine("A cat")
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    await engine.chat([{"role": "user", "content": [{"type": "text", "text": "What?"}, picture]}])
+    assert engine.requests[0].text == "What?"
+
+
 @pytest.mark.parametrize(
     ("answers", "options", "complaint"),
     [
         ([], {}, "no answer left for chat 'a'"),
         ([Call("other")], {"tools": [weather]}, "calls 'other'"),
         ([Call("weather")], {"tools": [weather], "tool_choice": "none"}, "calls 'weather'"),
+        (["Snow"], {"tools": [weather], "tool_choice": "required"}, "calls no tool"),
+        (["Snow"], {"tools": [weather], "tool_choice": "weather"}, "calls no tool"),
         (["Maybe"], {"choices": ["Yes", "No"]}, "says 'Maybe'"),
     ],
 )
@@ -207,7 +221,7 @@ def test_an_answer_that_no_engine_would_give_fails_the_test(answers, options, co
         FakeEngine(*answers).chat("a", **options)
 
 
-@pytest.mark.parametrize("answer", [3, WorkerError, [["a"]]])
+@pytest.mark.parametrize("answer", [3, WorkerError, [["a"]], Delay("1")])
 def test_what_is_no_answer_is_refused(answer):
     with pytest.raises(TypeError, match="cannot be part of an answer"):
         FakeEngine(answer).chat("a")
