@@ -57,13 +57,17 @@ Reranker = Annotated[
 Each = Annotated[
     Path | None,
     Parameter(
-        help="Answer each line of this file after PROMPT, or each record of a .csv, .tsv, .xlsx or "
-        ".jsonl file. Prints a line of JSON for each. After an interruption, the same command "
-        "resumes."
+        help="Answer each line of this file after PROMPT, or each record of a .csv, .tsv, .xlsx, "
+        ".json or .jsonl file. Prints a line of JSON for each. After an interruption, the same "
+        "command resumes."
     ),
 ]
 Sheet = Annotated[
     str | None, Parameter(help="The sheet of the --each workbook. Default: the largest.")
+]
+HeaderLine = Annotated[
+    int | None,
+    Parameter(help="The line of the --each table's header, or 0 for none. Default: it is found."),
 ]
 
 
@@ -88,6 +92,7 @@ def ask(
     reranker: Reranker = None,
     each: Each = None,
     sheet: Sheet = None,
+    header_line: HeaderLine = None,
     verbose: Verbose = False,
     **flags: Any,
 ) -> int:
@@ -101,10 +106,12 @@ def ask(
         raise UsageError("--embedder and --reranker search documents. Pass --docs too.")
     if sheet is not None and each is None:
         raise UsageError("--sheet names a sheet of the --each workbook. Pass --each too.")
+    if header_line is not None and each is None:
+        raise UsageError("--header-line is about the --each table. Pass --each too.")
     if each is not None:
         if docs:
             raise UsageError("--each and --docs do not go together. Pass one.")
-        rows = read_rows(each, prompt, sheet)
+        rows = read_rows(each, prompt, sheet, header_line)
         with _open(model, config) as engine:
             command = [model, each.resolve(), flags, repr(config.defaults)]
             return answer_each(engine, rows, Journal(command))

@@ -23,7 +23,9 @@ _MOST_BYTES = 1 << 30
 Prompt = str | list[Any]
 
 
-def read_rows(path: Path, instruction: str, sheet: str | None = None) -> dict[int, Prompt]:
+def read_rows(
+    path: Path, instruction: str, sheet: str | None = None, header_line: int | None = None
+) -> dict[int, Prompt]:
     """By line number. The instruction leads, so that all rows share its tokens."""
     try:
         with path.open("rb") as file:
@@ -37,10 +39,15 @@ def read_rows(path: Path, instruction: str, sheet: str | None = None) -> dict[in
     if path.suffix.lower() in TABLES:
         return {
             number: _instructed(json.dumps(record, ensure_ascii=False), instruction)
-            for number, record in read_table(path, data, sheet).items()
+            for number, record in read_table(path, data, sheet, header_line).items()
         }
+    if header_line is not None:
+        raise UsageError(f"{path} is not a table, so it has no header. Leave --header-line out.")
+    text = decode(data, str(path))
+    if path.suffix.lower() == ".json" and (items := _json_list(path, text)) is not None:
+        return {n: _instructed(_as_prompt(item), instruction) for n, item in enumerate(items, 1)}
     is_json = path.suffix.lower() in (".jsonl", ".ndjson")
-    lines = decode(data, str(path)).split("\n")
+    lines = text.split("\n")
     if not is_json and len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
         # Excel saves tab-separated text as .txt.
         streams.report(f"{path} has tabs, but is read as lines. If it is a table, name it .tsv.")
@@ -54,11 +61,30 @@ def read_rows(path: Path, instruction: str, sheet: str | None = None) -> dict[in
     return rows
 
 
+def _json_list(path: Path, text: str) -> list[Any] | None:
+    """None for a file with a value on each line, which is often named .json too."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().partition("\n")[0].strip() not in ("[", "{", "[{"):
+            return None
+        raise UsageError(f"{path} is not JSON: {error}. Correct it there.") from None
+    if isinstance(value, list) and value:
+        return value
+    if isinstance(value, list) or "\n" in text.strip():
+        raise UsageError(f"{path} has no list of rows at its top. Save the rows as one JSON list.")
+    return None
+
+
 def _from_json(line: str, where: str) -> Prompt:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{where} is not JSON: {error}. Put one value on each line.") from None
+    return _as_prompt(value)
+
+
+def _as_prompt(value: object) -> Prompt:
     messages = value.get("messages") if isinstance(value, dict) else value
     if (
         isinstance(messages, list)

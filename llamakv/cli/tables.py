@@ -34,8 +34,13 @@ _RULE = re.compile(r"[-=_+ ]{3,}|```\w*")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
-def read_table(path: Path, data: bytes, sheet: str | None) -> dict[int, dict[str, str]]:
-    """Records by line, or by a sheet's row. Standard error is told how the file was understood."""
+def read_table(
+    path: Path, data: bytes, sheet: str | None, header_line: int | None = None
+) -> dict[int, dict[str, str]]:
+    """Records by line, or by a sheet's row. Standard error is told how the file was understood.
+
+    `header_line` is 0 for a table that has no header, and None to have it found.
+    """
     if is_workbook := data.startswith((_ZIP, _OLE)):
         cells = _workbook_cells(path, data, sheet)
     elif path.suffix.lower() in WORKBOOKS:
@@ -43,11 +48,16 @@ def read_table(path: Path, data: bytes, sheet: str | None) -> dict[int, dict[str
     else:
         cells = _text_cells(path, decode(data, str(path)))
     rows = {line: row for line, row in cells.items() if _has_content(row)}
-    if len(rows) < 2:
-        raise UsageError(f"{path} has no rows below a header. Put the columns' names first.")
-    first = _header_line(path, rows)
-    header = rows[first]
-    records = {line: row for line, row in rows.items() if line > first}
+    if header_line and header_line not in rows:
+        raise UsageError(f"Line {header_line} of {path} starts no row. Correct --header-line.")
+    first = _header_line(path, rows) if header_line is None and len(rows) > 1 else header_line
+    if first is None or not any(line > first for line in rows):
+        raise UsageError(
+            f"{path} has no rows below a header. Put the columns' names first, or pass "
+            "--header-line 0 if it has none."
+        )
+    header = rows[first] if first else [""] * max(map(len, rows.values()))
+    records = _records(cells, first, len(header))
     for line, row in records.items():
         if not is_workbook and _extent(row) > len(header):
             raise UsageError(
@@ -58,6 +68,8 @@ def read_table(path: Path, data: bytes, sheet: str | None) -> dict[int, dict[str
     note = f"{path}: {len(records):,} records, with the columns {', '.join(names.values()):.200}."
     if above := sum(line < first for line in rows):
         note += f" Left out: {above:,} above the header on line {first}."
+    if rules := sum(line > first and line not in records and any(cells[line]) for line in cells):
+        note += f" Left out: {rules:,} with only a rule."
     streams.note(note)
     if _is_total(records[last := max(records)]):
         streams.report(f"Line {last} of {path} looks like a total. It is answered like any record.")
@@ -65,6 +77,20 @@ def read_table(path: Path, data: bytes, sheet: str | None) -> dict[int, dict[str
         line: {name: row[at] if at < len(row) else "" for at, name in names.items()}
         for line, row in records.items()
     }
+
+
+def _records(cells: Cells, header_line: int, width: int) -> Cells:
+    """Rules are drawn under a header, and across a table. Elsewhere, "---" is a record's value."""
+    return {
+        line: row
+        for line, row in cells.items()
+        if line > header_line
+        and (_has_content(row) or (line > header_line + 1 and _is_marks(row, width)))
+    }
+
+
+def _is_marks(row: list[str], width: int) -> bool:
+    return len(row) == width and any(row) and not row[0].startswith("```")
 
 
 def _has_content(row: list[str]) -> bool:
@@ -103,7 +129,8 @@ def _header_line(path: Path, rows: Cells) -> int:
     if over_figures and all(map(_is_quantity, over_figures)):
         raise UsageError(
             f"Line {line} of {path} looks like a record, since it has {over_figures[0]!r:.40} "
-            "where a column's name belongs. Put a header above it that names the columns in words."
+            "where a column's name belongs. Put a header above it that names the columns in words, "
+            "or pass --header-line: 0 for no header."
         )
     return line
 

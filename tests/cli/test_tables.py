@@ -1,4 +1,5 @@
 import datetime
+import json
 import zipfile
 
 import pytest
@@ -81,6 +82,41 @@ def test_cells_keep_their_text_and_their_names(tmp_path, text, expected):
 def test_what_cannot_be_read_one_way_is_refused_by_line(tmp_path, name, text, words):
     with pytest.raises(UsageError, match=words):
         records(tmp_path / name, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "expected"),
+    [
+        ("Ann,red\n", 0, [{"column 1": "Ann", "column 2": "red"}]),
+        ("Reviews of May\nreview\nGood\n", 2, [{"review": "Good"}]),
+        ("1,2\n3,4\n", 1, [{"1": "3", "2": "4"}]),
+        ("grade\nGood\n---\n+++\n", None, [{"grade": "Good"}, {"grade": "---"}, {"grade": "+++"}]),
+        ("+---+\n|a|b|\n|---|---|\n|x|y|\n+---+\n", None, [{"a": "x", "b": "y"}]),
+        ("```csv\na\nx\n```\n", None, [{"a": "x"}]),
+    ],
+    ids=range(6),
+)
+def test_a_header_can_be_named_and_marks_are_not_taken_for_rules(tmp_path, text, line, expected):
+    assert list(read_table(tmp_path / "a.csv", text.encode(), None, line).values()) == expected
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.csv", 3), ("a.csv", -1), ("a.txt", 1)])
+def test_a_header_line_that_is_none_is_refused(tmp_path, name, line):
+    (tmp_path / name).write_text(CLEAN)
+    with pytest.raises(UsageError, match="--header-line"):
+        read_rows(tmp_path / name, "", header_line=line)
+
+
+def test_a_json_file_gives_its_records_however_it_is_laid_out(tmp_path):
+    lines = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+    path = tmp_path / "a.json"
+    for text in (json.dumps(RECORDS), json.dumps(RECORDS, indent=2), "\n".join(lines)):
+        path.write_text(text, "utf-8-sig")
+        assert read_rows(path, "") == dict(enumerate(lines, 1))
+    for text in (json.dumps({"rows": RECORDS}, indent=2), json.dumps(RECORDS, indent=2)[:-9], "[]"):
+        path.write_text(text)
+        with pytest.raises(UsageError, match=r"no list of rows|is not JSON"):
+            read_rows(path, "")
 
 
 def test_a_record_is_one_row_named_by_its_first_line(tmp_path):
