@@ -87,6 +87,22 @@ def test_a_page_gives_its_text_however_it_was_saved(encoding, declared):
     assert read_html(page.replace("\n", "\r\n").encode(encoding)).text == PAGE_TEXT
 
 
+def test_a_page_that_a_browser_saved_as_one_file_gives_its_text(tmp_path):
+    require("chromium")
+    (tmp_path / "page.html").write_text(PAGE, "utf-8-sig")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        page = browser.new_page()
+        page.goto((tmp_path / "page.html").as_uri())
+        saved = page.context.new_cdp_session(page).send("Page.captureSnapshot")["data"]
+        browser.close()
+    (tmp_path / "page.mhtml").write_bytes(saved.encode())
+    (tmp_path / "chart.svg").write_text('<svg><path d="M0 0L1 1"/></svg>')
+    both = read(tmp_path)
+    assert both.texts == {"page.html": PAGE_TEXT, "page.mhtml": PAGE_TEXT}
+    assert both.report.skipped == {"chart.svg": "it is a picture"}
+
+
 def test_a_page_may_nest_deeply():
     assert read_html(b"<span>" * 5000 + b"deep").text == "deep"
 

@@ -1,7 +1,9 @@
 """Tell a file's format by its first bytes and its name, and read it."""
 
+import email.policy
 import os
 import re
+from email.parser import BytesParser
 from pathlib import Path
 
 from llamakv.api.documents.extra import MissingExtraError
@@ -24,6 +26,7 @@ _NOT_READ = {
     b"\xd0\xcf\x11\xe0": "it is an old Office file, or has a password. Save it as .docx or PDF",
 }
 _HTML_NAME = re.compile(r"\.(x?html?|shtml)$", re.IGNORECASE)
+_ARCHIVE_NAME = re.compile(r"\.mht(ml)?$", re.IGNORECASE)
 _HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)[\s>]", re.IGNORECASE)
 
 
@@ -73,8 +76,21 @@ def _read(path: str, data: bytes) -> Reading:
         except Exception as error:  # zipfile, zlib, lxml and python-docx each have their own.
             cause = f"{type(error).__name__}: {error}"[:100]
             return Reading(fault=f"it is damaged ({cause}). Open it, and save it again as .docx")
+    if path.lower().endswith(".svg"):
+        return Reading(fault="it is a picture")
+    if _ARCHIVE_NAME.search(path):
+        return _read_archived_page(data)
     if data.strip() and (_HTML_NAME.search(path) or _HTML_START.match(data)):
         return read_html(data)
     doubts: list[str] = []
     text = decode_text(data, "", doubts.append)
     return Reading(text, warning=next(iter(doubts), None))
+
+
+def _read_archived_page(data: bytes) -> Reading:
+    """What a browser saves as a single file: a MIME message with the page and its pictures."""
+    page = BytesParser(policy=email.policy.default).parsebytes(data).get_body(("html",))
+    markup = None if page is None else page.get_payload(decode=True)
+    if not isinstance(markup, bytes):
+        return Reading(fault="it holds no web page. Save the page again, as HTML")
+    return read_html(markup)
