@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamakv.core.embedding import Framing, InputType
+from llamakv.core.embedding import InputType
 from llamakv.core.results import Usage
 from llamakv.protocol.fields import Fields
 from llamakv.protocol.job import Json
@@ -40,30 +40,25 @@ class EmbeddingRequest:
         self.input_type = _INPUT_TYPES.get(body.choice("input_type", _INPUT_TYPES, ""))
         self.truncate = read_truncate(body)
         self._own_ids = body.take("own_token_ids", bool, False)
-        self._several = several
+        self.several = several
         self._body = body
         body.ignore("user")
 
-    def check_ids(self, framing: Framing) -> None:
-        """Ids do not say whose they are, and OpenAI's would give a vector that means nothing.
+    def unclaimed_ids(self) -> dict[int, list[int]]:
+        """By place, the inputs that are token ids, unless the request says whose they are."""
+        return {
+            number: ids
+            for number, ids in enumerate(() if self._own_ids else self.inputs)
+            if isinstance(ids, list) and ids and all(type(n) is int for n in ids)
+        }
 
-        The model's own are known by the tokens around them. A model that wants none takes one
-        bare list on trust, since LangChain always sends a list of lists.
-        """
-        before, after = list(framing.before), list(framing.after)
-        if self._own_ids or not (before or after or self._several):
-            return
-        for number, ids in enumerate(self.inputs):
-            if not isinstance(ids, list) or not ids or any(type(n) is not int for n in ids):
-                continue
-            framed = ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
-            if not (framed and (before or after)):
-                raise self._body.error(
-                    f"input[{number}]" if self._several else "input",
-                    "is token ids, which may be OpenAI's and would mean nothing to this model. "
-                    "Send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
-                    ' If the ids are this model\'s, add "own_token_ids": true.',
-                )
+    def foreign_ids(self, number: int) -> Exception:
+        return self._body.error(
+            f"input[{number}]" if self.several else "input",
+            "is token ids, which may be OpenAI's and would mean nothing to this model. "
+            "Send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
+            ' If the ids are this model\'s, add "own_token_ids": true.',
+        )
 
     def answer(self, vectors: NDArray[np.float32], report: Json, model: str) -> Json:
         rows = (

@@ -21,6 +21,7 @@ from llamakv.protocol.scores import ScoreWriter, read_scoring
 from llamakv.server.answering import answer, prompt_ids
 from llamakv.server.echo import echoes
 from llamakv.server.exchange import Exchange
+from llamakv.server.foreign_ids import refuse_foreign_ids
 from llamakv.server.long_chats import LongChats
 from llamakv.server.metrics import Metrics
 from llamakv.server.pool import ModelPool, Served
@@ -96,7 +97,7 @@ class Inference:
         normalize = exchange.body.take("normalize", bool, True)
         exchange.refuse_unknown()
         async with self.pool.use(served) as engine:
-            request.check_ids(port_of(engine).facts.framing)
+            await refuse_foreign_ids(request, engine)
             done = await engine.embed(
                 request.inputs,
                 normalize=normalize,

@@ -23,6 +23,7 @@ class ModelFacts:
     end_of_generation: frozenset[int]
     needs_checkpoints: bool
     """Whether its state can be resumed only where a checkpoint was taken."""
+    generates: bool
     scores_pairs: bool
     """Whether it is a reranker."""
     width: int

@@ -119,6 +119,7 @@ class Session:
             defaults={**loaded.sampling_defaults(), **saved, **config.defaults},
             end_of_generation=model.vocabulary.end_of_generation,
             needs_checkpoints=self.prompts.needs_checkpoints,
+            generates=model.generates,
             scores_pairs=model.reranks,
             width=model.width,
             framing=self.embedder.framing,

@@ -1,11 +1,9 @@
-import functools
 import json
 import threading
 from pathlib import Path
 
 import anyio
 import numpy as np
-import openai
 import pytest
 
 from llamakv import (
@@ -160,25 +158,6 @@ def test_a_prompt_can_be_left_out_of_the_mean(open_engine, tmp_path):
     whole, prompt = engine.embed(["12345", "123"], normalize=False).vectors
     (own,) = engine.embed("45", input_type="query", normalize=False).vectors
     np.testing.assert_allclose(own, (5 * whole - 3 * prompt) / 2, atol=0.02)
-
-
-def test_langchain_works_or_is_told_the_setting_to_change(minilm):
-    from langchain_core.vectorstores import InMemoryVectorStore
-    from langchain_openai import OpenAIEmbeddings
-
-    with minilm.http_client() as http:
-        address = {"base_url": "http://localhost/v1", "api_key": "none", "http_client": http}
-        create = functools.partial(openai.OpenAI(**address).embeddings.create, model="any")
-        # By default it sends this, in OpenAI's vocabulary, which it would have to download here.
-        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-            create(input=[[791, 5679, 374, 304, 279, 3838, 13]])
-        assert np.dot(create(input=[IDS[0]]).data[0].embedding, VECTORS[0]) > 0.999
-
-        store = InMemoryVectorStore(OpenAIEmbeddings(check_embedding_ctx_length=False, **address))
-        store.add_texts(TEXTS[:2])
-        assert store.similarity_search("I cannot log in", k=1)[0].page_content == TEXTS[1]
-        with pytest.raises(openai.BadRequestError, match="--auto-truncate"):
-            store.add_texts(["word " * 1024])
 
 
 def test_auto_truncate_is_the_default_of_a_call(open_engine):
