@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -12,6 +14,7 @@ from llamakv import BlockingEngine
 from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
 from llamakv.native.kernels import binding
+from llamakv.output import sampler
 from tests.engines import REAL_MODEL, check_cache
 from tests.media import ffmpeg, pair  # noqa: F401
 from tests.tiny_models import write_tiny
@@ -31,6 +34,17 @@ def own_caches(tmp_path, monkeypatch):
     """Keep the command line's disk cache, and the signing secret, out of the user's folders."""
     monkeypatch.setenv("LLAMAKV_CACHE_DIR", str(tmp_path / "default-cache"))
     monkeypatch.setenv("LLAMAKV_CACHE_SECRET", "a secret for the tests")
+
+
+@pytest.fixture(autouse=True)
+def seeded_sampling(request, monkeypatch):
+    """Requests with no seed differ from each other, and are the same in every run of a test."""
+    seeds = random.Random(request.node.name)
+
+    def generator(seed=None):
+        return random.Random(seeds.random() if seed is None else seed)
+
+    monkeypatch.setattr(sampler, "random", SimpleNamespace(Random=generator))
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 from concurrent.futures import Future
+from itertools import pairwise
 
 import anyio
 import pytest
@@ -71,11 +72,16 @@ def test_adding_computes_only_the_new_text_and_a_changing_one_gets_cheap(
 @pytest.mark.parametrize("kind", KINDS)
 def test_questions_run_together_on_one_copy_and_answer_as_if_alone(open_engine, tiny_model, kind):
     docs = filled(engine := open_engine(tiny_model(kind), n_ctx=1280))
+    sampled = []
+
+    def ask(n):
+        return docs.ask(f"{n}?", logits_processor=lambda _, row: sampled.append(n) or row, **SCORED)
+
     with held(engine):
-        replies = [docs.ask(f"{n}?", **SCORED) for n in range(4)]
+        replies = [ask(n) for n in range(4)]
     results = [reply.result() for reply in replies]
     assert engine.stats().decoded_tokens < docs.token_count + 200
-    assert max(r.timings.queued for r in results) < min(r.timings.total for r in results)
+    assert sum(a != b for a, b in pairwise(sampled)) > 3, "They took turns, token by token."
     for n, result in enumerate(results):
         assert result.usage.cached_tokens >= docs.token_count
         assert_same(result, docs.ask(f"{n}?", cache=False, **SCORED).result())
@@ -283,7 +289,7 @@ def test_a_reset_chat_still_has_the_documents_that_a_policy_left(engine):
 
 def test_a_later_constraint_replaces_an_earlier_one_and_variables_add_up(open_engine, tmp_path):
     engine = open_engine(chat_template="{{ a }}{{ b }}" + CHATML)
-    first = {"choices": ["yes", "no"], "chat_template_kwargs": {"a": "A"}}
+    first = {"choices": ["yes", "no"], "thinking": False, "chat_template_kwargs": {"a": "A"}}
     later = {"regex": "[0-9]{3}", "chat_template_kwargs": {"b": "B"}}
     docs, chat = filled(engine, **first), engine.conversation(**first)
     chat.send("?").result()

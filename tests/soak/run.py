@@ -120,7 +120,10 @@ async def _user(scene, plan, numbers):
                 error.add_note(f"{name} failed.")
                 raise
             scene.seen["busy"] += 1
-        threads = threading.enumerate()
+        # Before Python 3.13, a thread that `threading` did not start stays listed once it has ended.
+        threads = [
+            thread for thread in threading.enumerate() if not thread.name.startswith("Dummy")
+        ]
         expect(len(threads) < _MOST_THREADS, "Threads do not pile up", name, threads)
 
 
