@@ -1,20 +1,23 @@
 """Texts to vectors, and to a reranker's scores."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from llamakv.core.bounds import MOST_TO_EMBED, at_most, is_collection
 from llamakv.core.embedding import InputType, Reading
-from llamakv.core.errors import InvalidRequestError
+from llamakv.core.errors import InvalidRequestError, RequestTimeoutError
+from llamakv.core.options import check_options
 from llamakv.core.results import Usage
+from llamakv.core.waiting import within
 from llamakv.worker.port import Port
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+T = TypeVar("T")
 Texts = str | Iterable[int] | Iterable[str | Sequence[int]]
 
 
@@ -73,6 +76,21 @@ async def rerank(port: Port, query: str, texts: Iterable[str], truncate: bool | 
     inputs = reranking_inputs(query, texts, truncate)
     rows, usage, truncated = await port.embed(inputs, Reading(truncate=truncate, query=query))
     return ranking_of(rows[:, 0].tolist(), usage, truncated)
+
+
+def timed(
+    work: Callable[[], Awaitable[T]], timeout: float | None, defaults: Mapping[str, Any]
+) -> Callable[[], Awaitable[T]]:
+    """The work, limited by the call's timeout or else by the engine's."""
+    if (
+        seconds := check_options({"timeout": timeout}).get("timeout", defaults.get("timeout"))
+    ) is None:
+        return work
+    late = RequestTimeoutError(
+        f"The call did not end within its timeout of {seconds:g} seconds. "
+        "Raise the timeout, or pass fewer texts."
+    )
+    return lambda: within(seconds, work, late)
 
 
 def embedding_inputs(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from llamakv.api import scores
 from llamakv.api.chat.history import check_one_system, check_turn_options, opening
-from llamakv.api.embedding import Embeddings, Ranking, Texts, embed, rerank
+from llamakv.api.embedding import Embeddings, Ranking, Texts, embed, rerank, timed
 from llamakv.api.reply import Reply
 from llamakv.api.requests import settings_for, start_reply, target_of
 from llamakv.api.rows import Rows
@@ -356,6 +356,7 @@ class Engine:
         truncate: bool | int | None = None,
         dimensions: int | None = None,
         input_type: InputType | None = None,
+        timeout: float | None = None,
     ) -> Embeddings:
         """A vector for each text.
 
@@ -366,12 +367,14 @@ class Engine:
                 Default: the engine's `auto_truncate`.
             dimensions: How many of each vector's first numbers to keep, for a Matryoshka model.
             input_type: "query" or "document", to put the model's prompt for that before each text.
+            timeout: The most seconds for the call. Default: the engine's, or no limit.
 
         Raises:
             InvalidRequestError: An input is empty or of another type, or the model is a reranker.
             ContextOverflowError: An input is too long.
             BusyError: Too many calls are waiting.
             ModelError: Embeddings crash this build of llama.cpp, or the model's file has changed.
+            RequestTimeoutError: It did not end within its `timeout`.
             EngineClosedError: The engine has closed.
         """
         work = functools.partial(
@@ -383,10 +386,16 @@ class Engine:
             dimensions=dimensions,
             input_type=input_type,
         )
-        return await traced("embeddings", target_of(self._port), work)
+        limited = timed(work, timeout, self.config.defaults)
+        return await traced("embeddings", target_of(self._port), limited)
 
     async def rerank(
-        self, query: str, texts: Iterable[str], *, truncate: bool | int | None = None
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        truncate: bool | int | None = None,
+        timeout: float | None = None,
     ) -> Ranking:
         """Score how well each text answers a query. The model must be a reranker.
 
@@ -395,17 +404,20 @@ class Engine:
             texts: The candidates.
             truncate: Whether a pair that is too long is cut, or the tokens to cut each to.
                 Default: the engine's `auto_truncate`.
+            timeout: The most seconds for the call. Default: the engine's, or no limit.
 
         Raises:
             InvalidRequestError: An input is not text, or the model is no reranker.
             ContextOverflowError: A text is too long beside the query.
             BusyError: Too many calls are waiting.
             ModelError: Reranking crashes this build of llama.cpp, or the model's file has changed.
+            RequestTimeoutError: It did not end within its `timeout`.
             EngineClosedError: The engine has closed.
         """
         cuts = self.config.auto_truncate if truncate is None else truncate
         work = functools.partial(rerank, self._port, query, texts, cuts)
-        return await traced("rerank", target_of(self._port), work)
+        limited = timed(work, timeout, self.config.defaults)
+        return await traced("rerank", target_of(self._port), limited)
 
     async def tokenize(
         self,

@@ -96,10 +96,16 @@ class EngineProtocol(Protocol):
         truncate: bool | int | None = None,
         dimensions: int | None = None,
         input_type: InputType | None = None,
+        timeout: float | None = None,
     ) -> Embeddings: ...
 
     async def rerank(
-        self, query: str, texts: Iterable[str], *, truncate: bool | int | None = None
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        truncate: bool | int | None = None,
+        timeout: float | None = None,
     ) -> Ranking: ...
 
     async def tokenize(

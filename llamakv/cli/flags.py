@@ -52,7 +52,7 @@ _FLAG_NOTES = {
     "chat_template": _IN_A_FILE,
     "choices": _REPEATED,
     "stop": _REPEATED,
-    "dry_sequence_breakers": f"{_REPEATED} In bash, a line break is $'\\n'.",
+    "dry_sequence_breakers": f"{_REPEATED} In bash, a line break is $'\\n', and '' is none.",
     "logit_bias": """As in '{"42": -5}'.""",
     "adapter": """As in '{"sql": 0.5}'.""",
     "projector": "'none' turns media off.",
@@ -165,6 +165,8 @@ def _value(name: str, given: Any) -> Any:
     kinds = dict(_kinds(_TYPES[name]))
     if name == "chat_template":
         return _source(name, given, "Jinja source", is_inline="{{" in given or "{%" in given)
+    if name == "dry_sequence_breakers":
+        return [breaker for breaker in given if breaker]
     if name == "projector":
         return given != "none" and given
     if name == "adapter" and not given.lstrip().startswith("{"):

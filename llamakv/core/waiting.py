@@ -9,7 +9,7 @@ import contextvars
 import functools
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -17,19 +17,47 @@ import anyio
 import anyio.lowlevel
 
 from llamakv.core.interrupts import shielded, sleep
-from llamakv.core.threads import WORKER_THREAD_NAME, spawn
+from llamakv.core.threads import WORKER_THREAD_NAME, SharedFuture, call_unless_done, spawn
 
 T = TypeVar("T")
 Subscribe = Callable[[Callable[[], None]], None]
 
 blocking = contextvars.ContextVar("llamakv_blocking", default=False)
 """True inside a call of the blocking API."""
+_deadline = contextvars.ContextVar[Future[None] | None]("llamakv_deadline", default=None)
+"""Inside `within`, a future that fails when the time is up."""
 
 
 async def wait(subscribe: Subscribe, *, shield: bool = False) -> None:
     """Hand `subscribe` a function that any thread may call, and return once one has."""
     if threading.current_thread().name == WORKER_THREAD_NAME:
         raise RuntimeError("Code that runs on an engine's worker cannot wait for an engine.")
+    if shield or (deadline := _deadline.get()) is None:
+        await _suspend(subscribe, shield)
+        return
+
+    def either(wake: Callable[[], None]) -> None:
+        subscribe(wake)
+        deadline.add_done_callback(lambda _: wake())
+
+    await _suspend(either, shield)
+    if deadline.done():
+        deadline.result()
+
+
+async def within(seconds: float, work: Callable[[], Awaitable[T]], late: Exception) -> T:
+    """Run the work. Once the time is up, its waits raise `late`, as a cancel would stop them."""
+    deadline, ended = SharedFuture[None](), SharedFuture[None]()
+    call_unless_done(ended, seconds, functools.partial(deadline.set_exception, late))
+    before = _deadline.set(deadline)
+    try:
+        return await work()
+    finally:
+        _deadline.reset(before)
+        ended.set_result(None)
+
+
+async def _suspend(subscribe: Subscribe, shield: bool) -> None:
     if blocking.get():
         woken = queue.SimpleQueue[None]()
         subscribe(functools.partial(woken.put, None))

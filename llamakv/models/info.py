@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from llamakv.core.model_info import ModelInfo
@@ -37,6 +36,6 @@ def model_info(
         bos_id=vocabulary.bos,
         eos_id=vocabulary.eos,
         end_ids=vocabulary.end_of_generation,
-        special_ids=MappingProxyType(specials),
-        metadata=MappingProxyType(shape.metadata),
+        special_ids=specials,
+        metadata=dict(shape.metadata),
     )

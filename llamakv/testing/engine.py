@@ -133,6 +133,7 @@ class FakeEngine(StatelessEngine):
         truncate: bool | int | None = None,
         dimensions: int | None = None,
         input_type: InputType | None = None,
+        timeout: float | None = None,
     ) -> Embeddings:
         """Vectors that are near where texts share words. It takes no answer from the script.
 
@@ -142,6 +143,7 @@ class FakeEngine(StatelessEngine):
             truncate: Has no effect.
             dimensions: The length of each vector, up to 384.
             input_type: Has no effect.
+            timeout: Has no effect.
 
         Raises:
             InvalidRequestError: An input is empty or of another type.
@@ -150,13 +152,20 @@ class FakeEngine(StatelessEngine):
         inputs = embedding_inputs(texts, normalize, truncate, input_type)
         check_dimensions(dimensions, DIMENSIONS)
         options = {"truncate": truncate, "dimensions": dimensions, "input_type": input_type}
-        self._record("embed", inputs, _given({"normalize": normalize, **options}))
+        self._record(
+            "embed", inputs, _given({"normalize": normalize, "timeout": timeout, **options})
+        )
         spelled = [t if isinstance(t, str) else self._words.decode(plain_ids(t)) for t in inputs]
         vectors = word_counts(spelled, dimensions or DIMENSIONS)
         return Embeddings(shaped(vectors, None, normalize), self._usage(spelled))
 
     async def rerank(
-        self, query: str, texts: Iterable[str], *, truncate: bool | int | None = None
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        truncate: bool | int | None = None,
+        timeout: float | None = None,
     ) -> Ranking:
         """Scores from 0 to 1, by the words that are shared. It takes no answer from the script.
 
@@ -164,13 +173,16 @@ class FakeEngine(StatelessEngine):
             query: What is searched for.
             texts: The candidates.
             truncate: Has no effect.
+            timeout: Has no effect.
 
         Raises:
             InvalidRequestError: An input is empty or not text.
             EngineClosedError: The engine has closed.
         """
         inputs = reranking_inputs(query, texts, truncate)
-        self._record("rerank", query, _given({"texts": inputs, "truncate": truncate}))
+        self._record(
+            "rerank", query, _given({"texts": inputs, "truncate": truncate, "timeout": timeout})
+        )
         usage = self._usage(inputs)
         vectors = shaped(word_counts([query, *inputs], DIMENSIONS), None, True)
         return ranking_of((vectors[1:] @ vectors[0]).tolist(), usage)

@@ -1,5 +1,8 @@
 """`engine.model` says what the model's file and the engine's options say."""
 
+import dataclasses
+import json
+
 import gguf
 import pytest
 
@@ -19,6 +22,9 @@ def test_it_agrees_with_the_file_and_with_what_the_engine_does(open_engine, tiny
     assert model.metadata["llama.block_count"] == fields["llama.block_count"].contents()
     assert model.metadata["general.name"] == "Another"
     assert "tokenizer.ggml.tokens" not in model.metadata
+    assert (
+        json.loads(json.dumps(dataclasses.asdict(model)["metadata"]))["general.name"] == "Another"
+    )
     assert engine.prefill([40] * model.context).result().usage.prompt_tokens == 256
     with pytest.raises(ContextOverflowError):
         engine.prefill([40] * (model.context + 1)).result()

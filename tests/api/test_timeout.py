@@ -1,11 +1,12 @@
 """A timeout covers the queue, the model and the tools, and leaves the engine as it was."""
 
 import pickle
+import socket
 import threading
 
 import pytest
 
-from llamakv import InvalidRequestError, RequestTimeoutError
+from llamakv import InvalidRequestError, RemoteEngine, RequestTimeoutError
 from llamakv.core.waiting import block
 from llamakv.testing import Call, Delay, FakeEngine
 from tests.engines import ENDLESS, held, until
@@ -26,6 +27,26 @@ def test_a_reply_fails_on_time_though_the_worker_is_stuck_and_leaves_no_trace(en
     assert again.result().usage.completion_tokens == 2
     assert (late.token_count, chat.messages[0]["content"]) == (0, "Hi again")
     until(no_timers)
+
+
+@pytest.mark.parametrize("where", ["call", "engine"])
+def test_embedding_fails_on_time_though_the_worker_is_stuck(open_engine, where):
+    limit = {"timeout": 0.02}
+    engine = open_engine(defaults=limit if where == "engine" else {})
+    with held(engine), pytest.raises(RequestTimeoutError, match=r"0\.02 seconds"):
+        engine.embed("late", **(limit if where == "call" else {}))
+    assert len(engine.embed(["a", "b"], timeout=1e300).vectors) == 2
+    until(no_timers)
+    with pytest.raises(InvalidRequestError, match="timeout"):
+        engine.embed("a", timeout=0)
+
+
+@pytest.mark.anyio
+async def test_a_server_that_never_answers_does_not_outlast_a_reranks_timeout():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        async with RemoteEngine(f"http://127.0.0.1:{silent.getsockname()[1]}/v1", "m") as remote:
+            with pytest.raises(RequestTimeoutError, match="fewer texts"):
+                await remote.rerank("query", ["text"], timeout=0.05)
 
 
 def test_a_reply_that_has_begun_is_stopped_though_nobody_waits_for_it(engine):

@@ -49,6 +49,7 @@ def test_the_further_samplers_have_flags_and_a_listed_text_may_start_with_a_hyph
         "dry_sequence_breakers": ("-", ":"),
         "choices": ("-x",),
     }
+    assert config("--dry-sequence-breakers ''").defaults == {"dry_sequence_breakers": ()}
 
 
 def test_every_kind_of_value_reaches_its_option():

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import httpx2
 
-from llamakv.api.embedding import Embeddings, Ranking, Texts
+from llamakv.api.embedding import Embeddings, Ranking, Texts, timed
 from llamakv.api.remote import bodies, queries
 from llamakv.api.remote.answer import Answer, ScoredAnswer
 from llamakv.api.remote.bodies import RemoteSettings
@@ -112,6 +112,7 @@ class RemoteEngine(StatelessEngine):
         truncate: bool | int | None = None,
         dimensions: int | None = None,
         input_type: InputType | None = None,
+        timeout: float | None = None,
     ) -> Embeddings:
         """A vector for each text.
 
@@ -121,19 +122,26 @@ class RemoteEngine(StatelessEngine):
             truncate: As in `Engine.embed`, on `llamakv serve`. Default: the server's.
             dimensions: How many of each vector's first numbers to keep, for a Matryoshka model.
             input_type: As in `Engine.embed`, on `llamakv serve`.
+            timeout: The most seconds for the call. Default: the engine's, or no limit.
 
         Raises:
             InvalidRequestError: An input or an argument is not valid here.
             ContextOverflowError: An input is too long.
+            RequestTimeoutError: It did not end within its `timeout`.
             EngineClosedError: The engine has closed.
         """
         work = functools.partial(
             queries.embed, self._client, texts, normalize, truncate, dimensions, input_type
         )
-        return await traced("embeddings", self._target, work)
+        return await traced("embeddings", self._target, timed(work, timeout, self._defaults))
 
     async def rerank(
-        self, query: str, texts: Iterable[str], *, truncate: bool | int | None = None
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        truncate: bool | int | None = None,
+        timeout: float | None = None,
     ) -> Ranking:
         """Score how well each text answers a query. The server's model must be a reranker.
 
@@ -141,14 +149,16 @@ class RemoteEngine(StatelessEngine):
             query: What is searched for.
             texts: The candidates.
             truncate: As in `Engine.rerank`, on `llamakv serve`. Default: the server's.
+            timeout: The most seconds for the call. Default: the engine's, or no limit.
 
         Raises:
             InvalidRequestError: An input is not text, or the model is no reranker.
             ContextOverflowError: A text is too long beside the query.
+            RequestTimeoutError: It did not end within its `timeout`.
             EngineClosedError: The engine has closed.
         """
         work = functools.partial(queries.rerank, self._client, query, texts, truncate)
-        return await traced("rerank", self._target, work)
+        return await traced("rerank", self._target, timed(work, timeout, self._defaults))
 
     async def tokenize(
         self,
