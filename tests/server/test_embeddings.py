@@ -39,7 +39,7 @@ def test_what_cannot_be_embedded_is_refused(client, fields, cause):
         ("x" * 9, {"truncate_prompt_tokens": 5}, 5),
         ("x" * 9, {"truncate": "END", "input_type": "search_query"}, 9),
         ([1, 2], {}, 2),
-        ([[70, 71], [72]], {}, 3),
+        ([[70], [71]], {}, 2),
         ([[1, 2, 3]], {"own_token_ids": True}, 3),
     ],
 )

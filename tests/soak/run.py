@@ -120,7 +120,7 @@ async def _user(scene, plan, numbers):
                 error.add_note(f"{name} failed.")
                 raise
             scene.seen["busy"] += 1
-        # Before Python 3.13, a thread that `threading` did not start stays listed once it has ended.
+        # Before Python 3.13, a thread that `threading` did not start is listed for ever.
         threads = [
             thread for thread in threading.enumerate() if not thread.name.startswith("Dummy")
         ]
