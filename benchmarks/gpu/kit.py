@@ -34,7 +34,8 @@ def main() -> None:
         for path in source.iterdir():
             if path.name not in _NOT_BUILT_FROM:
                 kit.add(path, unpacked / path.name)
-        kit.add(source / VOCABULARY, unpacked / VOCABULARY)
+        for name in (VOCABULARY, "models/templates"):
+            kit.add(source / name, unpacked / name)
     print(f"{args.kit}: {args.kit.stat().st_size / 1e6:.0f} MB")
 
 
