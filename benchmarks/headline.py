@@ -40,7 +40,7 @@ def draw() -> None:
         bars = axes.barh(list(leads), list(leads.values()), color="#3b6ea5")
         axes.bar_label(bars, fmt="%.1fx", padding=3)
         axes.axvline(1, color="#bbbbbb")
-        axes.set_xticks([1], ["the fastest peer that raced"], ha="left")
+        axes.set_xticks([1], ["the fastest peer"], ha="left")
         axes.set(ylim=(len(leads) - 0.5, -0.5))
         axes.margins(x=0.1)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
