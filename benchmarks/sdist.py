@@ -38,5 +38,6 @@ def _unpack(url: str, digest: str, folder: Path) -> None:
         raise RuntimeError(f"The sdist of {folder.name} does not match its hash in uv.lock.")
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            tar.extractall(scratch, filter="data")
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4 on.
+            tar.extractall(scratch)
         (Path(scratch) / folder.name).rename(folder)

@@ -63,7 +63,8 @@ def main() -> bool:
 
     started, work, stages = time.monotonic(), args.work.absolute(), Stages()
     with tarfile.open(args.kit) as kit:
-        kit.extractall(work, filter="data")
+        kit.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4 on.
+        kit.extractall(work)
     binaries = (args.built or work / f"bin-{args.preset}").absolute()
     if args.built or stages.run("Build", *_build_commands(args.preset, work, binaries)):
         stages.environment |= _isolated(work, binaries, args.preset)
