@@ -18,8 +18,9 @@ from llamakv.core.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_LITERAL = r'"(?:[^"\\\n]|\\["\\nrt]|\\u[0-9a-fA-F]{4})*+"'
-_ALTERNATIVES = re.compile(rf"\s*root\s*::=\s*{_LITERAL}(?:\s*\|\s*{_LITERAL})++\s*")
+# No group is possessive, since Python before 3.11.5 matches those wrongly.
+_LITERAL = r'"(?:[^"\\\n]|\\["\\nrt]|\\u[0-9a-fA-F]{4})*"'
+_ALTERNATIVES = re.compile(rf"\s*root\s*::=\s*{_LITERAL}(?:\s*\|\s*{_LITERAL})+\s*")
 """How a client writes choices as GBNF."""
 _WORD = re.compile(rb"[0-9A-Za-z\x80-\xff]")
 _INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))

@@ -10,6 +10,7 @@ import threading
 import httpx2
 import pytest
 
+from llamakv.core.feed import Feed
 from llamakv.server import ModelPool, connections, create_app, exchange
 from llamakv.server.running import Server, bind
 from tests.engines import held, until
@@ -101,14 +102,19 @@ def test_a_client_that_waits_long_for_its_answer_is_not_silent(impatient, serve,
     assert patient.recv(12) == b"HTTP/1.1 200"
 
 
-def test_streams_that_nobody_reads_give_their_places_back(impatient, serve, open_engine):
+def test_streams_that_nobody_reads_give_their_places_back(
+    impatient, serve, open_engine, monkeypatch
+):
     engine = open_engine(parallel=1, max_queue=1)
+    finish, results = Feed.finish, []
+    monkeypatch.setattr(Feed, "finish", lambda own, it: results.append(it) or finish(own, it))
     server, port, connect = serve(engine)
     for _ in range(2):
         connect(posting(ENDLESS))
     until(lambda: engine.stats().requests)
     until(lambda: not (engine.stats().requests or server.server_state.connections))
-    assert engine.stats().completion_tokens < engine.stats().n_ctx
+    until(lambda: results)
+    assert {result.finish_reason for result in results} == {"cancelled"}
     body = {"prompt": "Go", "max_tokens": 1}
     assert httpx2.post(
         f"http://127.0.0.1:{port}/v1/completions", json=body, trust_env=False
