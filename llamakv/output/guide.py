@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from llamakv.core.errors import InvalidRequestError
 from llamakv.output.compiler import Grammars
 from llamakv.output.listed import ListedValues, Offer
+from llamakv.output.numbers import NumberEnds
 from llamakv.output.stream import ReplyStream
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Guide:
         ends: Collection[int],
         budget: int | None,
         values: ListedValues | None = None,
+        numbers: NumberEnds | None = None,
     ) -> None:
         self._grammars = grammars
         self._stream = stream
@@ -41,6 +43,7 @@ class Guide:
         self._matcher = first and first.deep_copy()
         self._forced: deque[int] = deque()
         self._values = values or None
+        self._numbers = numbers
         self._forbidden: NDArray[np.bool_] | None = None
         """The mask of the present place, once it has been computed."""
         self._longer: set[bytes] | None = None
@@ -90,6 +93,8 @@ class Guide:
     def restrict(self, logits: NDArray[np.float32]) -> None:
         if self._matcher is not None:
             forbidden = self._mask(self._matcher, len(logits))
+            if self._numbers is not None:
+                self._numbers.favour(logits, forbidden)
             np.copyto(logits, -np.inf, where=forbidden)
             if self._longer and self._values is not None:
                 allowed = np.flatnonzero(~forbidden).tolist()
@@ -106,6 +111,8 @@ class Guide:
             return False
         if self._values is not None:
             self._values.note(token)
+        if self._numbers is not None:
+            self._numbers.note(token)
         if self._unwritten:
             self._unwritten -= 1
         else:

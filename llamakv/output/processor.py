@@ -23,6 +23,7 @@ from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.output.guide import Guide
 from llamakv.output.listed import ListedValues, Offer
 from llamakv.output.lookahead import Lookahead
+from llamakv.output.numbers import NumberEnds
 from llamakv.output.parser import Fragment, Parser, Section
 from llamakv.output.sampler import Sampler, log_softmax, most_likely
 from llamakv.output.stream import ReplyStream
@@ -77,7 +78,8 @@ class OutputProcessor:
             budget = 0 if settings.thinking is False else settings.thinking_budget
             # The user's function must see each token's logits once, in order.
             values = None if settings.logits_processor else ListedValues(settings, vocabulary)
-            self._guide = Guide(grammars, self.stream, ends, budget, values)
+            numbers = NumberEnds(vocabulary) if settings.schema or settings.tools else None
+            self._guide = Guide(grammars, self.stream, ends, budget, values, numbers)
         self._next_logprobs: Logits | None = None
         """Of the token that waits for the lookahead."""
         self._context = context

@@ -149,3 +149,18 @@ def test_replies_go_on_rightly_after_looking_ahead_in_a_crowd(
         whole = prompt + result.token_ids
         after = engine.complete(whole, logprobs=True, max_tokens=2, **ENDLESS).result()
         assert_like_cold(engine, whole, after)
+
+
+def test_a_number_ends_where_the_model_wants_something_that_is_forbidden(engine):
+    one, two, zero, comma = (engine.tokenize(text)[-1] for text in "120,")
+    schema = {"properties": {"total": {"type": "integer"}}, "required": ["total"]}
+
+    def prefers(tokens, logits):
+        logits[:] = 0
+        logits[zero] = 5
+        logits[{one: two, two: comma, zero: comma}.get(tokens[-1], one)] = 20
+        return logits
+
+    options = {"logits_processor": prefers, "temperature": 0, "max_tokens": 40}
+    reply = engine.complete([1], schema={"type": "object", **schema}, **options)
+    assert reply.result().parsed == {"total": 12}
