@@ -17,7 +17,7 @@ _MOST_ALLOWED = 4096
 
 
 class NumberEnds:
-    """Gives what a mask forbids after a digit to the allowed tokens that end the number."""
+    """After a digit, makes an allowed end as likely as the best token that a mask forbids."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._piece = vocabulary.piece
@@ -32,11 +32,6 @@ class NumberEnds:
             return
         allowed = np.flatnonzero(~forbidden).tolist()
         ends = [token for token in allowed if (self._piece(token) or b" ")[0] not in _GOING_ON]
-        own, lost = _log_sum(logits[ends]), _log_sum(logits[forbidden])
-        if math.isfinite(own) and math.isfinite(lost):
-            logits[ends] += np.logaddexp(own, lost) - own
-
-
-def _log_sum(logits: NDArray[np.float32]) -> float:
-    best = float(logits.max(initial=-math.inf))
-    return best + math.log(np.exp(logits - best).sum()) if math.isfinite(best) else best
+        own, lost = (logits[part].max(initial=-math.inf) for part in (ends, forbidden))
+        if math.isfinite(own) and own < lost < math.inf:
+            logits[ends] += lost - own
