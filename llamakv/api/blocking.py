@@ -143,12 +143,16 @@ class _Iterator(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        step = None
         try:
-            item: T = block_here(self._view.__anext__())
+            step = self._view.__anext__()
+            item: T = block_here(step)
         except StopAsyncIteration:
             raise StopIteration from None
         except KeyboardInterrupt:
             self._cancel()
+            if step is not None:
+                step.close()  # It may not have begun, and Python would warn of that.
             raise
         return item
 

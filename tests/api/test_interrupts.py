@@ -108,3 +108,17 @@ def test_lazy_inputs_are_read_on_the_callers_thread(engine):
 
         assert [row.input for row in engine.map(texts(), **SHORT)] == ["a", "b"]
         assert len(engine.embed(texts()).vectors) == 2
+
+
+def test_an_interrupt_before_a_read_begins_leaves_no_coroutine_to_warn_of(engine, monkeypatch):
+    steps = []
+
+    def interrupted(step):
+        steps.append(step)
+        raise KeyboardInterrupt
+
+    pieces = iter(engine.chat("Hi", max_tokens=2))
+    monkeypatch.setattr("llamakv.api.blocking.block_here", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(pieces)
+    assert [step.cr_frame for step in steps] == [None]
