@@ -105,7 +105,7 @@ int main(int argc, char** argv) {
     const double rate = kRounds / 20 * 4.0 * 16 * 16 * 32 * threads / seconds;
     std::printf("%g %g %g\n", bandwidth(threads), rate, rate);
 #else
-    const double bytes = lane_steps(threads, [](Ints sum, Ints x) { return dot_small(sum, x, x); });
+    const double bytes = lane_steps(threads, [](Ints sum, Ints x) { return dot_bytes(sum, x, x); });
     const double words = lane_steps(threads, [](Ints sum, Ints x) { return dot_pairs(sum, x, x); });
     std::printf("%g %g %g\n", bandwidth(threads), 4 * bytes, 2 * words);
 #endif

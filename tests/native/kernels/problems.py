@@ -217,11 +217,27 @@ def check_product(
 
 
 def exact_inputs(*shape: int, seed: int = 0, block: int = 256) -> np.ndarray:
-    """Inputs that lose nothing when each `block` of them, or each 32, is quantized to bytes."""
+    """Inputs that lose nothing when each `block` of them, or each 16, is quantized to bytes.
+
+    Each 16 have one largest value. The rest leave the room that whole-byte weights need.
+    """
     rng = np.random.default_rng(seed)
-    values = rng.integers(-127, 128, shape).reshape(-1, block)
-    values[:, 7::32] = rng.choice([-127, 127], values[:, 7::32].shape)
+    values = rng.integers(-17, 18, shape).reshape(-1, 16)
+    rows, peaks = np.arange(len(values)), rng.integers(16, size=len(values))
+    values[rows, peaks], values[rows, peaks ^ 1] = rng.choice([-127, 127], len(values)), 0
+    values = values.reshape(-1, block)
     return (values * 2.0 ** rng.integers(-8, -3, (len(values), 1))).astype("f4").reshape(shape)
+
+
+def input_steps(driver: Driver, kind: Type, inputs: np.ndarray) -> np.ndarray:
+    """The step to which vectors round each input."""
+    span, sizes = block_of(kind), np.abs(inputs)
+    if driver.has_paired_runs and kind in (Type.Q8_0, Type.IQ4_NL, Type.IQ4_XS):
+        span = 16 if span == 32 else span
+        twos = np.abs(inputs.reshape(-1, 2).sum(axis=1)).repeat(2)
+        eights = sizes.reshape(-1, 4, 2, 2).sum(axis=(1, 3)).repeat(8) * 127 / 251
+        sizes = np.max([sizes.ravel(), twos, eights], axis=0)
+    return sizes.reshape(-1, span).max(axis=1).repeat(span).reshape(inputs.shape) / 127
 
 
 def floats(driver: Driver, data: np.ndarray, **options: Any) -> Tensor:

@@ -3,7 +3,14 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.native.kernels.driver import Driver, Op
-from tests.native.kernels.problems import WEIGHT_TYPES, Weights, block_of, exact_inputs, product
+from tests.native.kernels.problems import (
+    WEIGHT_TYPES,
+    Weights,
+    block_of,
+    exact_inputs,
+    input_steps,
+    product,
+)
 
 pytestmark = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 
@@ -55,8 +62,14 @@ def test_tokens_may_lie_along_any_axis(driver: Driver, kind: Type) -> None:
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_values_do_not_saturate(driver: Driver, kind: Type, byte: int) -> None:
     weights = Weights(kind, 32, 512, byte=byte)
-    inputs = np.array([[127], [-127], [0]], "f4").repeat(512, axis=1)
-    weights.check(driver, inputs, multiply(driver, weights, inputs))
+    # Each fills a 16-bit sum in its own way. In the last, rounding adds to seven of eight values.
+    uneven = [*[31.51] * 13, 30.43, 31.51, 30.43]
+    patterns = [[0], [1], [1, 1, 0, 0], [1, 1, *[0] * 14], [1, -1], uneven]
+    inputs = np.array([np.resize(pattern, 512) for pattern in patterns], "f4")
+    inputs = np.concatenate([inputs, -inputs[1:]])
+    error = multiply(driver, weights, inputs) - inputs @ weights.exact.T
+    most = input_steps(driver, kind, inputs) * (inputs != 0) @ np.abs(weights.exact).T * 0.501
+    assert np.all(np.abs(error) <= most)
 
 
 @pytest.mark.parametrize("byte", [None, 0x00, 0xFF])
@@ -74,7 +87,7 @@ def test_inputs_are_rounded_to_the_nearest_step(driver: Driver, kind: Type) -> N
     weights = Weights(kind, 64, 1024)
     inputs = np.random.default_rng(0).standard_normal((9, 1024), "f4")
     error = multiply(driver, weights, inputs) - inputs @ weights.exact.T
-    steps = np.abs(inputs).reshape(9, -1, weights.block).max(-1).repeat(weights.block, 1) / 127
+    steps = input_steps(driver, kind, inputs)
     expected_variance = (steps**2 / 12) @ (weights.exact**2).T
     assert np.mean(error**2 / expected_variance) < 1.3
 
@@ -83,7 +96,9 @@ def test_a_tokens_result_does_not_depend_on_its_batch(driver: Driver, kind: Type
     weights = Weights(kind, 70, 512)
     inputs = np.random.default_rng(0).standard_normal((11, 512), "f4")
     together = multiply(driver, weights, inputs, threads=3)
-    np.testing.assert_array_equal(multiply(driver, weights, inputs[4:5], threads=1), together[4:5])
+    for count in range(1, 11):
+        fewer = multiply(driver, weights, inputs[-count:], threads=1)
+        np.testing.assert_array_equal(fewer, together[-count:])
 
 
 def test_only_tiles_make_a_wide_step_differ_from_a_narrow_one(driver: Driver, kind: Type) -> None:

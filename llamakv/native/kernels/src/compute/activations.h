@@ -6,65 +6,128 @@
 
 namespace llamakv::ISA {
 
-// Writes kValues bytes and the sum of each kGroup of them. Returns the scale that restores them.
-template <int kValues, int kGroup>
-INLINE float quantize(const float* from, int8_t* to, float* sums) {
+typedef float Quad __attribute__((vector_size(16)));
+
+// The sums of every fourth lane.
+INLINE Quad fold(Floats x) {
+    Quad quads[kLanes / 4];
+    store(quads, x);
+    UNROLL
+    for (int i = 1; i < kLanes / 4; i++) quads[0] += quads[i];
+    return quads[0];
+}
+
+// Adds each odd lane to the even one before it.
+template <class Vector>
+INLINE Vector add_neighbours(Vector x) {
+    typedef uint64_t Pairs __attribute__((vector_size(sizeof(Vector))));
+    return x + Vector(Pairs(x) >> 32);
+}
+
+// The largest value gets the largest byte.
+template <int kValues>
+INLINE float full_range(const float* from) {
     Floats top{};
     UNROLL
     for (int i = 0; i < kValues; i += kLanes) top = max(top, abs(load<Floats>(from + i)));
-    const float largest = max_of(top);
-    const float inverse = largest > 1e-30f ? 127 / largest : 0;
-    Floats groups[kValues / kGroup];
-    UNROLL
-    for (int g = 0; g < kValues / kGroup; g++) {
-        groups[g] = Floats{};
-        UNROLL
-        for (int i = g * kGroup; i < (g + 1) * kGroup; i += kLanes) {
-            const Ints rounded = round_to_int(load<Floats>(from + i) * inverse);
-            store_bytes(to + i, rounded);
-            groups[g] += to_floats(rounded);
-        }
-    }
-    if constexpr (kValues == kGroup) {
-        sums[0] = sum_of(groups[0]);
-    } else {
-        UNROLL
-        for (int g = 0; g < kValues / kGroup; g += 4) {
-            store_sums(sums + g, groups[g], groups[g + 1], groups[g + 2], groups[g + 3]);
-        }
-    }
-    return largest * (1.0f / 127);
+    return max_of(top);
 }
 
-// For weights in blocks of 32, which are stored with kZero added.
-template <int kZero>
-struct Activations32 {
-    static constexpr int kValues = 32;
+// A range so wide that paired runs of 16 columns cannot overflow, whatever bytes the weights are.
+// Two neighbours then sum to at most 128, and the sizes of a 16-bit sum's eight values to 255.
+template <int kValues>
+INLINE float range_for_whole_bytes(const float* from) {
+    Floats top{};
+    Quad most{};
+    UNROLL
+    for (int run = 0; run < kValues; run += 16) {
+        Floats sizes{};
+        UNROLL
+        for (int i = run; i < run + 16; i += kLanes) {
+            const Floats x = load<Floats>(from + i);
+            top = max(top, max(abs(x), abs(add_neighbours(x))));
+            sizes += abs(x);
+        }
+        const Quad sums = add_neighbours(fold(sizes));
+        most = most > sums ? most : sums;
+    }
+    // Rounding may add a half to each of the eight.
+    const float eight = (most[0] > most[2] ? most[0] : most[2]) * (127.0f / (255 - 4));
+    const float two = max_of(top);
+    return two > eight ? two : eight;
+}
+
+// Writes kValues bytes, with 127 for `range`, and calls take(group, their fold) for each kGroup of
+// them. Returns the scale that restores them.
+template <int kValues, int kGroup, class Take>
+INLINE float quantize(const float* from, float range, int8_t* to, Take take) {
+    const float inverse = range > 1e-30f ? 127 / range : 0;
+    UNROLL
+    for (int g = 0; g < kValues / kGroup; g++) {
+        Floats sums;
+        UNROLL
+        for (int i = 0; i < kGroup; i += kLanes) {
+            const Ints rounded = round_to_int(load<Floats>(from + g * kGroup + i) * inverse);
+            store_bytes(to + g * kGroup + i, rounded);
+            sums = i ? sums + to_floats(rounded) : to_floats(rounded);
+        }
+        take(g, fold(sums));
+    }
+    return range * (1.0f / 127);
+}
+
+// For weights that are stored with kZero added, and are multiplied in runs of kRun columns. Each
+// kSpan values share a scale.
+template <int kBlock, int kZero, int kRun, int kSpan>
+struct Activations {
+    static constexpr int kValues = kBlock;
     int8_t values[kValues];
-    float scale;
-    int32_t unbias;  // Cancels what kZero adds to a dot product with these values.
+    float scales[kValues / kSpan];
+    int32_t starts[kValues / kRun];  // A run that starts from this cancels what kZero adds to it.
 
     INLINE void fill(const float* from) {
-        float sum;
-        scale = quantize<kValues, kValues>(from, values, &sum);
-        unbias = static_cast<int32_t>(-kZero * sum);
+        constexpr bool kMayOverflow = kPairedRuns && kZero == kByteBias;
+        float ranges[kValues / kSpan];
+        UNROLL
+        for (int at = 0; at < kValues; at += kSpan) {
+            ranges[at / kSpan] = kMayOverflow ? range_for_whole_bytes<kSpan>(from + at)
+                                              : full_range<kSpan>(from + at);
+        }
+        UNROLL
+        for (int at = 0; at < kValues; at += kSpan) {
+            auto take = [&](int run, Quad sums) { starts[at / kRun + run] = cancelling(sums); };
+            scales[at / kSpan] =
+                quantize<kSpan, kRun>(from + at, ranges[at / kSpan], values + at, take);
+        }
+    }
+
+    INLINE Ints start(int run) const { return kZero ? splat(starts[run]) : Ints{}; }
+
+  private:
+    static INLINE int32_t cancelling(Quad sums) {
+        typedef int32_t Four __attribute__((vector_size(16)));
+        const Four both = __builtin_convertvector(add_neighbours(sums) * float(-kZero), Four);
+        return kPairedRuns ? (both[0] & 0xffff) | uint32_t(both[2]) << 16
+                           : uint32_t(both[0]) + both[2];
     }
 };
 
-// For K-quant weights, whose groups of 16 or 32 each have an offset that multiplies a sum.
-struct Activations256 {
+// For weights whose groups of 32 each have a minimum, which multiplies the group's sum.
+struct ActivationsWithSums {
     static constexpr int kValues = 256;
     int8_t values[kValues];
-    int16_t sums_of_16[16], sums_of_32[8];
-    float scale;
+    float scales[1];
+    int16_t sums[8];
 
     INLINE void fill(const float* from) {
-        float sums[16];
-        scale = quantize<kValues, 16>(from, values, sums);
-        for (int g = 0; g < 16; g++)
-            sums_of_16[g] = static_cast<int16_t>(static_cast<int>(sums[g]));
-        for (int g = 0; g < 8; g++) sums_of_32[g] = sums_of_16[2 * g] + sums_of_16[2 * g + 1];
+        const float range = full_range<kValues>(from);
+        scales[0] = quantize<kValues, 32>(from, range, values, [&](int group, Quad four) {
+            const Quad both = add_neighbours(four);
+            sums[group] = static_cast<int16_t>(static_cast<int>(both[0] + both[2]));
+        });
     }
+
+    INLINE Ints start(int) const { return Ints{}; }
 };
 
 // For F16 and BF16 weights.

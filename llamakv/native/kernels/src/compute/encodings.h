@@ -36,9 +36,7 @@ struct Tabled : Linear<4, kZeroLevel> {
     static INLINE Ints levels(Ints codes) { return look_up(kTable, codes); }
 };
 
-// Levels that take a whole byte go to dot_bytes, and the others to dot_small.
-constexpr int kWholeByte = 255;
-using NonLinear = Tabled<kByteBias, kWholeByte,  //
+using NonLinear = Tabled<kByteBias, 255,  //
                          -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
 using TwiceE2M1 = Tabled<12, 24, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
 

@@ -28,17 +28,19 @@ struct Packer {
 };
 
 // Multiplies one panel by one batch, and writes a panel's height of results for each token.
-using Pass = void (*)(const char* panel, const char* inputs, int64_t blocks, float* const* results,
-                      Lookahead ahead);
+using Pass = void (*)(const char* panel, char* workspace, const char* inputs, int64_t blocks,
+                      float* const* results, Lookahead ahead);
 
-template <class Panel, int kTokens>
-void pass(const char* panel, const char* inputs, int64_t blocks, float* const* results,
-          Lookahead ahead) {
+template <class Panel, Reading kReading, int kTokens>
+void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks,
+          float* const* results, Lookahead ahead) {
     const auto* block = reinterpret_cast<const Panel*>(panel);
     const auto* input = reinterpret_cast<const typename Panel::Input*>(inputs);
+    auto* unpacked = reinterpret_cast<typename Panel::Unpacked*>(workspace);
     Floats sums[kTokens][2] = {};
     for (const Panel* end = block + blocks; block < end; block++, input += kTokens) {
-        block->template multiply<kTokens>(input, sums, ahead);
+        block->template multiply<kReading>(*unpacked, input, sums, ahead);
+        if (kReading != Reading::kPacked) unpacked++;
     }
     UNROLL
     for (int t = 0; t < kTokens; t++) {
@@ -47,6 +49,16 @@ void pass(const char* panel, const char* inputs, int64_t blocks, float* const* r
     }
 }
 
+// The passes for one type of panel. They all give the same bits.
+struct Passes {
+    int64_t block_bytes, unpacked_bytes;
+    Pass packed[kBatchTokens];  // By the number of tokens, from one.
+    Pass unpacking;             // For a full batch. It may be null.
+    Pass unpacked[2];           // For a full batch, and for one token fewer.
+};
+
+// Unpacking has been measured only on AVX2. A panel must stay in the L2 cache for it to pay.
+constexpr int64_t kUnpackedBytes = kPairedRuns && kLanes == 8 ? 256 << 10 : 0;
 constexpr int64_t kStreamLead = 1536;  // Bytes by which a lone pass prefetches ahead.
 
 // Whichever pass first meets a cache line of weights should find it fetched.
@@ -57,14 +69,20 @@ Lookahead lookahead(const char* panel, int64_t bytes, bool last, int64_t batch, 
     return {panel + bytes + bytes * batch / batches, divide_up(64, batches)};
 }
 
-void multiply(const Product& product, size_t block_bytes, const Pass* passes) {
+void multiply(const Product& product, const Passes& passes, char* workspace) {
     const Inputs& inputs = product.inputs;
-    const int64_t bytes = inputs.blocks * block_bytes;
+    const int64_t bytes = inputs.blocks * passes.block_bytes, batches = product.batches.size();
+    const bool alone = product.rows.size() <= kPanelRows;
+    const bool may_unpack =
+        passes.unpacking && batches > 1 && inputs.blocks * passes.unpacked_bytes <= kUnpackedBytes;
     const char* panel = product.panels;
     for (int64_t row = product.rows.begin; row < product.rows.end; row += kPanelRows) {
         const int64_t rows = smaller<int64_t>(kPanelRows, product.rows.end - row);
-        for (int64_t b = 0; b < product.batches.size(); b++) {
-            const Range tokens = inputs.batch(product.batches.begin + b);
+        bool unpacked = false;
+        for (int64_t b = 0; b < batches; b++) {
+            // Batches differ by a token at most, and a step's last is among the longer.
+            const Range tokens =
+                inputs.batch(b ? product.batches.begin + b - 1 : product.batches.end - 1);
             float short_panel[kBatchTokens][kPanelRows], *results[kBatchTokens];
             for (int t = 0; t < tokens.size(); t++) {
                 results[t] =
@@ -74,10 +92,14 @@ void multiply(const Product& product, size_t block_bytes, const Pass* passes) {
                     __builtin_prefetch(results[t] + smaller(at, kPanelRows - 1), 1);
                 }
             }
-            const bool alone = product.rows.size() <= kPanelRows;
-            passes[tokens.size() - 1](panel, inputs.data + tokens.begin * inputs.token_bytes(),
-                                      inputs.blocks, results,
-                                      lookahead(panel, bytes, alone, b, product.batches.size()));
+            Pass pass = unpacked ? passes.unpacked[kBatchTokens - tokens.size()]
+                                 : passes.packed[tokens.size() - 1];
+            if (may_unpack && !unpacked && tokens.size() == kBatchTokens) {
+                pass = passes.unpacking;
+                unpacked = true;
+            }
+            pass(panel, workspace, inputs.data + tokens.begin * inputs.token_bytes(), inputs.blocks,
+                 results, lookahead(panel, bytes, alone, b, batches));
             for (int t = 0; rows < kPanelRows && t < tokens.size(); t++) {
                 std::memcpy(product.result(tokens.begin + t) + row, results[t], 4 * rows);
             }
@@ -88,18 +110,33 @@ void multiply(const Product& product, size_t block_bytes, const Pass* passes) {
 
 template <class Panel>
 struct OnVectors {
+    static constexpr bool kUnpacks = kUnpackedBytes && Panel::kUnpackable;
+
     template <int... kIndices>
-    static void with_passes(const Product& product, std::integer_sequence<int, kIndices...>) {
-        static constexpr Pass kPasses[] = {pass<Panel, kIndices + 1>...};
-        multiply(product, sizeof(Panel), kPasses);
+    static constexpr Passes list_passes(std::integer_sequence<int, kIndices...>) {
+        Passes passes{sizeof(Panel),
+                      sizeof(typename Panel::Unpacked),
+                      {pass<Panel, Reading::kPacked, kIndices + 1>...},
+                      nullptr,
+                      {}};
+        if constexpr (kUnpacks) {
+            passes.unpacking = pass<Panel, Reading::kUnpacking, kBatchTokens>;
+            passes.unpacked[0] = pass<Panel, Reading::kUnpacked, kBatchTokens>;
+            passes.unpacked[1] = pass<Panel, Reading::kUnpacked, kBatchTokens - 1>;
+        }
+        return passes;
     }
 
-    static void run(const Product& product, char*) {
-        with_passes(product, std::make_integer_sequence<int, kBatchTokens>{});
+    static void run(const Product& product, char* workspace) {
+        static constexpr Passes kPasses =
+            list_passes(std::make_integer_sequence<int, kBatchTokens>{});
+        multiply(product, kPasses, workspace);
     }
 
+    // The workspace is never empty, so that every pass has a block of it to refer to.
     static constexpr Multiplier kValue{
-        &kFormOf<typename Panel::Input, kBatchTokens, false>, 1, 1, INT32_MAX, 0, run};
+        &kFormOf<typename Panel::Input, kBatchTokens, false>,         1,  1, INT32_MAX,
+        kUnpacks ? kUnpackedBytes : sizeof(typename Panel::Unpacked), run};
 };
 
 }  // namespace

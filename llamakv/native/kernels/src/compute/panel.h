@@ -8,7 +8,8 @@
 //
 //   Source, Input               the block in the file, and the activations that it multiplies
 //   set_row(row, source)        packs one row, losing nothing
-//   multiply<kTokens>(...)      adds its product with one Input for each token to `sums`
+//   multiply<kReading>(...)     adds its product with one Input for each token to `sums`
+//   Unpacked, kUnpackable       what one batch can leave for the next, and whether that saves work
 //   weights(half, take)         calls take(pair, even, odd) with each two of 32 columns, as floats;
 //                               blocks of 256 have `largest` and `bytes` instead
 #pragma once
@@ -21,16 +22,21 @@ namespace llamakv::ISA {
 constexpr int kPanelRows = 2 * kLanes;
 constexpr int kBatchTokens = kRegisters == 32 ? 6 : 4;
 
+// Where a pass finds a block's weights.
+enum class Reading { kPacked, kUnpacking, kUnpacked };
+
 // Prefetches weights at an even pace during the arithmetic, so that memory and ALUs work at once.
 struct Lookahead {
     const char* next;
     int64_t step;  // Bytes to advance for each cache line of weights that is multiplied.
 
-    template <int kBytes>
+    template <int kBytes, Reading kReading = Reading::kPacked>
     INLINE void pass() {
+        // Where weights are unpacked, two passes or more share the fetching.
+        constexpr int kShare = kReading == Reading::kPacked ? kBytes : kBytes / 2;
         UNROLL
-        for (int line = 0; line < (kBytes + 63) / 64; line++) prefetch(next + 64 * line);
-        next += step * kBytes / 64;
+        for (int at = 0; at < kShare; at += 64) prefetch(next + at);
+        next += step * kBytes >> 6;
     }
 };
 
@@ -65,35 +71,6 @@ class Strip {
         return Code::levels(codes);
     }
 
-    // Calls add(token, half, run) until the runs cover kCount steps from `first`. A run starts from
-    // start(token) if it is a plain sum, and otherwise only add_scaled can read it.
-    template <int kTokens, int kCount, class Values, class Start, class Add>
-    INLINE void multiply(int first, Values values, Start start, Add add) const {
-        constexpr int kRunSteps = kCount * kStepMost <= kRunLimit || kPlain ? kCount : kCount / 2;
-        static_assert(kPlain || kRunSteps * kStepMost <= kRunLimit);
-        UNROLL
-        for (int begin = first; begin < first + kCount; begin += kRunSteps) {
-            Ints runs[kTokens][2];
-            UNROLL
-            for (int t = 0; t < kTokens; t++) runs[t][0] = runs[t][1] = kPlain ? start(t) : Ints{};
-            UNROLL
-            for (int step = begin; step < begin + kRunSteps; step++) {
-                const Ints w[2] = {levels(step, 0), levels(step, 1)};
-                UNROLL
-                for (int t = 0; t < kTokens; t++) {
-                    const Ints a = splat_word(values(t) + 4 * step);
-                    runs[t][0] = dot(runs[t][0], w[0], a);
-                    runs[t][1] = dot(runs[t][1], w[1], a);
-                }
-            }
-            UNROLL
-            for (int half = 0; half < 2; half++) {
-                UNROLL
-                for (int t = 0; t < kTokens; t++) add(t, half, runs[t][half]);
-            }
-        }
-    }
-
     // Calls take(pair, even, odd) with the weights scale * (level - kZero).
     template <class Take>
     INLINE void weights(int half, Floats scale, Take take) const {
@@ -113,18 +90,11 @@ class Strip {
         }
     }
 
-    static constexpr bool kPlain = Code::kTopLevel == kWholeByte || kRunLimit == INT32_MAX;
-
   private:
     static constexpr int kLow = Code::kBits == 8 ? 8 : Code::kBits >= 4 ? 4 : 2;
     static constexpr int kHigh = Code::kBits - kLow;
-    static constexpr int kStepMost = 4 * 127 * Code::kTopLevel;
 
     static constexpr uint32_t mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
-
-    static INLINE Ints dot(Ints run, Ints w, Ints a) {
-        return Code::kTopLevel == kWholeByte ? dot_bytes(run, w, a) : dot_small(run, w, a);
-    }
 
     INLINE Ints word(int index, int half) const {
         return load<Ints>(words_[index] + half * kLanes);
@@ -132,5 +102,70 @@ class Strip {
 
     uint32_t words_[Code::kBits][kPanelRows];
 };
+
+// A strip's levels as whole bytes. A step's first batch leaves them for its other batches.
+struct UnpackedStrip {
+    Ints bytes[8][2];
+
+    INLINE Ints levels(int step, int half) const { return bytes[step][half]; }
+};
+
+template <class Code>
+struct UnpackingStrip {
+    const Strip<Code>& from;
+    UnpackedStrip& to;
+
+    INLINE Ints levels(int step, int half) const {
+        return to.bytes[step][half] = from.levels(step, half);
+    }
+};
+
+template <Reading kReading, class Code>
+INLINE decltype(auto) read(const Strip<Code>& packed, UnpackedStrip& unpacked) {
+    if constexpr (kReading == Reading::kPacked) {
+        return packed;
+    } else if constexpr (kReading == Reading::kUnpacking) {
+        return UnpackingStrip<Code>{packed, unpacked};
+    } else {
+        return unpacked;
+    }
+}
+
+// The columns in a run: a whole group, unless that could overflow a 16-bit sum. Sixteen cannot.
+// Levels under 32 in size see to that themselves, and for whole bytes the activations do.
+template <class Code>
+constexpr int kRunColumns =
+    kPairedRuns && Code::kGroup / 2 * 127 * std::max(-Code::kLeast, Code::kMost) > INT16_MAX
+        ? 16
+        : Code::kGroup;
+
+// Multiplies strip `index` of a block by each token's input, and calls add(token, half, run, its
+// first column in the block) for every run.
+template <int kTokens, int kRun, class AnyStrip, class Input, class Add>
+INLINE void for_each_run(const AnyStrip& strip, int index, const Input* inputs, Add add) {
+    UNROLL
+    for (int first = 0; first < 32; first += kRun) {
+        Ints runs[kTokens][2];
+        UNROLL
+        for (int t = 0; t < kTokens; t++) {
+            runs[t][0] = runs[t][1] = inputs[t].start(index * (32 / kRun) + first / kRun);
+        }
+        UNROLL
+        for (int step = first / 4; step < (first + kRun) / 4; step++) {
+            const Ints w[2] = {strip.levels(step, 0), strip.levels(step, 1)};
+            UNROLL
+            for (int t = 0; t < kTokens; t++) {
+                const Ints a = splat_word(inputs[t].values + 32 * index + 4 * step);
+                runs[t][0] = dot_bytes(runs[t][0], w[0], a);
+                runs[t][1] = dot_bytes(runs[t][1], w[1], a);
+            }
+        }
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            UNROLL
+            for (int t = 0; t < kTokens; t++) add(t, half, runs[t][half], first);
+        }
+    }
+}
 
 }  // namespace llamakv::ISA

@@ -9,7 +9,9 @@ template <class Block>
 struct Panel32 {
     using Source = Block;
     using Code = Encoding<Block>;
-    using Input = Activations32<Code::kZero>;
+    // Shorter runs get scales of their own, which makes up for their activations' wider range.
+    static constexpr int kRun = kRunColumns<Code>;
+    using Input = Activations<32, Code::kZero, kRun, kRun>;
 
     INLINE void set_row(int row, const Source& source) {
         DecodedBlock block;
@@ -18,27 +20,27 @@ struct Panel32 {
         scales_[row] = source.scale;
     }
 
-    template <int kTokens>
-    INLINE void multiply(const Input* inputs, Floats (&sums)[kTokens][2], Lookahead& ahead) const {
-        ahead.pass<sizeof(Panel32)>();
-        auto start = [&](int t) { return Code::kZero ? splat(inputs[t].unbias) : Ints{}; };
-        Ints dots[kTokens][2];
-        UNROLL
-        for (int t = 0; t < kTokens; t++) dots[t][0] = dots[t][1] = start(t);
-        strip_.template multiply<kTokens, 8>(
-            0, [&](int t) { return inputs[t].values; }, start,
-            [&](int t, int half, Ints run) {
-                dots[t][half] =
-                    strip_.kPlain ? run : add_scaled(dots[t][half], run, run_scale(splat(1)));
-            });
-        UNROLL
-        for (int half = 0; half < 2; half++) {
-            const Floats scale = this->scale(half);
-            UNROLL
-            for (int t = 0; t < kTokens; t++) {
-                sums[t][half] += to_floats(dots[t][half]) * (scale * inputs[t].scale);
+    using Unpacked = UnpackedStrip;
+    static constexpr bool kUnpackable = Code::kBits < 8;
+
+    template <Reading kReading, int kTokens>
+    INLINE void multiply(Unpacked& unpacked, const Input* inputs, Floats (&sums)[kTokens][2],
+                         Lookahead& ahead) const {
+        ahead.pass<sizeof(Panel32), kReading>();
+        Floats own, firsts[kTokens][2];
+        auto add = [&](int t, int half, Ints run, int first) {
+            const Floats dot = to_floats(add_scaled(Ints{}, run, splat(kPairedRuns ? 0x10001 : 1)));
+            const float theirs = inputs[t].scales[first / kRun];
+            if (t == 0 && first + kRun == 32) own = scale(half);
+            if (kRun == 32) {
+                sums[t][half] += dot * (own * theirs);
+            } else if (first == 0) {
+                firsts[t][half] = dot * theirs;
+            } else {
+                sums[t][half] += (dot * theirs + firsts[t][half]) * own;
             }
-        }
+        };
+        for_each_run<kTokens, kRun>(read<kReading>(strip_, unpacked), 0, inputs, add);
     }
 
     template <class Take>

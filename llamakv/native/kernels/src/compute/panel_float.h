@@ -22,8 +22,12 @@ struct PanelFloat {
         }
     }
 
-    template <int kTokens>
-    INLINE void multiply(const Input* inputs, Floats (&sums)[kTokens][2], Lookahead& ahead) const {
+    struct Unpacked {};
+    static constexpr bool kUnpackable = false;
+
+    template <Reading, int kTokens>
+    INLINE void multiply(Unpacked&, const Input* inputs, Floats (&sums)[kTokens][2],
+                         Lookahead& ahead) const {
         for (int pair = 0; pair < kPairs; pair++) {
             ahead.pass<sizeof values_[0]>();
             UNROLL

@@ -1,6 +1,8 @@
 // Weights in blocks of 256, in groups with integer scales: Q3_K to Q6_K, and IQ4_XS.
 #pragma once
 
+#include <type_traits>
+
 #include "panel.h"
 
 namespace llamakv::ISA {
@@ -9,7 +11,8 @@ template <class Block>
 struct PanelK {
     using Source = Block;
     using Code = Encoding<Block>;
-    using Input = Activations256;
+    using Input = std::conditional_t<Code::kHasMins, ActivationsWithSums,
+                                     Activations<256, Code::kZero, kRunColumns<Code>, 256>>;
 
     INLINE void set_row(int row, const Source& source) {
         DecodedBlock block;
@@ -24,24 +27,39 @@ struct PanelK {
         if constexpr (kHasMins) scales_[1][row] = block.min_scale;
     }
 
-    template <int kTokens>
-    INLINE void multiply(const Input* inputs, Floats (&sums)[kTokens][2], Lookahead& ahead) const {
-        ahead.pass<sizeof pairs_ + sizeof scales_>();
+    struct Unpacked {
+        UnpackedStrip strips[8];
+        Ints group_scales[256 / Code::kGroup][2];
+    };
+    static constexpr bool kUnpackable = true;
+
+    template <Reading kReading, int kTokens>
+    INLINE void multiply(Unpacked& unpacked, const Input* inputs, Floats (&sums)[kTokens][2],
+                         Lookahead& ahead) const {
+        ahead.pass<sizeof pairs_ + sizeof scales_, kReading>();
         Ints dots[kTokens][2] = {};
-        if constexpr (kHasMins || Code::kZero) subtract_offsets<kTokens>(inputs, sums, dots);
-        for (int s = 0; s < kStrips; s++) {
-            ahead.pass<sizeof strips_[0]>();
-            UNROLL
-            for (int part = 0; part < kStripGroups; part++) {
-                add_group<kTokens>(s, part, inputs, dots);
-            }
+        for (unsigned s = 0; s < kStrips; s++) {
+            ahead.pass<sizeof strips_[0], kReading>();
+            Ints scale;
+            auto add = [&](int t, int half, Ints run, int first) {
+                const unsigned g = s * kStripGroups + first / Code::kGroup;
+                if (t == 0) {
+                    scale = kReading == Reading::kUnpacked ? unpacked.group_scales[g][half]
+                                                           : run_scale(pair(g / 2, half), g % 2);
+                    if (kReading == Reading::kUnpacking) unpacked.group_scales[g][half] = scale;
+                }
+                dots[t][half] = add_scaled(dots[t][half], run, scale);
+            };
+            for_each_run<kTokens, kRunColumns<Code>>(read<kReading>(strips_[s], unpacked.strips[s]),
+                                                     s, inputs, add);
         }
         UNROLL
         for (int half = 0; half < 2; half++) {
-            const Floats scale = load_halves(scales_[0] + half * kLanes);
             UNROLL
             for (int t = 0; t < kTokens; t++) {
-                sums[t][half] += to_floats(dots[t][half]) * (scale * inputs[t].scale);
+                Floats product = to_floats(dots[t][half]) * scale(0, half);
+                if constexpr (kHasMins) product -= offset(inputs[t], half) * scale(1, half);
+                sums[t][half] += product * inputs[t].scales[0];
             }
         }
     }
@@ -93,59 +111,31 @@ struct PanelK {
     static constexpr int kStripGroups = kGroups / kStrips, kSteps = Code::kGroup / 4;
     static constexpr int kFirstMin = kHasMins ? kGroups / 2 : 0;
 
-    INLINE Ints group_integer(int first_pair, int g, int half) const {
-        const Ints pair = load_byte_pairs(pairs_[first_pair + g / 2][half * kLanes]);
-        return shift_left(pair, g % 2 ? 0 : 16) >> 16;
+    INLINE Ints pair(int index, int half) const {
+        return load_byte_pairs(pairs_[index][half * kLanes]);
+    }
+
+    INLINE Floats scale(int which, int half) const {
+        return load_halves(scales_[which] + half * kLanes);
     }
 
     INLINE Floats factor(int which, int g, int half) const {
-        return load_halves(scales_[which] + half * kLanes) *
-               to_floats(group_integer(which * kFirstMin, g, half));
+        const Ints both = pair(which * kFirstMin + g / 2, half);
+        return scale(which, half) * to_floats(shift_left(both, g % 2 ? 0 : 16) >> 16);
     }
 
     INLINE Floats minimum(int g, int half) const {
         return kHasMins ? factor(kHasMins, g, half) : Floats{};
     }
 
-    template <int kTokens>
-    INLINE void add_group(int s, int part, const Input* inputs, Ints (&dots)[kTokens][2]) const {
-        strips_[s].template multiply<kTokens, kSteps>(
-            part * kSteps, [&](int t) { return inputs[t].values + 32 * s; },
-            [](int) { return Ints{}; },
-            [&](int t, int half, Ints run) {
-                const Ints scale = group_integer(0, s * kStripGroups + part, half);
-                dots[t][half] = Strip<Code>::kPlain
-                                    ? dots[t][half] + run * scale
-                                    : add_scaled(dots[t][half], run, run_scale(scale));
-            });
-    }
-
-    // A group's offset is the same for all its weights, so it multiplies the activations' sum.
-    template <int kTokens>
-    INLINE void subtract_offsets(const Input* inputs, Floats (&sums)[kTokens][2],
-                                 Ints (&dots)[kTokens][2]) const {
+    // A group's minimum is the same for all its weights, so it multiplies the activations' sum.
+    INLINE Floats offset(const Input& input, int half) const {
+        Ints total{};
         UNROLL
-        for (int half = 0; half < 2; half++) {
-            Ints offsets[kTokens] = {};
-            UNROLL
-            for (int g = 0; g < kGroups; g += 2) {
-                const Ints factors = load_byte_pairs(pairs_[kFirstMin + g / 2][half * kLanes]);
-                UNROLL
-                for (int t = 0; t < kTokens; t++) {
-                    const auto* totals = kGroups == 8 ? inputs[t].sums_of_32 : inputs[t].sums_of_16;
-                    offsets[t] = dot_pairs(offsets[t], factors, splat_word(totals + g));
-                }
-            }
-            UNROLL
-            for (int t = 0; t < kTokens; t++) {
-                if constexpr (kHasMins) {
-                    const Floats scale = load_halves(scales_[1] + half * kLanes);
-                    sums[t][half] -= to_floats(offsets[t]) * (scale * inputs[t].scale);
-                } else {
-                    dots[t][half] = offsets[t] * -Code::kZero;
-                }
-            }
+        for (int g = 0; g < kGroups; g += 2) {
+            total = dot_pairs(total, pair(kFirstMin + g / 2, half), splat_word(input.sums + g));
         }
+        return to_floats(total);
     }
 
     // The scales of two groups lie side by side, as dot_pairs wants them. Minimums follow scales.

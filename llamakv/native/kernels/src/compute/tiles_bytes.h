@@ -19,8 +19,8 @@ struct InBytes {
         float scale;
 
         INLINE void fill(const float* from) {
-            float sum;
-            scale = quantize<kValues, kValues>(from, values, &sum);
+            const float range = full_range<kValues>(from);
+            scale = quantize<kValues, kValues>(from, range, values, [](int, Quad) {});
         }
     };
 

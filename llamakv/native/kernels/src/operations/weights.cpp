@@ -31,7 +31,8 @@ Inputs Weights::inputs(const Multiplier& multiplier, int64_t tokens, char* data)
 }
 
 size_t Weights::workspace_bytes() const {
-    return whole_lines(on_tiles_ ? on_tiles_->workspace_bytes : 0) +
+    return whole_lines(
+               std::max(on_vectors_.workspace_bytes, on_tiles_ ? on_tiles_->workspace_bytes : 0)) +
            whole_lines(copy_ ? 0 : kPanelsAtOnce * panel_bytes_);
 }
 

@@ -11,21 +11,15 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
     return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 
-// Biased weights would saturate the 16-bit products, so their signs move to the activations.
-constexpr int kByteBias = 0;
-INLINE Ints dot_bytes(Ints sum, Ints w, Ints a) {
-    const __m256i products =
-        _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(w)), _mm256_sign_epi8(__m256i(a), __m256i(w)));
-    return dot_pairs(sum, Ints(products), Ints(_mm256_set1_epi16(1)));
-}
-
-// A run is a 16-bit pair per lane, and each half takes two of the four products.
-constexpr int kRunLimit = 2 * INT16_MAX;
-INLINE Ints dot_small(Ints run, Ints w, Ints a) {
+constexpr int kByteBias = 128;  // Unsigned bytes multiply signed ones.
+constexpr bool kPairedRuns = true;
+INLINE Ints dot_bytes(Ints run, Ints w, Ints a) {
     return Ints(_mm256_add_epi16(__m256i(run), _mm256_maddubs_epi16(__m256i(w), __m256i(a))));
 }
-INLINE Ints run_scale(Ints scale) {
-    return Ints(_mm256_blend_epi16(__m256i(scale), _mm256_slli_epi32(__m256i(scale), 16), 0xaa));
+INLINE Ints run_scale(Ints pairs, int i) {
+    constexpr Ints kFirst = Ints{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x01000100;
+    static constexpr Ints kPicks[2] = {kFirst, kFirst + 0x02020202};
+    return Ints(_mm256_shuffle_epi8(__m256i(pairs), __m256i(kPicks[i])));
 }
 INLINE Ints add_scaled(Ints sum, Ints run, Ints scale) { return dot_pairs(sum, run, scale); }
 

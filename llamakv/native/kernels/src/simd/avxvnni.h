@@ -12,13 +12,13 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 }
 
 constexpr int kByteBias = 128;  // VNNI multiplies unsigned bytes by signed ones.
+constexpr bool kPairedRuns = false;
 INLINE Ints dot_bytes(Ints sum, Ints w, Ints a) {
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(a)));
 }
-
-constexpr int kRunLimit = INT32_MAX;
-INLINE Ints dot_small(Ints run, Ints w, Ints a) { return dot_bytes(run, w, a); }
-INLINE Ints run_scale(Ints scale) { return scale; }
+INLINE Ints run_scale(Ints pairs, int i) {
+    return Ints(_mm256_slli_epi32(__m256i(pairs), i ? 0 : 16)) >> 16;
+}
 INLINE Ints add_scaled(Ints sum, Ints run, Ints scale) { return sum + run * scale; }
 
 }  // namespace llamakv::avxvnni

@@ -56,13 +56,11 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 }
 
 constexpr int kByteBias = 0;
+constexpr bool kPairedRuns = false;
 INLINE Ints dot_bytes(Ints sum, Ints w, Ints a) {
     return vdotq_s32(sum, vreinterpretq_s8_s32(w), vreinterpretq_s8_s32(a));
 }
-
-constexpr int kRunLimit = INT32_MAX;
-INLINE Ints dot_small(Ints run, Ints w, Ints a) { return dot_bytes(run, w, a); }
-INLINE Ints run_scale(Ints scale) { return scale; }
+INLINE Ints run_scale(Ints pairs, int i) { return vshlq_s32(pairs, vdupq_n_s32(i ? 0 : 16)) >> 16; }
 INLINE Ints add_scaled(Ints sum, Ints run, Ints scale) { return vmlaq_s32(sum, run, scale); }
 
 }  // namespace llamakv::neon

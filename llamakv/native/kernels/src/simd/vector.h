@@ -14,11 +14,12 @@
 //   zip_low(a, b)                a[0], b[0], a[1], b[1]... and zip_high from the middle on
 //   dot_pairs(sum, a, b)         per lane, sum + the dot product of two 16-bit pairs; `b` has the
 //                                same pair in every lane
-//   dot_bytes(sum, w, a)         per lane, sum + the dot product of four bytes; `a` is within
-//                                +-127, and `w` is stored with kByteBias added
-//   dot_small(run, w, a)         the same for small unsigned `w`, into a running sum of a form that
-//                                only add_scaled reads, and that holds up to kRunLimit
-//   add_scaled(sum, run, scale)  per lane, sum + run * scale, where scale = run_scale(integer)
+//   dot_bytes(run, w, a)         per lane, run + the dot product of four bytes; `a` is within
+//                                +-127, and a signed `w` is stored with kByteBias added
+//   kPairedRuns                  whether a run is two 16-bit sums, of two products a step each. The
+//                                sums wrap around, but a step's two products must not overflow.
+//   run_scale(pairs, i)          half i of each 16-bit pair, in the form that add_scaled takes
+//   add_scaled(sum, run, scale)  per lane, sum + run * scale
 #pragma once
 
 #include <cstdint>
