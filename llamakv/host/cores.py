@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from llamakv.host.cgroups import folders, read
 
@@ -26,13 +27,25 @@ def usable_cores() -> int:
     return cores
 
 
-def preemptions() -> int:
-    """How often a thread of this process has had its core taken. Windows does not say."""
+class CoreUse(NamedTuple):
+    """By all the threads of this process."""
+
+    seconds: float = 0.0
+    preemptions: int = 0
+    """How often one has had its core taken."""
+
+    def since(self, before: "CoreUse") -> "CoreUse":
+        return CoreUse(self.seconds - before.seconds, self.preemptions - before.preemptions)
+
+
+def core_use() -> CoreUse:
+    """So far. Windows does not count preemptions, and gets zeros."""
     if sys.platform == "win32":
-        return 0
+        return CoreUse()
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+    used = resource.getrusage(resource.RUSAGE_SELF)
+    return CoreUse(used.ru_utime + used.ru_stime, used.ru_nivcsw)
 
 
 def linux_cores(allowed: set[int], root: Path) -> int:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from llamakv.host import CoreUse
 from llamakv.native.context import Context
 from llamakv.worker.scheduling.run_ahead import RunAhead
 from llamakv.worker.scheduling.thread_count import ThreadCount
@@ -12,9 +13,8 @@ class Machine:
 
     def __init__(self, cores):
         self.free = self.threads = cores
-        self.preempted = 0.0
-        self.noise = 0
-        self.count = ThreadCount(cores, self.apply, lambda: int(self.preempted))
+        self.noise, self.preemptions_when_crowded = 0, 300
+        self.count = ThreadCount(cores, self.apply)
 
     def apply(self, threads):
         self.threads = threads
@@ -25,8 +25,8 @@ class Machine:
         while left > 0:
             crowded = self.threads > self.free
             took = 0.06 / self.free if crowded else 0.02 / self.threads
-            self.preempted += took * (300 * crowded + self.noise)
-            self.count.learn(1, took)
+            preemptions = took * (self.preemptions_when_crowded * crowded + self.noise)
+            self.count.learn(1, took, CoreUse(took * min(self.threads, self.free), preemptions))
             steps, left = steps + 1, left - took
         return steps * 0.02 / self.free / seconds
 
@@ -46,10 +46,9 @@ def test_the_threads_follow_the_free_cores_down_and_up(cores, free):
 def test_a_trial_is_judged_against_the_slow_steps_that_caused_it():
     machine = Machine(2)
     for _ in range(35):
-        machine.count.learn(1, 0.007)
-    machine.preempted += 100
-    machine.count.learn(1, 12 * 0.021, steps=12)
-    machine.count.learn(1, 7 * 0.017, steps=7)
+        machine.count.learn(1, 0.007, CoreUse(0.014))
+    machine.count.learn(1, 12 * 0.021, CoreUse(24 * 0.021, 40), steps=12)
+    machine.count.learn(1, 7 * 0.017, CoreUse(7 * 0.017), steps=7)
     assert machine.threads == 1
 
 
@@ -57,6 +56,19 @@ def test_preemptions_that_cost_nothing_cause_only_rare_trials():
     machine = Machine(2)
     machine.noise = 500
     assert machine.run(60) > 0.99
+
+
+def test_a_quiet_machines_chores_cause_no_trial():
+    machine = Machine(2)
+    machine.noise = 150
+    assert machine.run(60) > 0.9999
+
+
+def test_as_few_preemptions_count_when_another_process_has_a_core_from_the_start():
+    machine = Machine(2)
+    machine.free, machine.preemptions_when_crowded = 1, 150
+    machine.run(1)
+    assert machine.threads == 1
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from time import thread_time
 
 from llamakv.cache.pool import Pool
-from llamakv.host import preemptions
+from llamakv.host import CoreUse, core_use
 from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
 from llamakv.worker.scheduling.run_ahead import RunAhead
@@ -16,16 +16,17 @@ class BusyHost:
 
     def __init__(self, context: Context, pool: Pool) -> None:
         self._context = context
-        self._threads = ThreadCount(context.sizes.n_threads, context.use_threads, preemptions)
+        self._threads = ThreadCount(context.sizes.n_threads, context.use_threads)
         self._run_ahead = RunAhead(pool) if context.can_run_ahead else None
         self._computing_before = 0.0
+        self._used_before = CoreUse()
 
     def run_ahead(self, part: RequestSlice, tokens: int) -> Logits | None:
         """Call it before each step, with its first slice. None leaves the decoding to the caller.
 
         Otherwise the slice has grown by the tokens that were drawn, and each has a row.
         """
-        self._computing_before = thread_time()
+        self._computing_before, self._used_before = thread_time(), core_use()
         if self._run_ahead is None or tokens != 1 or not part.outputs:
             return None
         if (draws := self._run_ahead.draws_for(part)) is None:
@@ -38,7 +39,7 @@ class BusyHost:
 
     def learn(self, tokens: int, steps: int, seconds: float) -> None:
         """Of the call that has just returned: the tokens in each step, and all their seconds."""
-        self._threads.learn(tokens, seconds, steps)
+        self._threads.learn(tokens, seconds, core_use().since(self._used_before), steps)
         if self._run_ahead is not None and tokens == 1:
             computing = thread_time() - self._computing_before
             self._run_ahead.learn(seconds - computing, seconds / steps)

@@ -8,9 +8,12 @@ gets a short trial. While the count is below the most, so does a larger one, now
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from llamakv.host import CoreUse
+
 _WINDOW_SECONDS = 0.1
-_CROWDED = 100
-"""Preemptions a second."""
+_DISTURBED, _CROWDED = 100, 200
+"""Preemptions a second. A quiet machine's chores can pass the first, so that needs another sign."""
+_MISSING_CORES = 0.25
 _SLOWDOWN = 1.6
 """A step that is suddenly so much slower cuts the wait for the next trial short."""
 _MARGIN = 0.95
@@ -24,8 +27,9 @@ _WIDE = 32
 class _Window:
     """Steps that ran on one number of threads."""
 
-    preemptions_before: int
     seconds: float = 0.0
+    core_seconds: float = 0.0
+    preemptions: int = 0
     expected: float = 0.0
     """What the same steps would have taken on the count that is on trial against."""
     token_seconds: dict[int, float] = field(default_factory=dict)
@@ -35,20 +39,16 @@ class _Window:
 class ThreadCount:
     """The number of threads for the next step, from one to `most`."""
 
-    def __init__(
-        self, most: int, apply: Callable[[int], None], preemptions: Callable[[], int]
-    ) -> None:
-        """`preemptions` counts the times that a thread of this process has lost its core."""
+    def __init__(self, most: int, apply: Callable[[int], None]) -> None:
         self.current = self._settled = self._most = most
         self._apply = apply
-        self._preemptions = preemptions
-        self._window = _Window(preemptions())
+        self._window = _Window()
         self._known: dict[int, float] = {}
         self._failures = 0
         self._wait = 0.0
 
-    def learn(self, tokens: int, seconds: float, steps: int = 1) -> None:
-        """Of a decode call: the tokens in each of its steps, and the seconds of all of them."""
+    def learn(self, tokens: int, seconds: float, used: CoreUse, steps: int = 1) -> None:
+        """Of a decode call: the tokens in each of its steps, and what all of them took."""
         if self._most == 1:
             return
         window, width = self._window, min(tokens, _WIDE)
@@ -58,20 +58,21 @@ class ThreadCount:
         cost = seconds / (tokens * steps)
         window.token_seconds[width] = (window.token_seconds.get(width, cost) + cost) / 2
         window.seconds += seconds
+        window.core_seconds += used.seconds
+        window.preemptions += used.preemptions
         if window.seconds >= _WINDOW_SECONDS:
-            slowed = cost > _SLOWDOWN * self._known.get(width, cost) and self._is_crowded()
+            rate = window.preemptions / window.seconds
+            slowed = rate > _DISTURBED and cost > _SLOWDOWN * self._known.get(width, cost)
+            starved = window.core_seconds < (self.current - _MISSING_CORES) * window.seconds
+            crowded = slowed or rate > (_DISTURBED if starved else _CROWDED)
             self._wait = 0.0 if slowed else self._wait - window.seconds
             self._known = window.token_seconds
             if slowed:  # A trial must beat the steps as they are now, not as they were.
                 self._known[width] = cost
-            self._start(self._next_trial() if self._wait <= 0 else self._settled)
+            self._start(self._next_trial(crowded) if self._wait <= 0 else self._settled)
 
-    def _is_crowded(self) -> bool:
-        window = self._window
-        return self._preemptions() - window.preemptions_before > _CROWDED * window.seconds
-
-    def _next_trial(self) -> int:
-        if self._is_crowded() and self._settled > 1:
+    def _next_trial(self, crowded: bool) -> int:
+        if crowded and self._settled > 1:
             # One fewer may still be too many, so each failure doubles the stride, up to a half.
             return self._settled - (1 << self._failures % (self._settled // 2).bit_length())
         return min(self._settled + 1, self._most)
@@ -101,4 +102,4 @@ class ThreadCount:
         if count != self.current:
             self._apply(count)
             self.current = count
-        self._window = _Window(self._preemptions())
+        self._window = _Window()
