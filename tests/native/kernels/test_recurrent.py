@@ -69,28 +69,44 @@ def test_other_delta_nets_are_left(driver: Driver) -> None:
     assert driver.run(*left, plain.node(driver)) == [False] * len(left) + [True]
 
 
-def test_states_are_updated_in_place_only_while_they_stay_in_their_rows(driver: Driver) -> None:
-    net = DeltaNet(2, 3, 2, 2, 16)
-    outputs, states = net.answer()
-    before = np.zeros((4, states[0].size))
-    before[1:3] = net.states.reshape(2, -1)
-    cache, ids = floats(driver, before), driver.tensor(Type.I32, (2,))
-    rows = before[1:3].shape
-    gather = floats(driver, before[1:3], op=Op.GET_ROWS, sources=(cache, ids))
-    node = net.node(driver, driver.tensor(Type.F32, states.shape, op=Op.VIEW, view=(gather, 0)))
-    new = driver.tensor(Type.F32, rows, op=Op.VIEW, view=(node, 4 * outputs.size))
-    place = driver.tensor(Type.F32, rows, op=Op.VIEW, view=(cache, 4 * rows[1]))
-    copy = driver.tensor(Type.F32, rows, op=Op.CPY, sources=(new, place), view=(cache, 4 * rows[1]))
+@pytest.mark.parametrize("bystanders", [0, 2])
+def test_states_go_from_row_to_row_and_only_those_in_the_way_are_gathered(
+    driver: Driver, bystanders: int
+) -> None:
+    """Two sequences advance into rows 1 and 2, and any bystanders go to the rows after them."""
+    net, count, rng = DeltaNet(2, 3, 2, 2, 16), 2 + bystanders, np.random.default_rng(0)
+    size, shape = net.states[0].size, net.states.shape
+    before = rng.standard_normal((7, size), "f4")
+    cache, ids = floats(driver, before), driver.tensor(Type.I32, (count,))
+    gather = driver.tensor(Type.F32, (count, size), op=Op.GET_ROWS, sources=(cache, ids))
+    node = net.node(driver, driver.tensor(Type.F32, shape, op=Op.VIEW, view=(gather, 0)))
 
-    for sources in ([1, 2], [2, 1], [1, 1], [1, 2]):
-        driver.write(cache, before.astype("f4"))
-        driver.write(ids, np.array(sources, "i4"))
-        in_place = sources == [1, 2]
-        assert driver.run(gather, node, copy) == [in_place, True, in_place]
-        np.testing.assert_allclose(driver.read(node)[: outputs.size], outputs.ravel(), atol=1e-5)
+    def copy(source: Tensor, at: int, row: int) -> Tensor:
+        views = (source, 4 * at), (cache, 4 * row * size)
+        sources = [driver.tensor(Type.F32, (2, size), op=Op.VIEW, view=view) for view in views]
+        return driver.tensor(Type.F32, (2, size), op=Op.CPY, sources=sources, view=views[1])
+
+    graph = [gather, node, copy(node, net.inputs[2].size, 1)]
+    if bystanders:
+        graph.insert(1, copy(gather, 2 * size, 3))
+    gathered = {(1, 2, 3, 4): [], (0, 0, 3, 6): [], (1, 1, 3, 4): [1], (2, 1, 3, 4): [0, 1]}
+    for rows in [*gathered, *map(tuple, rng.integers(7, size=(40, 4)))]:
+        driver.write(cache, before)
+        driver.write(gather, np.full((count, size), np.nan, "f4"))
+        driver.write(ids, np.array(rows[:count], "i4"))
+        assert all(driver.run(*graph, threads=3))
         after = before.copy()
-        after[1:3] = states.reshape(rows) if in_place else after[1:3]
+        after[1 : 1 + count] = before[list(rows[:count])]
+        net.states = after[1:3].reshape(shape)
+        outputs, states = net.answer()
+        after[1:3] = states.reshape(2, size)
+        np.testing.assert_allclose(driver.read(node)[: outputs.size], outputs.ravel(), atol=1e-5)
         np.testing.assert_allclose(driver.read(cache), after, atol=1e-5)
+        if rows in gathered:
+            assert list(np.flatnonzero(~np.isnan(driver.read(gather)[:, 0]))) == gathered[rows]
+
+    if bystanders:  # Nothing says where they go, so llama.cpp must gather them.
+        assert driver.run(gather, *graph[2:]) == [False, True, False]
 
 
 @pytest.mark.parametrize("taps", [3, 4])

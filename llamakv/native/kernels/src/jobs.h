@@ -127,10 +127,15 @@ struct TileKernels {
     size_t attention_workspace_bytes;
 };
 
+// Where a sequence's state is read and written. The two may be the same.
+struct StateMove {
+    const float* from;
+    float* to;
+};
+
 struct DeltaNetJob {
     const Tensor* node;
-    const float* old_states;  // It may equal new_states.
-    float* new_states;
+    const StateMove* states;  // For each sequence. If null, they go from its source to the node.
 };
 
 struct ConvolutionJob {

@@ -8,6 +8,7 @@ Task& Takeovers::take(Tensor& node, Operation* operation) {
     Record& record = records_[&node];
     record.owner = this;
     record.part = part_;
+    record.number = ++taken_;
     record.operation = operation;
     record.node = &node;
     record.op = node.op;
@@ -57,7 +58,8 @@ void Takeovers::compute(Tensor*, int thread, int threads, void* user) {
     if (thread == 0 && !owner.computed_) owner.computed_ = true;
     // Threads beyond those that have a workspace sit out.
     const int workers = threads < most_workers() ? threads : most_workers();
-    if (thread < workers) record.operation->run(record, Worker{owner.team_, thread, workers});
+    if (thread < workers)
+        record.operation->run(record, Worker{owner.team_, thread, workers, record.number});
 }
 
 }  // namespace llamakv

@@ -49,7 +49,7 @@ class Takeovers {
   private:
     struct Record : Task {
         Takeovers* owner;
-        uint64_t part;
+        uint64_t part, number;
     };
 
     static Record* record_of(const Tensor& node);
@@ -59,7 +59,7 @@ class Takeovers {
     std::unordered_map<const Tensor*, Record> records_;
     Team team_;
     bool computed_ = false;
-    uint64_t part_ = 0;
+    uint64_t part_ = 0, taken_ = 0;
 };
 
 }  // namespace llamakv

@@ -16,11 +16,13 @@ class DeltaNet {
     static void run(const DeltaNetJob& job, const Worker& worker) {
         const Tensor& values = *job.node->src[kDeltaValues];
         const int64_t size = values.ne[0];
-        const Range bands = worker.share(values.ne[1] * values.ne[3] * size / kRows);
-        for (int64_t row = bands.begin * kRows, end; row < bands.end * kRows; row = end) {
-            end = smaller(bands.end * kRows, (row / size + 1) * size);
-            DeltaNet(job, row / size).advance({row % size, row % size + end - row});
-        }
+        const int64_t bands = values.ne[1] * values.ne[3] * size / kRows;
+        worker.share_and_help(bands, divide_up(size, kRows), [&](Range some) {
+            for (int64_t row = some.begin * kRows, end; row < some.end * kRows; row = end) {
+                end = smaller(some.end * kRows, (row / size + 1) * size);
+                DeltaNet(job, row / size).advance({row % size, row % size + end - row});
+            }
+        });
     }
 
   private:
@@ -36,25 +38,32 @@ class DeltaNet {
         : job_(job),
           values_(*job.node->src[kDeltaValues]),
           size_(static_cast<int>(values_.ne[0])),
-          state_(state),
           head_(state % values_.ne[1]),
           sequence_(state / values_.ne[1]) {}
 
+    // The node holds the outputs, and then the new states.
+    StateMove place_of_state() const {
+        if (job_.states) return job_.states[sequence_];
+        const int64_t floats = values_.ne[1] * size_, at = sequence_ * floats * size_;
+        return {job_.node->src[kStates]->at<float>(0) + at,
+                job_.node->at<float>(0) + values_.ne[3] * values_.ne[2] * floats + at};
+    }
+
     void advance(Range rows) {
         const int64_t heads = values_.ne[1], tokens = values_.ne[2];
+        const StateMove state = place_of_state();
         for (int64_t first = 0; first < tokens; first += kTokens) {
             const int count = smaller<int64_t>(kTokens, tokens - first);
             gather(first, count);
             for (int64_t row = rows.begin; row < rows.end; row += kRows) {
-                const int64_t at = (state_ * size_ + row) * size_;
+                const int64_t at = (head_ * size_ + row) * size_;
                 float* output = job_.node->at<float>(0) +
                                 ((sequence_ * tokens + first) * heads + head_) * size_ + row;
                 for (int t = 0; t < count; t++, output += heads * size_) {
                     const bool cold = first + t == 0;
-                    const float* from = (cold ? job_.old_states : job_.new_states) + at;
+                    const float* from = (cold ? state.from : state.to) + at;
                     auto update = [&](auto size, auto fetching) {
-                        step<fetching.value>(tokens_[t], row, from, job_.new_states + at, output,
-                                             size);
+                        step<fetching.value>(tokens_[t], row, from, state.to + at, output, size);
                     };
                     if (tokens > kTokens) fetch(first + kTokens + t, row, output);
                     // The usual size is a constant, so that its loops unroll.
@@ -145,7 +154,7 @@ class DeltaNet {
     const DeltaNetJob& job_;
     const Tensor& values_;
     const int size_;
-    const int64_t state_, head_, sequence_;
+    const int64_t head_, sequence_;
     Token tokens_[kTokens];
 };
 
