@@ -46,4 +46,19 @@ int Worker::ticket() const { return team.tickets.fetch_add(1, std::memory_order_
 
 Range Worker::share(int64_t total) const { return Range{0, total}.part(index, count); }
 
+Range Worker::claim(int owner, int parts) const {
+    std::atomic<uint64_t>& left = team.shares[owner].left;
+    for (uint64_t seen = left.load(std::memory_order_relaxed);;) {
+        // The node, the first part that is left, and the end of those, with a byte for each part.
+        const uint64_t now = seen >> 16 == node ? seen : node << 16 | parts;
+        const int begin = now >> 8 & 255, end = now & 255;
+        const int half = (end - begin + 1) / 2;
+        if (!half) return {0, 0};
+        const uint64_t next = owner == index ? now + 256 * half : now - half;
+        if (left.compare_exchange_weak(seen, next, std::memory_order_relaxed)) {
+            return owner == index ? Range{begin, begin + half} : Range{end - half, end};
+        }
+    }
+}
+
 }  // namespace llamakv

@@ -28,12 +28,22 @@ struct Team {
     alignas(64) std::atomic<int> arrived{0};
     alignas(64) std::atomic<unsigned> round{0};
     alignas(64) std::atomic<int> tickets{0};
+
+    // What is left of one thread's share. It is whole for any node but the one that it names.
+    struct alignas(64) Share {
+        std::atomic<uint64_t> left{0};
+    };
+    Share* const shares;  // One for each of most_workers().
+
+    Team() : shares(new Share[most_workers()]) {}
+    ~Team() { delete[] shares; }
 };
 
 // One thread's place in the team.
 struct Worker {
     Team& team;
     int index, count;
+    uint64_t node;  // No other run of any node has this number.
 
     // Returns once every thread has called it, with tickets starting again from zero.
     void meet() const;
@@ -41,6 +51,31 @@ struct Worker {
     int ticket() const;
     // This thread's part of `total` equal items.
     Range share(int64_t total) const;
+
+    // Calls work(items) until the team has had all `total`, at least `least` at a time if there are
+    // so many. A thread goes through its own share in order, which keeps its reading one stream,
+    // and then helps its neighbours from their far ends. A node may call this once.
+    template <class Work>
+    INLINE void share_and_help(int64_t total, int64_t least, Work work) const {
+        const int64_t fit = total / (count * least);
+        if (count == 1 || fit < 2) return work(share(total));
+        const int parts = fit < kMostParts ? static_cast<int>(fit) : kMostParts;
+        for (int i = 0; i < count && i <= kNeighbours; i++) {
+            const int owner = (index + i) % count;
+            for (Range some; (some = claim(owner, parts)).size();) {
+                auto at = [&](int64_t part) {
+                    return total * (owner * parts + part) / (count * parts);
+                };
+                work(Range{at(some.begin), at(some.end)});
+            }
+        }
+    }
+
+  private:
+    static constexpr int kMostParts = 32, kNeighbours = 3;
+
+    // Half of the parts that are left of that thread's share, rounded up.
+    Range claim(int owner, int parts) const;
 };
 
 }  // namespace llamakv

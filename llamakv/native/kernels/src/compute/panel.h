@@ -8,7 +8,8 @@
 //
 //   Source, Input               the block in the file, and the activations that it multiplies
 //   set_row(row, source)        packs one row, losing nothing
-//   multiply<kReading>(...)     adds its product with one Input for each token to `sums`
+//   multiply<kReading>(i, ...)  adds the product of part i, of kParts, and one Input for each token
+//   finish(inputs, totals)      after the last part, leaves all of that in the totals' sums
 //   Unpacked, kUnpackable       what one batch can leave for the next, and whether that saves work
 //   weights(half, take)         calls take(pair, even, odd) with each two of 32 columns, as floats;
 //                               blocks of 256 have `largest` and `bytes` instead
@@ -38,6 +39,13 @@ struct Lookahead {
         for (int at = 0; at < kShare; at += 64) prefetch(next + at);
         next += step * kBytes >> 6;
     }
+};
+
+// What a panel's rows have added up to for each token.
+template <int kTokens>
+struct Totals {
+    Floats sums[kTokens][2];
+    Ints dots[kTokens][2];  // Of the block in hand, if it has several parts.
 };
 
 // 32 columns of a panel's codes. A step is four columns, with one to each byte of a word. Codes of

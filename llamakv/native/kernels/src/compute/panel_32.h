@@ -21,11 +21,13 @@ struct Panel32 {
     }
 
     using Unpacked = UnpackedStrip;
+    static constexpr unsigned kParts = 1;
     static constexpr bool kUnpackable = Code::kBits < 8;
 
     template <Reading kReading, int kTokens>
-    INLINE void multiply(Unpacked& unpacked, const Input* inputs, Floats (&sums)[kTokens][2],
+    INLINE void multiply(unsigned, Unpacked& unpacked, const Input* inputs, Totals<kTokens>& totals,
                          Lookahead& ahead) const {
+        auto& sums = totals.sums;
         ahead.pass<sizeof(Panel32), kReading>();
         Floats own, firsts[kTokens][2];
         auto add = [&](int t, int half, Ints run, int first) {
@@ -42,6 +44,9 @@ struct Panel32 {
         };
         for_each_run<kTokens, kRun>(read<kReading>(strip_, unpacked), 0, inputs, add);
     }
+
+    template <int kTokens>
+    INLINE void finish(const Input*, Totals<kTokens>&) const {}
 
     template <class Take>
     INLINE void weights(int half, Take take) const {

@@ -23,12 +23,14 @@ struct PanelFloat {
     }
 
     struct Unpacked {};
+    static constexpr unsigned kParts = 4;
     static constexpr bool kUnpackable = false;
 
     template <Reading, int kTokens>
-    INLINE void multiply(Unpacked&, const Input* inputs, Floats (&sums)[kTokens][2],
+    INLINE void multiply(unsigned part, Unpacked&, const Input* inputs, Totals<kTokens>& totals,
                          Lookahead& ahead) const {
-        for (int pair = 0; pair < kPairs; pair++) {
+        auto& sums = totals.sums;
+        for (unsigned pair = part * 4; pair < part * 4 + 4; pair++) {
             ahead.pass<sizeof values_[0]>();
             UNROLL
             for (int i = 0; i < 2; i++) {
@@ -41,6 +43,9 @@ struct PanelFloat {
             }
         }
     }
+
+    template <int kTokens>
+    INLINE void finish(const Input*, Totals<kTokens>&) const {}
 
     template <class Take>
     INLINE void weights(int half, Take take) const {

@@ -31,35 +31,37 @@ struct PanelK {
         UnpackedStrip strips[8];
         Ints group_scales[256 / Code::kGroup][2];
     };
+    static constexpr unsigned kParts = 8;
     static constexpr bool kUnpackable = true;
 
     template <Reading kReading, int kTokens>
-    INLINE void multiply(Unpacked& unpacked, const Input* inputs, Floats (&sums)[kTokens][2],
-                         Lookahead& ahead) const {
-        ahead.pass<sizeof pairs_ + sizeof scales_, kReading>();
-        Ints dots[kTokens][2] = {};
-        for (unsigned s = 0; s < kStrips; s++) {
-            ahead.pass<sizeof strips_[0], kReading>();
-            Ints scale;
-            auto add = [&](int t, int half, Ints run, int first) {
-                const unsigned g = s * kStripGroups + first / Code::kGroup;
-                if (t == 0) {
-                    scale = kReading == Reading::kUnpacked ? unpacked.group_scales[g][half]
-                                                           : run_scale(pair(g / 2, half), g % 2);
-                    if (kReading == Reading::kUnpacking) unpacked.group_scales[g][half] = scale;
-                }
-                dots[t][half] = add_scaled(dots[t][half], run, scale);
-            };
-            for_each_run<kTokens, kRunColumns<Code>>(read<kReading>(strips_[s], unpacked.strips[s]),
-                                                     s, inputs, add);
-        }
+    INLINE void multiply(unsigned s, Unpacked& unpacked, const Input* inputs,
+                         Totals<kTokens>& totals, Lookahead& ahead) const {
+        ahead.pass<sizeof(PanelK) / kParts, kReading>();
+        Ints scale;
+        auto add = [&](int t, int half, Ints run, int first) {
+            const unsigned g = s * kStripGroups + first / Code::kGroup;
+            if (t == 0) {
+                scale = kReading == Reading::kUnpacked ? unpacked.group_scales[g][half]
+                                                       : run_scale(pair(g / 2, half), g % 2);
+                if (kReading == Reading::kUnpacking) unpacked.group_scales[g][half] = scale;
+            }
+            totals.dots[t][half] = add_scaled(totals.dots[t][half], run, scale);
+        };
+        for_each_run<kTokens, kRunColumns<Code>>(read<kReading>(strips_[s], unpacked.strips[s]), s,
+                                                 inputs, add);
+    }
+
+    template <int kTokens>
+    INLINE void finish(const Input* inputs, Totals<kTokens>& totals) const {
         UNROLL
         for (int half = 0; half < 2; half++) {
             UNROLL
             for (int t = 0; t < kTokens; t++) {
-                Floats product = to_floats(dots[t][half]) * scale(0, half);
+                Floats product = to_floats(totals.dots[t][half]) * scale(0, half);
                 if constexpr (kHasMins) product -= offset(inputs[t], half) * scale(1, half);
-                sums[t][half] += product * inputs[t].scales[0];
+                totals.sums[t][half] += product * inputs[t].scales[0];
+                totals.dots[t][half] = Ints{};
             }
         }
     }

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int64_t kGatheredTokens = 128;  // An expert takes at most this many at a time.
 constexpr int64_t kReadingCost = 12;      // Reading an expert costs about as much as these tokens.
-constexpr int64_t kStretchesEach = 8;
 
 class Experts : public Operation {
   public:
@@ -59,9 +58,9 @@ class Experts : public Operation {
         // A stretch's ends fall inside experts, at the panel that has that share of their cost.
         const int64_t panels = plan.weights->panels();
         all.end *= panels;
-        const int64_t stretches = worker.count * (node.ne[2] > 1 ? kStretchesEach : 1);
-        for (int64_t ticket; (ticket = worker.ticket()) < stretches;) {
-            const Range stretch = all.part(ticket, stretches);
+        const int64_t least =
+            plan.weights->least_panels(multiplier(plan, node, true), 1) * (kReadingCost + 1);
+        worker.share_and_help(all.end, least, [&](Range stretch) {
             for (int64_t expert = 0, passed = 0; expert < experts && passed < stretch.end;
                  expert++) {
                 const int64_t cost = cost_of(expert);
@@ -74,7 +73,7 @@ class Experts : public Operation {
                 }
                 passed += cost * panels;
             }
-        }
+        });
     }
 
   private:

@@ -70,7 +70,10 @@ class Matmul : public Operation {
             weights.multiply(multiplier, product, 0, panels, workspace);
         };
         const Range panels{0, weights.panels()}, batches{0, inputs.batches()};
-        if (!by_ticket) return multiply(worker.share(panels.end), batches);
+        if (!by_ticket) {
+            return worker.share_and_help(panels.end, weights.least_panels(multiplier, tokens),
+                                         [&](Range some) { multiply(some, batches); });
+        }
         const auto [groups, parts] = cut(multiplier, panels.end, inputs, worker.count);
         for (int64_t ticket; (ticket = worker.ticket()) < groups * parts;) {
             multiply(panels.part(ticket % groups, groups), batches.part(ticket / groups, parts));

@@ -11,6 +11,7 @@ namespace {
 // Without a copy, packing is paid for in every step. With fewer tokens llama.cpp is faster.
 constexpr int64_t kTokensWorthPacking = 8;
 constexpr int64_t kPanelsAtOnce = 4;
+constexpr int64_t kLeastBytes = 64 << 10;  // Passing over them takes a few microseconds.
 
 }  // namespace
 
@@ -28,6 +29,11 @@ const Multiplier& Weights::multiplier(int64_t tokens) const {
 
 Inputs Weights::inputs(const Multiplier& multiplier, int64_t tokens, char* data) const {
     return {multiplier.form, data, tokens, tensor_.ne[0] / multiplier.form->block_values};
+}
+
+int64_t Weights::least_panels(const Multiplier& multiplier, int64_t tokens) const {
+    const int64_t each = panel_bytes_ * divide_up(tokens, multiplier.form->batch_tokens);
+    return std::max<int64_t>(2 * multiplier.task_panels, divide_up(kLeastBytes, each));
 }
 
 size_t Weights::workspace_bytes() const {

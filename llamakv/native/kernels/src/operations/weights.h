@@ -18,6 +18,8 @@ class Weights {
     bool has_copy() const { return copy_; }
     const Multiplier& multiplier(int64_t tokens) const;
     Inputs inputs(const Multiplier& multiplier, int64_t tokens, char* data = nullptr) const;
+    // A product of fewer is not worth handing to a thread.
+    int64_t least_panels(const Multiplier& multiplier, int64_t tokens) const;
     // What `multiply` needs for each thread.
     size_t workspace_bytes() const;
 

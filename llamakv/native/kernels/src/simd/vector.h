@@ -29,6 +29,7 @@
 
 // Arrays of accumulators stay in registers only if every loop over them is unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 #if defined(__AVX512VNNI__)
 #include "avx512.h"
