@@ -112,6 +112,11 @@ def labels(isa: str, *operations: str) -> set[str]:
     return {f"{operation}:{isa if operation in own else plain}" for operation in operations}
 
 
+def rounding_limit(isa: str) -> float:
+    """For Q8_0. Where sums have 16 bits, inputs without outliers get steps twice llama.cpp's."""
+    return 0.2 if isa in ("avx2", "avx512bw") else 0.1
+
+
 OPERATIONS = {
     "mamba": ("norm", "convolution"),
     "lfm2": ("attention", "norm", "convolution"),
@@ -125,7 +130,7 @@ def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: 
     on_weights = ("matmul", "experts") if kind == "experts" else ("matmul",)
     for name, running, limit in (
         (kind, on_floats, 0.02),
-        (f"{kind}-Q8_0", (*on_floats, *on_weights), 0.1),
+        (f"{kind}-Q8_0", (*on_floats, *on_weights), rounding_limit(host_isa)),
     ):
         path = tiny / f"{name}.gguf"
         with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
@@ -186,7 +191,7 @@ def test_a_blas_backend_keeps_its_wide_steps_and_we_take_the_rest(
     ggml_function("ggml_backend_register", None, ctypes.c_void_p)(backend)
     try:
         with opened(path, ours=True) as ours:
-            assert distance(converse(ours), expected) < 0.1
+            assert distance(converse(ours), expected) < rounding_limit(host_isa)
     finally:
         ggml_function("ggml_backend_unload", None, ctypes.c_void_p)(backend)
     assert calls.value > 0
