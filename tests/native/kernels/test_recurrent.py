@@ -46,13 +46,29 @@ class DeltaNet:
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 2, 2, 128), (3, 1, 4, 2, 16), (2, 37, 3, 1, 128), (1, 16, 1, 1, 256)], ids=str
+    "shape",
+    [
+        *[(1, 1, 2, 2, 128), (3, 1, 4, 2, 16), (2, 5, 2, 1, 128), (1, 20, 2, 1, 48)],
+        *[(2, 37, 3, 1, 128), (1, 16, 1, 1, 256), (2, 12, 2, 2, 32)],
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_delta_net_matches_float64(driver: Driver, shape: tuple[int, ...], threads: int) -> None:
     net = DeltaNet(*shape)
     node = net.node(driver)
     assert driver.run(node, threads=threads) == [True]
+    expected = np.concatenate([part.ravel() for part in net.answer()])
+    np.testing.assert_allclose(driver.read(node), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("log_decay", [0, -15, -200])
+def test_a_wide_step_holds_for_repeated_keys_and_any_decay(driver: Driver, log_decay: int) -> None:
+    net = DeltaNet(1, 40, 2, 2, 64)
+    net.inputs[1][:, 1::2] = net.inputs[1][:, :1]
+    net.inputs[3] *= -log_decay
+    node = net.node(driver)
+    assert driver.run(node) == [True]
     expected = np.concatenate([part.ravel() for part in net.answer()])
     np.testing.assert_allclose(driver.read(node), expected, atol=1e-5)
 
@@ -69,12 +85,12 @@ def test_other_delta_nets_are_left(driver: Driver) -> None:
     assert driver.run(*left, plain.node(driver)) == [False] * len(left) + [True]
 
 
-@pytest.mark.parametrize("bystanders", [0, 2])
+@pytest.mark.parametrize(("bystanders", "tokens"), [(0, 3), (2, 3), (2, 13)])
 def test_states_go_from_row_to_row_and_only_those_in_the_way_are_gathered(
-    driver: Driver, bystanders: int
+    driver: Driver, bystanders: int, tokens: int
 ) -> None:
     """Two sequences advance into rows 1 and 2, and any bystanders go to the rows after them."""
-    net, count, rng = DeltaNet(2, 3, 2, 2, 16), 2 + bystanders, np.random.default_rng(0)
+    net, count, rng = DeltaNet(2, tokens, 2, 2, 32), 2 + bystanders, np.random.default_rng(0)
     size, shape = net.states[0].size, net.states.shape
     before = rng.standard_normal((7, size), "f4")
     cache, ids = floats(driver, before), driver.tensor(Type.I32, (count,))
@@ -110,7 +126,7 @@ def test_states_go_from_row_to_row_and_only_those_in_the_way_are_gathered(
 
 
 @pytest.mark.parametrize("taps", [3, 4])
-@pytest.mark.parametrize("tokens", [1, 2, 16, 37])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 7, 15, 16, 37])
 def test_a_convolution_matches_float64(driver: Driver, taps: int, tokens: int) -> None:
     rng, sequences, channels = np.random.default_rng(0), 2, 48
     kept = rng.standard_normal((sequences, channels, taps - 1), "f4")

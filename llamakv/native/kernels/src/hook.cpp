@@ -23,6 +23,7 @@ const struct {
     {Op::RmsNorm, "norm", make_norm},
     {Op::Mul, "norm", make_norm_weights},
     {Op::Scale, "norm", make_norm_scale},
+    {Op::Mul, "row_scale", make_row_scale},
 };
 
 }  // namespace

@@ -18,10 +18,14 @@ struct Piece {
     const int32_t* cells;
     const uint64_t* viewers;  // Per cell, bit i is set if tokens[i] sees it. Null if all do.
     int token_count, cell_count;
+    int open_cells;   // Every token sees at least so many of the first cells.
     int cells_after;  // How far `cells` runs on into later pieces, for prefetching.
     int stream;       // Which KV cache, when it is not unified.
-    int first_slot;   // tokens[i]'s result goes to slot first_slot + i.
+    int first_slot;   // tokens[i]'s result goes to slot first_slot + i, unless this is kNoSlot.
 };
+
+// For a wide piece whose tokens have no other. Their results are finished while they are cached.
+constexpr int kNoSlot = -1;
 
 // Rows of a piece under one KV head. A row is one query head of one token.
 struct RowTile {
@@ -39,12 +43,14 @@ struct AttentionJob {
     const int32_t* slots_from;  // from slots_from[token] to slots_from[token + 1].
     float* partials;            // partial_floats() for each slot and query head.
     char* workspaces;           // For wide tiles, one for each of the first most_workers() threads.
-    size_t workspace_bytes;
+    size_t workspace_bytes;     // Each starts with kTilePartialBytes for a tile without slots.
 };
 
 // A partial result: the weighted sum of values, then the top score and the sum of weights, padded
 // to a cache line.
 constexpr int64_t partial_floats(int64_t value_size) { return value_size + 16; }
+constexpr int kMaxTileRows = 192;
+constexpr size_t kTilePartialBytes = kMaxTileRows * partial_floats(kMaxHeadSize) * sizeof(float);
 
 // Computes a tile's partial results, or returns false to leave it to the vectors.
 using AttendTile = bool (*)(const AttentionJob&, const RowTile&, char* workspace);
@@ -156,6 +162,7 @@ struct FloatKernels {
     void (*copy_columns)(const Tensor& node, const Worker&);
     void (*convolve)(const ConvolutionJob&, const Worker&);
     void (*normalize)(const NormJob&, const Worker&);
+    void (*scale_rows)(const Tensor& node, const Worker&);
 };
 
 }  // namespace llamakv

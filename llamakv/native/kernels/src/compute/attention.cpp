@@ -20,46 +20,48 @@ inline void attend_narrow(const AttentionView& view, const Worker& worker) {
     }
 }
 
-inline void attend_wide(const AttentionView& view, const Worker& worker, AttendTile first_choice) {
-    const AttentionJob& job = view.job;
-    // It is too large for some systems' thread stacks.
-    char* workspace = job.workspaces + worker.index * job.workspace_bytes;
-    for (int i; (i = worker.ticket()) < job.wide_count;) {
-        if (!first_choice || !first_choice(job, job.wide[i], workspace)) {
-            (new (workspace) WideAttention(view, job.wide[i]))->run();
-        }
-    }
-}
-
-// Joins partial results by log-sum-exp. A sink is one more score, with no value.
-inline void merge(const AttentionView& view, int token, int head) {
-    const AttentionJob& job = view.job;
-    const int32_t *begin = job.slots + job.slots_from[token],
-                  *end = job.slots + job.slots_from[token + 1];
-    const Tensor* sinks = job.node->src[kSinks];
+// Joins `count` partial results by log-sum-exp. A sink is one more score, with no value.
+template <class Partials>
+INLINE void merge(const AttentionView& view, int token, int head, int count, Partials partials) {
+    const Tensor* sinks = view.job.node->src[kSinks];
     const float sink = sinks ? sinks->at<float>(0)[head] * kLog2E : kHidden;
     float top = sink > kNoScore ? sink : kNoScore;
-    for (const int32_t* slot = begin; slot < end; slot++) {
-        const float other = view.partial(*slot, head).top();
-        top = other > top ? other : top;
-    }
+    for (int i = 0; i < count; i++) top = partials(i).top() > top ? partials(i).top() : top;
     const int vectors = view.value_size / kLanes;
     Floats sums[kMaxHeadSize / kLanes];
     float total = exp2(splat(sink - top))[0];
-    for (const int32_t* slot = begin; slot < end; slot++) {
-        const Partial partial = view.partial(*slot, head);
+    for (int i = 0; i < count; i++) {
+        const Partial partial = partials(i);
         const Floats weight = exp2(splat(partial.top() - top));
         total += partial.total() * weight[0];
         for (int v = 0; v < vectors; v++) {
-            sums[v] = (slot == begin ? Floats{} : sums[v]) +
-                      load<Floats>(partial.values + v * kLanes) * weight;
+            sums[v] = (i ? sums[v] : Floats{}) + load<Floats>(partial.values + v * kLanes) * weight;
         }
     }
-    float* to = job.node->at<float>(head, token % view.slice_tokens, token / view.slice_tokens);
+    float* to =
+        view.job.node->at<float>(head, token % view.slice_tokens, token / view.slice_tokens);
     // A token that sees no cell gets zeros, as it does from llama.cpp.
-    const bool blind = begin == end || total == 0;
+    const bool blind = count == 0 || total == 0;
     for (int v = 0; v < vectors; v++)
         store(to + v * kLanes, blind ? Floats{} : sums[v] * (1 / total));
+}
+
+inline void attend_wide(const AttentionView& view, const Worker& worker, AttendTile first_choice) {
+    const AttentionJob& job = view.job;
+    // It is too large for some systems' thread stacks.
+    char* workspace = job.workspaces + worker.index * job.workspace_bytes + kTilePartialBytes;
+    for (int i; (i = worker.ticket()) < job.wide_count;) {
+        const RowTile& tile = job.wide[i];
+        if (!first_choice || !first_choice(job, tile, workspace)) {
+            (new (workspace) WideAttention(view, tile))->run();
+        }
+        const Piece& piece = job.pieces[tile.piece];
+        for (int r = 0; piece.first_slot == kNoSlot && r < tile.row_count; r++) {
+            const Partial only = view.partial(tile, r, workspace);
+            const int row = tile.first_row + r, head = tile.kv_head * view.group + row % view.group;
+            merge(view, piece.tokens[row / view.group], head, 1, [&](int) { return only; });
+        }
+    }
 }
 
 inline void attend(const AttentionJob& job, const Worker& worker, AttendTile first_choice) {
@@ -70,9 +72,16 @@ inline void attend(const AttentionJob& job, const Worker& worker, AttendTile fir
     worker.meet();
     const Range rows = worker.share(view.queries.ne[1] * view.queries.ne[3] * view.heads);
     for (int64_t row = rows.begin; row < rows.end; row++) {
-        merge(view, static_cast<int>(row / view.heads), static_cast<int>(row % view.heads));
+        const int token = static_cast<int>(row / view.heads),
+                  head = static_cast<int>(row % view.heads);
+        const int32_t* slots = job.slots + job.slots_from[token];
+        const int count = job.slots_from[token + 1] - job.slots_from[token];
+        if (count && slots[0] == kNoSlot) continue;
+        merge(view, token, head, count, [&](int i) { return view.partial(slots[i], head); });
     }
 }
+
+static_assert(WideAttention::kMaxVectors * kLanes <= kMaxTileRows);
 
 extern const AttentionKernels attention_kernels;
 const AttentionKernels attention_kernels{kLanes,

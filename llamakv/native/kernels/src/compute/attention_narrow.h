@@ -124,7 +124,7 @@ class NarrowAttention {
             store(weights + c, view_.capped ? view_.soft_cap(scores) : scores);
         }
         for (int c = count_; c < kCellBlock; c++) weights[c] = kHidden;
-        for (int c = 0; piece_.viewers && c < count_; c++) {
+        for (int c = 0; first_ + count_ > piece_.open_cells && c < count_; c++) {
             if (!(piece_.viewers[first_ + c] >> token & 1)) weights[c] = kHidden;
         }
         Floats tops = splat(partial.top()), total{};

@@ -109,6 +109,15 @@ struct AttentionView {
         return partial(piece.first_slot + row / group, kv_head * group + row % group);
     }
 
+    // Of the tile's row `index`. Those without a slot lie just before their kernel's workspace.
+    Partial partial(const RowTile& tile, int index, void* workspace) const {
+        const Piece& piece = job.pieces[tile.piece];
+        if (piece.first_slot != kNoSlot)
+            return partial(piece, tile.kv_head, tile.first_row + index);
+        auto* own = reinterpret_cast<float*>(static_cast<char*>(workspace) - kTilePartialBytes);
+        return {own + index * partial_floats(value_size), value_size};
+    }
+
     INLINE Floats soft_cap(Floats scores) const {
         return tanh(scores) * (job.params.soft_cap * kLog2E);
     }

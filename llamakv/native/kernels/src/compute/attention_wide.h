@@ -52,45 +52,66 @@ class WideAttention {
         int first_token;
     };
 
+    bool masked() const { return first_ + count_ > piece_.open_cells; }
+
     int rows_in(int vector) const { return smaller(kLanes, tile_.row_count - vector * kLanes); }
 
     void start(int vector) {
         Rows& rows = rows_[vector];
         const int first_row = tile_.first_row + vector * kLanes, words = words_in(view_.key_size);
-        std::memset(rows.queries, 0, words * sizeof(Ints));
         std::memset(rows.sums, 0, view_.value_size * sizeof(Floats));
-        rows.query_scale = rows.total = Floats{};
+        rows.total = Floats{};
         rows.top = splat(kNoScore);
         rows.token_bits = Ints{};
         rows.first_token = first_row / view_.group;
-        for (int lane = 0; lane < rows_in(vector); lane++) {
-            const auto* query =
-                reinterpret_cast<const char*>(view_.query(piece_, tile_.kv_head, first_row + lane));
-            const float length =
-                __builtin_sqrtf(sum_of(squares<F32Row>(query, view_.key_size)) + kTiny);
-            int32_t pairs[kMaxHeadSize / 2];
-            store_words<F32Row>(pairs, query, view_.key_size, kLength / length);
-            for (int w = 0; w < words; w++) store(lane_of(rows.queries[w], lane), pairs[w]);
-            rows.query_scale[lane] = length * (view_.scale / kLength);
-            rows.token_bits[lane] = 1 << ((first_row + lane) / view_.group - rows.first_token);
+        // Spare lanes repeat the last row, and see no masked cell.
+        const char* queries[kLanes];
+        for (int lane = 0; lane < kLanes; lane++) {
+            const int row = first_row + smaller(lane, rows_in(vector) - 1);
+            queries[lane] = reinterpret_cast<const char*>(view_.query(piece_, tile_.kv_head, row));
+            for (int at = 0; at < 4 * view_.key_size; at += 64) prefetch(queries[lane] + at);
+            if (lane < rows_in(vector)) {
+                rows.token_bits[lane] = 1 << (row / view_.group - rows.first_token);
+            }
+        }
+        float sums[kLanes];
+        auto of = [&](int lane) { return squares<F32Row>(queries[lane], view_.key_size); };
+        for (int i = 0; i < kLanes; i += 4)
+            store_sums(sums + i, of(i), of(i + 1), of(i + 2), of(i + 3));
+        const Floats lengths = sqrt(load<Floats>(sums) + kTiny), factors = kLength / lengths;
+        rows.query_scale = lengths * (view_.scale / kLength);
+        int32_t pairs[kLanes][kMaxHeadSize / 2];
+        for (int lane = 0; lane < kLanes; lane++) {
+            store_words<F32Row>(pairs[lane], queries[lane], view_.key_size, factors[lane]);
+        }
+        for (int w = 0; w < words; w += kLanes) {
+            Ints square[kLanes];
+            UNROLL
+            for (int i = 0; i < kLanes; i++) square[i] = load<Ints>(pairs[i] + w);
+            transpose(square);
+            UNROLL
+            for (int i = 0; i < kLanes; i++) rows.queries[w + i] = square[i];
         }
     }
 
     void finish(int vector) {
         Rows& rows = rows_[vector];
+        for (int d = 0; d < view_.value_size; d += kLanes) {
+            Ints square[kLanes];
+            UNROLL
+            for (int i = 0; i < kLanes; i++) square[i] = Ints(rows.sums[d + i]);
+            transpose(square);
+            UNROLL
+            for (int i = 0; i < kLanes; i++) rows.sums[d + i] = Floats(square[i]);
+        }
         for (int lane = 0; lane < rows_in(vector); lane++) {
-            const int row = tile_.first_row + vector * kLanes + lane;
-            const Partial partial = view_.partial(piece_, tile_.kv_head, row);
-            for (int d = 0; d < partial.size; d++)
-                partial.values[d] = load<float>(lane_of(rows.sums[d], lane));
+            const Partial partial = view_.partial(tile_, vector * kLanes + lane, this);
+            for (int d = 0; d < partial.size; d += kLanes) {
+                store(partial.values + d, rows.sums[d + lane]);
+            }
             partial.top() = rows.top[lane];
             partial.total() = rows.total[lane];
         }
-    }
-
-    template <class Vector>
-    static char* lane_of(Vector& vector, int lane) {
-        return reinterpret_cast<char*>(&vector) + 4 * lane;
     }
 
     template <int kVectors>
@@ -102,7 +123,7 @@ class WideAttention {
     }
 
     bool any_visible(const Rows* rows, int vectors) const {
-        if (!piece_.viewers) return true;
+        if (!masked()) return true;
         uint64_t viewers = 0;
         for (int c = 0; c < count_; c++) viewers |= piece_.viewers[first_ + c];
         Floats seen{};
@@ -154,7 +175,7 @@ class WideAttention {
     INLINE void weigh(Rows& rows, int v) {
         Floats* scores = scores_[v];
         for (int c = 0; view_.capped && c < count_; c++) scores[c] = view_.soft_cap(scores[c]);
-        for (int c = 0; piece_.viewers && c < count_; c++) {
+        for (int c = 0; masked() && c < count_; c++) {
             scores[c] = sees(rows, piece_.viewers[first_ + c]) ? scores[c] : splat(kHidden);
         }
         for (int c = count_; c < kCellBlock; c++) scores[c] = splat(kHidden);

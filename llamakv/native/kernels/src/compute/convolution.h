@@ -56,36 +56,43 @@ inline void join_columns(const Tensor& node, const Worker& worker) {
         float* to = node.at<float>(channel, sequence);
         auto token = [&](int64_t t) { return fresh.at<char>(channel, sequence) + t * fresh.nb[0]; };
         if (old == 3 && tokens == 1) return join_one(before, token(0), to);
+        for (int64_t t = 0; t < tokens; t += kLanes) {
+            if (t) t = smaller(t, tokens - kLanes);  // The last square may overlap the one before.
+            Ints square[kLanes];
+            UNROLL
+            for (int i = 0; i < kLanes; i++) {
+                square[i] = t + i < tokens ? load<Ints>(token(t + i)) : Ints{};
+                if (t + i < tokens) prefetch(token(t + i) + 128);
+            }
+            transpose(square);
+            // A short row may spill into those after it, which are written later.
+            UNROLL
+            for (int i = 0; i < kLanes; i++) {
+                const int64_t at = i * width + old + t;
+                if (at + kLanes <= kLanes * width) {
+                    store(to + at, square[i]);
+                } else {
+                    const Ints row = square[i];
+                    for (int c = 0; c < tokens; c++) store(to + at + c, row[c]);
+                }
+            }
+        }
         for (int64_t c = 0; c < old; c++) {
             UNROLL
             for (int i = 0; i < kLanes; i++) to[i * width + c] = before[i * old + c];
         }
-        int64_t t = 0;
-        for (; t + kLanes <= tokens; t += kLanes) {
-            Ints square[kLanes];
-            UNROLL
-            for (int i = 0; i < kLanes; i++) {
-                square[i] = load<Ints>(token(t + i));
-                prefetch(token(t + i) + 128);
-            }
-            transpose(square);
-            UNROLL
-            for (int i = 0; i < kLanes; i++) store(to + i * width + old + t, square[i]);
-        }
-        for (; t < tokens; t++) {
-            UNROLL
-            for (int i = 0; i < kLanes; i++)
-                to[i * width + old + t] = load<float>(token(t) + 4 * i);
-        }
     });
 }
 
+// With fewer tokens than lanes, vectors read into the next channels, so the last go without.
 template <int kTaps>
 void convolve_channels(const float* from, int64_t width, const float* taps, float* to,
-                       int64_t stride, bool with_silu) {
+                       int64_t stride, bool with_silu, bool last) {
     const int64_t tokens = width - kTaps + 1;
     int64_t t = 0;
-    for (; t + kLanes <= tokens; t += kLanes) {
+    const bool on_vectors = tokens >= (last ? kLanes : 2);
+    for (; on_vectors && t < tokens; t += kLanes) {
+        if (t) t = smaller(t, tokens - kLanes);
         Ints square[kLanes];
         UNROLL
         for (int i = 0; i < kLanes; i++) {
@@ -95,12 +102,13 @@ void convolve_channels(const float* from, int64_t width, const float* taps, floa
                 sum += load<Floats>(from + i * width + t + k) * taps[i * kTaps + k];
             }
             prefetch(from + (i + kLanes) * width + t);
-            square[i] = Ints(with_silu ? silu(sum) : sum);
+            square[i] = Ints(sum);
         }
         transpose(square);
         UNROLL
         for (int i = 0; i < kLanes; i++) {
-            store(to + (t + i) * stride, square[i]);
+            if (t + i >= tokens) continue;
+            store(to + (t + i) * stride, with_silu ? silu(Floats(square[i])) : Floats(square[i]));
             prefetch(to + (t + i) * stride + 32);
         }
     }
@@ -122,7 +130,8 @@ inline void convolve(const ConvolutionJob& job, const Worker& worker) {
     for_channels(node.ne[0], node.ne[2], worker, [&](int64_t sequence, int64_t channel) {
         const auto function = taps.ne[0] == 3 ? convolve_channels<3> : convolve_channels<4>;
         function(input.at<float>(channel, sequence), input.ne[0], taps.at<float>(channel),
-                 node.at<float>(0, sequence) + channel, node.ne[0], job.silu);
+                 node.at<float>(0, sequence) + channel, node.ne[0], job.silu,
+                 channel + kLanes == node.ne[0]);
     });
 }
 

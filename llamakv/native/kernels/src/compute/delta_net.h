@@ -3,108 +3,45 @@
 //     S' = decay * S + delta * key',   where delta = rate * (value - decay * S key)
 //
 // and its output is S' query. The rows of S do not depend on each other, so a few at a time go
-// through a block of tokens while they are in the L1 cache. Memory is read and written once.
+// through the step's tokens while they are in the L1 cache. Memory is read and written once.
 #pragma once
 
-#include "../jobs.h"
-#include "../simd/vector.h"
+#include "delta_net_wide.h"
 
 namespace llamakv::ISA {
 
-class DeltaNet {
+class NarrowDeltaNet {
   public:
-    static void run(const DeltaNetJob& job, const Worker& worker) {
-        const Tensor& values = *job.node->src[kDeltaValues];
-        const int64_t size = values.ne[0];
-        const int64_t bands = values.ne[1] * values.ne[3] * size / kRows;
-        worker.share_and_help(bands, divide_up(size, kRows), [&](Range some) {
-            for (int64_t row = some.begin * kRows, end; row < some.end * kRows; row = end) {
-                end = smaller(some.end * kRows, (row / size + 1) * size);
-                DeltaNet(job, row / size).advance({row % size, row % size + end - row});
-            }
-        });
-    }
+    static constexpr int kRows = 16;  // In a band.
 
-  private:
-    static constexpr int kRows = 16, kTokens = 16;
-
-    struct Token {
-        alignas(64) float query[kMaxHeadSize], key[kMaxHeadSize], value[kMaxHeadSize];
-        float decay, rate;
-    };
-
-    // `state` counts across all the heads and sequences.
-    DeltaNet(const DeltaNetJob& job, int64_t state)
-        : job_(job),
-          values_(*job.node->src[kDeltaValues]),
-          size_(static_cast<int>(values_.ne[0])),
-          head_(state % values_.ne[1]),
-          sequence_(state / values_.ne[1]) {}
-
-    // The node holds the outputs, and then the new states.
-    StateMove place_of_state() const {
-        if (job_.states) return job_.states[sequence_];
-        const int64_t floats = values_.ne[1] * size_, at = sequence_ * floats * size_;
-        return {job_.node->src[kStates]->at<float>(0) + at,
-                job_.node->at<float>(0) + values_.ne[3] * values_.ne[2] * floats + at};
-    }
+    explicit NarrowDeltaNet(const DeltaHead& head) : head_(head) {}
 
     void advance(Range rows) {
-        const int64_t heads = values_.ne[1], tokens = values_.ne[2];
-        const StateMove state = place_of_state();
-        for (int64_t first = 0; first < tokens; first += kTokens) {
-            const int count = smaller<int64_t>(kTokens, tokens - first);
-            gather(first, count);
-            for (int64_t row = rows.begin; row < rows.end; row += kRows) {
-                const int64_t at = (head_ * size_ + row) * size_;
-                float* output = job_.node->at<float>(0) +
-                                ((sequence_ * tokens + first) * heads + head_) * size_ + row;
-                for (int t = 0; t < count; t++, output += heads * size_) {
-                    const bool cold = first + t == 0;
-                    const float* from = (cold ? state.from : state.to) + at;
-                    auto update = [&](auto size, auto fetching) {
-                        step<fetching.value>(tokens_[t], row, from, state.to + at, output, size);
-                    };
-                    if (tokens > kTokens) fetch(first + kTokens + t, row, output);
-                    // The usual size is a constant, so that its loops unroll.
-                    if (size_ != 128) {
-                        update(size_, Count<0>{});
-                    } else {
-                        cold ? update(Count<128>{}, Count<1>{}) : update(Count<128>{}, Count<0>{});
-                    }
+        const int size = head_.size;
+        for (int64_t row = rows.begin; row < rows.end; row += kRows) {
+            for (int64_t t = 0; t < head_.tokens; t++) {
+                const Token token{head_.source(kDeltaQueries, t), head_.source(kDeltaKeys, t),
+                                  head_.source(kDeltaValues, t), head_.decay(t), head_.rate(t)};
+                const float* from = (t ? head_.state.to : head_.state.from) + row * size;
+                auto update = [&](auto length, auto fetching) {
+                    step<fetching.value>(token, row, from, head_.state.to + row * size,
+                                         head_.output(t) + row, length);
+                };
+                // The usual size is a constant, so that its loops unroll.
+                if (size != 128) {
+                    update(size, Count<0>{});
+                } else {
+                    t ? update(Count<128>{}, Count<0>{}) : update(Count<128>{}, Count<1>{});
                 }
             }
         }
     }
 
-    // Queries and keys may be shared by several heads, or sequences.
-    INLINE const float* source(int index, int64_t token) const {
-        const Tensor& from = *job_.node->src[index];
-        const bool whole = from.ne[1] == values_.ne[1] && from.ne[3] == values_.ne[3];
-        if (whole) return from.at<const float>(head_, token, sequence_);
-        return from.at<const float>(head_ % from.ne[1], token,
-                                    sequence_ * from.ne[3] / values_.ne[3]);
-    }
-
-    // In their tensors the tokens lie a power of two apart, where they would share cache sets.
-    void gather(int64_t first, int count) {
-        for (int t = 0; t < count; t++) {
-            Token& token = tokens_[t];
-            std::memcpy(token.query, source(kDeltaQueries, first + t), size_ * sizeof(float));
-            std::memcpy(token.key, source(kDeltaKeys, first + t), size_ * sizeof(float));
-            std::memcpy(token.value, source(kDeltaValues, first + t), size_ * sizeof(float));
-            token.decay = __builtin_expf(*source(kLogDecays, first + t));
-            token.rate = *source(kRates, first + t);
-        }
-    }
-
-    // Each band of rows fetches its own cache line of a token in the next block.
-    INLINE void fetch(int64_t token, int64_t row, const float* output) const {
-        for (int index = kDeltaQueries; index <= kDeltaValues; index++) {
-            prefetch(source(index, token) + row);
-        }
-        prefetch(output + kTokens * values_.ne[1] * size_);
-    }
+  private:
+    struct Token {
+        const float *query, *key, *value;
+        float decay, rate;
+    };
 
     template <bool kFetching, class Size>
     static INLINE void step(const Token& token, int64_t row, const float* from, float* to,
@@ -151,11 +88,26 @@ class DeltaNet {
 
     typedef float Four __attribute__((vector_size(16)));
 
-    const DeltaNetJob& job_;
-    const Tensor& values_;
-    const int size_;
-    const int64_t head_, sequence_;
-    Token tokens_[kTokens];
+    const DeltaHead head_;
 };
+
+template <class Kernel>
+void advance_bands(const DeltaNetJob& job, const Worker& worker) {
+    const Tensor& values = *job.node->src[kDeltaValues];
+    const int64_t size = values.ne[0], height = Kernel::kRows;
+    const int64_t bands = values.ne[1] * values.ne[3] * size / height;
+    worker.share_and_help(bands, size / height, [&](Range some) {
+        for (int64_t row = some.begin * height, end; row < some.end * height; row = end) {
+            end = smaller(some.end * height, (row / size + 1) * size);
+            Kernel(DeltaHead(job, row / size)).advance({row % size, row % size + end - row});
+        }
+    });
+}
+
+inline void delta_net(const DeltaNetJob& job, const Worker& worker) {
+    const int64_t* counts = job.node->src[kDeltaValues]->ne;
+    const bool wide = counts[2] >= WideDeltaNet::kMinTokens && counts[0] % WideDeltaNet::kRows == 0;
+    (wide ? advance_bands<WideDeltaNet> : advance_bands<NarrowDeltaNet>)(job, worker);
+}
 
 }  // namespace llamakv::ISA

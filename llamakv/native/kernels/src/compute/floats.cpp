@@ -2,10 +2,12 @@
 #include "convolution.h"
 #include "delta_net.h"
 #include "norm.h"
+#include "row_scale.h"
 
 namespace llamakv::ISA {
 
 extern const FloatKernels float_kernels;
-const FloatKernels float_kernels{DeltaNet::run, join_columns, copy_columns, convolve, normalize};
+const FloatKernels float_kernels{delta_net, join_columns, copy_columns,
+                                 convolve,  normalize,    scale_rows};
 
 }  // namespace llamakv::ISA

@@ -113,7 +113,8 @@ struct Passes {
 
 // A panel must stay in the L2 cache for unpacking to pay.
 constexpr int64_t kUnpackedBytes = kAvx2 ? 256 << 10 : 0;
-constexpr int64_t kPassLead = 1536;  // Bytes by which a lone pass prefetches ahead.
+constexpr int64_t kPassLead =
+    kLanes == 16 ? 8192 : 1536;  // Bytes by which a lone pass prefetches ahead.
 
 // Whichever pass first meets a cache line of weights should find it fetched.
 Lookahead lookahead(const char* panel, int64_t bytes, bool last, int64_t batch, int64_t batches) {

@@ -110,15 +110,14 @@ class TileAttention {
         return band.sums[d / kSide][d / kLanes % 2 * 2 + v][d % kLanes];
     }
 
-    void finish(Band& band, int index) const {
+    void finish(Band& band, int index) {
         for (int v = 0; v < 2; v++) {
             const int first = index * kSide + v * kLanes;
             for (int d = 0; d < view_.value_size; d += kLanes) {
                 transpose(reinterpret_cast<Tile&>(sum_at(band, d, v)));
             }
             for (int lane = 0; lane < rows_from(first); lane++) {
-                const Partial partial =
-                    view_.partial(piece_, tile_.kv_head, tile_.first_row + first + lane);
+                const Partial partial = view_.partial(tile_, first + lane, this);
                 for (int d = 0; d < partial.size; d += kLanes) {
                     store(partial.values + d, sum_at(band, d + lane, v));
                 }
@@ -204,7 +203,7 @@ class TileAttention {
         for (int c = 0; view_.capped && c < count_; c++) {
             *scores_at(c, v) = view_.soft_cap(*scores_at(c, v));
         }
-        for (int c = 0; piece_.viewers && c < count_; c++) {
+        for (int c = 0; first_ + count_ > piece_.open_cells && c < count_; c++) {
             const auto viewers = int32_t(piece_.viewers[first_ + c] >> band.first_token[v]);
             *scores_at(c, v) =
                 (band.token_bits[v] & viewers) != 0 ? *scores_at(c, v) : splat(kHidden);

@@ -20,7 +20,7 @@ AttentionPlan::AttentionPlan(const Tensor& node, const AttentionKernels& kernels
       cell_lists_(node.src[kCellLists]),
       heads_(static_cast<int>(node.src[kQueries]->ne[2])),
       kv_heads_(static_cast<int>(node.src[kKeys]->ne[2])),
-      workspace_bytes_(kernels.workspace_bytes) {
+      workspace_bytes_(kTilePartialBytes + kernels.workspace_bytes) {
     const Tensor &queries = *node.src[kQueries], &keys = *node.src[kKeys];
     const int64_t tokens = queries.ne[1] * queries.ne[3], streams = keys.ne[3];
     std::vector<uint64_t> viewers(keys.ne[1]);
@@ -36,7 +36,7 @@ AttentionPlan::AttentionPlan(const Tensor& node, const AttentionKernels& kernels
         }
     }
     cut_into_pieces(kernels);
-    list_slots(tokens);
+    give_slots(tokens);
     usable_ = true;
 }
 
@@ -97,14 +97,22 @@ void AttentionPlan::add_segments(Range tokens, int stream, const std::vector<uin
         audiences[current].cells.push_back(cell);
     }
 
-    Segment ragged{{}, {}, {}, stream};
+    // The cells that all the tokens see go first in the masked segment, which saves a merge.
+    const uint64_t all = ~uint64_t{0} >> (kGroupTokens - tokens.size());
+    Segment ragged{{}, {}, {}, stream, 0};
+    if (const auto open = index.find(all); open != index.end()) {
+        ragged.cells.swap(audiences[open->second].cells);
+        ragged.viewers.resize(ragged.cells.size(), all);
+        ragged.open_cells = static_cast<int>(ragged.cells.size());
+    }
     for (Audience& audience : audiences) {
         if (audience.cells.size() < kSegmentCells) {
             ragged.cells.insert(ragged.cells.end(), audience.cells.begin(), audience.cells.end());
             ragged.viewers.resize(ragged.cells.size(), audience.viewers);
             continue;
         }
-        Segment dense{{}, std::move(audience.cells), {}, stream};
+        const int cells = static_cast<int>(audience.cells.size());
+        Segment dense{{}, std::move(audience.cells), {}, stream, cells};
         for (uint64_t bits = audience.viewers; bits; bits &= bits - 1) {
             dense.tokens.push_back(static_cast<int32_t>(tokens.begin + __builtin_ctzll(bits)));
         }
@@ -145,8 +153,8 @@ void AttentionPlan::cut_into_pieces(const AttentionKernels& kernels) {
             const int count = std::min(step, cells - first);
             pieces_.push_back({segment.tokens.data(), &segment.cells[first],
                                segment.viewers.empty() ? nullptr : &segment.viewers[first], tokens,
-                               count, cells - first - count, segment.stream, slot_count_});
-            slot_count_ += tokens;
+                               count, segment.open_cells - first, cells - first - count,
+                               segment.stream, 0});
             if (narrow) {
                 narrow_.push_back(piece);
                 continue;
@@ -171,18 +179,25 @@ void AttentionPlan::cut_into_pieces(const AttentionKernels& kernels) {
                      [&](const RowTile& a, const RowTile& b) { return cost(a) > cost(b); });
 }
 
-void AttentionPlan::list_slots(int64_t tokens) {
+void AttentionPlan::give_slots(int64_t tokens) {
     slots_from_.assign(tokens + 1, 0);
     for (const Piece& piece : pieces_) {
         for (int i = 0; i < piece.token_count; i++) slots_from_[piece.tokens[i] + 1]++;
     }
+    for (const RowTile& tile : wide_) {
+        Piece& piece = pieces_[tile.piece];
+        auto alone = [&](int32_t token) { return slots_from_[token + 1] == 1; };
+        if (std::all_of(piece.tokens, piece.tokens + piece.token_count, alone)) {
+            piece.first_slot = kNoSlot;
+        }
+    }
     std::partial_sum(slots_from_.begin(), slots_from_.end(), slots_from_.begin());
     std::vector<int32_t> next = slots_from_;
-    slots_.resize(slot_count_);
-    for (const Piece& piece : pieces_) {
-        for (int i = 0; i < piece.token_count; i++) {
-            slots_[next[piece.tokens[i]]++] = piece.first_slot + i;
-        }
+    slots_.resize(slots_from_.back(), kNoSlot);
+    for (Piece& piece : pieces_) {
+        if (piece.first_slot == kNoSlot) continue;
+        piece.first_slot = slot_count_;
+        for (int i = 0; i < piece.token_count; i++) slots_[next[piece.tokens[i]]++] = slot_count_++;
     }
 }
 

@@ -31,6 +31,7 @@ class AttentionPlan {
         std::vector<int32_t> tokens, cells;
         std::vector<uint64_t> viewers;
         int stream;
+        int open_cells;  // So many of the first are seen by all.
     };
 
     bool read_mask(const Tensor& node, Range tokens, std::vector<uint64_t>& viewers,
@@ -38,7 +39,7 @@ class AttentionPlan {
     void add_segments(Range tokens, int stream, const std::vector<uint64_t>& viewers,
                       const std::vector<int32_t>& seen);
     void cut_into_pieces(const AttentionKernels& kernels);
-    void list_slots(int64_t tokens);
+    void give_slots(int64_t tokens);
 
     const Tensor* const cell_lists_;
     const int heads_, kv_heads_;

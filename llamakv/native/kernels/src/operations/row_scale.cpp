@@ -1,0 +1,34 @@
+// A multiplication of each row by a number of its own, as of an expert's output by its gate.
+// llama.cpp repeats that number along the row by calling its loop once for every element.
+#include <algorithm>
+
+#include "floats.h"
+
+namespace llamakv {
+namespace {
+
+class RowScale : public FloatOperation {
+  public:
+    using FloatOperation::FloatOperation;
+
+    bool take(Tensor& node) override {
+        const Tensor& factors = *node.src[1];
+        if (factors.ne[0] != 1 || !std::equal(node.ne + 1, node.ne + 4, factors.ne + 1) ||
+            factors.type != Type::F32 || !float_rows(*node.src[0]) || !float_rows(node) ||
+            node.ne[0] % kVectorFloats || !on_cpu_alone(node)) {
+            return false;
+        }
+        shared_.takeovers.take(node, this);
+        return true;
+    }
+
+    void run(Task& task, const Worker& worker) override {
+        kernels().scale_rows(*task.node, worker);
+    }
+};
+
+}  // namespace
+
+const Make make_row_scale = make<RowScale>;
+
+}  // namespace llamakv
