@@ -49,18 +49,19 @@ double best_seconds(int threads, Work work) {
     return best;
 }
 
-// CPUs differ in how many streams at once they read best, so this tries several.
+// CPUs differ in how many streams at once they read best, and in how far ahead to fetch.
 double bandwidth(int threads) {
     const Pages pages(kBytes);
     std::memset(pages.data(), 1, kBytes);
     double best = 0;
-    for (int streams : {1, 2, 4}) {
+    for (int way = 0; way < 6; way++) {
+        const int streams = 1 << way / 2, lead = way % 2 ? 8192 : 2048;
         const size_t length = kBytes / threads / streams / 4096 * 4096;
         const double seconds = best_seconds(threads, [&](int thread) {
             const char* start = pages.data() + length * streams * thread;
             for (size_t at = 0; at < length; at += 64) {
                 for (int stream = 0; stream < streams; stream++) {
-                    prefetch(start + stream * length + at + 2048);
+                    prefetch(start + stream * length + at + lead);
                     for (size_t part = 0; part < 64; part += sizeof(Ints)) {
                         Ints read = load<Ints>(start + stream * length + at + part);
                         opaque(read);

@@ -27,6 +27,8 @@ from llamakv.native.kernels.packing import is_packable
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct:F16" for size in ("135M", "360M")]
 _STEPS = [512, 256, 128, *[1, 2, 5, 24] * 4] * 2
 """Of the sizes that reach every kernel."""
+_WINDOWS = 4
+"""Each has those steps, on new text. Over one, rounding alone moves a perplexity by up to 0.5%."""
 _TOLERANCE = 0.003
 
 
@@ -35,8 +37,9 @@ def perplexity(path: Path, isa: str | None) -> float:
     losses: list[float] = []
     with contextlib.closing(BareContext(path, isa, usable_cores())) as context:
         tokens = context.tokenize(topics["specialnames"])
-        for size in _STEPS:
-            at = len(losses)
+        for size in _STEPS * _WINDOWS:
+            if (at := len(losses)) % sum(_STEPS) == 0:
+                context.restart()
             logits = context.logits(tokens[at : at + size])
             logits -= logits.max(axis=1, keepdims=True)
             chosen = logits[np.arange(size), tokens[at + 1 : at + size + 1]]

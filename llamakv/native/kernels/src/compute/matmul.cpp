@@ -53,56 +53,6 @@ void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks
     }
 }
 
-// Streams and unpacking have been measured only on AVX2, so the others go without.
-constexpr bool kAvx2 = kPairedRuns && kLanes == 8;
-
-// With so few tokens memory sets the pace, and a core reads several streams faster than one.
-constexpr int kStreamedTokens = 2, kStreams = 4;
-constexpr int64_t kStreamLead = 768;  // Bytes by which each is prefetched.
-
-// Computes a product of one batch, by turns in kStreams stretches of its panels.
-template <class Panel, int kTokens>
-void stream(const Product& product, char* workspace) {
-    const Inputs& inputs = product.inputs;
-    const int64_t first_token = inputs.batch(product.batches.begin).begin, blocks = inputs.blocks;
-    const int64_t panels = divide_up(product.rows.size(), kPanelRows);
-    const int64_t apart = divide_up(panels, kStreams);
-    auto& unused = *reinterpret_cast<typename Panel::Unpacked*>(workspace);
-    const auto* block = reinterpret_cast<const Panel*>(product.panels);
-    for (int64_t panel = 0; panel < panels; panel += apart) {
-        for (int at = 0; at < kStreamLead; at += 64)
-            prefetch(reinterpret_cast<const char*>(block + panel * blocks) + at);
-    }
-    for (int64_t panel = 0; panel < apart; panel++) {
-        const int streams = static_cast<int>(divide_up(panels - panel, apart));
-        const auto* input =
-            reinterpret_cast<const typename Panel::Input*>(inputs.data) + first_token * blocks;
-        Totals<kTokens> totals[kStreams] = {};
-        for (const Panel* end = block + blocks; block < end; block++, input += kTokens) {
-            ROLLED
-            for (unsigned part = 0; part < Panel::kParts; part++) {
-                ROLLED
-                for (int i = 0; i < streams; i++) {
-                    const Panel* own = block + i * apart * blocks;
-                    Lookahead ahead{reinterpret_cast<const char*>(own) +
-                                        part * (sizeof(Panel) / Panel::kParts) + kStreamLead,
-                                    64};
-                    own->template multiply<Reading::kPacked>(part, unused, input, totals[i], ahead);
-                }
-            }
-            ROLLED
-            for (int i = 0; i < streams; i++) block[i * apart * blocks].finish(input, totals[i]);
-        }
-        for (int i = 0; i < streams; i++) {
-            const int64_t row = product.rows.begin + (panel + i * apart) * kPanelRows;
-            const int64_t rows = smaller<int64_t>(kPanelRows, product.rows.end - row);
-            for (int t = 0; t < kTokens; t++) {
-                std::memcpy(product.result(first_token + t) + row, totals[i].sums[t], 4 * rows);
-            }
-        }
-    }
-}
-
 // The passes for one type of panel. They all give the same bits.
 struct Passes {
     int64_t block_bytes, unpacked_bytes;
@@ -111,10 +61,12 @@ struct Passes {
     Pass unpacked[2];           // For a full batch, and for one token fewer.
 };
 
-// A panel must stay in the L2 cache for unpacking to pay.
-constexpr int64_t kUnpackedBytes = kAvx2 ? 256 << 10 : 0;
-constexpr int64_t kPassLead =
-    kLanes == 16 ? 8192 : 1536;  // Bytes by which a lone pass prefetches ahead.
+// A panel must stay in the L2 cache for unpacking to pay. NEON goes without, as it is not timed.
+constexpr int64_t kUnpackedBytes = kLanes > 4 ? 256 << 10 : 0;
+constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it does not pay.
+// Bytes by which a lone pass prefetches ahead. Reading several streams at once instead gains a
+// tenth on Zen 3, but loses half on Zen 5.
+constexpr int64_t kPassLead = 8192;
 
 // Whichever pass first meets a cache line of weights should find it fetched.
 Lookahead lookahead(const char* panel, int64_t bytes, bool last, int64_t batch, int64_t batches) {
@@ -128,8 +80,8 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
     const Inputs& inputs = product.inputs;
     const int64_t bytes = inputs.blocks * passes.block_bytes, batches = product.batches.size();
     const bool alone = product.rows.size() <= kPanelRows;
-    const bool may_unpack =
-        passes.unpacking && batches > 1 && inputs.blocks * passes.unpacked_bytes <= kUnpackedBytes;
+    const bool may_unpack = passes.unpacking && batches >= kUnpackingBatches &&
+                            inputs.blocks * passes.unpacked_bytes <= kUnpackedBytes;
     const char* panel = product.panels;
     for (int64_t row = product.rows.begin; row < product.rows.end; row += kPanelRows) {
         const int64_t rows = smaller<int64_t>(kPanelRows, product.rows.end - row);
@@ -185,13 +137,6 @@ struct OnVectors {
     static void run(const Product& product, char* workspace) {
         static constexpr Passes kPasses =
             list_passes(std::make_integer_sequence<int, kBatchTokens>{});
-        if constexpr (kAvx2) {
-            if (product.inputs.tokens <= kStreamedTokens) {
-                return with_count<kStreamedTokens>(product.inputs.tokens, [&](auto count) {
-                    stream<Panel, count.value>(product, workspace);
-                });
-            }
-        }
         multiply(product, kPasses, workspace);
     }
 
