@@ -85,9 +85,9 @@ def races_for(shape: str) -> list[Race]:
     }
     return [
         Race(f"{shape}: prefill", prefill, _OURS, peers, targets["prefill"]),
-        Race(f"{shape}: a turn", next_turn, _OURS, peers, targets["turn"], 2),
-        Race(f"{shape}: one stream", one_stream, _OURS, peers, targets["stream"]),
-        Race(f"{shape}: eight callers", eight_callers, _OURS, peers, targets["callers"]),
+        Race(f"{shape}: a turn", next_turn, _OURS, peers, targets["turn"], 3),
+        Race(f"{shape}: one stream", one_stream, _OURS, peers, targets["stream"], 3),
+        Race(f"{shape}: eight callers", eight_callers, _OURS, peers, targets["callers"], 2),
     ]
 
 
