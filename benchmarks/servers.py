@@ -146,7 +146,7 @@ class Server(Process):
     ) -> list[int]:
         body = _completion(prompt, count, stream=stream, id_slot=caller if self._pins else -1)
         reply = self._last_event("/completion", body)
-        if "invalid UTF-8" in str(reply.get("error")):
+        if "UTF-8" in str(reply.get("error")):
             return []  # Random weights write such bytes. The work is done, but cannot be reported.
         if "timings" not in reply:
             raise RuntimeError(f"The server answered: {reply}")
