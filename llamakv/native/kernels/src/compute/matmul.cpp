@@ -66,7 +66,7 @@ constexpr int64_t kUnpackedBytes = kLanes > 4 ? 256 << 10 : 0;
 constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it does not pay.
 // Bytes by which a lone pass prefetches ahead. Reading several streams at once instead gains a
 // tenth on Zen 3, but loses half on Zen 5.
-constexpr int64_t kPassLead = 8192;
+constexpr int64_t kPassLead = 4096;
 
 // Whichever pass first meets a cache line of weights should find it fetched.
 Lookahead lookahead(const char* panel, int64_t bytes, bool last, int64_t batch, int64_t batches) {
