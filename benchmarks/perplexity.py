@@ -1,6 +1,6 @@
 """Perplexity on our kernels against llama.cpp's, for real models in each type of weights.
 
-Usage: python -m benchmarks.perplexity [--isa NAME]... [--type NAME]...
+Usage: python -m benchmarks.perplexity [--isa NAME]... [--type NAME]... [--model NAME]...
 It exits with 1 if any differs by over 0.3%.
 
 llama.cpp rounds a quantized matrix's inputs to bytes. In bfloat16, tiles do not, so they can do
@@ -72,13 +72,14 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isa", action="append", choices=binding.ISAS, help="default: the best")
     parser.add_argument("--type", action="append", help="such as Q4_K; default: all")
+    parser.add_argument("--model", action="append", help="default: SmolLM2-135M and 360M")
     arguments = parser.parse_args()
     kinds = [Type[name] for name in arguments.type or ()] or list(filter(is_packable, Type))
     isas = arguments.isa or [BareContext.best()]
     print(f"| Model | Type | llama.cpp | {' | '.join(isas)} |\n{'|---' * (3 + len(isas))}|")
     all_met = True
     with tempfile.TemporaryDirectory() as folder:
-        for model in _MODELS:
+        for model in arguments.model or _MODELS:
             for kind in kinds:
                 path = requantize(find_model(model), Path(folder, "model.gguf"), kind)
                 theirs, cells = perplexity(path, None), []
