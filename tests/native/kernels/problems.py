@@ -197,17 +197,23 @@ def block_of(kind: Type) -> int:
     return max(GGML_QUANT_SIZES[kind][0], 32)
 
 
+def rounds_weights(driver: Driver, kind: Type, tokens: int) -> bool:
+    """Whether so wide a step rounds them: to bytes in blocks of 256, and otherwise to bfloat16."""
+    block = GGML_QUANT_SIZES[kind][0]
+    if driver.has_tiles:
+        return tokens >= {1: 12, 32: 40, 256: 20}[block]
+    return driver.has_vnni and block == 256 and tokens >= (192 if kind == Type.IQ4_XS else 64)
+
+
 def check_product(
     driver: Driver, kind: Type, weights: np.ndarray, inputs: np.ndarray, result: np.ndarray
 ) -> None:
     """For inputs that quantize exactly, which leaves only float32's rounding.
 
-    On tiles each weight is rounded too: to a byte in a block of 256, and otherwise to bfloat16.
-    Such errors are independent, and add up as their squares.
+    Where the weights are rounded too, their errors are independent, and add up as their squares.
     """
     slack = 1e-6 * np.abs(inputs) @ np.abs(weights).T
-    fewest_on_tiles = {1: 12, 32: 40, 256: 20}[GGML_QUANT_SIZES[kind][0]]
-    if driver.has_tiles and inputs[..., 0].size >= fewest_on_tiles:
+    if rounds_weights(driver, kind, inputs[..., 0].size):
         errors = BFLOAT_ERROR * weights
         if block_of(kind) == 256:
             blocks = np.abs(weights).reshape(len(weights), -1, 256)

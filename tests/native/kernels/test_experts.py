@@ -45,7 +45,7 @@ def routed(tokens: int, experts: int, used: int, seed: int = 0) -> np.ndarray:
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 def test_every_type_matches_float64(driver: Driver, kind: Type) -> None:
-    Mixture(kind, 9, routed(60, 9, 2)).check(driver)
+    Mixture(kind, 9, routed(90, 9, 2)).check(driver)
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -63,7 +63,7 @@ def test_an_empty_slot_gets_zeros(driver: Driver) -> None:
 
 
 def test_neither_threads_nor_a_copy_change_a_bit(driver: Driver) -> None:
-    mixture = Mixture(Type.Q4_K, 8, routed(50, 8, 2))
+    mixture = Mixture(Type.Q4_K, 8, routed(90, 8, 2))
     expected = mixture.check(driver, threads=1)
     np.testing.assert_array_equal(mixture.check(driver, threads=5), expected)
     driver.allow_packing(1 << 30, experts=0)

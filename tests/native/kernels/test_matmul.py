@@ -10,6 +10,7 @@ from tests.native.kernels.problems import (
     exact_inputs,
     input_steps,
     product,
+    rounds_weights,
 )
 
 pytestmark = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
@@ -23,7 +24,7 @@ def multiply(driver: Driver, weights: Weights, inputs: np.ndarray, threads: int 
 
 def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
     rng = np.random.default_rng(int(kind))
-    for seed, tokens in enumerate([*range(1, 15), 20, 25, 33, 41, 97, 130]):
+    for seed, tokens in enumerate([*range(1, 15), 20, 25, 33, 41, 64, 97, 193]):
         block = block_of(kind)
         rows, columns = int(rng.integers(1, 140)), block * int(rng.integers(1, 768 // block + 1))
         weights = Weights(kind, rows, columns, seed)
@@ -33,13 +34,13 @@ def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
         )
 
 
-@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("tokens", [2, 40, 70])
 def test_long_rows_match_float64(driver: Driver, kind: Type, tokens: int) -> None:
     weights, inputs = Weights(kind, 33, 28672), exact_inputs(tokens, 28672)
     weights.check(driver, inputs, multiply(driver, weights, inputs))
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 9, 30])
+@pytest.mark.parametrize("tokens", [1, 2, 9, 30, 70])
 def test_threads_that_help_each_other_leave_no_row_out(
     driver: Driver, kind: Type, tokens: int
 ) -> None:
@@ -55,7 +56,7 @@ def test_threads_that_help_each_other_leave_no_row_out(
 
 def test_weights_without_a_copy_give_the_same_bits(driver: Driver, kind: Type) -> None:
     weights = Weights(kind, 150, 512)
-    for tokens in (9, 40):
+    for tokens in (9, 70):
         inputs = np.random.default_rng(0).standard_normal((tokens, 512), "f4")
         driver.allow_packing(1 << 30)
         with_copy = multiply(driver, weights, inputs)
@@ -94,7 +95,7 @@ def test_a_wide_step_keeps_every_single_weight(
     weights = Weights(kind, 32, 256, byte=byte)
     error = multiply(driver, weights, np.eye(256, dtype="f4") * 127).T / 127 - weights.exact
     most = np.abs(weights.exact).max(axis=1, keepdims=True)
-    assert np.all(np.abs(error) <= most * (0.02 if driver.has_tiles else 1e-6))
+    assert np.all(np.abs(error) <= most * (0.02 if rounds_weights(driver, kind, 256) else 1e-6))
 
 
 def test_inputs_are_rounded_to_the_nearest_step(driver: Driver, kind: Type) -> None:
@@ -115,10 +116,10 @@ def test_a_tokens_result_does_not_depend_on_its_batch(driver: Driver, kind: Type
         np.testing.assert_array_equal(fewer, together[-count:])
 
 
-def test_only_tiles_make_a_wide_step_differ_from_a_narrow_one(driver: Driver, kind: Type) -> None:
+def test_only_rounded_weights_set_a_wide_step_apart(driver: Driver, kind: Type) -> None:
     weights = Weights(kind, 70, 512)
     inputs = np.random.default_rng(0).standard_normal((100, 512), "f4")
     together = multiply(driver, weights, inputs, threads=3)
-    np.testing.assert_array_equal(multiply(driver, weights, inputs[30:75]), together[30:75])
+    np.testing.assert_array_equal(multiply(driver, weights, inputs[30:95]), together[30:95])
     alone = multiply(driver, weights, inputs[4:5])
-    assert np.array_equal(alone, together[4:5]) != driver.has_tiles
+    assert np.array_equal(alone, together[4:5]) != rounds_weights(driver, kind, 100)

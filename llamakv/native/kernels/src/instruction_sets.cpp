@@ -13,8 +13,7 @@
     extern const FloatKernels float_kernels;         \
     extern const TileKernels tile_kernels;           \
     }
-#define FROM(isa, table) \
-    { #isa, isa::table }
+#define FROM(isa, table) {#isa, isa::table}
 
 namespace llamakv {
 
@@ -30,7 +29,7 @@ std::optional<InstructionSet> InstructionSet::with_tiles(const char* name,
     if (!tiles.work()) return std::nullopt;
     InstructionSet set = *this;
     set.matmul.isa = set.attention.isa = name;
-    set.matmul.kernels.on_tiles = tiles.multiplier;
+    set.matmul.kernels.wide = tiles.multiplier;
     AttentionKernels& wide = set.attention.kernels;
     wide.on_tiles = tiles.attend;
     wide.workspace_bytes = std::max(wide.workspace_bytes, tiles.attention_workspace_bytes);

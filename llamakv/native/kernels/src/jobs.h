@@ -121,8 +121,8 @@ struct Packing {
 // Each returns null for a type that it does not know. Both multipliers read the same packing.
 struct MatmulKernels {
     const Packing* (*packing)(Type);
-    const Multiplier* (*on_vectors)(Type);
-    const Multiplier* (*on_tiles)(Type);  // Null without AMX.
+    const Multiplier* (*narrow)(Type);
+    const Multiplier* (*wide)(Type);  // It may round the weights, or be the same as `narrow`.
 };
 
 // What tiles add to the kernels on vectors.

@@ -1,6 +1,7 @@
 // Packs weights into panels, and multiplies those on vectors.
 #include <utility>
 
+#include "matmul_bytes.h"
 #include "panels.h"
 
 namespace llamakv::ISA {
@@ -94,10 +95,7 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
             for (int t = 0; t < tokens.size(); t++) {
                 results[t] =
                     rows < kPanelRows ? short_panel[t] : product.result(tokens.begin + t) + row;
-                // Each token's results lie far from the last's, where the CPU will not look.
-                for (int at = 0; at <= kPanelRows; at += 16) {
-                    __builtin_prefetch(results[t] + smaller(at, kPanelRows - 1), 1);
-                }
+                prefetch_results(results[t]);
             }
             Pass pass = unpacked ? passes.unpacked[kBatchTokens - tokens.size()]
                                  : passes.packed[tokens.size() - 1];
@@ -116,7 +114,7 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
 }
 
 template <class Panel>
-struct OnVectors {
+struct Exact {
     static constexpr bool kUnpacks = kUnpackedBytes && Panel::kUnpackable;
 
     template <int... kIndices>
@@ -146,9 +144,16 @@ struct OnVectors {
         kUnpacks ? kUnpackedBytes : sizeof(typename Panel::Unpacked), run};
 };
 
+// Whole bytes would overflow paired runs, and NEON is not timed.
+constexpr bool kHasVnni = kByteBias && !kPairedRuns;
+
+template <class Panel>
+using Wide = std::conditional_t<kHasVnni && Panel::Input::kValues == 256, in_bytes::Rounded<Panel>,
+                                Exact<Panel>>;
+
 }  // namespace
 
 extern const MatmulKernels matmul_kernels;
-const MatmulKernels matmul_kernels{for_type<Packer>, for_type<OnVectors>, nullptr};
+const MatmulKernels matmul_kernels{for_type<Packer>, for_type<Exact>, for_type<Wide>};
 
 }  // namespace llamakv::ISA

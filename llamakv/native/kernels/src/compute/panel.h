@@ -12,7 +12,7 @@
 //   finish(inputs, totals)      after the last part, leaves all of that in the totals' sums
 //   Unpacked, kUnpackable       what one batch can leave for the next, and whether that saves work
 //   weights(half, take)         calls take(pair, even, odd) with each two of 32 columns, as floats;
-//                               blocks of 256 have `largest` and `bytes` instead
+//                               blocks of 256 have `byte_scale` and `bytes` instead
 #pragma once
 
 #include "activations.h"
@@ -40,6 +40,13 @@ struct Lookahead {
         next += step * kBytes >> 6;
     }
 };
+
+// Each token's results lie far from the last's, where the CPU will not look.
+INLINE void prefetch_results(const float* results) {
+    for (int at = 0; at <= kPanelRows; at += 16) {
+        __builtin_prefetch(results + smaller(at, kPanelRows - 1), 1);
+    }
+}
 
 // What a panel's rows have added up to for each token.
 template <int kTokens>

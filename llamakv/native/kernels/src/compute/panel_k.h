@@ -66,16 +66,18 @@ struct PanelK {
         }
     }
 
-    // No weight of a row is larger than this.
-    INLINE Floats largest(int half) const {
-        Floats most{};
+    // The scale under which a row's weights fit bytes. Its steps are at most a quarter of those in
+    // the coarsest group, except in IQ4_XS.
+    INLINE Floats byte_scale(int half) const {
+        Floats most = splat(1e-30f);
         for (int g = 0; g < kGroups; g++) {
             const Floats scale = factor(0, g, half), minimum = this->minimum(g, half);
             const Floats lowest = scale * float(Code::kLeast) - minimum;
             const Floats highest = scale * float(Code::kMost) - minimum;
             most = max(most, max(abs(lowest), abs(highest)));
         }
-        return most;
+        // Rounding the factors in `bytes` may add half a step, so one is kept spare.
+        return most * (1.0f / 126);
     }
 
     // Calls take(step, four) with a strip's weights times `inverse`, rounded to bytes.

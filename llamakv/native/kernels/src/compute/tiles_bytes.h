@@ -1,8 +1,8 @@
 // Multiplication on tiles in bytes, at twice bfloat16's rate, for weights in blocks of 256.
 //
 // The inputs are quantized as on vectors. A row's block of weights is rounded to bytes under one
-// scale, whose steps are at most a quarter of those in its coarsest group, except in IQ4_XS. The
-// sums leave the tiles after each block, to be scaled. tiles_matmul.h says what each member is for.
+// scale. The sums leave the tiles after each block, to be scaled. tiles_matmul.h says what each
+// member is for.
 #pragma once
 
 #include "panel.h"
@@ -35,8 +35,7 @@ struct InBytes {
         Block& to = chunk[place / kBlockStrips];
         for (int half = 0; half < 2; half++) {
             if (strip == 0) {
-                // Rounding the factors in `bytes` may add half a step, so one is kept spare.
-                to.scales[half] = max(block.largest(half), splat(1e-30f)) * (1.0f / 126);
+                to.scales[half] = block.byte_scale(half);
                 to.inverses[half] = 1.0f / to.scales[half];
             }
             Ints* rows = &to.tiles[strip * 8 / kLanes][half][strip * 8 % kLanes];

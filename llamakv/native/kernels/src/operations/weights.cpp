@@ -18,13 +18,13 @@ constexpr int64_t kLeastBytes = 64 << 10;  // Passing over them takes a few micr
 Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels)
     : tensor_(tensor),
       packing_(*kernels.packing(tensor.type)),
-      on_vectors_(*kernels.on_vectors(tensor.type)),
-      on_tiles_(kernels.on_tiles ? kernels.on_tiles(tensor.type) : nullptr),
+      narrow_(*kernels.narrow(tensor.type)),
+      wide_(*kernels.wide(tensor.type)),
       panels_(divide_up(tensor.ne[1], packing_.panel_rows)),
       panel_bytes_(tensor.ne[0] / packing_.block_values * packing_.block_bytes) {}
 
 const Multiplier& Weights::multiplier(int64_t tokens) const {
-    return on_tiles_ && tokens >= on_tiles_->min_tokens ? *on_tiles_ : on_vectors_;
+    return tokens >= wide_.min_tokens ? wide_ : narrow_;
 }
 
 Inputs Weights::inputs(const Multiplier& multiplier, int64_t tokens, char* data) const {
@@ -37,8 +37,7 @@ int64_t Weights::least_panels(const Multiplier& multiplier, int64_t tokens) cons
 }
 
 size_t Weights::workspace_bytes() const {
-    return whole_lines(
-               std::max(on_vectors_.workspace_bytes, on_tiles_ ? on_tiles_->workspace_bytes : 0)) +
+    return whole_lines(std::max(narrow_.workspace_bytes, wide_.workspace_bytes)) +
            whole_lines(copy_ ? 0 : kPanelsAtOnce * panel_bytes_);
 }
 

@@ -37,7 +37,7 @@ class Weights {
 
     const Tensor& tensor_;
     const Packing& packing_;
-    const Multiplier &on_vectors_, *const on_tiles_;
+    const Multiplier &narrow_, &wide_;
     const int64_t panels_;
     const size_t panel_bytes_;
     char* copy_ = nullptr;
