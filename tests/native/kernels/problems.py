@@ -202,7 +202,7 @@ def rounds_weights(driver: Driver, kind: Type, tokens: int) -> bool:
     block = GGML_QUANT_SIZES[kind][0]
     if driver.has_tiles:
         return tokens >= {1: 12, 32: 40, 256: 20}[block]
-    return driver.has_vnni and block == 256 and tokens >= (192 if kind == Type.IQ4_XS else 64)
+    return driver.has_vnni and block == 256 and kind != Type.IQ4_XS and tokens >= 64
 
 
 def check_product(

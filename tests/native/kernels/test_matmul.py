@@ -24,7 +24,7 @@ def multiply(driver: Driver, weights: Weights, inputs: np.ndarray, threads: int 
 
 def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
     rng = np.random.default_rng(int(kind))
-    for seed, tokens in enumerate([*range(1, 15), 20, 25, 33, 41, 64, 97, 193]):
+    for seed, tokens in enumerate([*range(1, 15), 20, 25, 33, 41, 64, 97, 130]):
         block = block_of(kind)
         rows, columns = int(rng.integers(1, 140)), block * int(rng.integers(1, 768 // block + 1))
         weights = Weights(kind, rows, columns, seed)

@@ -144,12 +144,8 @@ struct Exact {
         kUnpacks ? kUnpackedBytes : sizeof(typename Panel::Unpacked), run};
 };
 
-// Whole bytes would overflow paired runs, and NEON is not timed.
-constexpr bool kHasVnni = kByteBias && !kPairedRuns;
-
 template <class Panel>
-using Wide = std::conditional_t<kHasVnni && Panel::Input::kValues == 256, in_bytes::Rounded<Panel>,
-                                Exact<Panel>>;
+using Wide = std::conditional_t<in_bytes::kSuits<Panel>, in_bytes::Rounded<Panel>, Exact<Panel>>;
 
 }  // namespace
 

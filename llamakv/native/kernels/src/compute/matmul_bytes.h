@@ -1,4 +1,4 @@
-// Wide multiplication with VNNI, for weights in blocks of 256.
+// Wide multiplication with VNNI, for Q3_K to Q6_K.
 //
 // Scaling each group's sums takes the ports that multiply. So a row's block is first rounded to
 // bytes under one scale, as on tiles, and its 256 products then add up with nothing in between.
@@ -11,11 +11,14 @@ namespace llamakv::ISA::in_bytes {
 using Input = Activations<256, kByteBias, 256, 256>;
 
 constexpr int kTokensAtOnce = kRegisters == 32 ? 12 : 6;
-constexpr int kChunkBlocks = 32;  // So many stay in the L2 cache.
+constexpr int kFewestTokens = 64;  // With fewer, rounding costs more than it saves.
+constexpr int kChunkBlocks = 32;   // So many stay in the L2 cache.
 
-// With fewer, rounding costs more than it saves. IQ4_XS has the least scaling to save.
-template <class Code>
-constexpr int kFewestTokens = Code::kHasMins || Code::kGroup < 32 ? 64 : 192;
+// Whole bytes would overflow paired runs, and NEON is not timed. IQ4_XS would be 7% faster, but
+// SmolLM2-135M's perplexity rises by 0.2 to 0.3%.
+template <class Panel>
+constexpr bool kSuits = kByteBias && !kPairedRuns && Panel::Input::kValues == 256 &&
+                        !std::is_same_v<typename Panel::Source, BlockIQ4_XS>;
 
 struct Block {
     UnpackedStrip strips[8];
@@ -118,7 +121,7 @@ struct Rounded {
     }
 
     static constexpr Multiplier kValue{&kFormOf<Input, kTokensAtOnce, false>,
-                                       kFewestTokens<typename Panel::Code>,
+                                       kFewestTokens,
                                        1,
                                        INT32_MAX,
                                        kChunkBlocks * sizeof(Block),
