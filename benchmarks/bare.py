@@ -67,6 +67,7 @@ class BareContext:
         self._pointer, self._memory = pointer, memory
         self._vocabulary: Any = lib.llama_model_get_vocab(model)
         self._vocabulary_size = lib.llama_vocab_n_tokens(self._vocabulary)
+        self.trained_context: int = lib.llama_model_n_ctx_train(model)
         self._batch = lib.llama_batch_init(WIDEST_STEP, 0, 1)
         stack.callback(lib.llama_batch_free, self._batch)
         self._random = random.Random(0)

@@ -142,8 +142,8 @@ def test_layers_may_differ_in_mask_and_heads(driver: Driver) -> None:
 def test_matmuls_share_an_input_only_while_it_is_the_same(
     driver: Driver, tokens: int, abandoned: bool
 ) -> None:
-    kinds = [Type.Q4_K, Type.Q4_0, Type.Q8_0, Type.Q8_0, Type.Q8_0, Type.Q8_0]
-    input_of = [0, 0, 0, 0, 1, 0]
+    kinds = [Type.Q4_K, Type.Q6_K, Type.IQ4_XS, Type.Q4_0, *[Type.Q8_0] * 4]
+    input_of = [0, 0, 0, 0, 0, 0, 1, 0]
     weights = [Weights(kind, 40, 256, seed) for seed, kind in enumerate(kinds)]
     sources = [driver.tensor(Type.F32, (tokens, 256), op=Op.ADD) for _ in range(2)]
     nodes = [
@@ -151,7 +151,7 @@ def test_matmuls_share_an_input_only_while_it_is_the_same(
         for w, i in zip(weights, input_of, strict=True)
     ]
     # The second graph starts with the input and the type that the first ended with.
-    for graph, first in enumerate([0, 2]):
+    for graph, first in enumerate([0, 4]):
         inputs = exact_inputs(2, tokens, 256, seed=graph)
         for source, data in zip(sources, inputs, strict=True):
             driver.write(source, data)

@@ -96,6 +96,8 @@ def test_a_wide_step_keeps_every_single_weight(
     error = multiply(driver, weights, np.eye(256, dtype="f4") * 127).T / 127 - weights.exact
     most = np.abs(weights.exact).max(axis=1, keepdims=True)
     assert np.all(np.abs(error) <= most * (0.02 if rounds_weights(driver, kind, 256) else 1e-6))
+    if block_of(kind) == 256 and byte is None:  # Rounding leaves 0.29 of a step, and cutting 0.58.
+        assert np.sqrt(np.mean((error / most * 126) ** 2)) < 0.4
 
 
 def test_inputs_are_rounded_to_the_nearest_step(driver: Driver, kind: Type) -> None:
@@ -122,4 +124,6 @@ def test_only_rounded_weights_set_a_wide_step_apart(driver: Driver, kind: Type) 
     together = multiply(driver, weights, inputs, threads=3)
     np.testing.assert_array_equal(multiply(driver, weights, inputs[30:95]), together[30:95])
     alone = multiply(driver, weights, inputs[4:5])
-    assert np.array_equal(alone, together[4:5]) != rounds_weights(driver, kind, 100)
+    for tokens in (63, 64):
+        same = np.array_equal(alone, multiply(driver, weights, inputs[:tokens])[4:5])
+        assert same != rounds_weights(driver, kind, tokens)

@@ -13,7 +13,8 @@
     extern const FloatKernels float_kernels;         \
     extern const TileKernels tile_kernels;           \
     }
-#define FROM(isa, table) {#isa, isa::table}
+#define FROM(isa, table) \
+    { #isa, isa::table }
 
 namespace llamakv {
 

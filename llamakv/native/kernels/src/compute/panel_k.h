@@ -66,8 +66,8 @@ struct PanelK {
         }
     }
 
-    // The scale under which a row's weights fit bytes. Its steps are at most a quarter of those in
-    // the coarsest group, except in IQ4_XS.
+    // The scale under which a row's weights fit bytes. Its steps are about a quarter of those in
+    // Q6_K's coarsest group, and a 16th of Q4_K's.
     INLINE Floats byte_scale(int half) const {
         Floats most = splat(1e-30f);
         for (int g = 0; g < kGroups; g++) {

@@ -98,8 +98,11 @@ class Matmul : public Operation {
         const int64_t rounds = divide_up(panels, int64_t{multiplier.task_panels} * threads);
         const int64_t groups = std::min(panels, std::max(wanted, rounds * threads));
         const int64_t cached = std::min(divide_up(inputs.bytes(), kCachedBytes), batches / 8);
-        const int64_t parts = std::max(
-            {divide_up(wanted, groups), divide_up(batches, multiplier.task_batches), cached});
+        // A part gets too few tokens for its multiplier only to keep a thread from idling.
+        const int64_t most =
+            std::max(divide_up(threads, groups), inputs.tokens / multiplier.min_tokens);
+        const int64_t parts = std::max({std::min(divide_up(wanted, groups), most),
+                                        divide_up(batches, multiplier.task_batches), cached});
         return {groups, std::min(parts, batches)};
     }
 
