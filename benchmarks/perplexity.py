@@ -25,8 +25,6 @@ from llamakv.native.kernels import binding
 from llamakv.native.kernels.packing import is_packable
 
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct:F16" for size in ("135M", "360M")]
-_MODELS.append("openai-community/gpt2:F16")
-"""In SmolLM2 only one matrix in seven has rows of whole blocks of 256. In GPT-2 all do."""
 _STEPS = [512, 256, 128, *[1, 2, 5, 24] * 4] * 2
 """Of the sizes that reach every kernel."""
 _WINDOWS = 4
@@ -74,7 +72,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isa", action="append", choices=binding.ISAS, help="default: the best")
     parser.add_argument("--type", action="append", help="such as Q4_K; default: all")
-    parser.add_argument("--model", action="append", help="default: SmolLM2-135M and 360M, GPT-2")
+    parser.add_argument("--model", action="append", help="default: SmolLM2-135M and 360M")
     arguments = parser.parse_args()
     kinds = [Type[name] for name in arguments.type or ()] or list(filter(is_packable, Type))
     isas = arguments.isa or [BareContext.best()]

@@ -76,6 +76,7 @@ void define() {
     Tensor& tensor = entry.tensor = Tensor{};
     tensor.type = static_cast<Type>(next<int>());
     tensor.op = static_cast<Op>(next<int>());
+    next<std::string>().copy(tensor.name, sizeof tensor.name - 1);
     std::cin >> entry.buffer_name >> entry.usage;
     for (int64_t& count : tensor.ne) std::cin >> count;
     for (size_t& stride : tensor.nb) std::cin >> stride;

@@ -60,6 +60,7 @@ class Driver:
         op: Op = Op.NONE,
         sources: Sequence[Tensor | None] = (),
         params: Sequence[float] = (),
+        name: str = "node",
         buffer: str = "CPU",
         constant: bool = False,
         accelerated: bool = False,
@@ -88,7 +89,7 @@ class Driver:
         tensor = Tensor(replacing.index if replacing else self._tensors, tuple(shape), size)
         self._tensors += replacing is None
         self._send(
-            *("define", tensor.index, int(kind), int(op), buffer, usage, *counts, *strides),
+            *("define", tensor.index, int(kind), int(op), name, buffer, usage, *counts, *strides),
             *(words + [0] * 4)[:4],
             *(indices + [-1] * 6)[:6],
             size,

@@ -137,6 +137,17 @@ def test_layers_may_differ_in_mask_and_heads(driver: Driver) -> None:
         problem.check(driver, node)
 
 
+@pytest.mark.parametrize("name", ["output.weight", "token_embd.weight"])
+def test_a_wide_step_does_not_round_the_weights_of_logits_to_bytes(
+    driver: Driver, name: str
+) -> None:
+    weights = Weights(Type.Q6_K, 32, 256)
+    columns = driver.tensor(Type.F32, (256, 256), np.eye(256, dtype="f4"))
+    node = product(driver, weights.tensor(driver, name=name), columns)
+    assert driver.run(node) == [True]
+    np.testing.assert_allclose(driver.read(node).T, weights.exact, rtol=1e-5)
+
+
 @pytest.mark.parametrize("tokens", [1, 8, 100])
 @pytest.mark.parametrize("abandoned", [False, True])
 def test_matmuls_share_an_input_only_while_it_is_the_same(

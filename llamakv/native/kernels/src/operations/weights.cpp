@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 
 #include "../placement.h"
 
@@ -13,13 +14,21 @@ constexpr int64_t kTokensWorthPacking = 8;
 constexpr int64_t kPanelsAtOnce = 4;
 constexpr int64_t kLeastBytes = 64 << 10;  // Passing over them takes a few microseconds.
 
+// Such a matrix is not rounded to bytes. Its inputs have the largest outliers, and its errors go
+// straight into the logits: GPT-2's perplexity would rise by 7%.
+bool gives_logits(const Tensor& tensor) {
+    const std::string_view name = tensor.name;
+    return name == "output.weight" || name == "token_embd.weight";
+}
+
 }  // namespace
 
 Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels)
     : tensor_(tensor),
       packing_(*kernels.packing(tensor.type)),
       narrow_(*kernels.narrow(tensor.type)),
-      wide_(*kernels.wide(tensor.type)),
+      wide_(packing_.block_values == 256 && gives_logits(tensor) ? narrow_
+                                                                 : *kernels.wide(tensor.type)),
       panels_(divide_up(tensor.ne[1], packing_.panel_rows)),
       panel_bytes_(tensor.ne[0] / packing_.block_values * packing_.block_bytes) {}
 
