@@ -15,6 +15,8 @@ from benchmarks.texts import Texts
 from benchmarks.workloads import Sample, timed
 
 _PROMPT, _TURN, _STREAM, _EACH, _OPENING = 1024, 24, 48, 24, 4
+_TURNS_IN_A_SLOT = 18
+"""A peer's slot holds 1,536 tokens. Later rounds start from the prompt again."""
 _LEAST_SHARE_OF_BANDWIDTH = 0.85
 _cached: list[int] = []
 
@@ -32,8 +34,8 @@ def prefill(runner: Runner, texts: Texts, turn: int) -> Sample:
 
 def next_turn(runner: Runner, texts: Texts, turn: int) -> Sample:
     """Each round adds to the last, since a recurrent model cannot go back without a checkpoint."""
-    if not turn:
-        _cached[:] = _cached or _fresh(texts, _PROMPT, 0)
+    if not turn % _TURNS_IN_A_SLOT:
+        _cached[:] = _cached[:_PROMPT] or _fresh(texts, _PROMPT, 0)
         runner.generate(_cached, 1)
     _cached.extend(texts.take(_TURN, turn))
     return timed(runner, [_cached], 1)
