@@ -53,17 +53,7 @@ __attribute__((noinline)) void add(const Block* block, int64_t blocks, const Inp
         ROLLED
         for (int s = 0; s < 8; s++) {
             ahead.pass<192>();
-            UNROLL
-            for (int step = 0; step < 8; step++) {
-                const Ints w[2] = {block->strips[s].levels(step, 0),
-                                   block->strips[s].levels(step, 1)};
-                UNROLL
-                for (int t = 0; t < kTokens; t++) {
-                    const Ints a = splat_word(inputs[t].values + 32 * s + 4 * step);
-                    dots[t][0] = dot_bytes(dots[t][0], w[0], a);
-                    dots[t][1] = dot_bytes(dots[t][1], w[1], a);
-                }
-            }
+            add_products<32>(block->strips[s], s, 0, inputs, dots);
         }
         UNROLL
         for (int t = 0; t < kTokens; t++) {

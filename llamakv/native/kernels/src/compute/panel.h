@@ -154,6 +154,22 @@ constexpr int kRunColumns =
         ? 16
         : Code::kGroup;
 
+// Adds to each token's run the products of kColumns of a block's strip `index`, from `first` on.
+template <int kColumns, int kTokens, class AnyStrip, class Input>
+INLINE void add_products(const AnyStrip& strip, int index, int first, const Input* inputs,
+                         Ints (&runs)[kTokens][2]) {
+    UNROLL
+    for (int step = first / 4; step < (first + kColumns) / 4; step++) {
+        const Ints w[2] = {strip.levels(step, 0), strip.levels(step, 1)};
+        UNROLL
+        for (int t = 0; t < kTokens; t++) {
+            const Ints a = splat_word(inputs[t].values + 32 * index + 4 * step);
+            runs[t][0] = dot_bytes(runs[t][0], w[0], a);
+            runs[t][1] = dot_bytes(runs[t][1], w[1], a);
+        }
+    }
+}
+
 // Multiplies strip `index` of a block by each token's input, and calls add(token, half, run, its
 // first column in the block) for every run.
 template <int kTokens, int kRun, class AnyStrip, class Input, class Add>
@@ -165,16 +181,7 @@ INLINE void for_each_run(const AnyStrip& strip, int index, const Input* inputs, 
         for (int t = 0; t < kTokens; t++) {
             runs[t][0] = runs[t][1] = inputs[t].start(index * (32 / kRun) + first / kRun);
         }
-        UNROLL
-        for (int step = first / 4; step < (first + kRun) / 4; step++) {
-            const Ints w[2] = {strip.levels(step, 0), strip.levels(step, 1)};
-            UNROLL
-            for (int t = 0; t < kTokens; t++) {
-                const Ints a = splat_word(inputs[t].values + 32 * index + 4 * step);
-                runs[t][0] = dot_bytes(runs[t][0], w[0], a);
-                runs[t][1] = dot_bytes(runs[t][1], w[1], a);
-            }
-        }
+        add_products<kRun>(strip, index, first, inputs, runs);
         UNROLL
         for (int half = 0; half < 2; half++) {
             UNROLL
