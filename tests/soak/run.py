@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import threading
 import time
 from collections import Counter
@@ -120,11 +121,9 @@ async def _user(scene, plan, numbers):
                 error.add_note(f"{name} failed.")
                 raise
             scene.seen["busy"] += 1
-        # Before Python 3.13, a thread that `threading` did not start is listed for ever.
-        threads = [
-            thread for thread in threading.enumerate() if not thread.name.startswith("Dummy")
-        ]
-        expect(len(threads) < _MOST_THREADS, "Threads do not pile up", name, threads)
+        # Of threads that it did not start, `threading` misses live ones and lists ended ones.
+        threads = len(sys._current_frames())
+        expect(threads < _MOST_THREADS, "Threads do not pile up", name, threading.enumerate())
 
 
 @contextlib.asynccontextmanager
