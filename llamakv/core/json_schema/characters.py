@@ -23,7 +23,8 @@ CHARACTER = (
 """One character, escaped or not, or an escape that stands for a class."""
 _POSIX = r"\[:\^?[a-z]+:\]"
 # In Python's dialect a class may begin with a literal `]`. In JavaScript's, `[^]` is a whole class.
-CLASS = rf"\[\^?+(?:\](?=[^\[\]]*+\]))?(?:{_POSIX}|\\.|[^\]\\])*+\]"
+# The group is atomic, since Python before 3.11.5 matches a possessive one wrongly.
+CLASS = rf"\[\^?+(?:\](?=[^\[\]]*+\]))?(?>(?:{_POSIX}|\\.|[^\]\\])*)\]"
 ANY = "(?s:.)"
 
 
