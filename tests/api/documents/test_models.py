@@ -2,9 +2,10 @@
 
 import pytest
 
-from llamakv import BlockingEngine, EngineClosedError, InvalidRequestError
+from llamakv import BlockingEngine, EngineClosedError, InvalidRequestError, RequestTimeoutError
 from llamakv.api.documents.models import SearchModels
 from tests.api.documents.samples import EMBEDDER, FACTS, RERANKER, filler, found
+from tests.engines import held
 
 TEXTS = FACTS | filler(1, 12)
 BY_MEANING = "Who makes honey?"
@@ -50,6 +51,14 @@ def test_vectors_find_what_shares_no_word_with_the_question(engine, embedder):
     assert found(filled(engine), BY_MEANING) == []
     assert found(docs, BY_MEANING)[0] == "bees.md"
     assert found(docs, "tulip42")[0] == "wifi.md"
+
+
+def test_an_embedders_default_timeout_fails_a_sync_and_leaves_the_set_as_it_was(engine):
+    with BlockingEngine(EMBEDDER, n_threads=1, defaults={"timeout": 0.02}) as stuck:
+        docs = engine.documents(embedder=stuck)
+        with held(stuck), pytest.raises(RequestTimeoutError, match=r"0\.02 seconds"):
+            docs.sync(TEXTS)
+        assert not docs.names
 
 
 def test_the_reranker_chooses_and_gives_the_scores(engine, reranker):
