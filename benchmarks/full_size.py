@@ -102,8 +102,9 @@ def run(setup: track.Setup, rounds: int, only: str) -> bool:
                 continue
             model = shaped_model(shape, setup.model)
             work = Work.of(model)
+            probe.best()
             for race, results in track.run(chosen, dataclasses.replace(setup, model=model), rounds):
-                all_met &= _report(race, results, work, probe.measure())
+                all_met &= _report(race, results, work, probe.best())
     return all_met
 
 
