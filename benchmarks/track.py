@@ -2,14 +2,18 @@
 
 import importlib.util
 import json
+import math
 import multiprocessing
 import shlex
 import statistics
 import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from benchmarks import openvino, runners, servers
 from benchmarks.races import FORK, LLAMA, OPENVINO, OURS, SERVED, SERVER, Entry, Race
@@ -18,6 +22,7 @@ from benchmarks.workloads import Sample, Workload, warm_up
 
 # Flags this far behind their column's best, after the first round, run no further.
 _OUT_OF_THE_RACE = 1.2
+_SETTLING_SECONDS, _MOST_SETTLING_WAITS = 0.06, 50
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,20 @@ def _start(entry: Entry, setup: Setup) -> None:
 
 
 def _run(workload: Workload, turn: int) -> Sample:
-    return workload(_runner, _texts, turn)
+    sample = workload(_runner, _texts, turn)
+    _settle()
+    return sample
+
+
+def _settle() -> None:
+    """Wait out this side's idle work, which must not take a core from the next one."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    spent = -math.inf
+    for _ in range(_MOST_SETTLING_WAITS):
+        before, spent = spent, sum(sum(each.cpu_times()[:2]) for each in processes)
+        if spent - before < _SETTLING_SECONDS / 4:
+            return
+        time.sleep(_SETTLING_SECONDS)
 
 
 def _stop() -> None:

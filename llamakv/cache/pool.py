@@ -6,7 +6,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from llamakv.cache.memory import Memory
 from llamakv.cache.spans import whole
-from llamakv.cache.tree import PrefixTree, Sequence, require
+from llamakv.cache.tree import PrefixTree, Sequence, past_other_ends, require
 from llamakv.cache.turns import TurnMark
 from llamakv.core.options import Scope
 
@@ -46,6 +46,11 @@ class Pool:
         """Whether one more sequence would push another out."""
         return len(self.sequences) == len(self._ids)
 
+    @property
+    def sequences_per_turn(self) -> int:
+        """How many a turn leaves behind: with checkpoints, one before its reply and one after."""
+        return 1 if self.memory.can_roll_back else 2
+
     def tree(
         self, salt: str | None, private: bytes = b"", adapter_digest: bytes = b""
     ) -> PrefixTree:
@@ -69,7 +74,7 @@ class Pool:
         if source is not None and not source.in_use:
             # Going on in place loses nothing, unless the old end is the only point to resume from.
             goes_on = length == len(source.tokens) and self.memory.can_roll_back
-            if goes_on or (full and source is self._cheapest_idle()):
+            if goes_on or (full and source is self._cheapest_first()[0]):
                 if not goes_on:
                     self._evict(source, length)
                 source.in_use = True
@@ -196,9 +201,9 @@ class Pool:
         return floors
 
     def next_to_go(self) -> list[Sequence]:
-        """The idle sequences that one more sequence, or a quarter of the pool, would push out."""
-        full = len(self.sequences) == len(self._ids)
-        victims = [self._cheapest_idle()] if full and self._idle() else []
+        """The idle sequences that one more turn, or a quarter of the pool, would push out."""
+        missing = len(self.sequences) + self.sequences_per_turn - len(self._ids)
+        victims = self._cheapest_first()[:missing] if missing > 0 else []
         if (spare := self.capacity - self.used_cells) < self.capacity // 4:
             floors = self.pinned()
             for sequence in sorted(self._idle(), key=lambda s: s.last_used):
@@ -231,7 +236,7 @@ class Pool:
 
     def _new(self, tree: PrefixTree) -> Sequence:
         if len(self.sequences) == len(self._ids):
-            self._evict(victim := self._cheapest_idle(), 0)
+            self._evict(victim := self._cheapest_first()[0], 0)
             self.drop(victim)
         sequence = Sequence(next(n for n in self._ids if n not in self.sequences), tree, tree.root)
         self.sequences[sequence.id] = sequence
@@ -251,15 +256,13 @@ class Pool:
     def _idle(self) -> list[Sequence]:
         return [sequence for sequence in self.sequences.values() if not sequence.in_use]
 
-    def _cheapest_idle(self) -> Sequence:
-        floors = self.pinned()
+    def _cheapest_first(self) -> list[Sequence]:
+        floors, losses = self.pinned(), self._losses()
         now = self._clock + 1
-        return min(self._idle(), key=lambda s: (s in floors, self._loss(s) / (now - s.last_used)))
+        return sorted(self._idle(), key=lambda s: (s in floors, losses[s] / (now - s.last_used)))
 
-    def _loss(self, sequence: Sequence) -> int:
-        """The tokens that would have to be computed again to get back to the sequence's end."""
+    def _losses(self) -> dict[Sequence, int]:
+        """The tokens that would have to be computed again to get back to each sequence's end."""
         if self.memory.can_roll_back:
-            return sequence.own_cells
-        others = (m for m in sequence.tree.matches(sequence.tokens) if m[1] is not sequence)
-        kept = next((n for n, other in others if self.memory.can_resume(other.id, n)), 0)
-        return len(sequence.tokens) - kept
+            return {sequence: sequence.own_cells for sequence in self.sequences.values()}
+        return past_other_ends(self.sequences.values())

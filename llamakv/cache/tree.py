@@ -4,7 +4,8 @@ A node is a run of real cells. Two sequences that computed the same tokens apart
 cells, so siblings may start with the same token.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -168,6 +169,18 @@ class PrefixTree:
                 return head
             end = start
         return self.root
+
+
+def past_other_ends(sequences: Collection[Sequence]) -> dict[Sequence, int]:
+    """How many of each sequence's tokens follow the last cell at which another of them ends."""
+    ends = Counter(sequence.leaf for sequence in sequences)
+    counts = dict.fromkeys(sequences, 0)
+    for sequence in sequences:
+        for node in _upward(sequence.leaf):
+            if ends[node] > (node is sequence.leaf):
+                break
+            counts[sequence] += len(node.tokens)
+    return counts
 
 
 def require(condition: bool, fault: str) -> None:

@@ -16,6 +16,7 @@ from llamakv.native.adapters import AdapterSet, apply_adapters
 from llamakv.native.architectures import IGNORE_OUTPUT_FLAGS, ONE_SEQUENCE_AT_A_TIME
 from llamakv.native.batch import Batch, Slice
 from llamakv.native.context_params import context_params, kv_settings
+from llamakv.native.headroom import Headroom
 from llamakv.native.library import collect_errors, collect_lines, expect_failure, lib, quick
 from llamakv.native.memories import open_memory, workable
 from llamakv.native.model import Model
@@ -77,7 +78,8 @@ class Context:
         if not sizes.swa_full:
             self.kv_settings["swa_full"] = False
         self.cell_bytes = 0
-        self._reservation = Reservation()
+        self.headroom = Headroom(transposed_values=config.flash_attn is False)
+        self._reservation = Reservation(self.headroom)
         with collect_errors() as errors, collect_lines() as lines, self._reservation.collecting():
             pointer = lib.llama_init_from_model(model.pointer, params)
         if not pointer:
@@ -193,6 +195,7 @@ class Context:
         """Give the pool's pages back to the system. No sequence may hold anything."""
         if self._reservation.has_buffers:
             lib.llama_memory_clear(lib.llama_get_memory(self._pointer), True)
+            self.headroom.forget()
 
     def adapt(self, adapters: AdapterSet) -> None:
         apply_adapters(self._pointer, adapters)

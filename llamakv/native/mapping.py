@@ -1,6 +1,7 @@
 """Find and change this process's mappings. Only Linux lists them."""
 
 import ctypes
+import functools
 import mmap
 import sys
 from ctypes import c_int, c_int64, c_size_t, c_void_p
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _MAP_FIXED = 0x10
+_MADV_POPULATE_WRITE = 23
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,13 @@ def discard(start: int, size: int) -> bool:
     return not _libc("madvise", c_int, c_void_p, c_size_t, c_int)(start, size, mmap.MADV_DONTNEED)
 
 
+def populate(start: int, size: int) -> None:
+    """Make these bytes of the heap resident, unchanged. Before Linux 5.14 it does nothing."""
+    head = start % mmap.PAGESIZE
+    madvise = _libc("madvise", c_int, c_void_p, c_size_t, c_int)
+    madvise(start - head, size + head, _MADV_POPULATE_WRITE)
+
+
 def resident_bytes(start: int, size: int) -> int:
     """Of whole pages."""
     pages = ctypes.create_string_buffer(size // mmap.PAGESIZE)
@@ -90,6 +99,7 @@ def _map(address: int | None, size: int, flags: int, descriptor: int, offset: in
     return start
 
 
+@functools.cache
 def _libc(name: str, result: type, *arguments: type) -> Any:
     if sys.platform != "linux":
         raise NotImplementedError

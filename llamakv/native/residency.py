@@ -3,7 +3,7 @@
 llama.cpp fills a new KV buffer with zeros, which makes all of it resident and takes about a second
 for each gigabyte. Linux gives zeros for free to whoever reads a page that was handed back. So while
 a context is made, the CPU's new buffers get a `clear` that hands their pages back. Their layout is
-in ggml-backend-impl.h.
+in ggml-backend-impl.h. They also show their tensors to the `Headroom`.
 """
 
 import contextlib
@@ -12,15 +12,18 @@ import mmap
 import sys
 import threading
 from collections.abc import Iterator
-from ctypes import c_size_t, c_uint8, c_void_p
+from ctypes import c_int, c_size_t, c_uint8, c_void_p
 from typing import Any
 
 from llamakv.host.memory import promises
 from llamakv.native import mapping
+from llamakv.native.headroom import Headroom
 from llamakv.native.library import ggml_function
 
 _Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
 _Clear = ctypes.CFUNCTYPE(None, c_void_p, c_uint8)
+_InitTensor = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
+_SUCCESS = 0
 _SMALLEST_BUFFER = 1 << 20
 
 
@@ -30,7 +33,9 @@ class _BufferType(ctypes.Structure):
 
 class _Buffer(ctypes.Structure):
     _fields_ = (
-        ("earlier_functions", c_void_p * 9),
+        ("first_functions", c_void_p * 2),
+        ("init_tensor", c_void_p),
+        ("earlier_functions", c_void_p * 6),
         ("clear", c_void_p),
         ("later_functions", c_void_p * 4),
         ("buffer_type", c_void_p),
@@ -42,7 +47,8 @@ class _Buffer(ctypes.Structure):
 class Reservation:
     """A context's buffers in RAM. Until `close`, their untouched pages do not count as free."""
 
-    def __init__(self) -> None:
+    def __init__(self, headroom: Headroom) -> None:
+        self._headroom = headroom
         self._spans: set[tuple[int, int]] = set()
 
     @contextlib.contextmanager
@@ -52,13 +58,13 @@ class Reservation:
             yield
             return
         with _lock:
-            _thread.spans = self._spans
+            _thread.reservation = self
             _cpu.alloc_buffer = _address(_allocate_callback)
             try:
                 yield
             finally:
                 _cpu.alloc_buffer = _address(_ggml_allocate)
-                _thread.spans = None
+                _thread.reservation = None
 
     @property
     def has_buffers(self) -> bool:
@@ -76,16 +82,24 @@ class Reservation:
 
 
 class _Thread(threading.local):
-    spans: set[tuple[int, int]] | None = None
+    reservation: Reservation | None = None
 
 
 def _allocate(buffer_type: int, size: int) -> int | None:
     address: int | None = _ggml_allocate(buffer_type, size)
-    if address and size >= _SMALLEST_BUFFER and _thread.spans is not None:
+    if address and size >= _SMALLEST_BUFFER and _thread.reservation is not None:
         buffer = _Buffer.from_address(address)
         if (buffer.buffer_type, buffer.size) == (buffer_type, size):
             buffer.clear = _address(_clear_callback)
+            buffer.init_tensor = buffer.init_tensor or _address(_init_tensor_callback)
     return address
+
+
+def _init_tensor(buffer: int, tensor: int) -> int:
+    """It removes itself at the first tensor of a graph, so that no step calls it for each node."""
+    if _thread.reservation is None or not _thread.reservation._headroom.note(tensor):
+        _Buffer.from_address(buffer).init_tensor = None
+    return _SUCCESS
 
 
 def _clear(buffer: int, value: int) -> None:
@@ -97,8 +111,8 @@ def _clear(buffer: int, value: int) -> None:
         return
     ctypes.memset(start, 0, head)
     ctypes.memset(start + head + pages, 0, size - head - pages)
-    if _thread.spans is not None:
-        _thread.spans.add((start + head, pages))
+    if _thread.reservation is not None:
+        _thread.reservation._spans.add((start + head, pages))
 
 
 def _address(function: Any) -> int | None:
@@ -106,6 +120,7 @@ def _address(function: Any) -> int | None:
 
 
 _allocate_callback, _clear_callback = _Allocate(_allocate), _Clear(_clear)
+_init_tensor_callback = _InitTensor(_init_tensor)
 _lock = threading.Lock()
 _thread = _Thread()
 _base = ggml_function("ggml_backend_buffer_get_base", c_void_p, c_void_p)

@@ -33,6 +33,8 @@ _logger = logging.getLogger("llamakv")
 
 # A waiting request's cancel_event, and a tier that says nothing, can only be polled.
 _POLL_SECONDS = 0.05
+# Tidying waits this long, or it would take a core from the threads that deliver the last reply.
+_IDLE_SECONDS = 0.01
 _EXIT_SECONDS = 30
 _alive: set["Worker"] = set()
 
@@ -147,6 +149,7 @@ class Worker:
     def _serve(self) -> None:
         stepper = self.session.stepper
         embedder = self.session.embedder
+        tiers = self.session.tiers
         busy = False
         while not self._stopping.is_set():
             if not busy:
@@ -159,18 +162,23 @@ class Worker:
                 stepper.wakeups.send()
                 embedder.step(shared=busy)
                 busy = True
-            busy = self.session.tiers.save() or busy
+            if tiers.has_work and not (busy and self.session.scheduler.first_token_is_near):
+                stepper.wakeups.send_if_due_in(0)  # A copy may take longer than a step.
+                busy = tiers.save() or busy
             stepper.work.busy_seconds += time.perf_counter() - started
         self.health = Health("closed")
 
     def _wait(self) -> None:
         scheduler = self.session.scheduler
         waits = scheduler.paused or scheduler.running or self.session.tiers.unfinished
-        timeout = _POLL_SECONDS if waits else None
-        if not waits and self._commands.empty():
-            self.session.tidy()
-        with contextlib.suppress(queue.Empty):
-            self._take(self._commands.get(timeout=timeout))
+        try:
+            command = self._commands.get(timeout=_POLL_SECONDS if waits else _IDLE_SECONDS)
+        except queue.Empty:
+            if waits:
+                return
+            self.session.tidy(lambda: not self._commands.empty())
+            command = self._commands.get()
+        self._take(command)
 
     def _take(self, command: Command | None) -> None:
         scheduler = self.session.scheduler

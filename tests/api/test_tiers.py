@@ -10,7 +10,16 @@ from llamakv import InvalidRequestError
 from llamakv.cache.tiers.ram import RamStore
 from llamakv.models import fingerprint
 from tests.api.test_reuse import SCORED, say
-from tests.engines import ENDLESS, assert_like_cold, check_cache, held, random_tokens, until
+from tests.engines import (
+    ENDLESS,
+    assert_like_cold,
+    check_cache,
+    forcing,
+    held,
+    random_tokens,
+    until,
+    worker_of,
+)
 from tests.prompt.test_chat import QWEN3, real_template, user
 from tests.tiny_models import KINDS, SLIDING_WINDOW, write_tiny
 
@@ -196,6 +205,22 @@ def test_work_reaches_the_disk_while_the_engine_stays_open(open_engine, tmp_path
     other = open_engine(cache_dir=tmp_path)
     until(lambda: other.reset() or other.stats().tiers["disk"].bytes > 0)
     assert other.prefill(random_tokens(256)).result().usage.cached_tokens == 256
+
+
+def test_no_copy_to_a_tier_holds_up_a_first_token(open_engine, tiny_model, tmp_path, monkeypatch):
+    engine = open_engine(tiny_model("qwen35"), cache_dir=tmp_path)
+    session, order = worker_of(engine).session, []
+    save, send = session.tiers.save, session.stepper.wakeups.send
+
+    def wake():
+        order.extend("token" for feed in session.stepper.wakeups._owed if feed.events)
+        send()
+
+    monkeypatch.setattr(session.stepper.wakeups, "send", wake)
+    monkeypatch.setattr(session.tiers, "save", lambda: order.append("copy") or save())
+    engine.complete(random_tokens(40), max_tokens=3, logits_processor=forcing(b"abc")).result()
+    until(lambda: "copy" in order)
+    assert order[:2] == ["token", "copy"]
 
 
 def test_closing_at_once_waits_for_the_writes(open_engine, tmp_path):

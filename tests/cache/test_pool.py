@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamakv.cache.tree import common_length
+from llamakv.cache.tree import common_length, past_other_ends
 from tests.fakes import Rig
 
 
@@ -47,6 +47,35 @@ def test_the_only_point_to_resume_a_prefix_from_outlasts_its_forks():
     rig.run([3] * 100, 0)
     questions = [[3] * 100 + [n % 3, n // 3, 0] for n in range(12)]
     assert [rig.run(question, 5).usage.cached_tokens for question in questions] == [100] * 12
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=6), max_size=7))
+def test_a_checkpoints_loss_is_what_follows_the_last_other_end(prompts):
+    rig = Rig(can_roll_back=False)
+    for prompt in sorted(prompts, key=len):
+        rig.run(prompt, 0)
+    held = list(rig.pool.sequences.values())
+    for sequence, count in past_other_ends(held).items():
+        others = (other.tokens for other in held if other is not sequence)
+        kept = [len(tokens) for tokens in others if sequence.tokens[: len(tokens)] == tokens]
+        assert count == len(sequence.tokens) - max(kept, default=0)
+
+
+def test_a_turn_in_a_full_pool_finds_both_its_victims_already_in_ram():
+    rig = Rig(sequences=6, can_roll_back=False, ram=1 << 20)
+    saved, save = [], rig.context.save_checkpoint
+    rig.context.save_checkpoint = lambda sequence_id: saved.append(sequence_id) or save(sequence_id)
+    prompt = []
+    for turn in range(12):
+        prompt += [turn % 4] * 20
+        request = rig.add(prompt)
+        request.checkpoints = {len(prompt) - 1}
+        before = len(saved)
+        while rig.stepper.step():
+            pass
+        assert len(saved) == before
+        rig.drain()
+    assert len(saved) >= 2 * 12 - 6
 
 
 def test_a_lone_sequence_id_keeps_the_common_part():

@@ -95,11 +95,11 @@ def test_only_cells_that_hold_something_are_resident(open_engine, tiny_model, mo
     prompt = random_tokens(6000)
     first = engine.complete(prompt, max_tokens=4, logprobs=True, **ENDLESS).result()
     filled = reservation.untouched_bytes()
-    assert empty - 16 * MIB < filled < empty
+    assert empty - 16 * MIB < filled < empty - MIB
 
     monkeypatch.setattr(session, "_WORTH_RELEASING_BYTES", MIB)
     engine.reset()
-    until(lambda: reservation.untouched_bytes() >= empty)
+    until(lambda: reservation.untouched_bytes() >= empty - MIB // 2)
     assert_like_cold(engine, prompt, first)
 
 

@@ -17,6 +17,8 @@ from llamakv.worker.scheduling.planner import Planner
 from llamakv.worker.step import PromptBudget, RequestSlice
 from llamakv.worker.tiering.tiers import Tiers
 
+_NEAR_TOKENS = 64
+
 
 class Scheduler:
     """The queues of unfinished requests. `needs` say which job a request must wait for."""
@@ -45,6 +47,15 @@ class Scheduler:
         self.background: list[Request] = []
         """Waiting until nothing else is left to do."""
         self.parallel = parallel
+
+    @property
+    def first_token_is_near(self) -> bool:
+        """Whether a lone request lacks only the last few tokens of its prompt."""
+        if len(self.running) != 1:
+            return False
+        request = self.running[0]
+        unanswered = request.samples and len(request.tokens) == request.prompt_length
+        return unanswered and 0 < request.pending <= _NEAR_TOKENS
 
     def requests(self) -> list[Request]:
         waiting = (entry for entry in self.waiting if isinstance(entry, Request))

@@ -55,6 +55,11 @@ class Tiers:
         """Whether `save` must be called again, even if no tier answers."""
         return bool(self._resets) or any(saver.jobs for saver in self._savers)
 
+    @property
+    def has_work(self) -> bool:
+        """Whether `save` may do anything."""
+        return self.unfinished or (self._changed and self._ram is not None)
+
     def save(self) -> bool:
         """Copy at most a chunk for each tier. False if there was nothing to do."""
         if self._resets:
