@@ -1,6 +1,7 @@
 """Models and engines that tests in several folders use."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import random
@@ -93,6 +94,15 @@ def open_engine(tiny_model):
             return engine
 
         yield open_
+
+
+@pytest.fixture
+def small_pages():
+    """For counting resident bytes, which transparent huge pages would round up to 2 MiB."""
+    set_thp_disable, prctl = 41, ctypes.CDLL(None).prctl
+    prctl(set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    yield
+    prctl(set_thp_disable, *map(ctypes.c_ulong, (0, 0, 0, 0)))
 
 
 @pytest.fixture

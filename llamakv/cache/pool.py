@@ -70,11 +70,10 @@ class Pool:
         The caller must not have every sequence id in use.
         """
         length, source = self.best(tree, tokens)
-        full = len(self.sequences) == len(self._ids)
         if source is not None and not source.in_use:
             # Going on in place loses nothing, unless the old end is the only point to resume from.
             goes_on = length == len(source.tokens) and self.memory.can_roll_back
-            if goes_on or (full and source is self._cheapest_first()[0]):
+            if goes_on or (self.is_full and source is self._cheapest_first()[0]):
                 if not goes_on:
                     self._evict(source, length)
                 source.in_use = True
@@ -90,7 +89,7 @@ class Pool:
         self, sequence: Sequence, *, lasting: bool = True, turn: TurnMark | None = None
     ) -> None:
         """Keep the sequence's end as a point to resume from, where going on would lose it."""
-        room = len(self.sequences) < len(self._ids) or self._idle()
+        room = not self.is_full or self._idle()
         if room and sequence.tree.keeps and not self.memory.can_roll_back:
             fork = self._new(sequence.tree)
             self._share(sequence, fork, len(sequence.tokens))
@@ -98,7 +97,7 @@ class Pool:
 
     def fork(self, sequence: Sequence) -> Sequence | None:
         """A copy to `rewind` to, which the caller must `drop`. None if no id can be spared."""
-        if len(self.sequences) == len(self._ids) and not set(self._idle()) - self.pinned().keys():
+        if self.is_full and not set(self._idle()) - self.pinned().keys():
             return None
         fork = self._new(sequence.tree)
         self._share(sequence, fork, len(sequence.tokens))
@@ -235,7 +234,7 @@ class Pool:
             require(self.memory.length(n) == recorded, f"sequence {n} has another length")
 
     def _new(self, tree: PrefixTree) -> Sequence:
-        if len(self.sequences) == len(self._ids):
+        if self.is_full:
             self._evict(victim := self._cheapest_first()[0], 0)
             self.drop(victim)
         sequence = Sequence(next(n for n in self._ids if n not in self.sequences), tree, tree.root)

@@ -56,6 +56,8 @@ def discard(start: int, size: int) -> bool:
 
 def populate(start: int, size: int) -> None:
     """Make these bytes of the heap resident, unchanged. Before Linux 5.14 it does nothing."""
+    if sys.platform != "linux":
+        return
     head = start % mmap.PAGESIZE
     madvise = _libc("madvise", c_int, c_void_p, c_size_t, c_int)
     madvise(start - head, size + head, _MADV_POPULATE_WRITE)

@@ -134,21 +134,24 @@ class Session:
         if self.encoder is not None:
             self.encoder.recent.forget(scope)
 
-    def tidy(self, is_wanted: Callable[[], bool]) -> None:
-        """For idle time. It leaves off once the worker `is_wanted`."""
+    def tidy(self) -> None:
+        """For idle time."""
         if self.speculation is not None:
             self.speculation.tidy()
-        context, pool = self.loaded.context, self.scheduler.pool
         model, decoded = self.loaded.model, self.stepper.work.decoded_tokens
         if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
             self._tidy_at = decoded + _TIDY_EVERY_TOKENS
             model.release_file_pages()  # Looking tokens up brings the embeddings' pages back.
-        filled = (decoded - self._released_at) * context.cell_bytes
-        if filled > _WORTH_RELEASING_BYTES and not pool.sequences:
+        filled = (decoded - self._released_at) * self.loaded.context.cell_bytes
+        if filled > _WORTH_RELEASING_BYTES and not self.scheduler.pool.sequences:
             self._released_at = decoded
-            context.release_cells()
+            self.loaded.context.release_cells()
+
+    def extend_headroom(self, is_wanted: Callable[[], bool]) -> None:
+        """For idle time. It leaves off once the worker `is_wanted`."""
+        pool = self.scheduler.pool
         states = len(pool.sequences) + pool.sequences_per_turn
-        for _ in context.headroom.extend(pool.used_cells, states):
+        for _ in self.loaded.context.headroom.extend(pool.used_cells, states):
             if is_wanted():
                 break
 

@@ -33,7 +33,7 @@ _logger = logging.getLogger("llamakv")
 
 # A waiting request's cancel_event, and a tier that says nothing, can only be polled.
 _POLL_SECONDS = 0.05
-# Tidying waits this long, or it would take a core from the threads that deliver the last reply.
+# Headroom waits this long, or it would take a core from the threads that deliver the last reply.
 _IDLE_SECONDS = 0.01
 _EXIT_SECONDS = 30
 _alive: set["Worker"] = set()
@@ -171,12 +171,14 @@ class Worker:
     def _wait(self) -> None:
         scheduler = self.session.scheduler
         waits = scheduler.paused or scheduler.running or self.session.tiers.unfinished
+        if not waits and self._commands.empty():
+            self.session.tidy()
         try:
             command = self._commands.get(timeout=_POLL_SECONDS if waits else _IDLE_SECONDS)
         except queue.Empty:
             if waits:
                 return
-            self.session.tidy(lambda: not self._commands.empty())
+            self.session.extend_headroom(lambda: not self._commands.empty())
             command = self._commands.get()
         self._take(command)
 

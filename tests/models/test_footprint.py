@@ -87,6 +87,7 @@ def test_every_type_of_ggml_has_its_size():
     assert (sizes["F16"], sizes["Q4_K"]) == (8192, 2304)
 
 
+@pytest.mark.usefixtures("small_pages")
 def test_only_cells_that_hold_something_are_resident(open_engine, tiny_model, monkeypatch):
     engine = open_engine(tiny_model(context_length=1 << 20), n_ctx=1 << 20)
     reservation = worker_of(engine).session.loaded.context._reservation

@@ -8,25 +8,27 @@ import pytest
 from llamakv.native import headroom, mapping
 from tests.engines import ENDLESS, assert_like_cold, random_tokens, until, worker_of
 
+pytestmark = pytest.mark.usefixtures("small_pages")
+
 
 def open_large(open_engine, tiny_model, kind, **options):
-    """Its buffers are large enough to be handed back, and it tidies only when it is told to."""
+    """Its buffers are large enough to be handed back, and its headroom grows only when told to."""
     model = tiny_model(kind, context_length=1 << 16)
     engine = open_engine(model, n_ctx=1 << 16, n_seq_max=200, speculation=False, **options)
     session = worker_of(engine).session
-    tidy, session.tidy = session.tidy, lambda _: None
-    return engine, session.loaded.context, tidy
+    extend, session.extend_headroom = session.extend_headroom, lambda _: None
+    return engine, session.loaded.context, extend
 
 
 @pytest.mark.parametrize("kind", ["llama", "mamba", "qwen35"])
 def test_a_turn_after_idle_time_touches_no_new_page_of_the_pool(open_engine, tiny_model, kind):
-    engine, context, tidy = open_large(open_engine, tiny_model, kind)
+    engine, context, extend = open_large(open_engine, tiny_model, kind)
     untouched = context._reservation.untouched_bytes
     prompt = random_tokens(700)
     engine.complete(prompt, max_tokens=1).result()
     for turn in range(4):
         before = untouched()
-        engine.run(lambda: tidy(lambda: False))
+        engine.run(lambda: extend(lambda: False))
         ready = untouched()
         prompt += random_tokens(60, turn)
         result = engine.complete(prompt, max_tokens=1, logprobs=True, **ENDLESS).result()
@@ -52,13 +54,13 @@ def resident_rows(tensor):
 
 
 def test_it_leaves_off_for_a_request_and_goes_on_later(open_engine, tiny_model, monkeypatch):
-    engine, _, tidy = open_large(open_engine, tiny_model, "llama")
+    engine, _, extend = open_large(open_engine, tiny_model, "llama")
     engine.prefill(random_tokens(3000)).result()
     pieces = []
     monkeypatch.setattr(mapping, "populate", lambda start, size: pieces.append((start, size)))
-    engine.run(lambda: tidy(lambda: True))
+    engine.run(lambda: extend(lambda: True))
     assert len(pieces) == 1
-    engine.run(lambda: tidy(lambda: False))
+    engine.run(lambda: extend(lambda: False))
     assert len(set(pieces)) == len(pieces) > 4
     assert max(size for _, size in pieces) == headroom._PIECE_BYTES
 
