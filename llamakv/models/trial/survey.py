@@ -77,7 +77,8 @@ def _isas() -> list[str]:
     try:
         return usable_isas()
     except binding.Unavailable as reason:
-        _logger.info("Using llama.cpp's CPU kernels: %s", reason)
+        level = logging.WARNING if os.environ.get("LLAMAKV_ISA") else logging.INFO
+        _logger.log(level, "Using llama.cpp's CPU kernels: %s", reason)
         return []
 
 

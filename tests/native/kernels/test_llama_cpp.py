@@ -317,6 +317,13 @@ def test_a_missing_library_or_isa_is_logged(
         assert "without its kernel library" in caplog.text
 
 
+def test_an_engine_warns_of_a_forced_isa_that_it_cannot_use(open_engine, monkeypatch, caplog):
+    monkeypatch.setenv("LLAMAKV_ISA", "AVX2")
+    with caplog.at_level(logging.WARNING, "llamakv"):
+        assert open_engine().stats().kernels == ()
+    assert "LLAMAKV_ISA is 'AVX2', but this CPU runs" in caplog.text
+
+
 def test_every_isa_of_the_cpu_is_offered_unless_one_is_forced(
     monkeypatch: pytest.MonkeyPatch,
 ) -> None:
