@@ -1,7 +1,7 @@
 """The machine's bandwidth and multiply-add peaks, and the least that a model needs of them."""
 
 import subprocess
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -44,16 +44,10 @@ class Probe:
         self._command = [str(folder / "ceilings"), str(threads)]
         sources = [Path(__file__).with_suffix(".cpp"), KERNEL_SOURCE / "memory.cpp"]
         compile_against_kernels(sources, folder / "ceilings", "-pthread", *_FLAGS[isa])
-        self._best = Ceilings(0, 0, 0)
 
     def measure(self) -> Ceilings:
         printed = subprocess.run(self._command, check=True, capture_output=True).stdout
         return Ceilings(*map(float, printed.split()))
-
-    def best(self) -> Ceilings:
-        """Measure, and give the highest of each so far. A slow moment would flatter a share."""
-        self._best = Ceilings(*map(max, astuple(self._best), astuple(self.measure())))
-        return self._best
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Races on the full-size shapes, each with its share of the machine's ceiling."""
 
 import dataclasses
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -94,25 +95,33 @@ def races_for(shape: str) -> list[Race]:
 
 
 def run(setup: track.Setup, rounds: int, only: str) -> bool:
+    """A shared host's ceilings drift, so each of our rounds is held to those right after it."""
     all_met = True
+    measured: list[Ceilings] = []
     with tempfile.TemporaryDirectory() as folder:
         probe = Probe(Path(folder), BareContext.best(), setup.threads)
         for shape in SHAPES:
             if not (chosen := [race for race in races_for(shape) if only.lower() in race.title]):
                 continue
-            model = shaped_model(shape, setup.model)
-            work = Work.of(model)
-            probe.best()
-            for race, results in track.run(chosen, dataclasses.replace(setup, model=model), rounds):
-                all_met &= _report(race, results, work, probe.best())
+            shaped = dataclasses.replace(setup, model=shaped_model(shape, setup.model))
+            work = Work.of(shaped.model)
+            races = track.run(chosen, shaped, rounds, lambda: measured.append(probe.measure()))
+            for race, results in races:
+                all_met &= _report(race, results, work, measured)
+                measured.clear()
     return all_met
 
 
-def _report(race: Race, results: track.Results, work: Work, ceilings: Ceilings) -> bool:
+def _report(race: Race, results: track.Results, work: Work, ceilings: list[Ceilings]) -> bool:
     table, met = report.describe(race, results)
-    ours = track.median(results[race.ours])
-    share = _FLOORS[race.workload](work, ceilings) / ours
-    print(f"{table}- {share:.0%} of the ceiling: {ceilings}\n", flush=True)
+    shares = [
+        _FLOORS[race.workload](work, each) / sample.seconds
+        for each, sample in zip(ceilings, results[race.ours], strict=True)
+    ]
+    share = statistics.median(shares)
+    usual = Ceilings(*map(statistics.median, zip(*map(dataclasses.astuple, ceilings), strict=True)))
+    spread = f"{min(shares):.0%}-{max(shares):.0%}"
+    print(f"{table}- {share:.0%} ({spread}) of the ceiling: {usual}\n", flush=True)
     peers = [track.median(samples) for entry, samples in results.items() if entry != race.ours]
-    headline.note(race.title, min(peers) / ours)
+    headline.note(race.title, min(peers) / track.median(results[race.ours]))
     return met or (race.workload is one_stream and share >= _LEAST_SHARE_OF_BANDWIDTH)

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.bare import BareContext, compile_against_kernels, find_model
+from benchmarks.shapes import SHAPES
 from llamakv.host import usable_cores
 from llamakv.native.kernels import binding
 from llamakv.native.library import ggml_address, lib
@@ -74,7 +75,7 @@ def profile(model: Path, arguments: argparse.Namespace, timer: ctypes.CDLL) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", help=f"a GGUF file, or one of {', '.join(SHAPES)}")
     parser.add_argument("--tokens", type=int, default=1, help="for each sequence")
     parser.add_argument("--sequences", type=int, default=1)
     parser.add_argument("--depth", type=int, default=0, help="tokens that are cached before")
@@ -82,6 +83,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--isa", choices=[*binding.ISAS, "llama.cpp"], default=BareContext.best())
     arguments = parser.parse_args()
+    if min(arguments.tokens, arguments.sequences, arguments.steps, arguments.threads) < 1:
+        parser.error("--tokens, --sequences, --steps and --threads must be at least 1.")
     os.environ["LLAMA_GRAPH_REUSE_DISABLE"] = "1"  # A reused graph has lost our nodes' names.
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "profile.so")

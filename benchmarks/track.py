@@ -1,5 +1,6 @@
 """Run races: every entry in a process of its own, one at a time, in interleaved rounds."""
 
+import contextlib
 import importlib.util
 import json
 import math
@@ -8,7 +9,7 @@ import shlex
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,10 +72,12 @@ def _run(workload: Workload, turn: int) -> Sample:
 
 def _settle() -> None:
     """Wait out this side's idle work, which must not take a core from the next one."""
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     spent = -math.inf
     for _ in range(_MOST_SETTLING_WAITS):
-        before, spent = spent, sum(sum(each.cpu_times()[:2]) for each in processes)
+        before, spent = spent, 0.0
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                spent += sum(process.cpu_times()[:2])
         if spent - before < _SETTLING_SECONDS / 4:
             return
         time.sleep(_SETTLING_SECONDS)
@@ -88,7 +91,9 @@ def median(samples: list[Sample]) -> float:
     return statistics.median(sample.seconds for sample in samples)
 
 
-def run(races: list[Race], setup: Setup, rounds: int) -> Iterator[tuple[Race, Results]]:
+def run(
+    races: list[Race], setup: Setup, rounds: int, after_ours: Callable[[], None] = lambda: None
+) -> Iterator[tuple[Race, Results]]:
     """Separate processes, because OpenMP slows down when one holds more threads than cores."""
     processes: dict[Entry, ProcessPoolExecutor] = {}
 
@@ -114,6 +119,8 @@ def run(races: list[Race], setup: Setup, rounds: int) -> Iterator[tuple[Race, Re
                     sample = process(entry).submit(_run, race.workload, turn).result()
                     results[entry].append(sample)
                     print(f"{race.title}: {entry.side} {entry.flags}: {sample}", file=sys.stderr)
+                    if entry == race.ours:
+                        after_ours()
                 if turn == race.rounds_factor - 1:
                     entries = [entry for entry in entries if _still_in(entry, results)]
             yield race, {entry: results[entry] for entry in entries}
