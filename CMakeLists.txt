@@ -5,6 +5,7 @@ project(llamakv LANGUAGES NONE)
 
 option(LLAMAKV_REQUIRE_KERNELS "Fail, instead of warning, if the kernels cannot be built" OFF)
 option(LLAMAKV_TEST_DRIVER "Also build the program through which the tests run the kernels" OFF)
+option(LLAMAKV_MODEL_TILES "Run amx on the tests' model of its instructions, slowly" OFF)
 option(LLAMAKV_LLAMA_CPP "Build llama.cpp itself, and not the kernels" OFF)
 
 if(LLAMAKV_LLAMA_CPP)
@@ -85,6 +86,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)
   # Left alone, it computes all of a tile's products before it adds any, and runs out of registers.
   add_compile_options(-fno-tree-reassoc -fno-tree-ter)
+endif()
+
+if(LLAMAKV_MODEL_TILES)
+  include_directories(${source} tests/native/kernels)
+  add_compile_definitions(LLAMAKV_TILE_MODEL="tile_model.h" TILES=amx)
 endif()
 
 add_library(hook OBJECT

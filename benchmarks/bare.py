@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.shapes import SHAPES, shaped_model
+from llamakv.core.errors import ModelError
 from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
 from llamakv.native.kernels import Kernels, binding
@@ -26,7 +27,10 @@ def find_model(name: str) -> Path:
     """One of the shapes, or whatever an engine takes."""
     if name in SHAPES:
         return shaped_model(name, find_model(REAL_MODEL))
-    return resolve(name, LoadMonitor(name))
+    try:
+        return resolve(name, LoadMonitor(name))
+    except ModelError as error:
+        raise SystemExit(f"{error} The shapes are {', '.join(SHAPES)}.") from error
 
 
 def compile_against_kernels(sources: list[Path], target: Path, *flags: str) -> None:
@@ -44,6 +48,7 @@ class BareContext:
         threads: int,
         sequences: int = 1,
         adjust: Callable[[lib.llama_context_params], None] = lambda params: None,
+        library: Path | None = None,
     ) -> None:
         self._stack = stack = contextlib.ExitStack()
         model_params, params = lib.llama_model_default_params(), lib.llama_context_default_params()
@@ -52,7 +57,9 @@ class BareContext:
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified, params.flash_attn_type = True, lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
         if isa is not None:
-            kernels = stack.enter_context(contextlib.closing(Kernels(binding.load(), isa)))
+            if not (loaded := binding.load(library)).llamakv_supports(isa.encode()):
+                raise SystemExit(f"This CPU does not run {isa}.")
+            kernels = stack.enter_context(contextlib.closing(Kernels(loaded, isa)))
             kernels.configure_model(model_params, path)
             kernels.configure_context(params)
         adjust(params)
@@ -74,7 +81,10 @@ class BareContext:
 
     @staticmethod
     def best() -> str:
-        return binding.choose_isa(binding.load())
+        try:
+            return binding.choose_isa(binding.load())
+        except binding.Unavailable as reason:
+            raise SystemExit(f"No kernels run: {reason}") from reason
 
     def restart(self, depth: int = 0, sequences: int = 1) -> float:
         """Have the sequences share `depth` new tokens, and return the seconds that they took."""
@@ -102,6 +112,8 @@ class BareContext:
         return np.ctypeslib.as_array(rows, (len(tokens), self._vocabulary_size))
 
     def _decode(self, sequences: list[list[int]], outputs: int) -> float:
+        if not 0 < (count := sum(map(len, sequences))) <= WIDEST_STEP:
+            raise SystemExit(f"A step takes 1 to {WIDEST_STEP} tokens in all, not {count}.")
         batch, i = self._batch, 0
         for sequence, tokens in enumerate(sequences):
             start = lib.llama_memory_seq_pos_max(self._memory, sequence) + 1

@@ -1,7 +1,7 @@
 """Perplexity on our kernels against llama.cpp's, for real models in each type of weights.
 
 Usage: python -m benchmarks.perplexity [--isa NAME]... [--type NAME]... [--model NAME]...
-It exits with 1 if any differs by over 0.3%.
+[--library FILE]. It exits with 1 if any differs by over 0.3%.
 
 llama.cpp rounds a quantized matrix's inputs to bytes. In bfloat16, tiles do not, so they can do
 better than that. They are then held to llama.cpp's result on the same weights as F16.
@@ -32,10 +32,10 @@ _WINDOWS = 4
 _TOLERANCE = 0.003
 
 
-def perplexity(path: Path, isa: str | None) -> float:
+def perplexity(path: Path, isa: str | None, library: Path | None = None) -> float:
     """Over English prose."""
     losses: list[float] = []
-    with contextlib.closing(BareContext(path, isa, usable_cores())) as context:
+    with contextlib.closing(BareContext(path, isa, usable_cores(), library=library)) as context:
         tokens = context.tokenize(topics["specialnames"])
         for size in _STEPS * _WINDOWS:
             if (at := len(losses)) % min(sum(_STEPS), context.trained_context) == 0:
@@ -73,6 +73,7 @@ def main() -> bool:
     parser.add_argument("--isa", action="append", choices=binding.ISAS, help="default: the best")
     parser.add_argument("--type", action="append", help="such as Q4_K; default: all")
     parser.add_argument("--model", action="append", help="default: SmolLM2-135M and 360M")
+    parser.add_argument("--library", type=Path, help="another build of the kernels")
     arguments = parser.parse_args()
     kinds = [Type[name] for name in arguments.type or ()] or list(filter(is_packable, Type))
     isas = arguments.isa or [BareContext.best()]
@@ -84,7 +85,7 @@ def main() -> bool:
                 path = requantize(find_model(model), Path(folder, "model.gguf"), kind)
                 theirs, cells = perplexity(path, None), []
                 for isa in isas:
-                    ours = perplexity(path, isa)
+                    ours = perplexity(path, isa, arguments.library)
                     cells.append(f"{(change := ours / theirs - 1):+.2%}")
                     if isa == "amx" and change < -_TOLERANCE:
                         unrounded = requantize(path, Path(folder, "floats.gguf"), Type.F16)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <type_traits>
 
 #include "simd/vector.h"
 
@@ -11,7 +12,7 @@ namespace llamakv::ISA {
 
 struct TileRegisters {
     bool configured = false;
-    uint32_t words[8][kLanes][kLanes];
+    alignas(sizeof(Ints)) uint32_t words[8][kLanes][kLanes];
 };
 inline thread_local TileRegisters tile_registers;
 
@@ -29,37 +30,41 @@ inline auto& tile(int index) {
     return tile_registers.words[index];
 }
 
-// The instruction takes a denormal number for zero.
-inline float from_bfloat(uint32_t bits) {
-    bits = bits & 0x7f80 ? bits << 16 : 0;
-    return load<float>(&bits);
+// The low (0) or high (1) half of each word. The instruction takes a denormal number for zero.
+INLINE Ints bfloats(Ints words, int half) {
+    const Ints bits = shift_left(words >> 16 * half, 16);
+    return bits & ((bits & 0x7f800000) != 0);
 }
 
-inline void add_products(int sums, int left, int right) {
-    auto &c = tile(sums), &a = tile(left), &b = tile(right);
-    for (int m = 0; m < kLanes; m++) {
-        for (int n = 0; n < kLanes; n++) {
-            float sum = load<float>(&c[m][n]);
-            for (int k = 0; k < kLanes; k++) {
-                sum += from_bfloat(a[m][k] & 0xffff) * from_bfloat(b[k][n] & 0xffff);
-                sum += from_bfloat(a[m][k] >> 16) * from_bfloat(b[k][n] >> 16);
-            }
-            store(&c[m][n], sum);
-        }
-    }
-}
+INLINE Ints signed_bytes(Ints words, int byte) { return shift_left(words, 24 - 8 * byte) >> 24; }
 
-inline void add_byte_products(int sums, int left, int right) {
+// sums[m][n] += left[m][k] * right[k][n], for each k and each of a word's kParts numbers in turn.
+template <class Vector, int kParts, Ints kPart(Ints, int)>
+__attribute__((noinline)) void add_tile_products(int sums, int left, int right) {
     auto &c = tile(sums), &a = tile(left), &b = tile(right);
-    for (int m = 0; m < kLanes; m++) {
-        for (int n = 0; n < kLanes; n++) {
-            for (int k = 0; k < kLanes; k++) {
-                for (int bit = 0; bit < 32; bit += 8) {
-                    c[m][n] += int8_t(a[m][k] >> bit) * int8_t(b[k][n] >> bit);
-                }
-            }
+    using Number = std::decay_t<decltype(Vector{}[0])>;
+    Number lefts[kParts][kLanes][kLanes];
+    Vector rights[kParts][kLanes], totals[kLanes];
+    ROLLED
+    for (int row = 0; row < kLanes; row++) {
+        UNROLL
+        for (int part = 0; part < kParts; part++) {
+            store(lefts[part][row], kPart(load<Ints>(a[row]), part));
+            rights[part][row] = Vector(kPart(load<Ints>(b[row]), part));
         }
     }
+    UNROLL
+    for (int m = 0; m < kLanes; m++) totals[m] = load<Vector>(c[m]);
+    ROLLED
+    for (int k = 0; k < kLanes; k++) {
+        UNROLL
+        for (int part = 0; part < kParts; part++) {
+            UNROLL
+            for (int m = 0; m < kLanes; m++) totals[m] += lefts[part][m][k] * rights[part][k];
+        }
+    }
+    UNROLL
+    for (int m = 0; m < kLanes; m++) store(c[m], totals[m]);
 }
 
 template <int kTile>
@@ -74,8 +79,9 @@ void tile_load(const void* from) {
 
 template <int kTile>
 void tile_stream(const void* from, int64_t stride) {
+    auto& rows = tile(kTile);
     for (int row = 0; row < kLanes; row++) {
-        std::memcpy(tile(kTile)[row], static_cast<const char*>(from) + row * stride, sizeof(Ints));
+        std::memcpy(rows[row], static_cast<const char*>(from) + row * stride, sizeof(Ints));
     }
 }
 
@@ -87,7 +93,8 @@ void tile_store(void* to) {
 template <int kSums, int kLeft, int kRight, bool kBytes = false>
 void tile_dot() {
     static_assert(kSums != kLeft && kSums != kRight && kLeft != kRight);
-    (kBytes ? add_byte_products : add_products)(kSums, kLeft, kRight);
+    if (kBytes) return add_tile_products<Ints, 4, signed_bytes>(kSums, kLeft, kRight);
+    add_tile_products<Floats, 2, bfloats>(kSums, kLeft, kRight);
 }
 
 }  // namespace llamakv::ISA

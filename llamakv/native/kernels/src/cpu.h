@@ -40,7 +40,9 @@ inline bool has_avx512() { return has_avx512bw() && __builtin_cpu_supports("avx5
 
 // Linux gives a process the tiles' state only when it asks.
 inline bool enable_amx() {
-#if defined(__linux__)
+#if defined(LLAMAKV_TILE_MODEL)
+    return true;
+#elif defined(__linux__)
     constexpr unsigned kAllOfAmx = 1 << 25 | 1 << 24 | 1 << 22;
     constexpr int kRequestPermission = 0x1023, kTileData = 18;
     return (Leaf(7, 0).d & kAllOfAmx) == kAllOfAmx &&
