@@ -68,7 +68,8 @@ def test_a_busy_replica_spills_a_full_fleet_refuses_and_leaving_cancels(fleet):
         assert home == same != other == last
         readers = [stream.iter_lines() for stream in streams]
         assert all(any('"x"' in line for line in reader) for reader in readers)
-        assert fleet.metric("running") == {home: 2, other: 2}
+        # A stream that outruns its reader pauses for a moment, and counts as queued meanwhile.
+        until(lambda: fleet.metric("running") == {home: 2, other: 2})
         crowd = fleet.http.post(CHAT, json={**PLAIN, "messages": opening("crowd"), "n": 3})
         assert (crowd.status_code, crowd.headers["retry-after"]) == (429, "1")
     wait_for_idle(fleet)
