@@ -42,16 +42,15 @@ def release_pages(mappings: list[Mapping]) -> None:
         return
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)  # glibc keeps what parsing the file's header took.
-    madvise = _libc("madvise", c_int, c_void_p, c_size_t, c_int)
     for each in mappings:
-        madvise(each.start, each.size, mmap.MADV_DONTNEED)
+        _madvise(each.start, each.size, mmap.MADV_DONTNEED)
 
 
 def discard(start: int, size: int) -> bool:
     """Hand whole pages of the heap back, to be read as zeros. False if they are locked."""
     if sys.platform != "linux":
         return False
-    return not _libc("madvise", c_int, c_void_p, c_size_t, c_int)(start, size, mmap.MADV_DONTNEED)
+    return not _madvise(start, size, mmap.MADV_DONTNEED)
 
 
 def populate(start: int, size: int) -> None:
@@ -59,8 +58,7 @@ def populate(start: int, size: int) -> None:
     if sys.platform != "linux":
         return
     head = start % mmap.PAGESIZE
-    madvise = _libc("madvise", c_int, c_void_p, c_size_t, c_int)
-    madvise(start - head, size + head, _MADV_POPULATE_WRITE)
+    _madvise(start - head, size + head, _MADV_POPULATE_WRITE)
 
 
 def resident_bytes(start: int, size: int) -> int:
@@ -99,6 +97,10 @@ def _map(address: int | None, size: int, flags: int, descriptor: int, offset: in
     if start == c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), "mmap failed")
     return start
+
+
+def _madvise(start: int, size: int, advice: int) -> int:
+    return int(_libc("madvise", c_int, c_void_p, c_size_t, c_int)(start, size, advice))
 
 
 @functools.cache
