@@ -1,5 +1,6 @@
 """Seeded attention and matmul problems, with their answers in float64."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ _SCALE_BYTES = {
     Type.IQ4_XS: slice(2),
 }
 WEIGHT_TYPES = list(_SCALE_BYTES)
+ROTATED_TYPES = [Type.Q4_0, Type.Q5_0, Type.MXFP4]
 BFLOAT_ERROR = 2.0**-8
 """The most that rounding to bfloat16 changes a number, relative to it."""
 
@@ -179,9 +181,8 @@ class Weights:
         if self.kind == Type.MXFP4:
             scales[:] = rng.integers(115, 130, scales.shape)
         else:
-            scales[:] = quantize(noise, Type.BF16 if self.kind == Type.BF16 else Type.F16).view(
-                "u1"
-            )
+            halves = quantize(noise.ravel(), Type.BF16 if self.kind == Type.BF16 else Type.F16)
+            scales[:] = halves.view("u1").reshape(scales.shape)
         self.stored = blocks.reshape(self.rows, -1)
         self.exact = dequantize(self.stored, self.kind).astype("f8")
 
@@ -205,6 +206,24 @@ def rounds_weights(driver: Driver, kind: Type, tokens: int) -> bool:
     return driver.has_vnni and block == 256 and kind != Type.IQ4_XS and tokens >= 64
 
 
+def rotates(driver: Driver, kind: Type, tokens: int, columns: int) -> bool:
+    """Whether such a step rotates weights and inputs, and then rounds each 256 of them to bytes."""
+    return driver.has_vnni and kind in ROTATED_TYPES and tokens >= 96 and columns % 256 == 0
+
+
+def rotated_variance(weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """Of each product's error, if both sides are rotated and then rounded to their nearest byte."""
+    hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4) / 4
+
+    def noise_and_energy(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        blocks = hadamard @ rows.reshape(*rows.shape[:-1], rows.shape[-1] // 256, 16, 16)
+        return (np.abs(blocks).max(axis=(-2, -1)) / 127) ** 2 / 12, (blocks**2).sum(axis=(-2, -1))
+
+    weight_noise, weight_energy = noise_and_energy(weights)
+    input_noise, input_energy = noise_and_energy(inputs)
+    return input_noise @ weight_energy.T + input_energy @ weight_noise.T
+
+
 def check_product(
     driver: Driver, kind: Type, weights: np.ndarray, inputs: np.ndarray, result: np.ndarray
 ) -> None:
@@ -213,7 +232,9 @@ def check_product(
     Where the weights are rounded too, their errors are independent, and add up as their squares.
     """
     slack = 1e-6 * np.abs(inputs) @ np.abs(weights).T
-    if rounds_weights(driver, kind, inputs[..., 0].size):
+    if rotates(driver, kind, inputs[..., 0].size, inputs.shape[-1]):
+        slack += 6 * np.sqrt(rotated_variance(weights, inputs))
+    elif rounds_weights(driver, kind, inputs[..., 0].size):
         errors = BFLOAT_ERROR * weights
         if block_of(kind) == 256:
             blocks = np.abs(weights).reshape(len(weights), -1, 256)

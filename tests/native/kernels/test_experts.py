@@ -45,7 +45,7 @@ def routed(tokens: int, experts: int, used: int, seed: int = 0) -> np.ndarray:
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 def test_every_type_matches_float64(driver: Driver, kind: Type) -> None:
-    Mixture(kind, 9, routed(90, 9, 2)).check(driver)
+    Mixture(kind, 9, routed(130, 9, 2)).check(driver)
 
 
 @pytest.mark.parametrize("shared", [True, False])

@@ -7,7 +7,14 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.native.kernels.driver import Driver, Op
-from tests.native.kernels.problems import Attention, Weights, causal, exact_inputs, product
+from tests.native.kernels.problems import (
+    BFLOAT_ERROR,
+    Attention,
+    Weights,
+    causal,
+    exact_inputs,
+    product,
+)
 
 
 @pytest.mark.parametrize(
@@ -138,14 +145,16 @@ def test_layers_may_differ_in_mask_and_heads(driver: Driver) -> None:
 
 
 @pytest.mark.parametrize("name", ["output.weight", "token_embd.weight"])
+@pytest.mark.parametrize("kind", [Type.Q6_K, Type.Q4_0], ids=lambda kind: kind.name)
 def test_a_wide_step_does_not_round_the_weights_of_logits_to_bytes(
-    driver: Driver, name: str
+    driver: Driver, name: str, kind: Type
 ) -> None:
-    weights = Weights(Type.Q6_K, 32, 256)
+    weights = Weights(kind, 32, 256)
     columns = driver.tensor(Type.F32, (256, 256), np.eye(256, dtype="f4"))
     node = product(driver, weights.tensor(driver, name=name), columns)
     assert driver.run(node) == [True]
-    np.testing.assert_allclose(driver.read(node).T, weights.exact, rtol=1e-5)
+    error = BFLOAT_ERROR if driver.has_tiles and kind == Type.Q4_0 else 1e-5
+    np.testing.assert_allclose(driver.read(node).T, weights.exact, rtol=error)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 100])
@@ -172,3 +181,13 @@ def test_matmuls_share_an_input_only_while_it_is_the_same(
         driver.run(*sources, *nodes[first:])
         for i in range(first, len(nodes)):
             weights[i].check(driver, inputs[input_of[i]], driver.read(nodes[i]))
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q8_0], ids=lambda kind: kind.name)
+def test_tasks_that_span_parts_of_the_inputs_leave_no_result_out(driver, kind):
+    """Inputs too large to stay cached are cut into parts, which a thread's tasks run across."""
+    weights, inputs = Weights(kind, 130, 24576), exact_inputs(260, 24576)
+    matrix, source = weights.tensor(driver), driver.tensor(Type.F32, inputs.shape, inputs)
+    node = product(driver, matrix, source, data=np.full((260, 130), np.nan, "f4"))
+    assert driver.run(node, threads=1) == [True]
+    weights.check(driver, inputs, driver.read(node))

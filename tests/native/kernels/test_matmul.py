@@ -10,6 +10,7 @@ from tests.native.kernels.problems import (
     exact_inputs,
     input_steps,
     product,
+    rotates,
     rounds_weights,
 )
 
@@ -34,13 +35,13 @@ def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
         )
 
 
-@pytest.mark.parametrize("tokens", [2, 40, 70])
+@pytest.mark.parametrize("tokens", [2, 40, 100])
 def test_long_rows_match_float64(driver: Driver, kind: Type, tokens: int) -> None:
     weights, inputs = Weights(kind, 33, 28672), exact_inputs(tokens, 28672)
     weights.check(driver, inputs, multiply(driver, weights, inputs))
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 9, 30, 70])
+@pytest.mark.parametrize("tokens", [1, 2, 9, 30, 70, 100])
 def test_threads_that_help_each_other_leave_no_row_out(
     driver: Driver, kind: Type, tokens: int
 ) -> None:
@@ -56,7 +57,7 @@ def test_threads_that_help_each_other_leave_no_row_out(
 
 def test_weights_without_a_copy_give_the_same_bits(driver: Driver, kind: Type) -> None:
     weights = Weights(kind, 150, 512)
-    for tokens in (9, 70):
+    for tokens in (9, 100):
         inputs = np.random.default_rng(0).standard_normal((tokens, 512), "f4")
         driver.allow_packing(1 << 30)
         with_copy = multiply(driver, weights, inputs)
@@ -95,7 +96,8 @@ def test_a_wide_step_keeps_every_single_weight(
     weights = Weights(kind, 32, 256, byte=byte)
     error = multiply(driver, weights, np.eye(256, dtype="f4") * 127).T / 127 - weights.exact
     most = np.abs(weights.exact).max(axis=1, keepdims=True)
-    assert np.all(np.abs(error) <= most * (0.02 if rounds_weights(driver, kind, 256) else 1e-6))
+    exact = not rounds_weights(driver, kind, 256) and not rotates(driver, kind, 256, 256)
+    assert np.all(np.abs(error) <= most * (1e-6 if exact else 0.02))
     if block_of(kind) == 256 and byte is None:  # Rounding leaves 0.29 of a step, and cutting 0.58.
         assert np.sqrt(np.mean((error / most * 126) ** 2)) < 0.4
 
@@ -120,10 +122,10 @@ def test_a_tokens_result_does_not_depend_on_its_batch(driver: Driver, kind: Type
 
 def test_only_rounded_weights_set_a_wide_step_apart(driver: Driver, kind: Type) -> None:
     weights = Weights(kind, 70, 512)
-    inputs = np.random.default_rng(0).standard_normal((100, 512), "f4")
+    inputs = np.random.default_rng(0).standard_normal((130, 512), "f4")
     together = multiply(driver, weights, inputs, threads=3)
-    np.testing.assert_array_equal(multiply(driver, weights, inputs[30:95]), together[30:95])
+    np.testing.assert_array_equal(multiply(driver, weights, inputs[30:127]), together[30:127])
     alone = multiply(driver, weights, inputs[4:5])
-    for tokens in (63, 64):
+    for tokens in (63, 64, 95, 96):
         same = np.array_equal(alone, multiply(driver, weights, inputs[:tokens])[4:5])
-        assert same != rounds_weights(driver, kind, tokens)
+        assert same != (rounds_weights(driver, kind, tokens) or rotates(driver, kind, tokens, 512))

@@ -106,9 +106,12 @@ struct Product {
 struct Multiplier {
     const InputForm* form;
     int min_tokens;                 // With fewer, another multiplier is faster.
-    int task_panels, task_batches;  // The most that one product should take on.
+    int task_panels, task_batches;  // The panels that it takes at once, and the most batches.
     size_t workspace_bytes;
     void (*multiply)(const Product&, char* workspace);
+    // All the panels meet this much of the inputs before any meets the next, so that it stays
+    // cached.
+    int64_t cached_bytes = 2 << 20;
 };
 
 // How one type of weights is packed. A panel is a few rows, and is stored block after block.

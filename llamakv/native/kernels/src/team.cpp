@@ -44,6 +44,15 @@ void Worker::meet() const {
 
 int Worker::ticket() const { return team.tickets.fetch_add(1, std::memory_order_relaxed); }
 
+Range Worker::tickets(int64_t total) const {
+    for (int first = team.tickets.load(std::memory_order_relaxed);;) {
+        const int end = first + static_cast<int>(divide_up(total - first, 2 * count));
+        if (team.tickets.compare_exchange_weak(first, end, std::memory_order_relaxed)) {
+            return {first, end};
+        }
+    }
+}
+
 Range Worker::share(int64_t total) const { return Range{0, total}.part(index, count); }
 
 Range Worker::claim(int owner, int parts) const {

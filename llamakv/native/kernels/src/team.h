@@ -49,6 +49,9 @@ struct Worker {
     void meet() const;
     // Hands out 0, 1, 2... across the team, so that a slow core takes less of the work.
     int ticket() const;
+    // The next few of `total` tickets, fewer as they run out, and then none. A core of half the
+    // others' speed still finishes with them.
+    Range tickets(int64_t total) const;
     // This thread's part of `total` equal items.
     Range share(int64_t total) const;
 

@@ -39,9 +39,11 @@ void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks
     const auto* input = reinterpret_cast<const typename Panel::Input*>(inputs);
     auto* unpacked = reinterpret_cast<typename Panel::Unpacked*>(workspace);
     Totals<kTokens> totals{};
+    int fetched = 0;
     for (const Panel* end = block + blocks; block < end; block++, input += kTokens) {
         ROLLED
         for (unsigned part = 0; part < Panel::kParts; part++) {
+            if (fetched < kTokens) prefetch_results(results[fetched++]);
             block->template multiply<kReading>(part, *unpacked, input, totals, ahead);
         }
         block->finish(input, totals);
@@ -95,7 +97,6 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
             for (int t = 0; t < tokens.size(); t++) {
                 results[t] =
                     rows < kPanelRows ? short_panel[t] : product.result(tokens.begin + t) + row;
-                prefetch_results(results[t]);
             }
             Pass pass = unpacked ? passes.unpacked[kBatchTokens - tokens.size()]
                                  : passes.packed[tokens.size() - 1];

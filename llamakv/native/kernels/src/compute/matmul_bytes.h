@@ -1,24 +1,35 @@
-// Wide multiplication with VNNI, for Q3_K to Q6_K.
+// Wide multiplication with VNNI, for weights of under eight bits.
 //
-// Scaling each group's sums takes the ports that multiply. So a row's block is first rounded to
-// bytes under one scale, as on tiles, and its 256 products then add up with nothing in between.
+// Scaling each group's sums takes the ports that multiply. So 256 weights of a row are first
+// rounded to bytes under one scale, and their products then add up with nothing in between.
 #pragma once
 
 #include "panel_k.h"
+#include "rotation.h"
 
 namespace llamakv::ISA::in_bytes {
 
 using Input = Activations<256, kByteBias, 256, 256>;
 
 constexpr int kTokensAtOnce = kRegisters == 32 ? 12 : 6;
-constexpr int kFewestTokens = 64;  // With fewer, rounding costs more than it saves.
-constexpr int kChunkBlocks = 32;   // So many stay in the L2 cache.
+// With fewer, rounding costs more than it saves.
+constexpr int kFewestTokens = 64, kFewestRotatedTokens = 96;
+constexpr int kChunkBlocks = 32;  // So many stay in the L2 cache.
+// A second panel finds the batch's inputs and the pages of its results cached. More gain little.
+constexpr int kChunkPanels = 2;
+// Reading the inputs from the L3 cache costs less than rounding the weights once more.
+constexpr int64_t kCachedInputBytes = 6 << 20;
 
-// Whole bytes would overflow paired runs, and NEON is not timed. IQ4_XS would be 7% faster, but
-// SmolLM2-135M's perplexity rises by 0.2 to 0.3%.
+// Whole bytes would overflow paired runs, and NEON is not timed. IQ4_XS and IQ4_NL would be
+// faster, but SmolLM2-135M's perplexity rises by 0.2 to 0.4%.
 template <class Panel>
-constexpr bool kSuits = kByteBias && !kPairedRuns && Panel::Input::kValues == 256 &&
-                        !std::is_same_v<typename Panel::Source, BlockIQ4_XS>;
+constexpr bool kSuits = kByteBias && !kPairedRuns && Panel::kUnpackable &&
+                        !std::is_same_v<typename Panel::Source, BlockIQ4_XS> &&
+                        !std::is_same_v<typename Panel::Source, BlockIQ4_NL>;
+
+// So many of a panel's blocks make one of bytes. Several are rotated first.
+template <class Panel>
+constexpr int kJoined = Input::kValues / Panel::Input::kValues;
 
 struct Block {
     UnpackedStrip strips[8];
@@ -28,77 +39,114 @@ struct Block {
 template <class Panel>
 void round_blocks(const char* panel, int64_t blocks, Block* to) {
     const auto* from = reinterpret_cast<const Panel*>(panel);
-    for (const Block* end = to + blocks; to < end; from++, to++) {
+    for (const Block* end = to + blocks; to < end; from += kJoined<Panel>, to++) {
+        ROLLED
         for (int half = 0; half < 2; half++) {
-            to->scales[half] = from->byte_scale(half);
-            const Floats inverse = 1.0f / to->scales[half];
-            ROLLED
-            for (int s = 0; s < 8; s++) {
-                from->bytes(s, half, inverse, [&](int step, Ints four) {
-                    to->strips[s].bytes[step][half] = four ^ int32_t(kByteBias * 0x01010101u);
-                });
+            auto keep = [&](int strip, int step, Ints four) {
+                to->strips[strip].bytes[step][half] = four ^ int32_t(kByteBias * 0x01010101u);
+            };
+            if constexpr (kJoined<Panel> > 1) {
+                to->scales[half] = rotation::to_bytes(from, half, keep);
+            } else {
+                to->scales[half] = from->byte_scale(half);
+                const Floats inverse = 1.0f / to->scales[half];
+                ROLLED
+                for (int s = 0; s < 8; s++) {
+                    from->bytes(s, half, inverse,
+                                [&](int step, Ints four) { keep(s, step, four); });
+                }
             }
         }
     }
 }
 
-// Adds the product of some blocks and one batch to each token's sums.
+// Adds the product of some blocks and one batch to each token's results, or starts them with it.
 template <int kTokens>
 __attribute__((noinline)) void add(const Block* block, int64_t blocks, const Input* inputs,
-                                   Floats (*sums)[2], Lookahead ahead) {
-    for (const Block* end = block + blocks; block < end; block++, inputs += kTokens) {
+                                   bool starts, float* const* results, Lookahead ahead) {
+    static constexpr float kZeros[kPanelRows] = {};
+    Floats sums[kTokens][2];
+    for (int64_t b = 0; b < blocks; b++, block++, inputs += kTokens) {
         Ints dots[kTokens][2];
         UNROLL
         for (int t = 0; t < kTokens; t++) dots[t][0] = dots[t][1] = inputs[t].start(0);
         ROLLED
         for (int s = 0; s < 8; s++) {
             ahead.pass<192>();
+            if (const int64_t t = 8 * b + s; t < kTokens) prefetch_results(results[t]);
             add_products<32>(block->strips[s], s, 0, inputs, dots);
         }
         UNROLL
         for (int t = 0; t < kTokens; t++) {
+            float* own = reinterpret_cast<float*>(sums[t]);
+            const float* from = b ? own : starts ? kZeros : results[t];
+            float* to = b + 1 < blocks ? own : results[t];
             UNROLL
             for (int half = 0; half < 2; half++) {
-                sums[t][half] +=
-                    to_floats(dots[t][half]) * (block->scales[half] * inputs[t].scales[0]);
+                const Floats scale = block->scales[half] * inputs[t].scales[0];
+                store(to + half * kLanes,
+                      load<Floats>(from + half * kLanes) + to_floats(dots[t][half]) * scale);
             }
         }
     }
 }
 
+INLINE void add_batch(const Block* panel, int64_t blocks, const Input* inputs, int tokens,
+                      bool starts, float* const* results, Lookahead ahead) {
+    with_count<kTokensAtOnce>(tokens, [&](auto count) {
+        add<count.value>(panel, blocks, inputs, starts, results, ahead);
+    });
+}
+
+// The same for a matrix's last panel, when it has only so many rows.
+__attribute__((noinline)) inline void add_batch(const Block* panel, int64_t blocks,
+                                                const Input* inputs, int tokens, bool starts,
+                                                float* const* results, int64_t rows) {
+    float whole[kTokensAtOnce][kPanelRows] = {}, *to[kTokensAtOnce];
+    for (int t = 0; t < tokens; t++) {
+        to[t] = whole[t];
+        if (!starts) std::memcpy(to[t], results[t], 4 * rows);
+    }
+    add_batch(panel, blocks, inputs, tokens, starts, to, {reinterpret_cast<const char*>(panel), 0});
+    for (int t = 0; t < tokens; t++) std::memcpy(results[t], to[t], 4 * rows);
+}
+
+// Rounds a chunk of the weights, and runs all the batches through it. A chunk is a few whole
+// panels, or a part of one.
 inline void multiply(const Product& product, int64_t block_bytes,
                      void (*round)(const char*, int64_t, Block*), Block* chunk) {
     const Inputs& inputs = product.inputs;
     const int64_t batches = product.batches.size();
+    const int64_t height =
+        kPanelRows * (kChunkPanels * inputs.blocks <= kChunkBlocks ? kChunkPanels : 1);
     const char* packed = product.panels;
-    for (int64_t row = product.rows.begin; row < product.rows.end; row += kPanelRows) {
-        const int64_t rows = smaller<int64_t>(kPanelRows, product.rows.end - row);
-        auto copy_rows = [&](void* to, const void* from) {
-            if (rows == kPanelRows) return void(std::memcpy(to, from, 4 * kPanelRows));
-            std::memcpy(to, from, 4 * rows);
-        };
+    for (int64_t top = product.rows.begin; top < product.rows.end; top += height) {
+        const int64_t rows = smaller(height, product.rows.end - top);
+        const int64_t panels = divide_up(rows, kPanelRows), passes = panels * batches;
         for (int64_t first = 0; first < inputs.blocks; first += kChunkBlocks) {
             const int64_t blocks = smaller<int64_t>(kChunkBlocks, inputs.blocks - first);
-            round(packed, blocks, chunk);
-            packed += blocks * block_bytes;
-            for (int64_t b = 0; b < batches; b++) {
-                const Range tokens = inputs.batch(product.batches.begin + b);
-                Floats sums[kTokensAtOnce][2] = {};
-                float* results[kTokensAtOnce];
-                for (int t = 0; t < tokens.size(); t++) {
-                    results[t] = product.result(tokens.begin + t) + row;
-                    prefetch_results(results[t]);
-                    if (first) copy_rows(sums[t], results[t]);
-                }
+            round(packed, panels * blocks, chunk);
+            packed += panels * blocks * block_bytes;
+            // Each pass fetches its share of the next chunk.
+            Lookahead ahead{packed, divide_up(block_bytes, 24 * batches)};
+            const int64_t share = panels * blocks * block_bytes / passes;
+            for (int64_t b = product.batches.begin; b < product.batches.end; b++) {
+                const Range tokens = inputs.batch(b);
                 const auto* batch = reinterpret_cast<const Input*>(inputs.data) +
                                     tokens.begin * inputs.blocks + first * tokens.size();
-                // Each batch fetches its share of the next chunk.
-                const Lookahead ahead{packed + blocks * block_bytes * b / batches,
-                                      divide_up(block_bytes, 24 * batches)};
-                with_count<kTokensAtOnce>(tokens.size(), [&](auto count) {
-                    add<count.value>(chunk, blocks, batch, sums, ahead);
-                });
-                for (int t = 0; t < tokens.size(); t++) copy_rows(results[t], sums[t]);
+                const int count = tokens.size();
+                float* results[kTokensAtOnce];
+                for (int t = 0; t < count; t++) results[t] = product.result(tokens.begin + t) + top;
+                const Block* panel = chunk;
+                for (int64_t left = rows; left > 0; left -= kPanelRows, panel += blocks) {
+                    if (left < kPanelRows) {
+                        add_batch(panel, blocks, batch, count, first == 0, results, left);
+                        break;
+                    }
+                    add_batch(panel, blocks, batch, count, first == 0, results, ahead);
+                    for (int t = 0; t < count; t++) results[t] += kPanelRows;
+                    ahead.next += share;
+                }
             }
         }
     }
@@ -106,16 +154,21 @@ inline void multiply(const Product& product, int64_t block_bytes,
 
 template <class Panel>
 struct Rounded {
+    static constexpr bool kRotates = kJoined<Panel> > 1;
+    using Form = std::conditional_t<kRotates, rotation::Rotated<Input>, Input>;
+
     static void run(const Product& product, char* workspace) {
-        multiply(product, sizeof(Panel), round_blocks<Panel>, reinterpret_cast<Block*>(workspace));
+        multiply(product, kJoined<Panel> * sizeof(Panel), round_blocks<Panel>,
+                 reinterpret_cast<Block*>(workspace));
     }
 
-    static constexpr Multiplier kValue{&kFormOf<Input, kTokensAtOnce, false>,
-                                       kFewestTokens,
-                                       1,
+    static constexpr Multiplier kValue{&kFormOf<Form, kTokensAtOnce, false>,
+                                       kRotates ? kFewestRotatedTokens : kFewestTokens,
+                                       kChunkPanels,
                                        INT32_MAX,
                                        kChunkBlocks * sizeof(Block),
-                                       run};
+                                       run,
+                                       kCachedInputBytes};
 };
 
 }  // namespace llamakv::ISA::in_bytes

@@ -41,7 +41,8 @@ struct Lookahead {
     }
 };
 
-// Each token's results lie far from the last's, where the CPU will not look.
+// Each token's results lie far from the last's, where the CPU will not look. Fetch one token's
+// at a time: all at once, they hold up the arithmetic while their pages are looked up.
 INLINE void prefetch_results(const float* results) {
     for (int at = 0; at <= kPanelRows; at += 16) {
         __builtin_prefetch(results + smaller(at, kPanelRows - 1), 1);

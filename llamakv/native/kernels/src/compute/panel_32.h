@@ -53,7 +53,8 @@ struct Panel32 {
         strip_.weights(half, scale(half), take);
     }
 
-  private:
+    INLINE Ints levels(int step, int half) const { return strip_.levels(step, half); }
+
     INLINE Floats scale(int half) const {
         if constexpr (sizeof scales_[0] == sizeof(Half)) {
             return load_halves(scales_ + half * kLanes);
@@ -64,6 +65,7 @@ struct Panel32 {
         }
     }
 
+  private:
     Strip<Code> strip_;
     decltype(Block::scale) scales_[kPanelRows];
 };

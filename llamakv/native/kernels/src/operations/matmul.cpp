@@ -12,8 +12,6 @@ constexpr size_t kPrivateBytes = 32768;
 // With few tokens memory sets the pace, and one unbroken stream is the easiest to prefetch. With
 // many, arithmetic does, and the faster cores should take more of it.
 constexpr int64_t kTicketTokens = 96, kTicketsEach = 12;
-// All the panels meet this much of the inputs before any meets the next, so that it stays cached.
-constexpr int64_t kCachedBytes = 2 << 20;
 
 class Matmul : public Operation {
   public:
@@ -75,8 +73,14 @@ class Matmul : public Operation {
                                          [&](Range some) { multiply(some, batches); });
         }
         const auto [groups, parts] = cut(multiplier, panels.end, inputs, worker.count);
-        for (int64_t ticket; (ticket = worker.ticket()) < groups * parts;) {
-            multiply(panels.part(ticket % groups, groups), batches.part(ticket / groups, parts));
+        // Groups in a row make one product, since a multiplier fetches the panels after its own.
+        for (Range tasks; (tasks = worker.tickets(groups * parts)).size();) {
+            for (int64_t part = tasks.begin / groups; part * groups < tasks.end; part++) {
+                const int64_t first = std::max<int64_t>(tasks.begin - part * groups, 0);
+                const int64_t last = std::min(tasks.end - part * groups, groups) - 1;
+                multiply({panels.part(first, groups).begin, panels.part(last, groups).end},
+                         batches.part(part, parts));
+            }
         }
     }
 
@@ -97,7 +101,8 @@ class Matmul : public Operation {
         const int64_t wanted = threads * (multiplier.task_panels > 1 ? 2 : kTicketsEach);
         const int64_t rounds = divide_up(panels, int64_t{multiplier.task_panels} * threads);
         const int64_t groups = std::min(panels, std::max(wanted, rounds * threads));
-        const int64_t cached = std::min(divide_up(inputs.bytes(), kCachedBytes), batches / 8);
+        const int64_t cached =
+            std::min(divide_up(inputs.bytes(), multiplier.cached_bytes), batches / 8);
         // A part gets too few tokens for its multiplier only to keep a thread from idling.
         const int64_t most =
             std::max(divide_up(threads, groups), inputs.tokens / multiplier.min_tokens);

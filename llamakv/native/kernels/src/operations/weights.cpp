@@ -21,14 +21,20 @@ bool gives_logits(const Tensor& tensor) {
     return name == "output.weight" || name == "token_embd.weight";
 }
 
+const Multiplier& wide_multiplier(const Tensor& tensor, const MatmulKernels& kernels) {
+    const Multiplier& wide = *kernels.wide(tensor.type);
+    const int block = wide.form->block_values;
+    const bool suits = tensor.ne[0] % block == 0 && !(block == 256 && gives_logits(tensor));
+    return suits ? wide : *kernels.narrow(tensor.type);
+}
+
 }  // namespace
 
 Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels)
     : tensor_(tensor),
       packing_(*kernels.packing(tensor.type)),
       narrow_(*kernels.narrow(tensor.type)),
-      wide_(packing_.block_values == 256 && gives_logits(tensor) ? narrow_
-                                                                 : *kernels.wide(tensor.type)),
+      wide_(wide_multiplier(tensor, kernels)),
       panels_(divide_up(tensor.ne[1], packing_.panel_rows)),
       panel_bytes_(tensor.ne[0] / packing_.block_values * packing_.block_bytes) {}
 

@@ -43,6 +43,10 @@ INLINE void store_bytes(int8_t* to, Ints x) {
     std::memcpy(to, &bytes, kLanes);
 }
 
+INLINE Ints multiply_fractions(Ints a, Ints b) {
+    return vreinterpretq_s32_s16(vqrdmulhq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)));
+}
+
 INLINE Ints look_up(const void* table, Ints x) {
     const uint8x16_t entries = vld1q_u8(static_cast<const uint8_t*>(table));
     return vreinterpretq_s32_u8(vqtbl1q_u8(entries, vreinterpretq_u8_s32(x)));

@@ -10,6 +10,7 @@
 //   load_halves(p)               kLanes halves, widened
 //   load_bytes(p)                kLanes signed bytes, widened; store_bytes narrows them again
 //   load_byte_pairs(p)           2 * kLanes signed bytes, widened to a 16-bit pair per lane
+//   multiply_fractions(a, b)     per 16-bit half, a * b / 32768, rounded
 //   look_up(table, x)            each byte of `x`, which is under 16, replaced from 16 bytes
 //   zip_low(a, b)                a[0], b[0], a[1], b[1]... and zip_high from the middle on
 //   dot_pairs(sum, a, b)         per lane, sum + the dot product of two 16-bit pairs; `b` has the

@@ -48,6 +48,10 @@ INLINE void store_bytes(int8_t* to, Ints x) {
     _mm_storeu_si64(to, _mm_packs_epi16(words, words));
 }
 
+INLINE Ints multiply_fractions(Ints a, Ints b) {
+    return Ints(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
 INLINE Ints look_up(const void* table, Ints x) {
     const __m128i entries = _mm_loadu_si128(static_cast<const __m128i*>(table));
     return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(x)));

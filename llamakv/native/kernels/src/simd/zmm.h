@@ -37,6 +37,10 @@ INLINE void store_bytes(int8_t* to, Ints x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(x)));
 }
 
+INLINE Ints multiply_fractions(Ints a, Ints b) {
+    return Ints(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+
 INLINE Ints look_up(const void* table, Ints x) {
     const __m128i entries = _mm_loadu_si128(static_cast<const __m128i*>(table));
     return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(x)));
