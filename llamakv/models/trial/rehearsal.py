@@ -28,7 +28,9 @@ from llamakv.native.sizes import Sizes
 Arguments = dict[str, Any]
 
 _WIDE, _FEW = 72, 8
-_TIMED_WIDTHS, _ROUNDS = (128, _FEW, _FEW, 1, 1, 1, 1), 4
+_TIMED_REPEATS = {128: 1, _FEW: 3, 1: 4}
+"""By a step's width. A narrow one is repeated, so that its weights are cached."""
+_ROUNDS = 7
 # Every byte that UTF-8 can hold: a tokenizer that lacks one's token throws.
 _TEXT = "Two  words, 12 3\n\n\t" + "".join(
     map(chr, [*range(0x100), *range(0x100, 0x800, 64), 0x800, *range(0x1000, 0x110000, 0x1000)])
@@ -70,28 +72,33 @@ def run_projector(arguments: Arguments) -> Iterator[Stage]:
             _run_media(model, projector, projector.audio(np.zeros(rate, np.float32), rate))
 
 
-def time_steps(arguments: Arguments) -> Iterator[int | list[list[float]]]:
+def time_steps(arguments: Arguments) -> Iterator[int | list[list[list[float]]]]:
     """Yields the index of the code path that is about to run, and at last all the timings.
 
-    Those are each path's best seconds for a step of each width. One thread's CPU time is what other
+    Those are the seconds of a step, by width, round and path. One thread's CPU time is what other
     programs disturb least.
     """
-    config, sizes = EngineConfig(), Sizes(256, max(_TIMED_WIDTHS), _FEW, 1, n_threads=1)
+    config, sizes = EngineConfig(), Sizes(256, max(_TIMED_REPEATS), _FEW, 1, n_threads=1)
     contexts = []
     for index, fields in enumerate(arguments["code_paths"]):
         yield index
         contexts.append(Context(_load(arguments, config, CodePath(*fields)), config, sizes))
-    best = [dict.fromkeys(_TIMED_WIDTHS, float("inf")) for _ in contexts]
+        _time_step(contexts[-1], _FEW)  # It packs the weights.
+    timings: dict[int, list[list[float]]] = {width: [] for width in _TIMED_REPEATS}
     for _ in range(_ROUNDS):
-        for index, (context, seconds) in enumerate(zip(contexts, best, strict=True)):
-            yield index
-            for width in _TIMED_WIDTHS:
-                tokens = TokenSlice(list(range(width)), context.memory.length(0))
-                started = time.thread_time()
-                context.decode([tokens])
-                seconds[width] = min(seconds[width], time.thread_time() - started)
-            context.memory.truncate(0, 0)
-    yield [list(seconds.values()) for seconds in best]
+        for width, repeats in _TIMED_REPEATS.items():
+            timings[width].append(seconds := [])
+            for index, context in enumerate(contexts):
+                yield index
+                seconds.append(min(_time_step(context, width) for _ in range(repeats)))
+    yield list(timings.values())
+
+
+def _time_step(context: Context, width: int) -> float:
+    context.memory.truncate(0, 0)
+    started = time.thread_time()
+    context.decode([TokenSlice(list(range(width)))])
+    return time.thread_time() - started
 
 
 def _load(arguments: Arguments, config: EngineConfig, code_path: CodePath) -> Model:

@@ -58,6 +58,22 @@ def test_the_fastest_wins_and_a_near_tie_goes_to_ours(seconds, winner):
     assert (ranked[0], ranked[-1]) == (winner, CodePath())
 
 
+@pytest.mark.parametrize(("older_seconds", "winner"), [(0.95, "avx512"), (0.85, "avx512bw")])
+def test_older_vectors_must_win_clearly(older_seconds, winner):
+    seconds = {AVX512: 1, CodePath("avx512bw", packs=True): older_seconds}
+    assert timing.fastest_first(list(seconds), seconds)[0].isa == winner
+
+
+def test_one_quiet_moment_of_a_busy_host_decides_nothing():
+    rounds = [[2, 3], [2, 1.5], [4, 6], [1.6, 2.4], [3, 4.5]]
+    first, second = timing.usual_seconds([rounds, [[1, 1.5]] * 5])
+    assert second / first == pytest.approx(1.5)
+
+
+def test_a_clock_that_misses_a_step_gives_no_timings():
+    assert timing.usual_seconds([[[1, 2]], [[0, 1]]]) == []
+
+
 def test_ours_and_llama_cpps_are_timed_once_for_a_mix_of_types(timed):
     first = look()
     ours = [CodePath(isa, packs=True) for isa in usable_isas()[:2]]
