@@ -14,12 +14,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from llamakv.core.errors import ModelChangedError, ModelError
 from llamakv.native import lease
-from llamakv.native.mapping import mappings_of, release_pages, remap
+from llamakv.native.mapping import Mapping, make_private, mappings_of, release_pages, remap
 
 _logger = logging.getLogger("llamakv")
 
@@ -42,6 +42,11 @@ class FileGuard:
         except OSError as error:
             self.close()
             raise ModelError(f"Cannot read {path}: {error}. Check its permissions.") from None
+        self._others: set[Mapping] = set()
+        """Those that were there before this model's: another engine's, or the host program's."""
+        for file in self._files:
+            with file.condition, contextlib.suppress(OSError):
+                self._others.update(mappings_of(file.descriptor))
 
     @contextlib.contextmanager
     def remapping_held(self) -> Iterator[None]:
@@ -75,6 +80,17 @@ class FileGuard:
             if not mapped:
                 self._files.remove(file)
                 file.close()
+
+    def make_private(self, spans_of: Callable[[Path], list[tuple[int, int]]]) -> None:
+        """Copy some bytes of each file, given by offset and size. Call it right after the load."""
+        for file in self._files:
+            spans = spans_of(file.path)
+            with file.condition, contextlib.suppress(OSError):
+                if file.busy:
+                    continue
+                for mapping in set(mappings_of(file.descriptor)) - self._others:
+                    for offset, size in spans:
+                        make_private(mapping, file.descriptor, offset, size)
 
     def release_pages(self) -> None:
         for file in self._files:

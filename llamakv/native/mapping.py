@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import os
 import sys
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _MAP_FIXED = 0x10
+_MREMAP_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MADV_POPULATE_WRITE = 23
 
 
@@ -44,6 +46,33 @@ def release_pages(mappings: list[Mapping]) -> None:
         libc.malloc_trim(0)  # glibc keeps what parsing the file's header took.
     for each in mappings:
         _madvise(each.start, each.size, mmap.MADV_DONTNEED)
+
+
+def make_private(mapping: Mapping, descriptor: int, offset: int, size: int) -> None:
+    """Put a copy behind the pages that hold these bytes of the file. A thread may be reading them.
+
+    The system cannot evict it as it does a file's pages. Raises OSError.
+    """
+    if sys.platform != "linux":
+        return
+    first = max(offset - offset % mmap.PAGESIZE, mapping.offset)
+    end = min(offset + size, mapping.offset + mapping.size)
+    if end <= max(first, offset):
+        return
+    length = end - first + -end % mmap.PAGESIZE
+    flags, access = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, mmap.PROT_READ | mmap.PROT_WRITE
+    copy = _map(None, length, flags, -1, 0, access)
+    target = mapping.start + first - mapping.offset
+    move = _libc("mremap", c_void_p, c_void_p, c_size_t, c_size_t, c_int, c_void_p)
+    try:
+        pages = (ctypes.c_char * length).from_address(copy)
+        if os.preadv(descriptor, [pages], first) < end - first:
+            raise OSError("The file has shrunk.")
+        if move(copy, length, length, _MREMAP_TO_ADDRESS, target) != target:
+            raise OSError(ctypes.get_errno(), "mremap failed")
+    except OSError:
+        _libc("munmap", c_int, c_void_p, c_size_t)(copy, length)
+        raise
 
 
 def discard(start: int, size: int) -> bool:
@@ -89,11 +118,18 @@ def _shared_mappings() -> list[Mapping]:
     return found
 
 
-def _map(address: int | None, size: int, flags: int, descriptor: int, offset: int) -> int:
+def _map(
+    address: int | None,
+    size: int,
+    flags: int,
+    descriptor: int,
+    offset: int,
+    access: int | None = None,
+) -> int:
     if sys.platform != "linux":
         raise NotImplementedError
     call = _libc("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
-    start: int = call(address, size, mmap.PROT_READ, flags, descriptor, offset)
+    start: int = call(address, size, access or mmap.PROT_READ, flags, descriptor, offset)
     if start == c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), "mmap failed")
     return start

@@ -26,13 +26,18 @@ def sized_tensors(header: Header) -> Iterator[tuple[str, int, int]]:
 def tensors(path: Path) -> Iterator[tuple[str, int, int]]:
     """The same for all of a model's files."""
     for shard in shard_paths(path):
-        try:
-            with shard.open("rb") as file:
-                file.seek(4)
-                header = read_header(file)
-        except (OSError, EOFError, ValueError):  # A bad file is for the model loader to report.
-            continue
-        yield from sized_tensors(header)
+        if header := header_of(shard):
+            yield from sized_tensors(header)
+
+
+def header_of(shard: Path) -> Header | None:
+    """None for a bad file, which is for the model loader to report."""
+    try:
+        with shard.open("rb") as file:
+            file.seek(4)
+            return read_header(file)
+    except (OSError, EOFError, ValueError):
+        return None
 
 
 def read_floats(path: Path, wanted: str) -> NDArray[np.float32] | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from llamakv.host import free_memory
 from llamakv.native.kernels import binding
 from llamakv.native.library import ggml_function
-from llamakv.native.tensors import tensors
+from llamakv.native.tensors import header_of, sized_tensors, tensors
 
 _logger = logging.getLogger("llamakv")
 
@@ -48,6 +48,14 @@ def choose(path: Path, *, evictable: bool = True) -> Budgets:
         return Budgets(room // 2)
     _logger.info("The weights are not packed: there is too little memory for a copy.")
     return Budgets(0)
+
+
+def unpackable_spans(shard: Path) -> list[tuple[int, int]]:
+    """The offset and size of each tensor that is never packed, such as a norm or a router."""
+    if (header := header_of(shard)) is None:
+        return []
+    sized = sized_tensors(header)
+    return [(header.offsets[name], size) for name, kind, size in sized if not is_packable(kind)]
 
 
 @functools.cache

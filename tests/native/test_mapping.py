@@ -1,0 +1,69 @@
+import ctypes
+import mmap
+import os
+
+import pytest
+
+from llamakv.native import mapping
+from llamakv.native.kernels.packing import unpackable_spans
+from tests.engines import ENDLESS, assert_like_cold, random_tokens
+
+PAGE = mmap.PAGESIZE
+
+
+def file_pages(descriptor):
+    """Those that some mapping still takes from the file."""
+    return {
+        at // PAGE
+        for each in mapping.mappings_of(descriptor)
+        for at in range(each.offset, each.offset + each.size, PAGE)
+    }
+
+
+@pytest.mark.parametrize(
+    ("offset", "size", "copied"),
+    [
+        (2 * PAGE + 5, 1, {2}),
+        (3 * PAGE - 1, 2, {2, 3}),
+        (2 * PAGE, PAGE, {2}),
+        (2 * PAGE + 5, 0, set()),
+        (0, PAGE, set()),
+        (0, PAGE + 1, {1}),
+        (5 * PAGE, 100, {5}),
+    ],
+)
+def test_a_private_copy_has_the_same_bytes(tmp_path, offset, size, copied):
+    """The mapping starts at the second page, and the file ends within the sixth."""
+    (path := tmp_path / "file").write_bytes(data := os.urandom(5 * PAGE + 100))
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ, offset=PAGE):
+        [whole] = mapping.mappings_of(file.fileno())
+        mapping.make_private(whole, file.fileno(), offset, size)
+        assert file_pages(file.fileno()) == {1, 2, 3, 4, 5} - copied
+        assert ctypes.string_at(whole.start, len(data) - PAGE) == data[PAGE:]
+
+
+def test_a_file_that_has_shrunk_is_not_copied(tmp_path):
+    (path := tmp_path / "file").write_bytes(bytes(3 * PAGE))
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
+        [whole] = mapping.mappings_of(file.fileno())
+        os.truncate(path, PAGE)
+        with pytest.raises(OSError, match="shrunk"):
+            mapping.make_private(whole, file.fileno(), 2 * PAGE, 1)
+        assert file_pages(file.fileno()) == {0, 1, 2}
+
+
+def test_an_engine_does_not_read_its_norms_from_the_file(real_model, open_engine, tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(real_model.read_bytes())
+    norms = {offset // PAGE for offset, _ in unpackable_spans(path)}
+    assert len(norms) > 30
+    with path.open("rb") as file:
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
+            [hosts] = mapping.mappings_of(file.fileno())
+            engine = open_engine(path, n_ctx=256, trial_run=False)
+            assert hosts in mapping.mappings_of(file.fileno())
+        assert not norms & file_pages(file.fileno())
+        prompt = random_tokens(20)
+        result = engine.complete(prompt, max_tokens=2, logprobs=True, **ENDLESS).result()
+        assert_like_cold(engine, prompt, result, tolerance=0.3)
+        engine.close()
+        assert not file_pages(file.fileno())
