@@ -103,6 +103,7 @@ add_library(hook OBJECT
   ${source}/operations/convolution.cpp
   ${source}/operations/delta_net.cpp
   ${source}/operations/experts.cpp
+  ${source}/operations/lookup.cpp
   ${source}/operations/matmul.cpp
   ${source}/operations/norm.cpp
   ${source}/operations/row_scale.cpp

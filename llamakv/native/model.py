@@ -14,7 +14,7 @@ from llamakv.core.shards import shard_paths
 from llamakv.native.code_path import CodePath
 from llamakv.native.file_guard import FileGuard
 from llamakv.native.kernels import Kernels
-from llamakv.native.kernels.packing import unpackable_spans
+from llamakv.native.kernels.packing import unpacked_spans
 from llamakv.native.library import collect_errors, lib
 from llamakv.native.model_params import model_params
 from llamakv.native.tensors import tensors
@@ -67,7 +67,7 @@ class Model:
                 self.guard.close_unless_mapped()
             if self.kernels is not None and self.kernels.packs_nearly_all:
                 # Every step reads them, and an idle engine's would be evicted with the rest.
-                self.guard.make_private(unpackable_spans)
+                self.guard.make_private(unpacked_spans)
             self._check_runs(path)
             self.vocabulary = NativeVocabulary(
                 lib.llama_model_get_vocab(self.pointer), self.metadata

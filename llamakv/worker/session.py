@@ -141,7 +141,7 @@ class Session:
         model, decoded = self.loaded.model, self.stepper.work.decoded_tokens
         if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
             self._tidy_at = decoded + _TIDY_EVERY_TOKENS
-            model.release_file_pages()  # Looking tokens up brings the embeddings' pages back.
+            model.release_file_pages()  # Lookups in other tables bring their pages back.
         filled = (decoded - self._released_at) * self.loaded.context.cell_bytes
         if filled > _WORTH_RELEASING_BYTES and not self.scheduler.pool.sequences:
             self._released_at = decoded

@@ -5,7 +5,9 @@ import os
 import pytest
 
 from llamakv.native import mapping
-from llamakv.native.kernels.packing import unpackable_spans
+from llamakv.native.kernels.packing import unpacked_spans
+from llamakv.native.quantize import quantize
+from llamakv.native.tensors import header_of
 from tests.engines import ENDLESS, assert_like_cold, random_tokens
 
 PAGE = mmap.PAGESIZE
@@ -52,9 +54,16 @@ def test_a_file_that_has_shrunk_is_not_copied(tmp_path):
         assert file_pages(file.fileno()) == {0, 1, 2}
 
 
+def test_embeddings_are_copied_only_if_no_product_packs_them(real_model, tiny_model, tmp_path):
+    quantize(tiny_model(), untied := tmp_path / "untied.gguf", "Q8_0", 1)
+    for path, copied in ((untied, True), (real_model, False)):
+        starts = dict(unpacked_spans(path))
+        assert (header_of(path).offsets["token_embd.weight"] in starts) == copied
+
+
 def test_an_engine_does_not_read_its_norms_from_the_file(real_model, open_engine, tmp_path):
     (path := tmp_path / "model.gguf").write_bytes(real_model.read_bytes())
-    norms = {offset // PAGE for offset, _ in unpackable_spans(path)}
+    norms = {offset // PAGE for offset, _ in unpacked_spans(path)}
     assert len(norms) > 30
     with path.open("rb") as file:
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):

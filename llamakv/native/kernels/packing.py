@@ -50,12 +50,19 @@ def choose(path: Path, *, evictable: bool = True) -> Budgets:
     return Budgets(0)
 
 
-def unpackable_spans(shard: Path) -> list[tuple[int, int]]:
-    """The offset and size of each tensor that is never packed, such as a norm or a router."""
+def unpacked_spans(shard: Path) -> list[tuple[int, int]]:
+    """The offset and size of each tensor that steps read, but that gets no packed copy.
+
+    Those are such as norms and routers, and token embeddings that do not also give the logits.
+    """
     if (header := header_of(shard)) is None:
         return []
-    sized = sized_tensors(header)
-    return [(header.offsets[name], size) for name, kind, size in sized if not is_packable(kind)]
+    untied = "output.weight" in header.offsets
+    return [
+        (header.offsets[name], size)
+        for name, kind, size in sized_tensors(header)
+        if not is_packable(kind) or (untied and name == "token_embd.weight")
+    ]
 
 
 @functools.cache

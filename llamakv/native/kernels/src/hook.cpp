@@ -13,6 +13,7 @@ const struct {
 } kOperations[] = {
     {Op::FlashAttention, "attention", make_attention},
     {Op::MulMat, "matmul", make_matmul},
+    {Op::GetRows, "matmul", make_lookup},
     {Op::MulMatId, "experts", make_experts},
     {Op::DeltaNet, "delta_net", make_delta_net},
     {Op::Copy, "delta_net", make_state_copy},

@@ -119,6 +119,7 @@ struct Packing {
     int panel_rows, block_values;
     size_t block_bytes;
     void (*pack)(const char* first_row, size_t row_stride, int rows, int64_t blocks, char* panel);
+    void (*read_row)(const char* panel, int row, int64_t blocks, float* to);
 };
 
 // Each returns null for a type that it does not know. Both multipliers read the same packing.

@@ -25,7 +25,14 @@ struct Packer {
         }
     }
 
-    static constexpr Packing kValue{kPanelRows, Panel::Input::kValues, sizeof(Panel), pack};
+    static void read_row(const char* panel, int row, int64_t blocks, float* to) {
+        for (int64_t b = 0; b < blocks; b++) {
+            reinterpret_cast<const Panel*>(panel)[b].get_row(row, to + b * Panel::Input::kValues);
+        }
+    }
+
+    static constexpr Packing kValue{kPanelRows, Panel::Input::kValues, sizeof(Panel), pack,
+                                    read_row};
 };
 
 // Multiplies one panel by one batch, and writes a panel's height of results for each token.

@@ -8,6 +8,7 @@
 //
 //   Source, Input               the block in the file, and the activations that it multiplies
 //   set_row(row, source)        packs one row, losing nothing
+//   get_row(row, to)            writes that row as floats
 //   multiply<kReading>(i, ...)  adds the product of part i, of kParts, and one Input for each token
 //   finish(inputs, totals)      after the last part, leaves all of that in the totals' sums
 //   Unpacked, kUnpackable       what one batch can leave for the next, and whether that saves work
@@ -85,6 +86,15 @@ class Strip {
             codes |= (up > 0 ? shift_left(high, up) : high >> -up) & int32_t(mask(kHigh) << kLow);
         }
         return Code::levels(codes);
+    }
+
+    // Writes a row's 32 values of level - kZero.
+    INLINE void get_row(int row, int8_t* to) const {
+        UNROLL
+        for (int step = 0; step < kSteps; step++) {
+            store(to + 4 * step, levels(step, row / kLanes)[row % kLanes]);
+        }
+        for (int i = 0; i < 32; i++) to[i] = static_cast<int8_t>(to[i] - Code::kZero);
     }
 
     // Calls take(pair, even, odd) with the weights scale * (level - kZero).

@@ -20,6 +20,13 @@ struct Panel32 {
         scales_[row] = source.scale;
     }
 
+    INLINE void get_row(int row, float* to) const {
+        int8_t levels[32];
+        strip_.get_row(row, levels);
+        const float own = scale(row / kLanes)[row % kLanes];
+        for (int i = 0; i < 32; i++) to[i] = own * levels[i];
+    }
+
     using Unpacked = UnpackedStrip;
     static constexpr unsigned kParts = 1;
     static constexpr bool kUnpackable = Code::kBits < 8;

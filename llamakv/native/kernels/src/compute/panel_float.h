@@ -22,6 +22,10 @@ struct PanelFloat {
         }
     }
 
+    INLINE void get_row(int row, float* to) const {
+        for (int i = 0; i < 32; i++) to[i] = column(i / 2, i % 2, row / kLanes)[row % kLanes];
+    }
+
     struct Unpacked {};
     static constexpr unsigned kParts = 4;
     static constexpr bool kUnpackable = false;

@@ -27,6 +27,19 @@ struct PanelK {
         if constexpr (kHasMins) scales_[1][row] = block.min_scale;
     }
 
+    INLINE void get_row(int row, float* to) const {
+        int8_t levels[256];
+        ROLLED
+        for (int s = 0; s < kStrips; s++) strips_[s].get_row(row, levels + 32 * s);
+        ROLLED
+        for (int g = 0; g < kGroups; g++) {
+            const float scale = factor(0, g, row / kLanes)[row % kLanes];
+            const float least = minimum(g, row / kLanes)[row % kLanes];
+            for (int i = g * Code::kGroup; i < (g + 1) * Code::kGroup; i++)
+                to[i] = scale * levels[i] - least;
+        }
+    }
+
     struct Unpacked {
         UnpackedStrip strips[8];
         Ints group_scales[256 / Code::kGroup][2];

@@ -96,6 +96,21 @@ void Weights::multiply(const Multiplier& multiplier, Product product, int64_t ma
     }
 }
 
+void Weights::read_row(int64_t row, float* to) const {
+    if (row < 0 || row >= tensor_.ne[1]) return void(std::fill_n(to, tensor_.ne[0], 0.0f));
+    packing_.read_row(copy_ + row / packing_.panel_rows * panel_bytes_, row % packing_.panel_rows,
+                      tensor_.ne[0] / packing_.block_values, to);
+}
+
+WeightStore::Key WeightStore::key_of(const Tensor& tensor) {
+    return {&tensor, tensor.data, tensor.type, tensor.ne[0], tensor.ne[1], tensor.ne[2]};
+}
+
+const Weights* WeightStore::copy_of(const Tensor& tensor) const {
+    const auto found = weights_.find(key_of(tensor));
+    return found != weights_.end() && found->second.filled_ ? &found->second : nullptr;
+}
+
 void WeightStore::allow_copies(size_t bytes, size_t expert_bytes) {
     budget_ = bytes;
     expert_budget_ = expert_bytes;
@@ -104,8 +119,7 @@ void WeightStore::allow_copies(size_t bytes, size_t expert_bytes) {
 Weights* WeightStore::find(const Tensor& tensor, int64_t tokens) {
     const Packing* packing = kernels_.packing(tensor.type);
     if (!packing || tensor.ne[0] % packing->block_values || tensor.ne[3] != 1) return nullptr;
-    const Key key{&tensor, tensor.data, tensor.type, tensor.ne[0], tensor.ne[1], tensor.ne[2]};
-    Weights& weights = weights_.try_emplace(key, tensor, kernels_).first->second;
+    Weights& weights = weights_.try_emplace(key_of(tensor), tensor, kernels_).first->second;
     const size_t bytes = tensor.ne[2] * weights.panels_ * weights.panel_bytes_;
     size_t& budget = tensor.ne[2] > 1 ? expert_budget_ : budget_;
     if (!weights.copy_ && bytes <= budget) {

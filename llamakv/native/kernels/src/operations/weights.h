@@ -28,6 +28,8 @@ class Weights {
     // Completes `product` with some panels of one matrix, and computes it.
     void multiply(const Multiplier& multiplier, Product product, int64_t matrix, Range panels,
                   char* workspace) const;
+    // From the copy. A row that does not exist is zeros.
+    void read_row(int64_t row, float* to) const;
 
   private:
     friend class WeightStore;
@@ -51,11 +53,15 @@ class WeightStore {
     void allow_copies(size_t bytes, size_t expert_bytes);
     // For a product in which each matrix meets about this many tokens. Null if we should leave it.
     Weights* find(const Tensor& tensor, int64_t tokens);
+    // Null unless a product has left a copy of it.
+    const Weights* copy_of(const Tensor& tensor) const;
 
   private:
     const MatmulKernels& kernels_;
     // An adapter's tensor may be freed, and another made in its place.
     using Key = std::tuple<const Tensor*, const char*, Type, int64_t, int64_t, int64_t>;
+    static Key key_of(const Tensor& tensor);
+
     std::map<Key, Weights> weights_;
     Arena arena_;
     size_t budget_ = 0, expert_budget_ = 0;
