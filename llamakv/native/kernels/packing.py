@@ -53,7 +53,7 @@ def choose(path: Path, *, evictable: bool = True) -> Budgets:
 def unpacked_spans(shard: Path) -> list[tuple[int, int]]:
     """The offset and size of each tensor that steps read, but that gets no packed copy.
 
-    Those are such as norms and routers, and token embeddings that do not also give the logits.
+    Examples are norms, routers, and token embeddings that do not also give the logits.
     """
     if (header := header_of(shard)) is None:
         return []
