@@ -17,6 +17,7 @@ from llamakv.models import resolve
 from llamakv.native.kernels import Kernels, binding
 from llamakv.native.library import lib
 from llamakv.native.sampling import Logits
+from llamakv.native.tensors import tensors
 
 KERNEL_SOURCE = Path(binding.__file__).with_name("src")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,7 +61,7 @@ class BareContext:
             if not (loaded := binding.load(library)).llamakv_supports(isa.encode()):
                 raise SystemExit(f"This CPU does not run {isa}.")
             kernels = stack.enter_context(contextlib.closing(Kernels(loaded, isa)))
-            kernels.configure_model(model_params, path)
+            kernels.configure_model(model_params, tensors(path))
             kernels.configure_context(params)
         adjust(params)
         if not (model := lib.llama_model_load_from_file(bytes(path), model_params)):

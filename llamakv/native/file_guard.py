@@ -14,12 +14,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llamakv.core.errors import ModelChangedError, ModelError
 from llamakv.native import lease
 from llamakv.native.mapping import Mapping, make_private, mappings_of, release_pages, remap
+from llamakv.native.tensors import Tensor
 
 _logger = logging.getLogger("llamakv")
 
@@ -35,16 +36,17 @@ class FileGuard:
     """One model's files. Load and free the model within `remapping_held`."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._files: list[_File] = []
+        self._files: dict[Path, _File] = {}
+        """By this model's names for them. A file's own path is that of its first user."""
         try:
             for path in paths:
-                self._files.append(_File.open(path))
+                self._files[path] = _File.open(path)
         except OSError as error:
             self.close()
             raise ModelError(f"Cannot read {path}: {error}. Check its permissions.") from None
         self._others: set[Mapping] = set()
         """Those that were there before this model's: another engine's, or the host program's."""
-        for file in self._files:
+        for file in self._files.values():
             with file.condition, contextlib.suppress(OSError):
                 self._others.update(mappings_of(file.descriptor))
 
@@ -52,55 +54,54 @@ class FileGuard:
     def remapping_held(self) -> Iterator[None]:
         """While llama.cpp maps and unmaps, nothing may be put at those addresses."""
         with contextlib.ExitStack() as stack:
-            for file in self._files:
+            for file in self._files.values():
                 stack.enter_context(file.in_use())
             yield
 
     def check(self) -> None:
         """Raise ModelError if the weights are no longer those that were loaded."""
-        for file in self._files:
+        for file in self._files.values():
             if file.has_changed():
                 raise ModelChangedError(file.path)
 
     def check_loading(self) -> None:
         """A load gives way to a writer, who would otherwise get in after a while regardless."""
         self.check()
-        for file in self._files:
+        for file in self._files.values():
             if file.writer_waits:
                 raise ModelChangedError(file.path)
 
     def close_unless_mapped(self) -> None:
         """Weights that were read, or sent to a GPU, no longer depend on their file."""
-        for file in list(self._files):
+        for path, file in list(self._files.items()):
             with file.condition:
                 try:
                     mapped = bool(mappings_of(file.descriptor))
                 except OSError:
                     mapped = True
             if not mapped:
-                self._files.remove(file)
-                file.close()
+                self._files.pop(path).close()
 
-    def make_private(self, spans_of: Callable[[Path], list[tuple[int, int]]]) -> None:
-        """Copy some bytes of each file, given by offset and size. Call it right after the load."""
-        for file in self._files:
-            spans = spans_of(file.path)
+    def make_private(self, tensors: Sequence[Tensor]) -> None:
+        """Copy these out of the mapped files. Call it right after the load."""
+        for shard, file in self._files.items():
             with file.condition, contextlib.suppress(OSError):
                 if file.busy:
                     continue
                 for mapping in set(mappings_of(file.descriptor)) - self._others:
-                    for offset, size in spans:
-                        make_private(mapping, file.descriptor, offset, size)
+                    for tensor in tensors:
+                        if tensor.shard == shard:
+                            make_private(mapping, file.descriptor, tensor.offset, tensor.size)
 
     def release_pages(self) -> None:
-        for file in self._files:
+        for file in self._files.values():
             with file.condition, contextlib.suppress(OSError):
                 if not file.busy:
                     release_pages(mappings_of(file.descriptor))
 
     def close(self) -> None:
         while self._files:
-            self._files.pop().close()
+            self._files.popitem()[1].close()
 
 
 class _File:

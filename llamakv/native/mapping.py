@@ -33,7 +33,7 @@ def mappings_of(descriptor: int) -> list[Mapping]:
     try:
         found = _shared_mappings()
     finally:
-        _libc("munmap", c_int, c_void_p, c_size_t)(marker, mmap.PAGESIZE)
+        _unmap(marker, mmap.PAGESIZE)
     files = {each.file for each in found if each.start == marker}
     return [each for each in found if each.file in files and each.start != marker]
 
@@ -71,7 +71,7 @@ def make_private(mapping: Mapping, descriptor: int, offset: int, size: int) -> N
         if move(copy, length, length, _MREMAP_TO_ADDRESS, target) != target:
             raise OSError(ctypes.get_errno(), "mremap failed")
     except OSError:
-        _libc("munmap", c_int, c_void_p, c_size_t)(copy, length)
+        _unmap(copy, length)
         raise
 
 
@@ -133,6 +133,10 @@ def _map(
     if start == c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), "mmap failed")
     return start
+
+
+def _unmap(start: int, size: int) -> None:
+    _libc("munmap", c_int, c_void_p, c_size_t)(start, size)
 
 
 def _madvise(start: int, size: int, advice: int) -> int:

@@ -14,10 +14,10 @@ from llamakv.core.shards import shard_paths
 from llamakv.native.code_path import CodePath
 from llamakv.native.file_guard import FileGuard
 from llamakv.native.kernels import Kernels
-from llamakv.native.kernels.packing import unpacked_spans
+from llamakv.native.kernels.packing import never_packed
 from llamakv.native.library import collect_errors, lib
 from llamakv.native.model_params import model_params
-from llamakv.native.tensors import tensors
+from llamakv.native.tensors import Tensor, tensors
 from llamakv.native.vocabulary import NativeVocabulary
 
 _POOLINGS = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
@@ -57,9 +57,10 @@ class Model:
         try:
             with self.guard.remapping_held():
                 self.guard.check_loading()
-                self.pointer = self._load(path, monitor)
                 # Asked now, because the file may be another by the time that it matters.
-                names = [name for name, _, _ in tensors(self.files[0])]
+                listed = tensors(path)
+                self.pointer = self._load(path, listed, monitor)
+                names = [tensor.name for tensor in listed]
                 self._has_long_rope = any("rope_factors_long" in name for name in names)
                 self.has_head = "cls.weight" in names or "cls.output.weight" in names
                 self.guard.check_loading()
@@ -67,7 +68,7 @@ class Model:
                 self.guard.close_unless_mapped()
             if self.kernels is not None and self.kernels.packs_nearly_all:
                 # Every step reads them, and an idle engine's would be evicted with the rest.
-                self.guard.make_private(unpacked_spans)
+                self.guard.make_private(never_packed(listed))
             self._check_runs(path)
             self.vocabulary = NativeVocabulary(
                 lib.llama_model_get_vocab(self.pointer), self.metadata
@@ -136,11 +137,11 @@ class Model:
         if self.kernels is not None:
             self.kernels.close()
 
-    def _load(self, path: Path, monitor: LoadMonitor) -> Any:
+    def _load(self, path: Path, listed: Sequence[Tensor], monitor: LoadMonitor) -> Any:
         params = self._params
         params.use_extra_bufts = self.code_path.repacks
         if self.kernels is not None and self.code_path.packs:
-            self.kernels.configure_model(params, path, repacks=self.code_path.repacks)
+            self.kernels.configure_model(params, listed, repacks=self.code_path.repacks)
 
         total = sum(file.stat().st_size for file in self.files)
         stopped: list[BaseException] = []

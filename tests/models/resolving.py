@@ -27,18 +27,18 @@ def assert_complete(events, stage):
     return total
 
 
-def split(source, target):
-    """Write `source` as two shards named after `target`, and return them."""
+def split(source, target, each=None):
+    """Write `source` as shards named after `target`: two, or of `each` tensors. Returns them."""
     reader = gguf.GGUFReader(source)
     half = (len(reader.tensors) + 1) // 2
-    writer = gguf.GGUFWriter(target, "llama", split_max_tensors=half)
+    writer = gguf.GGUFWriter(target, "llama", split_max_tensors=each or half)
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture":
             writer.add_key_value(key, field.contents(), field.types[0])
     for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return sorted(target.parent.glob(f"{target.stem}-*-of-00002.gguf"))
+    return sorted(target.parent.glob(f"{target.stem}-*-of-*.gguf"))

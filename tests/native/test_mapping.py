@@ -5,10 +5,11 @@ import os
 import pytest
 
 from llamakv.native import mapping
-from llamakv.native.kernels.packing import unpacked_spans
+from llamakv.native.kernels.packing import never_packed
 from llamakv.native.quantize import quantize
-from llamakv.native.tensors import header_of
+from llamakv.native.tensors import tensors
 from tests.engines import ENDLESS, assert_like_cold, random_tokens
+from tests.models.resolving import split
 
 PAGE = mmap.PAGESIZE
 
@@ -57,13 +58,25 @@ def test_a_file_that_has_shrunk_is_not_copied(tmp_path):
 def test_embeddings_are_copied_only_if_no_product_packs_them(real_model, tiny_model, tmp_path):
     quantize(tiny_model(), untied := tmp_path / "untied.gguf", "Q8_0", 1)
     for path, copied in ((untied, True), (real_model, False)):
-        starts = dict(unpacked_spans(path))
-        assert (header_of(path).offsets["token_embd.weight"] in starts) == copied
+        names = [tensor.name for tensor in never_packed(tensors(path))]
+        assert ("token_embd.weight" in names) == copied
+
+
+def test_a_split_models_embeddings_are_copied_too(tiny_model, open_engine, tmp_path):
+    """Each tensor has a shard of its own."""
+    quantize(tiny_model(), whole := tmp_path / "whole.gguf", "F16", 1)
+    first = split(whole, tmp_path / "split.gguf", each=1)[0]
+    open_engine(first, n_ctx=256, trial_run=False)
+    named = {tensor.name: tensor for tensor in tensors(first)}
+    for name, copied in (("token_embd.weight", True), ("output.weight", False)):
+        middle = (named[name].offset + named[name].size // 2) // PAGE
+        with named[name].shard.open("rb") as file:
+            assert (middle not in file_pages(file.fileno())) == copied
 
 
 def test_an_engine_does_not_read_its_norms_from_the_file(real_model, open_engine, tmp_path):
     (path := tmp_path / "model.gguf").write_bytes(real_model.read_bytes())
-    norms = {offset // PAGE for offset, _ in unpacked_spans(path)}
+    norms = {tensor.offset // PAGE for tensor in never_packed(tensors(path))}
     assert len(norms) > 30
     with path.open("rb") as file:
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):

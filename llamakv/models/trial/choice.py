@@ -13,6 +13,7 @@ from llamakv.models.trial.crash import Crash, remedy
 from llamakv.models.trial.files import try_model
 from llamakv.models.trial.survey import Survey, survey
 from llamakv.native.kernels import packing
+from llamakv.native.tensors import tensors
 
 _logger = logging.getLogger("llamakv")
 
@@ -30,7 +31,8 @@ def choose_code_path(
         monitor,
         experts=shape.experts,
         kernels=config.kernels == "auto" and plan.n_gpu_layers >= 0,
-        packs=plan.packs and packing.choose(path, evictable=is_evictable(config)).budget > 0,
+        packs=plan.packs
+        and packing.choose(tensors(path), evictable=is_evictable(config)).budget > 0,
         repacks=not plan.pages,  # That would read all the experts into RAM.
         amx=not shape.recurrent or shape.architecture in _FLATTEN_SEQUENCES,
     )

@@ -17,6 +17,7 @@ from llamakv.core.errors import ModelError
 from llamakv.core.progress import LoadMonitor
 from llamakv.host import usable_cores
 from llamakv.models.trial.crash import Stage
+from llamakv.models.trial.timing import Timings
 from llamakv.native.adapters import load_adapter
 from llamakv.native.code_path import CodePath
 from llamakv.native.context import Context, TokenSlice
@@ -72,11 +73,10 @@ def run_projector(arguments: Arguments) -> Iterator[Stage]:
             _run_media(model, projector, projector.audio(np.zeros(rate, np.float32), rate))
 
 
-def time_steps(arguments: Arguments) -> Iterator[int | list[list[list[float]]]]:
+def time_steps(arguments: Arguments) -> Iterator[int | Timings]:
     """Yields the index of the code path that is about to run, and at last all the timings.
 
-    Those are the seconds of a step, by width, round and path. One thread's CPU time is what other
-    programs disturb least.
+    They are one thread's CPU time, which other programs disturb least.
     """
     config, sizes = EngineConfig(), Sizes(256, max(_TIMED_REPEATS), _FEW, 1, n_threads=1)
     contexts = []

@@ -4,10 +4,11 @@ import ctypes
 import itertools
 import logging
 import threading
-from pathlib import Path
+from collections.abc import Sequence
 
 from llamakv.native.kernels import binding, packing
 from llamakv.native.library import lib
+from llamakv.native.tensors import Tensor
 
 __all__ = ["Kernels", "usable_isas", "would_pack"]
 
@@ -51,11 +52,11 @@ class Kernels:
             return None
 
     def configure_model(
-        self, params: lib.llama_model_params, path: Path, *, repacks: bool = False
+        self, params: lib.llama_model_params, tensors: Sequence[Tensor], *, repacks: bool = False
     ) -> None:
         """Have the weights packed, except those that llama.cpp takes first if it `repacks`."""
         mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
-        choice = packing.choose(path, evictable=params.load_mode in mapped)
+        choice = packing.choose(tensors, evictable=params.load_mode in mapped)
         self.packs_nearly_all = choice.nearly_all and not repacks
         params.use_extra_bufts = repacks
         self._library.llamakv_allow_packing(self._open_hook(), choice.budget, choice.expert_budget)

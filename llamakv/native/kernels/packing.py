@@ -2,14 +2,14 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
-from pathlib import Path
 
 from llamakv.host import free_memory
 from llamakv.native.kernels import binding
 from llamakv.native.library import ggml_function
-from llamakv.native.tensors import header_of, sized_tensors, tensors
+from llamakv.native.tensors import Tensor
 
 _logger = logging.getLogger("llamakv")
 
@@ -28,16 +28,16 @@ class Budgets:
     """Whether so little of the file is still read that its pages are cheap to let go of."""
 
 
-def choose(path: Path, *, evictable: bool = True) -> Budgets:
+def choose(tensors: Sequence[Tensor], *, evictable: bool = True) -> Budgets:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
     # An accelerator, such as BLAS, multiplies wide steps from the file's own pages.
     evictable = evictable and not _has_accelerator()
     matrices = experts = total = 0
-    for name, kind, size in tensors(path):
-        total += size
-        if is_packable(kind):
-            experts += size if "_exps" in name else 0
-            matrices += 0 if "_exps" in name else size
+    for tensor in tensors:
+        total += tensor.size
+        if is_packable(tensor.kind):
+            experts += tensor.size if "_exps" in tensor.name else 0
+            matrices += 0 if "_exps" in tensor.name else tensor.size
     ours = matrices + experts
     room = int(free_memory() * _SHARE_OF_MEMORY)
     if ours <= (budget := room - (total - ours if evictable else total)):
@@ -50,18 +50,16 @@ def choose(path: Path, *, evictable: bool = True) -> Budgets:
     return Budgets(0)
 
 
-def unpacked_spans(shard: Path) -> list[tuple[int, int]]:
-    """The offset and size of each tensor that steps read, but that gets no packed copy.
+def never_packed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those that steps read, but that get no packed copy.
 
     Examples are norms, routers, and token embeddings that do not also give the logits.
     """
-    if (header := header_of(shard)) is None:
-        return []
-    untied = "output.weight" in header.offsets
+    untied = any(tensor.name == "output.weight" for tensor in tensors)
     return [
-        (header.offsets[name], size)
-        for name, kind, size in sized_tensors(header)
-        if not is_packable(kind) or (untied and name == "token_embd.weight")
+        tensor
+        for tensor in tensors
+        if not is_packable(tensor.kind) or (untied and tensor.name == "token_embd.weight")
     ]
 
 

@@ -274,3 +274,14 @@ def floats(driver: Driver, data: np.ndarray, **options: Any) -> Tensor:
 def product(driver: Driver, weights: Tensor, inputs: Tensor, **options: Any) -> Tensor:
     shape = (*inputs.shape[:-1], weights.shape[-2])
     return driver.tensor(Type.F32, shape, op=Op.MUL_MAT, sources=(weights, inputs), **options)
+
+
+def multiply(driver: Driver, weights: Weights, inputs: np.ndarray, threads: int = 2) -> np.ndarray:
+    node = product(driver, weights.tensor(driver), floats(driver, inputs))
+    assert driver.run(node, threads=threads) == [True]
+    return driver.read(node)
+
+
+def unrotated_variance(driver: Driver, weights: Weights, inputs: np.ndarray) -> np.ndarray:
+    """Of a product's error, if only its inputs are rounded."""
+    return input_steps(driver, weights.kind, inputs) ** 2 / 12 @ (weights.exact**2).T

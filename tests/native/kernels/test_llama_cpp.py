@@ -20,6 +20,7 @@ from llamakv.models import resolve
 from llamakv.native.kernels import Kernels, binding, packing
 from llamakv.native.library import build_folder, ggml_function, lib
 from llamakv.native.quantize import quantize
+from llamakv.native.tensors import Tensor, tensors
 from tests.native.kernels.conftest import host_isas, run
 from tests.tiny_models import KINDS, write_tiny
 
@@ -37,7 +38,7 @@ class Context:
         for name, value in (settings | {"n_threads": 2, "n_threads_batch": 2} | options).items():
             setattr(params, name, value)
         if kernels:
-            kernels.configure_model(model_params, path)
+            kernels.configure_model(model_params, tensors(path))
             kernels.configure_context(params)
         self.kernels = kernels
         self.model = lib.llama_model_load_from_file(bytes(path), model_params)
@@ -346,17 +347,16 @@ def test_weights_are_packed_only_if_the_copy_fits(
     path = tiny / "llama-Q8_0.gguf"
     size = path.stat().st_size
     monkeypatch.setattr(packing, "free_memory", lambda: 2 * size)
-    assert packing.choose(path).budget > size
-    assert packing.choose(path, evictable=False).budget == 0
+    assert packing.choose(tensors(path)).budget > size
+    assert packing.choose(tensors(path), evictable=False).budget == 0
     monkeypatch.setattr(packing, "free_memory", lambda: size // 2)
-    assert packing.choose(path).budget == 0
+    assert packing.choose(tensors(path)).budget == 0
 
 
-def test_experts_go_without_a_copy_first(tiny: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    path = tiny / "experts-Q8_0.gguf"
+def test_experts_go_without_a_copy_first(monkeypatch: pytest.MonkeyPatch) -> None:
+    listed = [Tensor("q", 8, 100, Path(), 0), Tensor("up_exps", 8, 900, Path(), 100)]
     monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
-    monkeypatch.setattr(packing, "tensors", lambda _: [("q", 8, 100), ("up_exps", 8, 900)])
     monkeypatch.setattr(packing, "free_memory", lambda: 2000)
-    assert packing.choose(path) == packing.Budgets(1500, 1500, nearly_all=True)
+    assert packing.choose(listed) == packing.Budgets(1500, 1500, nearly_all=True)
     monkeypatch.setattr(packing, "free_memory", lambda: 400)
-    assert packing.choose(path) == packing.Budgets(150, 0)
+    assert packing.choose(listed) == packing.Budgets(150, 0)

@@ -9,18 +9,14 @@ from tests.native.kernels.problems import (
     block_of,
     exact_inputs,
     input_steps,
+    multiply,
     product,
     rotates,
     rounds_weights,
+    unrotated_variance,
 )
 
 pytestmark = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
-
-
-def multiply(driver: Driver, weights: Weights, inputs: np.ndarray, threads: int = 2) -> np.ndarray:
-    node = product(driver, weights.tensor(driver), driver.tensor(Type.F32, inputs.shape, inputs))
-    assert driver.run(node, threads=threads) == [True]
-    return driver.read(node)
 
 
 def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
@@ -106,9 +102,7 @@ def test_inputs_are_rounded_to_the_nearest_step(driver: Driver, kind: Type) -> N
     weights = Weights(kind, 64, 1024)
     inputs = np.random.default_rng(0).standard_normal((9, 1024), "f4")
     error = multiply(driver, weights, inputs) - inputs @ weights.exact.T
-    steps = input_steps(driver, kind, inputs)
-    expected_variance = (steps**2 / 12) @ (weights.exact**2).T
-    assert np.mean(error**2 / expected_variance) < 1.3
+    assert np.mean(error**2 / unrotated_variance(driver, weights, inputs)) < 1.3
 
 
 def test_a_tokens_result_does_not_depend_on_its_batch(driver: Driver, kind: Type) -> None:

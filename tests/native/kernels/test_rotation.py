@@ -4,31 +4,20 @@ import pytest
 from tests.native.kernels.problems import (
     ROTATED_TYPES,
     Weights,
-    floats,
-    input_steps,
-    product,
+    multiply,
     rotated_variance,
     rotates,
+    unrotated_variance,
 )
 
 pytestmark = pytest.mark.parametrize("kind", ROTATED_TYPES, ids=lambda kind: kind.name)
 TOKENS = 96
 
 
-def error_of(driver, weights, inputs):
-    node = product(driver, weights.tensor(driver), floats(driver, inputs))
-    assert driver.run(node) == [True]
-    return driver.read(node) - inputs @ weights.exact.T
-
-
-def unrotated_variance(driver, weights, inputs):
-    return input_steps(driver, weights.kind, inputs) ** 2 / 12 @ (weights.exact**2).T
-
-
 def test_a_wide_step_adds_only_the_noise_of_rounding(driver, kind):
     weights = Weights(kind, 64, 512)
     inputs = np.random.default_rng(0).standard_normal((TOKENS, 512), "f4")
-    squares = error_of(driver, weights, inputs) ** 2
+    squares = (multiply(driver, weights, inputs) - inputs @ weights.exact.T) ** 2
     if rotates(driver, kind, TOKENS, 512):
         assert 0.9 < np.mean(squares / rotated_variance(weights.exact, inputs)) < 1.1
     else:
@@ -40,7 +29,7 @@ def test_an_outlier_costs_about_as_much_as_in_a_block_of_32(driver, kind):
     weights = Weights(kind, 256, 512)
     inputs = np.random.default_rng(0).standard_normal((TOKENS, 512), "f4")
     inputs[:, 100] = 50
-    squares = error_of(driver, weights, inputs) ** 2
+    squares = (multiply(driver, weights, inputs) - inputs @ weights.exact.T) ** 2
     assert squares.mean() < 1.3 * unrotated_variance(driver, weights, inputs).mean()
 
 
@@ -49,8 +38,6 @@ def test_zeros_give_zeros(driver, kind):
     inputs = np.random.default_rng(0).standard_normal((TOKENS, 256), "f4")
     inputs[3] = 0
     weights.stored[5] = 0
-    node = product(driver, weights.tensor(driver), floats(driver, inputs))
-    assert driver.run(node) == [True]
-    result = driver.read(node)
+    result = multiply(driver, weights, inputs)
     assert np.abs(result[3]).max() == 0
     assert np.abs(result[:, 5]).max() < 1e-30

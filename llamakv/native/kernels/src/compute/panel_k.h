@@ -98,9 +98,6 @@ struct PanelK {
     INLINE void bytes(int strip, int half, Floats inverse, Take take) const {
         // The arithmetic is on 16-bit halves, with eight bits of fraction. It may wrap on the way.
         typedef uint16_t Words __attribute__((vector_size(sizeof(Ints))));
-        auto twice = [](Ints x) {
-            return Words(high_halves(shift_left(x, 16), shift_left(x, 16)));
-        };
         const Floats unit = inverse * 256.0f;
         // Levels are read as unsigned, so signed ones get the bias that they have with VNNI.
         constexpr int kBias = Code::kLeast + Code::kZero < 0 ? 128 : 0;
@@ -110,7 +107,7 @@ struct PanelK {
             const Ints scale = round_to_int(factor(0, g, half) * unit);
             const Ints shift =
                 128 - scale * (Code::kZero + kBias) - round_to_int(minimum(g, half) * unit);
-            const Words times = twice(scale), plus = twice(shift);
+            const Words times = Words(twice(scale)), plus = Words(twice(shift));
             UNROLL
             for (int step = part * kSteps; step < (part + 1) * kSteps; step++) {
                 const Words levels =

@@ -58,7 +58,6 @@ INLINE Floats to_bytes(const Panel* blocks, int half, Take take) {
     constexpr int kBlocks = kColumns / 32, kSteps = kStride / 4, kParts = kOrder / kBlocks;
     auto times = [](Words x, Ints pairs) { return Words(multiply_fractions(Ints(x), pairs)); };
     auto larger = [](Words a, Words b) { return a > b ? a : b; };
-    auto twice = [](Ints x) { return high_halves(shift_left(x, 16), shift_left(x, 16)); };
 
     Floats largest = splat(1e-30f);
     UNROLL

@@ -86,6 +86,9 @@ INLINE Ints move_byte(Ints x, int top) {
 INLINE Ints high_halves(Ints low, Ints high) { return (low >> 16 & 0xffff) | (high & -0x10000); }
 #endif
 
+// The low half of each lane, in both halves.
+INLINE Ints twice(Ints x) { return high_halves(shift_left(x, 16), shift_left(x, 16)); }
+
 INLINE void transpose(Ints (&rows)[kLanes]) {
     UNROLL
     for (int round = 1; round < kLanes; round *= 2) {
