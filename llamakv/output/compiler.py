@@ -14,6 +14,7 @@ from llamakv.core.threads import spawn
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.output.grammar import answer_grammar, call_grammar
 from llamakv.output.relaxing import Relaxer
+from llamakv.output.spelling import Encode, Spelling, remembering
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -35,6 +36,7 @@ class Grammars:
     closer: tuple[int, ...] = ()
     """The tokens that end reasoning."""
     spell: Callable[[str], list[int]] = lambda text: []
+    spelling: Spelling | None = None
 
 
 class Compiler:
@@ -43,9 +45,7 @@ class Compiler:
     `encode` tokenizes plain text that goes on from other text.
     """
 
-    def __init__(
-        self, vocabulary: Vocabulary, form: ReplyFormat, encode: Callable[[str], list[int]]
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, form: ReplyFormat, encode: Encode) -> None:
         self._vocabulary = vocabulary
         markup = form.markup()
         self.markers = {
@@ -59,7 +59,7 @@ class Compiler:
         longest_first = sorted(self.markers, key=len, reverse=True)
         split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
         # No method: llguidance holds it, and the collector cannot see a cycle through native code.
-        self.tokens = functools.partial(_tokenize, split, self.markers, encode)
+        self.tokens = functools.partial(_tokenize, split, self.markers, remembering(encode))
         self._matcher = functools.lru_cache(maxsize=32)(self._compile)
         self._relaxer = Relaxer(self._matchers)
 
@@ -83,9 +83,9 @@ class Compiler:
                 f"The {' or the '.join(named)} cannot be compiled: {cause.rstrip('.'):.400}. "
                 "Correct it, or make it smaller."
             ) from None
-        return Grammars(
-            matchers[0], matchers[1], matchers[2], tokens, self._tokenizer.greedy_tokenize
-        )
+        start, answer, calls = matchers
+        spell = self._tokenizer.greedy_tokenize
+        return Grammars(start, answer, calls, tokens, spell, self._spelling)
 
     def _matchers(self, form: ReplyFormat, settings: Settings) -> "list[LLMatcher | None]":
         """For the start, the answer and calls."""
@@ -109,6 +109,10 @@ class Compiler:
         if trial.is_error():
             raise ValueError(trial.get_error())
         return matcher
+
+    @functools.cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self._vocabulary)
 
     @functools.cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -137,7 +141,7 @@ class Compiler:
 def _tokenize(
     split: Callable[[str], list[str]],
     markers: dict[str, int],
-    encode: Callable[[str], list[int]],
+    encode: Encode,
     text: str,
 ) -> list[int]:
     tokens: list[int] = []

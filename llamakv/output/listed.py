@@ -4,16 +4,17 @@ A mask allows every token that could begin a value, so the token `n` would win f
 that the model gives to words with an n. At such a place whole values are compared instead.
 """
 
-import functools
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from llamakv.core.options import Settings
 from llamakv.core.vocabulary import Vocabulary
+from llamakv.output.spelling import Spelling
+from llamakv.output.walk import WORD, listed_among
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 _LITERAL = r'"(?:[^"\\\n]|\\["\\nrt]|\\u[0-9a-fA-F]{4})*"'
 _ALTERNATIVES = re.compile(rf"\s*root\s*::=\s*{_LITERAL}(?:\s*\|\s*{_LITERAL})+\s*")
 """How a client writes choices as GBNF."""
-_WORD = re.compile(rb"[0-9A-Za-z\x80-\xff]")
-_INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
 _DELIMITING_TOKENS = 256
 _MOST_COMPARED = 256
 """More values are first narrowed down by their next token, so that no step is held up."""
@@ -48,9 +47,10 @@ class Offer:
 class ListedValues:
     """All choices, enums and constants of one request."""
 
-    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, spelling: Spelling) -> None:
         self._values = sorted({text.encode(errors="replace") for text in _listed(settings)})
         self._vocabulary = vocabulary
+        self._spelling = spelling
         self._written = b""
         self._longest = max(map(len, self._values), default=0)
         self.most_tokens = sum(map(len, self._values)) + _DELIMITING_TOKENS
@@ -70,7 +70,7 @@ class ListedValues:
         firsts = {piece[:1] for piece in pieces.values()} | {b""}
         for start in range(max(0, len(text) - self._longest), len(text) + 1):
             begun = text[start:]
-            if begun and start and _WORD.match(begun) and _WORD.match(text, start - 1):
+            if begun and start and WORD.match(begun) and WORD.match(text, start - 1):
                 continue  # No value begins inside a word.
             rests = (forced + value[len(begun) :] for value in self._beginning(begun))
             possible = [rest for rest in rests if rest[:1] in firsts]
@@ -88,10 +88,11 @@ class ListedValues:
     def _checked(
         self, matcher: "LLMatcher", rests: list[bytes], pieces: dict[int, bytes], forced: bytes
     ) -> Offer | None:
-        spelt = {rest: self._encode(rest) for rest in rests}
-        valid = {r: ids for r, ids in spelt.items() if not r or (ids and ids[0] in pieces)}
-        if is_whole := len(valid) <= _MOST_COMPARED:
-            valid = {r: ids for r, ids in valid.items() if matcher.validate_tokens(ids) == len(ids)}
+        if len(rests) > _MOST_COMPARED:
+            rests = list(self._spelt(rests, pieces))
+        if is_whole := len(rests) <= _MOST_COMPARED:
+            rests = listed_among(rests, matcher, self._spelling.byte_tokens)
+        valid = self._spelt(rests, pieces)
         if len(valid) < 2:
             return None
         ordered = sorted(filter(None, valid))
@@ -100,24 +101,17 @@ class ListedValues:
             at = bisect_left(ordered, piece)
             begins_one = at < len(ordered) and ordered[at].startswith(piece)
             if not (begins_one or any(piece[:n] in valid for n in range(1, len(piece)))):
-                if _WORD.match(piece, len(forced)):
+                if WORD.match(piece, len(forced)):
                     return None
                 others.append(token)
         if not is_whole:
             valid = {pieces[ids[0]] if ids else b"": ids[:1] for ids in valid.values()}
         return Offer(list(valid), list(valid.values()), others, is_whole)
 
-    def _encode(self, rest: bytes) -> list[int]:
-        """Empty if the tokenizer cannot spell exactly this."""
-        whole = rest.lstrip(_INSIDE_A_CHARACTER)
-        lead = [self._byte_tokens.get(byte, 0) for byte in rest[: len(rest) - len(whole)]]
-        tokens = lead + self._vocabulary.encode(whole.decode(errors="replace"), leading_space=False)
-        return tokens if b"".join(map(self._vocabulary.piece, tokens)) == rest else []
-
-    @functools.cached_property
-    def _byte_tokens(self) -> dict[int, int]:
-        pieces = enumerate(map(self._vocabulary.piece, range(self._vocabulary.size)))
-        return {piece[0]: token for token, piece in pieces if len(piece) == 1}
+    def _spelt(self, rests: list[bytes], allowed: Container[int]) -> dict[bytes, list[int]]:
+        """The tokens of those that begin with an allowed one."""
+        spelt = {rest: self._spelling.tokens(rest) for rest in rests}
+        return {rest: ids for rest, ids in spelt.items() if not rest or (ids and ids[0] in allowed)}
 
 
 def _listed(settings: Settings) -> Iterator[str]:

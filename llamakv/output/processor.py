@@ -76,8 +76,10 @@ class OutputProcessor:
         self._guide = None
         if grammars is not None:
             budget = 0 if settings.thinking is False else settings.thinking_budget
+            values = None
             # The user's function must see each token's logits once, in order.
-            values = None if settings.logits_processor else ListedValues(settings, vocabulary)
+            if grammars.spelling is not None and not settings.logits_processor:
+                values = ListedValues(settings, vocabulary, grammars.spelling)
             numbers = NumberEnds(vocabulary) if settings.schema or settings.tools else None
             self._guide = Guide(grammars, self.stream, ends, budget, values, numbers)
         self._next_logprobs: Logits | None = None

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from llamakv import BlockingEngine
 from tests.engines import REAL_MODEL
@@ -44,3 +44,17 @@ def test_so_is_an_enum(engine):
 
     result = engine.chat("What is the capital of France?", schema=Country, temperature=0).result()
     assert result.parsed.capital == "Lyon"
+
+
+@pytest.mark.parametrize("longest", [None, 24])
+def test_strings_beside_an_enum_are_what_they_would_be_without_it(engine, longest):
+    """This tokenizer has tokens that open a string and close it, such as ` "",`."""
+
+    class Order(BaseModel):
+        customer: str = Field(max_length=longest)
+        product: Literal["lamps", "kettles", "chairs"]
+        city: str = Field(max_length=longest)
+
+    note = "The customer Omar wants lamps sent to the city of Osaka. Write that as JSON."
+    result = engine.chat(note, schema=Order, temperature=0).result()
+    assert result.parsed == Order(customer="Omar", product="lamps", city="Osaka")
