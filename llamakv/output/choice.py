@@ -38,20 +38,18 @@ class Choice(Lookahead):
         self.offer = offer
         self.adjusted = adjusted
         self._margin = _NEGLIGIBLE * temperature
-        with np.errstate(invalid="ignore"):
-            shifts = np.nan_to_num(adjusted - logits, nan=-math.inf, neginf=-math.inf)
+        firsts = _shifts([tokens[0] if tokens else 0 for tokens in offer.tokens], logits, adjusted)
         self._shifts = np.array(
             [
-                shifts[tokens[0]] + sum(bias.get(token, 0) for token in tokens[1:]) if tokens else 0
-                for tokens in offer.tokens
+                first + sum(bias.get(token, 0) for token in tokens[1:]) if tokens else 0
+                for first, tokens in zip(firsts.tolist(), offer.tokens, strict=True)
             ],
             np.float32,
         )
         self._elsewhere = -math.inf
         if offer.others and b"" not in offer.rests:
-            self._elsewhere = float(
-                np.logaddexp.reduce((log_softmax(logits) + shifts)[offer.others])
-            )
+            others = log_softmax(logits)[offer.others] + _shifts(offer.others, logits, adjusted)
+            self._elsewhere = float(np.logaddexp.reduce(others))
         self._stems = stems(self.branches)
         self._wanted: tuple[int, list[Branch]] = (0, [])
 
@@ -79,3 +77,10 @@ class Choice(Lookahead):
             return []
         floor = max(best - self._margin, bounds[unscored[0]] - _LIKELY_LOSS)
         return [self.branches[n] for n in unscored if bounds[n] >= floor and bounds[n] > -math.inf]
+
+
+def _shifts(tokens: list[int], logits: Logits, adjusted: Logits) -> Logits:
+    """What the bias and the penalties add to these."""
+    with np.errstate(invalid="ignore"):
+        shifts: Logits = adjusted[tokens] - logits[tokens]
+    return np.nan_to_num(shifts, nan=-math.inf, neginf=-math.inf)

@@ -1,6 +1,7 @@
 """Check a value against a modern schema, in time that their sizes bound."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
@@ -13,6 +14,8 @@ from llamakv.core.json_schema import patterns
 _STEPS, _STEPS_PER_CHARACTER = 50_000, 200
 
 Errors = Iterator[ValidationError]
+
+_thread = threading.local()
 
 
 def check(value: Any, schema: dict[str, Any], length: int) -> None:
@@ -34,16 +37,15 @@ def fitting(values: list[Any], schema: dict[str, Any]) -> list[Any]:
 
 
 def _validator(schema: dict[str, Any], length: int) -> Any:
-    steps = iter(range(_STEPS + _STEPS_PER_CHARACTER * length))
+    """It starts this thread's count of steps anew, so use it before making another."""
+    _thread.steps = iter(range(_STEPS + _STEPS_PER_CHARACTER * length))
+    return _Validator(schema, registry=Registry())  # With its own it never fetches a reference.
 
-    def counted(keyword: Callable[..., Any], *arguments: Any) -> Any:
-        if next(steps, None) is None:  # References can double the work at each level.
-            raise RecursionError("it takes too many steps to check")
-        return keyword(*arguments)
 
-    keywords = {name: functools.partial(counted, own) for name, own in _KEYWORDS.items()}
-    kind = validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
-    return kind(schema, registry=Registry())  # With its own it never fetches a reference.
+def _counted(keyword: Callable[..., Any], *arguments: Any) -> Any:
+    if next(_thread.steps, None) is None:  # References can double the work at each level.
+        raise RecursionError("it takes too many steps to check")
+    return keyword(*arguments)
 
 
 def _pattern(_: Any, wanted: str, value: Any, __: Any) -> Errors:
@@ -78,3 +80,7 @@ _KEYWORDS: dict[str, Callable[..., Any]] = {
     "additionalProperties": _additional_properties,
     "multipleOf": _multiple_of,
 }
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator,
+    {name: functools.partial(_counted, own) for name, own in _KEYWORDS.items()},
+)
