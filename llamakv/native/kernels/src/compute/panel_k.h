@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "panel.h"
+#include "group_scales.h"
 
 namespace llamakv::ISA {
 
@@ -18,11 +18,7 @@ struct PanelK {
         DecodedBlock block;
         decode(source, block);
         for (int s = 0; s < kStrips; s++) strips_[s].set_row(row, block.codes + 32 * s);
-        UNROLL
-        for (int g = 0; g < kGroups; g += 2) {
-            std::memcpy(pairs_[g / 2][row], block.group_scales + g, 2);
-            if (kHasMins) std::memcpy(pairs_[kFirstMin + g / 2][row], block.group_mins + g, 2);
-        }
+        groups_.set_row(row, block);
         scales_[0][row] = block.scale;
         if constexpr (kHasMins) scales_[1][row] = block.min_scale;
     }
@@ -33,7 +29,7 @@ struct PanelK {
         for (int s = 0; s < kStrips; s++) strips_[s].get_row(row, levels + 32 * s);
         ROLLED
         for (int g = 0; g < kGroups; g++) {
-            const float scale = factor(0, g, row / kLanes)[row % kLanes];
+            const float scale = factor(g, row / kLanes)[row % kLanes];
             const float least = minimum(g, row / kLanes)[row % kLanes];
             for (int i = g * Code::kGroup; i < (g + 1) * Code::kGroup; i++)
                 to[i] = scale * levels[i] - least;
@@ -55,8 +51,9 @@ struct PanelK {
         auto add = [&](int t, int half, Ints run, int first) {
             const unsigned g = s * kStripGroups + first / Code::kGroup;
             if (t == 0) {
-                scale = kReading == Reading::kUnpacked ? unpacked.group_scales[g][half]
-                                                       : run_scale(pair(g / 2, half), g % 2);
+                scale = kReading == Reading::kUnpacked
+                            ? unpacked.group_scales[g][half]
+                            : run_scale(groups_.scales(g / 2, half), g % 2);
                 if (kReading == Reading::kUnpacking) unpacked.group_scales[g][half] = scale;
             }
             totals.dots[t][half] = add_scaled(totals.dots[t][half], run, scale);
@@ -84,7 +81,7 @@ struct PanelK {
     INLINE Floats byte_scale(int half) const {
         Floats most = splat(1e-30f);
         for (int g = 0; g < kGroups; g++) {
-            const Floats scale = factor(0, g, half), minimum = this->minimum(g, half);
+            const Floats scale = factor(g, half), minimum = this->minimum(g, half);
             const Floats lowest = scale * float(Code::kLeast) - minimum;
             const Floats highest = scale * float(Code::kMost) - minimum;
             most = max(most, max(abs(lowest), abs(highest)));
@@ -104,7 +101,7 @@ struct PanelK {
         UNROLL
         for (int part = 0; part < kStripGroups; part++) {
             const int g = strip * kStripGroups + part;
-            const Ints scale = round_to_int(factor(0, g, half) * unit);
+            const Ints scale = round_to_int(factor(g, half) * unit);
             const Ints shift =
                 128 - scale * (Code::kZero + kBias) - round_to_int(minimum(g, half) * unit);
             const Words times = Words(twice(scale)), plus = Words(twice(shift));
@@ -123,23 +120,22 @@ struct PanelK {
     static constexpr bool kHasMins = Code::kHasMins;
     static constexpr int kStrips = 8, kGroups = 256 / Code::kGroup;
     static constexpr int kStripGroups = kGroups / kStrips, kSteps = Code::kGroup / 4;
-    static constexpr int kFirstMin = kHasMins ? kGroups / 2 : 0;
-
-    INLINE Ints pair(int index, int half) const {
-        return load_byte_pairs(pairs_[index][half * kLanes]);
-    }
 
     INLINE Floats scale(int which, int half) const {
         return load_halves(scales_[which] + half * kLanes);
     }
 
-    INLINE Floats factor(int which, int g, int half) const {
-        const Ints both = pair(which * kFirstMin + g / 2, half);
-        return scale(which, half) * to_floats(shift_left(both, g % 2 ? 0 : 16) >> 16);
+    static INLINE Floats of_group(Ints pair, int g) {
+        return to_floats(shift_left(pair, g % 2 ? 0 : 16) >> 16);
+    }
+
+    INLINE Floats factor(int g, int half) const {
+        return scale(0, half) * of_group(groups_.scales(g / 2, half), g);
     }
 
     INLINE Floats minimum(int g, int half) const {
-        return kHasMins ? factor(kHasMins, g, half) : Floats{};
+        if constexpr (kHasMins) return scale(1, half) * of_group(groups_.mins(g / 2, half), g);
+        return Floats{};
     }
 
     // A group's minimum is the same for all its weights, so it multiplies the activations' sum.
@@ -147,13 +143,12 @@ struct PanelK {
         Ints total{};
         UNROLL
         for (int g = 0; g < kGroups; g += 2) {
-            total = dot_pairs(total, pair(kFirstMin + g / 2, half), splat_word(input.sums + g));
+            total = dot_pairs(total, groups_.mins(g / 2, half), splat_word(input.sums + g));
         }
         return to_floats(total);
     }
 
-    // The scales of two groups lie side by side, as dot_pairs wants them. Minimums follow scales.
-    int8_t pairs_[kFirstMin + kGroups / 2][kPanelRows][2];
+    std::conditional_t<kHasMins, ScalesAndMins, ByteScales<kGroups>> groups_;
     Half scales_[kHasMins ? 2 : 1][kPanelRows];
     Strip<Code> strips_[kStrips];
 };
