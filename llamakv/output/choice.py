@@ -1,21 +1,24 @@
 """One choice among whole values, which looks ahead only at those that could still win."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from llamakv.native.sampling import Logits
 from llamakv.output.listed import Offer
-from llamakv.output.lookahead import Branch, Lookahead, stems, whole_logprobs
+from llamakv.output.lookahead import Branch, Lookahead, Node, stems, whole_logprobs
 from llamakv.output.sampler import log_softmax
 
 _NEGLIGIBLE = 10.0
 """A value whose logprob is this far below the best, times the temperature, is never drawn."""
 _LIKELY_LOSS = 8.0
 """Values this far below an unscored one wait for its score, which will seldom fall so far."""
+_MOST_AT_A_PLACE = 8
+"""Of the values that wait for one row of logits, a step takes so many. That row sorts the rest."""
 _MOST_ROWS = 512
-"""After this many tokens of lookahead, the choice is among the values that have been scored."""
+"""After this many tokens of lookahead, the values that have not been scored are estimated."""
 
 
 class Choice(Lookahead):
@@ -34,17 +37,23 @@ class Choice(Lookahead):
         room: int,
     ) -> None:
         super().__init__(tokens[:room] for tokens in offer.tokens)
-        self.read(self.root, logits)
         self.offer = offer
         self.adjusted = adjusted
         self._margin = _NEGLIGIBLE * temperature
+        self._known = np.zeros(len(self.branches))
+        """Each value's logprob as far as it has been read, which is an upper bound."""
+        self._depths = [0] * len(self.branches)
+        self._waiting = {self.root: [n for n, tokens in enumerate(offer.tokens) if tokens]}
+        """The unscored values, by the place whose logits they need next."""
+        self._later: list[float] = []
+        """The logprobs of the tokens that have been read after the first ones."""
+        self.read(self.root, logits)
         firsts = _shifts([tokens[0] if tokens else 0 for tokens in offer.tokens], logits, adjusted)
         self._shifts = np.array(
             [
                 first + sum(bias.get(token, 0) for token in tokens[1:]) if tokens else 0
                 for first, tokens in zip(firsts.tolist(), offer.tokens, strict=True)
-            ],
-            np.float32,
+            ]
         )
         self._elsewhere = -math.inf
         if offer.others and b"" not in offer.rests:
@@ -53,30 +62,59 @@ class Choice(Lookahead):
         self._stems = stems(self.branches)
         self._wanted: tuple[int, list[Branch]] = (0, [])
 
+    def read(self, node: Node, logits: Logits) -> None:
+        super().read(node, logits)
+        if node in self._waiting and node is not self.root:
+            self._later += [child.logprob for child in node.children.values()]
+        for n in self._waiting.pop(node, ()):
+            self._depths[n] += 1
+            reached = self.branches[n].nodes[self._depths[n]]
+            self._known[n] += reached.logprob
+            if self._depths[n] < len(self.branches[n].tokens):
+                self._waiting.setdefault(reached, []).append(n)
+
     def logprobs(self) -> Logits:
         """Of each value, and last of beginning something else."""
-        values = whole_logprobs(self.branches) + self._shifts
-        return np.array([*values, self._elsewhere], np.float32)
+        values = self._scored()
+        if self.rows > _MOST_ROWS and self._waiting:
+            # Each token that has not been read counts as an average one of those that have.
+            average = np.logaddexp.reduce(self._later) - math.log(len(self._later))
+            for n in self._unscored():
+                unread = len(self.branches[n].tokens) - self._depths[n]
+                values[n] = self._known[n] + unread * average
+        return np.append(values + self._shifts, self._elsewhere).astype(np.float32)
 
     def wanted(self) -> Iterator[Branch]:
         if self._wanted[0] != self.rows:
             self._wanted = self.rows, self._contenders()
         return iter(self._wanted[1])
 
+    def _scored(self) -> Logits:
+        known = self._known.copy()
+        known[self._unscored()] = -math.inf
+        return whole_logprobs(known.tolist(), self._stems)
+
+    def _unscored(self) -> list[int]:
+        return [n for group in self._waiting.values() for n in group]
+
     def _contenders(self) -> list[Branch]:
-        own = [branch.logprob for branch in self.branches]
-        bounds = own + self._shifts
-        # A value's own probability is known only with those of the values that go on from it.
-        for n in sorted(range(len(bounds)), key=lambda n: len(self.branches[n].tokens)):
-            if (stem := self._stems[n]) is not None:
-                bounds[n] = max(bounds[n], bounds[stem])
-        unscored = [n for n, branch in enumerate(self.branches) if not branch.is_scored]
-        unscored.sort(key=lambda n: (-bounds[n], -own[n]))
-        best = float(self.logprobs().max())
-        if not unscored or (self.rows > _MOST_ROWS and best > -math.inf):
+        best = max(self._elsewhere, float((self._scored() + self._shifts).max()))
+        if not self._waiting or (self.rows > _MOST_ROWS and best > -math.inf):
             return []
-        floor = max(best - self._margin, bounds[unscored[0]] - _LIKELY_LOSS)
-        return [self.branches[n] for n in unscored if bounds[n] >= floor and bounds[n] > -math.inf]
+        known, bounds = self._known.tolist(), (self._known + self._shifts).tolist()
+        # A value's own probability is known only with those of the values that go on from it.
+        for n, stem in self._stems.items():
+            bounds[n] = max(bounds[n], bounds[stem])
+        unscored = self._unscored()
+        floor = max(best - self._margin, max(bounds[n] for n in unscored) - _LIKELY_LOSS)
+        near = [n for n in unscored if bounds[n] >= floor and bounds[n] > -math.inf]
+        taken: Counter[Node] = Counter()
+        wanted = []
+        for n in sorted(near, key=lambda n: (-bounds[n], -known[n])):
+            taken[place := self.branches[n].nodes[self._depths[n]]] += 1
+            if taken[place] <= _MOST_AT_A_PLACE:
+                wanted.append(self.branches[n])
+        return wanted
 
 
 def _shifts(tokens: list[int], logits: Logits, adjusted: Logits) -> Logits:

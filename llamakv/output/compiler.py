@@ -59,7 +59,7 @@ class Compiler:
         longest_first = sorted(self.markers, key=len, reverse=True)
         split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
         # No method: llguidance holds it, and the collector cannot see a cycle through native code.
-        self.tokens = functools.partial(_tokenize, split, self.markers, remembering(encode))
+        self.tokens = functools.partial(_tokenize, split, self.markers, remembering(encode, 1024))
         self._matcher = functools.lru_cache(maxsize=32)(self._compile)
         self._relaxer = Relaxer(self._matchers)
 

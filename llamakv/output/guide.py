@@ -84,8 +84,6 @@ class Guide:
         """Force one of an offer's values, and then let it end."""
         chosen = offer.rests[index]
         self.force(offer.tokens[index])
-        if chosen and not offer.is_whole:
-            return
         longer = (rest for rest in offer.rests if rest != chosen and rest.startswith(chosen))
         self._longer = {rest[len(chosen) :][:1] for rest in longer}
         self._unwritten = len(offer.tokens[index])

@@ -7,13 +7,13 @@ that the model gives to words with an n. At such a place whole values are compar
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from llamakv.core.options import Settings
 from llamakv.core.vocabulary import Vocabulary
-from llamakv.output.spelling import Spelling
+from llamakv.output.spelling import REMEMBERED_VALUES, Spelling
 from llamakv.output.walk import WORD, listed_among
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ _LITERAL = r'"(?:[^"\\\n]|\\["\\nrt]|\\u[0-9a-fA-F]{4})*"'
 _ALTERNATIVES = re.compile(rf"\s*root\s*::=\s*{_LITERAL}(?:\s*\|\s*{_LITERAL})+\s*")
 """How a client writes choices as GBNF."""
 _DELIMITING_TOKENS = 256
-_MOST_COMPARED = 256
-"""More values are first narrowed down by their next token, so that no step is held up."""
+_FREE_SHARE = 0.9
+"""Free text allows more than this share of a vocabulary, and no list does."""
 _MOST_WRITTEN = 256
 """Values that have more bytes than this in common are told apart token by token."""
 
@@ -40,8 +40,6 @@ class Offer:
     """The same, as the tokenizer spells it."""
     others: list[int]
     """The allowed tokens that go on with no value: they end one, or begin something else."""
-    is_whole: bool = True
-    """False if there are too many values, and it has only their next tokens."""
 
 
 class ListedValues:
@@ -53,8 +51,11 @@ class ListedValues:
         self._spelling = spelling
         self._written = b""
         self._longest = max(map(len, self._values), default=0)
-        self.most_tokens = sum(map(len, self._values)) + _DELIMITING_TOKENS
+        starts = sum(map(len, self._values)) + _DELIMITING_TOKENS
+        self.most_tokens = min(starts, int(vocabulary.size * _FREE_SHARE))
         """Where a grammar allows more tokens, it is not listing values."""
+        for value in self._values[:REMEMBERED_VALUES]:
+            spelling.tokens(value)  # Here it holds no step up.
 
     def __bool__(self) -> bool:
         return len(self._values) > 1
@@ -66,33 +67,22 @@ class ListedValues:
         """None unless the grammar is choosing among two or more of the values here."""
         forced = matcher.compute_ff_bytes()
         text = self._written + forced
-        pieces = {token: self._vocabulary.piece(token) for token in allowed}
-        firsts = {piece[:1] for piece in pieces.values()} | {b""}
         for start in range(max(0, len(text) - self._longest), len(text) + 1):
             begun = text[start:]
             if begun and start and WORD.match(begun) and WORD.match(text, start - 1):
                 continue  # No value begins inside a word.
-            rests = (forced + value[len(begun) :] for value in self._beginning(begun))
-            possible = [rest for rest in rests if rest[:1] in firsts]
-            if len(possible) > 1 and (offer := self._checked(matcher, possible, pieces, forced)):
-                return offer
+            values = listed_among(self._values, begun, matcher, self._spelling.byte_tokens)
+            if len(values) > 1:
+                return self._offer([forced + value[len(begun) :] for value in values], allowed)
         return None
 
     def first_byte(self, token: int) -> bytes:
         return self._vocabulary.piece(token)[:1]
 
-    def _beginning(self, begun: bytes) -> list[bytes]:
-        after = begun + b"\xff"  # No text has this byte.
-        return self._values[bisect_left(self._values, begun) : bisect_left(self._values, after)]
-
-    def _checked(
-        self, matcher: "LLMatcher", rests: list[bytes], pieces: dict[int, bytes], forced: bytes
-    ) -> Offer | None:
-        if len(rests) > _MOST_COMPARED:
-            rests = list(self._spelt(rests, pieces))
-        if is_whole := len(rests) <= _MOST_COMPARED:
-            rests = listed_among(rests, matcher, self._spelling.byte_tokens)
-        valid = self._spelt(rests, pieces)
+    def _offer(self, rests: list[bytes], allowed: list[int]) -> Offer | None:
+        pieces = {token: self._vocabulary.piece(token) for token in allowed}
+        spelt = {rest: self._spelling.tokens(rest) for rest in rests}
+        valid = {r: ids for r, ids in spelt.items() if not r or (ids and ids[0] in pieces)}
         if len(valid) < 2:
             return None
         ordered = sorted(filter(None, valid))
@@ -101,17 +91,8 @@ class ListedValues:
             at = bisect_left(ordered, piece)
             begins_one = at < len(ordered) and ordered[at].startswith(piece)
             if not (begins_one or any(piece[:n] in valid for n in range(1, len(piece)))):
-                if WORD.match(piece, len(forced)):
-                    return None
                 others.append(token)
-        if not is_whole:
-            valid = {pieces[ids[0]] if ids else b"": ids[:1] for ids in valid.values()}
-        return Offer(list(valid), list(valid.values()), others, is_whole)
-
-    def _spelt(self, rests: list[bytes], allowed: Container[int]) -> dict[bytes, list[int]]:
-        """The tokens of those that begin with an allowed one."""
-        spelt = {rest: self._spelling.tokens(rest) for rest in rests}
-        return {rest: ids for rest, ids in spelt.items() if not rest or (ids and ids[0] in allowed)}
+        return Offer(list(valid), list(valid.values()), others)
 
 
 def _listed(settings: Settings) -> Iterator[str]:

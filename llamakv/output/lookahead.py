@@ -7,7 +7,7 @@ They form a trie, so that one row of logits serves every branch that passes thro
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,7 +56,6 @@ class Branch:
 
     @property
     def logprob(self) -> float:
-        """An upper bound, until it is scored."""
         return sum(node.logprob for node in self.nodes)
 
 
@@ -106,25 +105,19 @@ class Lookahead:
         return Branch(tokens, nodes)
 
 
-def stems(branches: Sequence[Branch]) -> list[int | None]:
-    """For each branch, the longest other whose tokens it begins with."""
+def stems(branches: Sequence[Branch]) -> dict[int, int]:
+    """For each branch that begins with another's tokens, the longest such. Short ones are first."""
     ends = {branch.nodes[-1]: n for n, branch in enumerate(branches)}
-    return [
-        next((ends[node] for node in reversed(branch.nodes[:-1]) if node in ends), None)
-        for branch in branches
-    ]
+    by_length = sorted(enumerate(branches), key=lambda item: len(item[1].tokens))
+    return {n: ends[node] for n, branch in by_length for node in branch.nodes[:-1] if node in ends}
 
 
-def whole_logprobs(branches: Sequence[Branch]) -> Logits:
-    """How likely each is to be the whole value, and no start of a longer one among them.
-
-    It is minus infinity for a branch that is not scored.
-    """
-    logprobs = [branch.logprob if branch.is_scored else -math.inf for branch in branches]
-    shares = [1.0] * len(branches)
-    for logprob, stem in zip(logprobs, stems(branches), strict=True):
-        if stem is not None and logprob > -math.inf:
-            shares[stem] -= math.exp(logprob - logprobs[stem])
+def whole_logprobs(logprobs: list[float], stems: Mapping[int, int]) -> Logits:
+    """How likely each branch is to be the whole value, and no start of a longer one among them."""
+    shares = [1.0] * len(logprobs)
+    for n, stem in stems.items():
+        if logprobs[n] > -math.inf:
+            shares[stem] -= math.exp(logprobs[n] - logprobs[stem])
     return np.array(logprobs + np.log(np.maximum(shares, _LEAST_SHARE)), np.float32)
 
 

@@ -8,7 +8,7 @@ from llamakv.core.results import FinishReason, Logprob
 from llamakv.core.scores import Score, Verdict
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.native.sampling import Logits
-from llamakv.output.lookahead import Branch, Lookahead, whole_logprobs
+from llamakv.output.lookahead import Branch, Lookahead, stems, whole_logprobs
 from llamakv.output.processor import OutputProcessor
 
 
@@ -43,7 +43,8 @@ class ScoreProcessor(OutputProcessor):
         return "stop"
 
     def _verdict(self) -> Verdict:
-        logprobs = whole_logprobs(self._scored.branches).tolist()
+        branches = self._scored.branches
+        logprobs = whole_logprobs([b.logprob for b in branches], stems(branches)).tolist()
         best = max(logprobs)
         weights = [math.exp(logprob - best) for logprob in logprobs]
         total = math.fsum(weights)

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from llamakv.core.vocabulary import Vocabulary
 
 _INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
-_REMEMBERED_TEXTS = 1024
-_LONGEST_REMEMBERED = 256
+REMEMBERED_VALUES = 32768
+_LONGEST_REMEMBERED = 128
 
 Encode = Callable[[str], list[int]]
 
 
-def remembering(encode: Encode) -> Encode:
+def remembering(encode: Encode, texts: int) -> Encode:
     """Every reply spells the same keys and values, and llama.cpp compiles a regex for each text."""
-    remembered = functools.lru_cache(maxsize=_REMEMBERED_TEXTS)(encode)
+    remembered = functools.lru_cache(maxsize=texts)(encode)
     return lambda text: [*remembered(text)] if len(text) <= _LONGEST_REMEMBERED else encode(text)
 
 
@@ -23,7 +23,8 @@ class Spelling:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._piece = vocabulary.piece
-        self._encode = remembering(functools.partial(vocabulary.encode, leading_space=False))
+        encode = functools.partial(vocabulary.encode, leading_space=False)
+        self._encode = remembering(encode, REMEMBERED_VALUES)
         hidden = vocabulary.control | vocabulary.end_of_generation
         pieces = enumerate(map(vocabulary.piece, range(vocabulary.size)))
         self.byte_tokens = {p[0]: n for n, p in pieces if len(p) == 1 and n not in hidden}

@@ -1,12 +1,12 @@
-"""Find out whether a grammar lists values at a place, by following all that it allows there.
+"""Find out which values a grammar lists at a place, by following all that it allows there.
 
 That a value is allowed does not show it. A free string allows every other field's values, and a
 mask may not tell it from a list, because both begin with the same quotation mark.
 """
 
 import re
-from collections.abc import Iterable, Mapping
-from itertools import groupby
+from bisect import bisect_left
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,64 +14,96 @@ if TYPE_CHECKING:
 
 WORD = re.compile(rb"[0-9A-Za-z\x80-\xff]")
 """A byte of a word or a number, which cannot be what ends a value."""
+_MOST_FORKS = 200
+"""A grammar that has allowed nothing else at so many is taken for a list."""
 
 
 def listed_among(
-    texts: Iterable[bytes], matcher: "LLMatcher", byte_tokens: Mapping[int, int]
+    values: list[bytes], begun: bytes, matcher: "LLMatcher", byte_tokens: Mapping[int, int]
 ) -> list[bytes]:
-    """The texts that the grammar lists next. None of them if it allows others on the way."""
+    """Those of the sorted values that the grammar lists. None of them if it allows others too.
+
+    They start with `begun`, which reaches to the end of any bytes that the grammar forces.
+    """
+    if len(_beginning(values, begun)) < 2:
+        return []
     try:
-        return _Walk(matcher.deep_copy(), byte_tokens).forced(sorted(texts), 0)
-    except _NotListed:
+        return _Walk(values, matcher.deep_copy(), byte_tokens).start(begun)
+    except _NotListedError:
         return []
 
 
-class _NotListed(Exception):
+class _NotListedError(Exception):
     pass
 
 
 class _Walk:
-    """Its methods take sorted texts, whose first `at` bytes the matcher has consumed."""
+    """Its methods give the listed values that start with a text, which the matcher has consumed."""
 
-    def __init__(self, matcher: "LLMatcher", byte_tokens: Mapping[int, int]) -> None:
+    def __init__(
+        self, values: list[bytes], matcher: "LLMatcher", byte_tokens: Mapping[int, int]
+    ) -> None:
+        self._values = values
         self._matcher = matcher
         self._byte_tokens = byte_tokens
+        self._forks = 0
 
-    def forced(self, texts: list[bytes], at: int) -> list[bytes]:
-        """Through the bytes that the grammar forces, if any."""
-        forced = self._matcher.compute_ff_bytes()
-        end = at + len(forced)
-        if reaching := [text for text in texts if text[at:end] == forced]:
-            self._consume(forced)
-            found = self._fork(reaching, end)
-            self._take_back(len(forced))
-            if found:
-                return found
-        # Of several that end among those bytes, the shorter ones are another field's.
-        inside = (text for text in texts if len(text) < end and forced.startswith(text[at:]))
-        return [text for text in inside if not WORD.match(forced, len(text) - at)][-1:]
+    def start(self, text: bytes) -> list[bytes]:
+        self._consume(forced := self._matcher.compute_ff_bytes())
+        # With nothing forced, whatever else is allowed has tokens of its own to compete with.
+        return self._fork(text, may_leave=not forced)
 
-    def _fork(self, texts: list[bytes], at: int) -> list[bytes]:
+    def _fork(self, text: bytes, *, may_leave: bool = False) -> list[bytes]:
         """From a place at which the model has a choice."""
-        ended = [text for text in texts[:1] if len(text) == at]
+        self._forks += 1
+        ended = [text] if self._is_value(text) else []
         others = self._next_bytes()
-        groups = groupby(texts[len(ended) :], lambda text: text[at : at + 1])
-        ways = {byte: list(group) for byte, group in groups if byte in others}
+        ways = sorted(byte for byte in others if byte and _beginning(self._values, text + byte))
         if not (ended or ways):
             return []
-        # Before the first byte, whatever else is allowed has tokens of its own to compete with.
-        may_leave = bool(ended) or not at
-        _check(others - ways.keys(), may_leave)
+
+        def check(leaving: set[bytes]) -> None:
+            if not leaving or text.endswith(b"\\"):  # An escape has several spellings.
+                return
+            if not (ended or may_leave) or any(map(WORD.match, leaving)):
+                raise _NotListedError
+
+        check(others.difference(ways))
         found = []
-        for byte, group in ways.items():
+        for byte in ways:
             self._consume(byte)
-            if further := self.forced(group, at + 1):
+            if further := self._forced(text + byte):
                 found += further
                 others.remove(byte)
             self._take_back(1)
         if found or ended:
-            _check(others, may_leave)
+            check(others)
         return ended + found if others else found
+
+    def _forced(self, text: bytes) -> list[bytes]:
+        """Through the bytes that the grammar forces, if any."""
+        if self._forks > _MOST_FORKS:
+            values = (self._values[n] for n in _beginning(self._values, text))
+            return [value for value in values if self._allows(value[len(text) :])]
+        forced = self._matcher.compute_ff_bytes()
+        if _beginning(self._values, text + forced):
+            self._consume(forced)
+            found = self._fork(text + forced)
+            self._take_back(len(forced))
+            if found:
+                return found
+        # Of several that end among those bytes, the shorter ones are another field's.
+        found = []
+        for n in range(len(forced)):
+            if not _beginning(self._values, start := text + forced[:n]):
+                break
+            if self._is_value(start) and not WORD.match(forced, n):
+                found = [start]
+        return found
+
+    def _is_value(self, text: bytes) -> bool:
+        at = bisect_left(self._values, text)
+        return self._values[at : at + 1] == [text]
 
     def _next_bytes(self) -> set[bytes]:
         """With an empty one if the grammar may end here."""
@@ -82,16 +114,24 @@ class _Walk:
         allowed = {bytes([byte]) for byte, token in tokens if mask[token >> 3] >> (token & 7) & 1}
         return allowed | {b""} if self._matcher.is_accepting() else allowed
 
+    def _allows(self, text: bytes) -> bool:
+        return not text or self._matcher.validate_tokens(self._tokens(text)) == len(text)
+
     def _consume(self, text: bytes) -> None:
-        tokens = [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
-        if len(tokens) < len(text) or (tokens and not self._matcher.consume_tokens(tokens)):
-            raise _NotListed
+        if text and not self._matcher.consume_tokens(self._tokens(text)):
+            raise _NotListedError
 
     def _take_back(self, count: int) -> None:
         if count and not self._matcher.rollback(count):
-            raise _NotListed
+            raise _NotListedError
+
+    def _tokens(self, text: bytes) -> list[int]:
+        try:
+            return [self._byte_tokens[byte] for byte in text]
+        except KeyError:
+            raise _NotListedError from None
 
 
-def _check(others: set[bytes], may_leave: bool) -> None:
-    if others and (not may_leave or any(map(WORD.match, others))):
-        raise _NotListed
+def _beginning(values: list[bytes], text: bytes) -> range:
+    """Where those are that start with it."""
+    return range(bisect_left(values, text), bisect_left(values, text + b"\xff"))  # Not in UTF-8.

@@ -120,15 +120,14 @@ def test_logprobs_are_still_the_models_own(engine):
     assert_like_cold(engine, prompt, result)
 
 
-def test_values_of_one_token_cost_no_step_and_thousands_few_tokens(engine):
+def test_values_of_one_token_cost_no_step_and_thousands_a_few_hundred_tokens(engine):
     before = engine.stats()
     engine.complete([1, 2], choices=["A", "B", "hello"], cache=False).result()
     assert engine.stats().steps - before.steps == 1
     many = [f"{n:04}" for n in range(2000)]
     chosen = engine.complete([1, 2], choices=many, temperature=0).result().text
-    assert engine.stats().decoded_tokens - before.decoded_tokens < 30
-    ends = [f"{n:02}" for n in range(100)]
-    assert_likeliest(engine, [1, 2, *chosen[:2].encode()], ends, chosen[2:])
+    assert engine.stats().decoded_tokens - before.decoded_tokens < 300
+    assert_likeliest(engine, [1, 2], many, chosen)
 
 
 @pytest.mark.parametrize(

@@ -58,3 +58,26 @@ def test_strings_beside_an_enum_are_what_they_would_be_without_it(engine, longes
     note = "The customer Omar wants lamps sent to the city of Osaka. Write that as JSON."
     result = engine.chat(note, schema=Order, temperature=0).result()
     assert result.parsed == Order(customer="Omar", product="lamps", city="Osaka")
+
+
+@pytest.mark.parametrize("count", [0, 300, 3000])
+def test_more_choices_do_not_give_a_value_its_first_tokens_probability(engine, count):
+    """The model would rather begin with "The"."""
+    choices = ["Paris", "Theatre", *(f"zone{n}" for n in range(count))]
+    reply = engine.chat("What is the capital of France? One word.", choices=choices, temperature=0)
+    assert reply.result().text == "Paris"
+
+
+@pytest.mark.parametrize(
+    "first", [["Thailand", "Norway", "Iceland"], ["<18", "18-30", ">65"], None]
+)
+def test_a_field_does_not_depend_on_the_size_of_the_next_ones_enum(engine, first):
+    def answer(count):
+        codes = [f"{letter}{n:03}" for letter in "AT" for n in range(count)]
+        own = {"enum": first} if first else {"type": "string", "maxLength": 12}
+        schema = {"properties": {"x": own, "y": {"enum": codes}}, "required": ["x", "y"]}
+        asked = "The illness is chronic. Is it Acute or Chronic? Answer in JSON."
+        reply = engine.chat(asked, schema={"type": "object", **schema}, temperature=0, cache=False)
+        return reply.result().parsed["x"]
+
+    assert answer(1) == answer(300)

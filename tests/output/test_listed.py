@@ -1,9 +1,13 @@
 """Whole values are compared where a grammar lists them, and nowhere else."""
 
+import re
+
 import numpy as np
 import pytest
 
 from llamakv.core.options import check_options, combine
+from llamakv.output.choice import Choice
+from llamakv.output.listed import Offer
 from llamakv.output.walk import listed_among
 from tests.output.templates import model
 from tests.output.test_templates import CHAT, calling
@@ -14,7 +18,9 @@ def listed(schema, written, texts):
     grammars = speaker.compiler.grammars(speaker.form, combine(check_options({"schema": schema})))
     matcher = grammars.answer.deep_copy() if grammars.answer else grammars.start.deep_copy()
     assert matcher.consume_tokens(list(written.encode()))
-    found = listed_among(map(str.encode, texts), matcher, grammars.spelling.byte_tokens)
+    begun = re.split(rb'": "?', written.encode() + matcher.compute_ff_bytes())[-1]
+    values = sorted(map(str.encode, texts))
+    found = listed_among(values, begun, matcher, grammars.spelling.byte_tokens)
     return [text.decode() for text in found]
 
 
@@ -36,6 +42,7 @@ def pattern(expression):
         ({"enum": ["a b", "c"]}, ["a", "a b", "c"], ["a b", "c"]),
         ({"enum": ["", "a", "ab"]}, ["", "a", "ab"], ["", "a", "ab"]),
         ({"enum": ["a", 'a"b']}, ["a", 'a"b', 'a\\"b'], ["a", 'a\\"b']),
+        ({"enum": ["a\nb", "c"]}, ["a\nb", "a\\nb", "c"], ["a\\nb", "c"]),
         ({"enum": ["日本", "早"]}, ["日本", "早"], ["日本", "早"]),
         (pattern("(ab|cd)"), ["ab", "cd"], ["ab", "cd"]),
         ({"type": "string"}, ["ab", "cd"], []),
@@ -51,9 +58,22 @@ def pattern(expression):
 )
 @pytest.mark.parametrize("forced", ["", ' "'])
 def test_strings_are_listed_only_if_nothing_else_is_allowed(schema, texts, expected, forced):
-    written = '{"a": "'.removesuffix(forced)
-    found = listed(field(schema), written, [forced + text for text in texts])
-    assert found == [forced + text for text in expected]
+    assert listed(field(schema), '{"a": "'.removesuffix(forced), texts) == expected
+
+
+def test_a_value_that_has_begun_is_among_those_that_begin_alike():
+    texts = ["abc", "abd", "abe", "xc"]
+    for written in ("a", "ab"):
+        assert listed(field({"enum": texts[:2]}), '{"a": "' + written, texts) == texts[:2]
+
+
+def test_a_long_list_is_told_from_another_and_from_a_pattern():
+    codes = [f"{letter}{n:03}" for letter in "AT" for n in range(0, 1000, 3)]
+    others = [f"{letter}{n:03}" for letter in "AT" for n in range(1, 1000, 3)]
+    pooled = [*codes, *others, "Thailand", "Norway"]
+    assert listed(field({"enum": codes}), '{"a": "', pooled) == codes
+    assert listed(field({"enum": pooled[-2:]}), '{"a": "', pooled) == ["Norway", "Thailand"]
+    assert listed(field(pattern("[AT][0-9]{3}")), '{"a": "', pooled) == []
 
 
 @pytest.mark.parametrize(
@@ -86,3 +106,18 @@ def test_every_format_compares_an_enums_values_and_leaves_a_pattern_free(name):
         return logits
 
     assert speaker.generate(prefer, tools=tools)[0].calls()[0].arguments == arguments
+
+
+@pytest.mark.parametrize("wasted", [0, 90])
+def test_values_that_are_left_unscored_keep_about_their_share(wasted):
+    """The model is as likely to write any of 10,000 codes. So many other tokens compete."""
+    codes = [[int(digit) for digit in f"{n:04}"] for n in range(10_000)]
+    logits = np.zeros(10 + wasted, np.float32)
+    choice = Choice(Offer(list(map(bytes, codes)), codes, []), logits, logits, {}, 1, 100)
+    while (branch := next(choice.wanted(), None)) is not None:
+        for node in branch.nodes[1:-1]:
+            choice.read(node, logits)
+    scored = np.array([branch.is_scored for branch in choice.branches])
+    assert 0 < scored.mean() < 0.5
+    shares = np.exp(choice.logprobs()[:-1].astype(float))
+    assert shares[~scored].sum() / shares.sum() == pytest.approx(1 - scored.mean(), abs=0.1)

@@ -55,7 +55,7 @@ def load(path: Path | None = None) -> ctypes.CDLL:
 def choose_isas(library: ctypes.CDLL) -> list[str]:
     """The one that `LLAMAKV_ISA` forces, or all that this CPU runs. Never none."""
     supported = [isa for isa in ISAS if library.llamakv_supports(isa.encode())]
-    if forced := os.environ.get("LLAMAKV_ISA"):
+    if forced := os.environ.get("LLAMAKV_ISA", "").lower():
         if forced not in supported:
             runs = ", ".join(supported) or "none of them"
             raise Unavailable(f"LLAMAKV_ISA is {forced!r}, but this CPU runs {runs}.")
