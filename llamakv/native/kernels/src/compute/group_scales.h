@@ -7,26 +7,37 @@
 
 namespace llamakv::ISA {
 
-template <int kGroups>
+template <int kGroups, bool kHasMins>
 class ByteScales {
   public:
     INLINE void set_row(int row, const DecodedBlock& block) {
         UNROLL
-        for (int g = 0; g < kGroups; g += 2)
+        for (int g = 0; g < kGroups; g += 2) {
             std::memcpy(pairs_[g / 2][row], block.group_scales + g, 2);
+            if (kHasMins) std::memcpy(pairs_[kFirstMin + g / 2][row], block.group_mins + g, 2);
+        }
     }
 
     INLINE Ints scales(unsigned pair, int half) const {
         return load_byte_pairs(pairs_[pair][half * kLanes]);
     }
 
+    // One group's, as add_scaled takes it.
+    INLINE Ints for_runs(unsigned g, int half) const {
+        return run_scale(scales(g / 2, half), g % 2);
+    }
+
+    INLINE Ints mins(unsigned pair, int half) const { return scales(kFirstMin + pair, half); }
+
   private:
-    int8_t pairs_[kGroups / 2][kPanelRows][2];
+    static constexpr int kFirstMin = kHasMins ? kGroups / 2 : 0;
+
+    int8_t pairs_[kFirstMin + kGroups / 2][kPanelRows][2];
 };
 
 // Eight scales and eight minimums, in six bits each as in the file: a stream's time is its bytes.
 // Each half of a word has two of them, and four bits of the last minimums.
-class ScalesAndMins {
+class SixBitScales {
   public:
     INLINE void set_row(int row, const DecodedBlock& block) {
         auto pair = [](const int8_t* two) { return uint32_t(two[0] | two[1] << 16); };
@@ -44,6 +55,11 @@ class ScalesAndMins {
 
     INLINE Ints scales(unsigned pair, int half) const {
         return (word(pair / 2, half) >> int(pair % 2 * 6)) & (kLowBits | kHighBits);
+    }
+
+    INLINE Ints for_runs(unsigned g, int half) const {
+        static constexpr int32_t kShifts[4] = {0, 16, 6, 22};
+        return (word(g / 4, half) >> kShifts[g % 4]) & 63;
     }
 
     INLINE Ints mins(unsigned pair, int half) const {

@@ -51,9 +51,8 @@ struct PanelK {
         auto add = [&](int t, int half, Ints run, int first) {
             const unsigned g = s * kStripGroups + first / Code::kGroup;
             if (t == 0) {
-                scale = kReading == Reading::kUnpacked
-                            ? unpacked.group_scales[g][half]
-                            : run_scale(groups_.scales(g / 2, half), g % 2);
+                scale = kReading == Reading::kUnpacked ? unpacked.group_scales[g][half]
+                                                       : groups_.for_runs(g, half);
                 if (kReading == Reading::kUnpacking) unpacked.group_scales[g][half] = scale;
             }
             totals.dots[t][half] = add_scaled(totals.dots[t][half], run, scale);
@@ -148,7 +147,9 @@ struct PanelK {
         return to_floats(total);
     }
 
-    std::conditional_t<kHasMins, ScalesAndMins, ByteScales<kGroups>> groups_;
+    // Without VNNI, taking six bits apart costs wide steps as much as it saves a stream.
+    std::conditional_t<kHasMins && !kPairedRuns, SixBitScales, ByteScales<kGroups, kHasMins>>
+        groups_;
     Half scales_[kHasMins ? 2 : 1][kPanelRows];
     Strip<Code> strips_[kStrips];
 };
