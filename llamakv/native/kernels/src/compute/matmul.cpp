@@ -39,7 +39,7 @@ struct Packer {
 using Pass = void (*)(const char* panel, char* workspace, const char* inputs, int64_t blocks,
                       float* const* results, Lookahead ahead);
 
-template <class Panel, Reading kReading, int kTokens>
+template <class Panel, Reading kReading, int kTokens, bool kIntoL1 = false>
 void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks,
           float* const* results, Lookahead ahead) {
     const auto* block = reinterpret_cast<const Panel*>(panel);
@@ -51,7 +51,8 @@ void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks
         ROLLED
         for (unsigned part = 0; part < Panel::kParts; part++) {
             if (fetched < kTokens) prefetch_results(results[fetched++]);
-            block->template multiply<kReading>(part, *unpacked, input, totals, ahead);
+            ahead.pass<sizeof(Panel) / Panel::kParts, kReading, kIntoL1>();
+            block->template multiply<kReading>(part, *unpacked, input, totals);
         }
         block->finish(input, totals);
         if (kReading != Reading::kPacked) unpacked++;
@@ -66,6 +67,7 @@ void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks
 // The passes for one type of panel. They all give the same bits.
 struct Passes {
     int64_t block_bytes, unpacked_bytes;
+    int64_t lead;               // Bytes by which a lone pass prefetches ahead.
     Pass packed[kBatchTokens];  // By the number of tokens, from one.
     Pass unpacking;             // For a full batch. It may be null.
     Pass unpacked[2];           // For a full batch, and for one token fewer.
@@ -74,14 +76,25 @@ struct Passes {
 // A panel must stay in the L2 cache for unpacking to pay. NEON goes without, as it is not timed.
 constexpr int64_t kUnpackedBytes = kLanes > 4 ? 256 << 10 : 0;
 constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it does not pay.
-// Bytes by which a lone pass prefetches ahead. Reading several streams at once instead gains a
-// tenth on Zen 3, but loses half on Zen 5.
-constexpr int64_t kPassLead = 4096;
 
-// Whichever pass first meets a cache line of weights should find it fetched.
-Lookahead lookahead(const char* panel, int64_t bytes, bool last, int64_t batch, int64_t batches) {
-    if (batches == 1) return {panel + kPassLead, 64};
-    if (last) return {panel + kPassLead, batch == 0 ? 64 : 0};
+// On Zen 5, prefetching into the L1 cache makes a narrow step up to a tenth faster, and at times
+// far more. It has not been timed on other makers' CPUs. Choosing inside a pass would lose half of
+// the gain, so passes are compiled both ways for the two instruction sets that AMD's CPUs take.
+#if defined(__AVX512VNNI__) || \
+    (defined(__AVX2__) && !defined(__AVX512BW__) && !defined(__AVXVNNI__))
+constexpr bool kRunsOnAmd = true;
+bool is_amd() { return __builtin_cpu_is("amd"); }
+#else
+constexpr bool kRunsOnAmd = false;
+bool is_amd() { return false; }
+#endif
+
+// Whichever pass first meets a cache line of weights should find it fetched. Reading several
+// streams at once instead gains a tenth on Zen 3, but loses half on Zen 5.
+Lookahead lookahead(const char* panel, int64_t bytes, int64_t lead, bool last, int64_t batch,
+                    int64_t batches) {
+    if (batches == 1) return {panel + lead, 64};
+    if (last) return {panel + lead, batch == 0 ? 64 : 0};
     // Each batch's pass over this panel fetches its share of the next one.
     return {panel + bytes + bytes * batch / batches, divide_up(64, batches)};
 }
@@ -93,6 +106,7 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
     const bool may_unpack = passes.unpacking && batches >= kUnpackingBatches &&
                             inputs.blocks * passes.unpacked_bytes <= kUnpackedBytes;
     const char* panel = product.panels;
+    for (int64_t at = 0; at < passes.lead; at += 64) prefetch(panel + at);
     for (int64_t row = product.rows.begin; row < product.rows.end; row += kPanelRows) {
         const int64_t rows = smaller<int64_t>(kPanelRows, product.rows.end - row);
         bool unpacked = false;
@@ -112,7 +126,7 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
                 unpacked = true;
             }
             pass(panel, workspace, inputs.data + tokens.begin * inputs.token_bytes(), inputs.blocks,
-                 results, lookahead(panel, bytes, alone, b, batches));
+                 results, lookahead(panel, bytes, passes.lead, alone, b, batches));
             for (int t = 0; rows < kPanelRows && t < tokens.size(); t++) {
                 std::memcpy(product.result(tokens.begin + t) + row, results[t], 4 * rows);
             }
@@ -125,11 +139,12 @@ template <class Panel>
 struct Exact {
     static constexpr bool kUnpacks = kUnpackedBytes && Panel::kUnpackable;
 
-    template <int... kIndices>
+    template <bool kIntoL1, int... kIndices>
     static constexpr Passes list_passes(std::integer_sequence<int, kIndices...>) {
         Passes passes{sizeof(Panel),
                       sizeof(typename Panel::Unpacked),
-                      {pass<Panel, Reading::kPacked, kIndices + 1>...},
+                      kIntoL1 ? 8192 : 4096,
+                      {pass<Panel, Reading::kPacked, kIndices + 1, kIntoL1>...},
                       nullptr,
                       {}};
         if constexpr (kUnpacks) {
@@ -141,9 +156,10 @@ struct Exact {
     }
 
     static void run(const Product& product, char* workspace) {
-        static constexpr Passes kPasses =
-            list_passes(std::make_integer_sequence<int, kBatchTokens>{});
-        multiply(product, kPasses, workspace);
+        constexpr std::make_integer_sequence<int, kBatchTokens> kCounts;
+        static constexpr Passes kPasses[] = {list_passes<false>(kCounts),
+                                             list_passes<kRunsOnAmd>(kCounts)};
+        multiply(product, kPasses[is_amd()], workspace);
     }
 
     // The workspace is never empty, so that every pass has a block of it to refer to.

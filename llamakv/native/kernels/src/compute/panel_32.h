@@ -32,10 +32,9 @@ struct Panel32 {
     static constexpr bool kUnpackable = Code::kBits < 8;
 
     template <Reading kReading, int kTokens>
-    INLINE void multiply(unsigned, Unpacked& unpacked, const Input* inputs, Totals<kTokens>& totals,
-                         Lookahead& ahead) const {
+    INLINE void multiply(unsigned, Unpacked& unpacked, const Input* inputs,
+                         Totals<kTokens>& totals) const {
         auto& sums = totals.sums;
-        ahead.pass<sizeof(Panel32), kReading>();
         Floats own, firsts[kTokens][2];
         auto add = [&](int t, int half, Ints run, int first) {
             const Floats dot = to_floats(add_scaled(Ints{}, run, splat(kPairedRuns ? 0x10001 : 1)));

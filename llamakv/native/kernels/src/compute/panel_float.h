@@ -31,11 +31,10 @@ struct PanelFloat {
     static constexpr bool kUnpackable = false;
 
     template <Reading, int kTokens>
-    INLINE void multiply(unsigned part, Unpacked&, const Input* inputs, Totals<kTokens>& totals,
-                         Lookahead& ahead) const {
+    INLINE void multiply(unsigned part, Unpacked&, const Input* inputs,
+                         Totals<kTokens>& totals) const {
         auto& sums = totals.sums;
         for (unsigned pair = part * 4; pair < part * 4 + 4; pair++) {
-            ahead.pass<sizeof values_[0]>();
             UNROLL
             for (int i = 0; i < 2; i++) {
                 const Floats w[2] = {column(pair, i, 0), column(pair, i, 1)};

@@ -45,8 +45,7 @@ struct PanelK {
 
     template <Reading kReading, int kTokens>
     INLINE void multiply(unsigned s, Unpacked& unpacked, const Input* inputs,
-                         Totals<kTokens>& totals, Lookahead& ahead) const {
-        ahead.pass<sizeof(PanelK) / kParts, kReading>();
+                         Totals<kTokens>& totals) const {
         Ints scale;
         auto add = [&](int t, int half, Ints run, int first) {
             const unsigned g = s * kStripGroups + first / Code::kGroup;

@@ -108,7 +108,11 @@ constexpr T smaller(T a, T b) {
     return a < b ? a : b;
 }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Into the L2 cache, or all the way.
+template <bool kIntoL1 = false>
+INLINE void prefetch(const void* address) {
+    __builtin_prefetch(address, 0, kIntoL1 ? 3 : 2);
+}
 
 // `factor` times 2 to the x, for x up to 127, within 4e-6 of it. From -127 down it is exactly zero.
 INLINE Floats exp2(Floats x, float factor = 1) {
