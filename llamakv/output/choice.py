@@ -1,6 +1,7 @@
 """One choice among whole values, which looks ahead only at those that could still win."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -19,6 +20,7 @@ _MOST_AT_A_PLACE = 8
 """Of the values that wait for one row of logits, a step takes so many. That row sorts the rest."""
 _MOST_ROWS = 512
 """After this many tokens of lookahead, the values that have not been scored are estimated."""
+_TIE = 0.01
 
 
 class Choice(Lookahead):
@@ -75,14 +77,14 @@ class Choice(Lookahead):
 
     def logprobs(self) -> Logits:
         """Of each value, and last of beginning something else."""
-        values = self._scored()
+        values = self._scored() + self._shifts
         if self.rows > _MOST_ROWS and self._waiting:
-            # Each token that has not been read counts as an average one of those that have.
-            average = np.logaddexp.reduce(self._later) - math.log(len(self._later))
+            # Each unread token counts as an average one. No such guess beats the best score.
+            average, most = statistics.fmean(self._later), values.max() - _TIE
             for n in self._unscored():
                 unread = len(self.branches[n].tokens) - self._depths[n]
-                values[n] = self._known[n] + unread * average
-        return np.append(values + self._shifts, self._elsewhere).astype(np.float32)
+                values[n] = min(self._known[n] + unread * average + self._shifts[n], most)
+        return np.append(values, self._elsewhere).astype(np.float32)
 
     def wanted(self) -> Iterator[Branch]:
         if self._wanted[0] != self.rows:

@@ -97,7 +97,7 @@ class Guide:
             if self._longer and self._values is not None:
                 allowed = np.flatnonzero(~forbidden).tolist()
                 going_on = [t for t in allowed if self._values.first_byte(t) in self._longer]
-                if len(going_on) < len(allowed):
+                if np.isfinite(logits[going_on]).sum() < np.isfinite(logits[allowed]).sum():
                     logits[going_on] = -np.inf
         elif self._grammars.answer is not None:  # The reply may not end before it has an answer.
             logits[list(self._ends)] = -np.inf

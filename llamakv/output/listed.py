@@ -73,25 +73,28 @@ class ListedValues:
                 continue  # No value begins inside a word.
             values = listed_among(self._values, begun, matcher, self._spelling.byte_tokens)
             if len(values) > 1:
-                return self._offer([forced + value[len(begun) :] for value in values], allowed)
+                rests = [forced + value[len(begun) :] for value in values]
+                return self._offer(rests, allowed, has_empty=not values[0])
         return None
 
     def first_byte(self, token: int) -> bytes:
         return self._vocabulary.piece(token)[:1]
 
-    def _offer(self, rests: list[bytes], allowed: list[int]) -> Offer | None:
+    def _offer(self, rests: list[bytes], allowed: list[int], *, has_empty: bool) -> Offer | None:
+        """`has_empty`: the first of the sorted rests is that of the empty string."""
         pieces = {token: self._vocabulary.piece(token) for token in allowed}
         spelt = {rest: self._spelling.tokens(rest) for rest in rests}
         valid = {r: ids for r, ids in spelt.items() if not r or (ids and ids[0] in pieces)}
         if len(valid) < 2:
             return None
-        ordered = sorted(filter(None, valid))
+        ordered = list(filter(None, valid))
         others = []
         for token, piece in pieces.items():
             at = bisect_left(ordered, piece)
-            begins_one = at < len(ordered) and ordered[at].startswith(piece)
-            if not (begins_one or any(piece[:n] in valid for n in range(1, len(piece)))):
+            if not (at < len(ordered) and ordered[at].startswith(piece)):
                 others.append(token)
+        if has_empty and others:  # Any text begins with it, so only the tokens that close it count.
+            valid.pop(rests[0], None)
         return Offer(list(valid), list(valid.values()), others)
 
 

@@ -28,7 +28,7 @@ def listed_among(
     if len(_beginning(values, begun)) < 2:
         return []
     try:
-        return _Walk(values, matcher.deep_copy(), byte_tokens).start(begun)
+        return sorted(_Walk(values, matcher.deep_copy(), byte_tokens).start(begun))
     except _NotListedError:
         return []
 
@@ -58,7 +58,9 @@ class _Walk:
         self._forks += 1
         ended = [text] if self._is_value(text) else []
         others = self._next_bytes()
-        ways = sorted(byte for byte in others if byte and _beginning(self._values, text + byte))
+        sizes = {byte: len(_beginning(self._values, text + byte)) for byte in others if byte}
+        # A pattern shows itself where the values are sparse, so those ways get the forks first.
+        ways = sorted(filter(sizes.get, sizes), key=lambda byte: (sizes[byte], byte))
         if not (ended or ways):
             return []
 

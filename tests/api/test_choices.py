@@ -163,3 +163,8 @@ def test_a_number_ends_where_the_model_wants_something_that_is_forbidden(engine)
     options = {"logits_processor": prefers, "temperature": 0, "max_tokens": 40}
     reply = engine.complete([1], schema={"type": "object", **schema}, **options)
     assert reply.result().parsed == {"total": 12}
+
+
+def test_a_value_that_may_not_end_goes_on_to_a_longer_one(engine):
+    result = engine.complete([1, 2], choices=["Q", "QJKXV"], **ENDLESS).result()
+    assert result.text == "QJKXV"

@@ -81,3 +81,17 @@ def test_a_field_does_not_depend_on_the_size_of_the_next_ones_enum(engine, first
         return reply.result().parsed["x"]
 
     assert answer(1) == answer(300)
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ("Review: I loved it, wonderful! Sentiment?", "positive"),
+        ('Repeat exactly: {"sentiment": ""}', ""),
+    ],
+)
+def test_an_empty_value_wins_only_if_the_model_would_write_it(engine, asked, expected):
+    class Review(BaseModel):
+        sentiment: Literal["", "positive", "negative"]
+
+    assert engine.chat(asked, schema=Review, temperature=0).result().parsed.sentiment == expected

@@ -74,6 +74,9 @@ def test_a_long_list_is_told_from_another_and_from_a_pattern():
     assert listed(field({"enum": codes}), '{"a": "', pooled) == codes
     assert listed(field({"enum": pooled[-2:]}), '{"a": "', pooled) == ["Norway", "Thailand"]
     assert listed(field(pattern("[AT][0-9]{3}")), '{"a": "', pooled) == []
+    for missing in (0, 555, 9999):
+        dense = [f"{n:04}" for n in range(10_000) if n != missing]
+        assert listed(field(pattern("[0-9]{4}")), '{"a": "', dense) == []
 
 
 @pytest.mark.parametrize(
@@ -121,3 +124,4 @@ def test_values_that_are_left_unscored_keep_about_their_share(wasted):
     assert 0 < scored.mean() < 0.5
     shares = np.exp(choice.logprobs()[:-1].astype(float))
     assert shares[~scored].sum() / shares.sum() == pytest.approx(1 - scored.mean(), abs=0.1)
+    assert scored[shares.argmax()]

@@ -57,6 +57,7 @@ class SixBitScales {
         return (word(pair / 2, half) >> int(pair % 2 * 6)) & (kLowBits | kHighBits);
     }
 
+    // A plain integer, so this class is not for paired runs.
     INLINE Ints for_runs(unsigned g, int half) const {
         static constexpr int32_t kShifts[4] = {0, 16, 6, 22};
         return (word(g / 4, half) >> kShifts[g % 4]) & 63;
