@@ -22,105 +22,97 @@ using namespace llamakv;
 using namespace llamakv::ISA;
 
 constexpr int kTrials = 5;
-constexpr size_t kBytes = size_t{1} << 30; // Far more than any cache holds.
+constexpr size_t kBytes = size_t{1} << 30;  // Far more than any cache holds.
 constexpr long kRounds = 20'000'000;
-constexpr int kChains =
-    12; // Independent sums, enough to hide an instruction's latency.
+constexpr int kChains = 12;  // Independent sums, enough to hide an instruction's latency.
 
 // Makes the compiler compute a vector, and forget what it knows about it.
-INLINE void opaque(Ints &x) {
+INLINE void opaque(Ints& x) {
 #if defined(__x86_64__)
-  asm volatile("" : "+v"(x));
+    asm volatile("" : "+v"(x));
 #else
-  asm volatile("" : "+w"(x));
+    asm volatile("" : "+w"(x));
 #endif
 }
 
 // The least time that `work(thread)` takes on all threads at once.
-template <class Work> double best_seconds(int threads, Work work) {
-  double best = 1e30;
-  for (int trial = 0; trial < kTrials; trial++) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::thread> pool;
-    for (int thread = 0; thread < threads; thread++)
-      pool.emplace_back(work, thread);
-    for (std::thread &thread : pool)
-      thread.join();
-    const std::chrono::duration<double> took =
-        std::chrono::steady_clock::now() - start;
-    best = std::min(best, took.count());
-  }
-  return best;
+template <class Work>
+double best_seconds(int threads, Work work) {
+    double best = 1e30;
+    for (int trial = 0; trial < kTrials; trial++) {
+        const auto start = std::chrono::steady_clock::now();
+        std::vector<std::thread> pool;
+        for (int thread = 0; thread < threads; thread++) pool.emplace_back(work, thread);
+        for (std::thread& thread : pool) thread.join();
+        const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+        best = std::min(best, took.count());
+    }
+    return best;
 }
 
 // CPUs differ in how many streams at once they read best, and in how far ahead
 // to fetch.
-template <bool kIntoL1> double bandwidth(int threads) {
-  const Pages pages(kBytes);
-  std::memset(pages.data(), 1, kBytes);
-  double best = 0;
-  for (int way = 0; way < 6; way++) {
-    const int streams = 1 << way / 2, lead = way % 2 ? 8192 : 2048;
-    const size_t length = kBytes / threads / streams / 4096 * 4096;
-    const double seconds = best_seconds(threads, [&](int thread) {
-      const char *start = pages.data() + length * streams * thread;
-      for (size_t at = 0; at < length; at += 64) {
-        for (int stream = 0; stream < streams; stream++) {
-          prefetch<kIntoL1>(start + stream * length + at + lead);
-          for (size_t part = 0; part < 64; part += sizeof(Ints)) {
-            Ints read = load<Ints>(start + stream * length + at + part);
-            opaque(read);
-          }
+template <bool kIntoL1>
+double bandwidth(int threads) {
+    const Pages pages(kBytes);
+    std::memset(pages.data(), 1, kBytes);
+    double best = 0;
+    for (int way = 0; way < 6; way++) {
+        const int streams = 1 << way / 2, lead = way % 2 ? 8192 : 2048;
+        const size_t length = kBytes / threads / streams / 4096 * 4096;
+        const double seconds = best_seconds(threads, [&](int thread) {
+            const char* start = pages.data() + length * streams * thread;
+            for (size_t at = 0; at < length; at += 64) {
+                for (int stream = 0; stream < streams; stream++) {
+                    prefetch<kIntoL1>(start + stream * length + at + lead);
+                    for (size_t part = 0; part < 64; part += sizeof(Ints)) {
+                        Ints read = load<Ints>(start + stream * length + at + part);
+                        opaque(read);
+                    }
+                }
+            }
+        });
+        best = std::max(best, length * streams * threads / seconds);
+    }
+    return best;
+}
+
+template <class Step>
+double lane_steps(int threads, Step step) {
+    const double seconds = best_seconds(threads, [&](int) {
+        Ints sums[kChains] = {}, operand{};
+        for (long round = 0; round < kRounds; round++) {
+            UNROLL
+            for (int i = 0; i < kChains; i++) {
+                opaque(operand);
+                sums[i] = step(sums[i], operand);
+                opaque(sums[i]);
+            }
         }
-      }
     });
-    best = std::max(best, length * streams * threads / seconds);
-  }
-  return best;
+    return 1.0 * kRounds * kChains * kLanes * threads / seconds;
 }
 
-template <class Step> double lane_steps(int threads, Step step) {
-  const double seconds = best_seconds(threads, [&](int) {
-    Ints sums[kChains] = {}, operand{};
-    for (long round = 0; round < kRounds; round++) {
-      UNROLL
-      for (int i = 0; i < kChains; i++) {
-        opaque(operand);
-        sums[i] = step(sums[i], operand);
-        opaque(sums[i]);
-      }
-    }
-  });
-  return 1.0 * kRounds * kChains * kLanes * threads / seconds;
-}
+}  // namespace
 
-} // namespace
-
-int main(int argc, char **argv) {
-  const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
-  if (threads < 1)
-    return std::fputs("Usage: ceilings THREADS\n", stderr), 2;
+int main(int argc, char** argv) {
+    const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
+    if (threads < 1) return std::fputs("Usage: ceilings THREADS\n", stderr), 2;
 #if defined(WITH_TILES)
-  if (!cpu::enable_amx())
-    return 1;
-  const double seconds = best_seconds(threads, [](int) {
-    const TileScope scope;
-    for (long round = 0; round < kRounds / 20; round++) {
-      tile_dot<0, 4, 6>(), tile_dot<1, 4, 7>(), tile_dot<2, 5, 6>(),
-          tile_dot<3, 5, 7>();
-    }
-  });
-  const double rate = kRounds / 20 * 4.0 * 16 * 16 * 32 * threads / seconds;
-  std::printf("%g %g %g\n",
-              std::max(bandwidth<false>(threads), bandwidth<true>(threads)),
-              rate, rate);
+    if (!cpu::enable_amx()) return 1;
+    const double seconds = best_seconds(threads, [](int) {
+        const TileScope scope;
+        for (long round = 0; round < kRounds / 20; round++) {
+            tile_dot<0, 4, 6>(), tile_dot<1, 4, 7>(), tile_dot<2, 5, 6>(), tile_dot<3, 5, 7>();
+        }
+    });
+    const double rate = kRounds / 20 * 4.0 * 16 * 16 * 32 * threads / seconds;
+    std::printf("%g %g %g\n", std::max(bandwidth<false>(threads), bandwidth<true>(threads)), rate,
+                rate);
 #else
-  const double bytes = lane_steps(
-      threads, [](Ints sum, Ints x) { return dot_bytes(sum, x, x); });
-  const double words = lane_steps(
-      threads, [](Ints sum, Ints x) { return dot_pairs(sum, x, x); });
-  std::printf("%g %g %g\n",
-              std::max(bandwidth<false>(threads), bandwidth<true>(threads)),
-              4 * bytes, 2 * words);
+    const double bytes = lane_steps(threads, [](Ints sum, Ints x) { return dot_bytes(sum, x, x); });
+    const double words = lane_steps(threads, [](Ints sum, Ints x) { return dot_pairs(sum, x, x); });
+    std::printf("%g %g %g\n", std::max(bandwidth<false>(threads), bandwidth<true>(threads)),
+                4 * bytes, 2 * words);
 #endif
 }

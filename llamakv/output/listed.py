@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from llamakv.core.options import Settings
 from llamakv.core.vocabulary import Vocabulary
-from llamakv.output.spelling import REMEMBERED_VALUES, Spelling
+from llamakv.output.spelling import Spelling
 from llamakv.output.walk import WORD, listed_among
 
 if TYPE_CHECKING:
@@ -54,8 +54,7 @@ class ListedValues:
         starts = sum(map(len, self._values)) + _DELIMITING_TOKENS
         self.most_tokens = min(starts, int(vocabulary.size * _FREE_SHARE))
         """Where a grammar allows more tokens, it is not listing values."""
-        for value in self._values[:REMEMBERED_VALUES]:
-            spelling.tokens(value)  # Here it holds no step up.
+        spelling.remember(self._values)  # Here it holds no step up.
 
     def __bool__(self) -> bool:
         return len(self._values) > 1

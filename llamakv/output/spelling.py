@@ -6,7 +6,7 @@ from collections.abc import Callable
 from llamakv.core.vocabulary import Vocabulary
 
 _INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
-REMEMBERED_VALUES = 32768
+_REMEMBERED_VALUES = 32768
 _LONGEST_REMEMBERED = 128
 
 Encode = Callable[[str], list[int]]
@@ -24,10 +24,15 @@ class Spelling:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._piece = vocabulary.piece
         encode = functools.partial(vocabulary.encode, leading_space=False)
-        self._encode = remembering(encode, REMEMBERED_VALUES)
+        self._encode = remembering(encode, _REMEMBERED_VALUES)
         hidden = vocabulary.control | vocabulary.end_of_generation
         pieces = enumerate(map(vocabulary.piece, range(vocabulary.size)))
         self.byte_tokens = {p[0]: n for n, p in pieces if len(p) == 1 and n not in hidden}
+
+    def remember(self, texts: list[bytes]) -> None:
+        for text in texts[:_REMEMBERED_VALUES]:
+            if len(text) <= _LONGEST_REMEMBERED:
+                self.tokens(text)
 
     def tokens(self, text: bytes) -> list[int]:
         """The tokenizer's own. Empty if it cannot spell exactly this."""

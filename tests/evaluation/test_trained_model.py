@@ -90,8 +90,8 @@ def test_a_field_does_not_depend_on_the_size_of_the_next_ones_enum(engine, first
         ('Repeat exactly: {"sentiment": ""}', ""),
     ],
 )
-def test_an_empty_value_wins_only_if_the_model_would_write_it(engine, asked, expected):
-    class Review(BaseModel):
-        sentiment: Literal["", "positive", "negative"]
-
-    assert engine.chat(asked, schema=Review, temperature=0).result().parsed.sentiment == expected
+@pytest.mark.parametrize("values", [["", "positive", "negative"], ["", "positive"]])
+def test_an_empty_value_wins_only_if_the_model_would_write_it(engine, asked, expected, values):
+    fields = {"sentiment": {"enum": values}}
+    schema = {"type": "object", "properties": fields, "required": [*fields]}
+    assert engine.chat(asked, schema=schema, temperature=0).result().parsed["sentiment"] == expected
