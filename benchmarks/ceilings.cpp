@@ -1,6 +1,5 @@
-// Measures the machine's ceilings for ceilings.py: prints read bandwidth in
-// bytes a second, then multiply-adds a second for weights and for attention.
-// Usage: ceilings THREADS
+// Measures the machine's ceilings for ceilings.py: prints read bandwidth in bytes a second, then
+// multiply-adds a second for weights and for attention. Usage: ceilings THREADS
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -50,8 +49,7 @@ double best_seconds(int threads, Work work) {
     return best;
 }
 
-// CPUs differ in how many streams at once they read best, and in how far ahead
-// to fetch.
+// CPUs differ in how many streams at once they read best, and in how far ahead to fetch.
 template <bool kIntoL1>
 double bandwidth(int threads) {
     const Pages pages(kBytes);
