@@ -319,10 +319,10 @@ def test_a_missing_library_or_isa_is_logged(
 
 
 def test_an_engine_warns_of_a_forced_isa_that_it_cannot_use(open_engine, monkeypatch, caplog):
-    monkeypatch.setenv("LLAMAKV_ISA", "AVX2")
+    monkeypatch.setenv("LLAMAKV_ISA", "avx3")
     with caplog.at_level(logging.WARNING, "llamakv"):
         assert open_engine().stats().kernels == ()
-    assert "LLAMAKV_ISA is 'AVX2', but this CPU runs" in caplog.text
+    assert "LLAMAKV_ISA is 'avx3', but this CPU runs" in caplog.text
 
 
 def test_every_isa_of_the_cpu_is_offered_unless_one_is_forced(
@@ -334,6 +334,9 @@ def test_every_isa_of_the_cpu_is_offered_unless_one_is_forced(
     monkeypatch.delenv("LLAMAKV_ISA", raising=False)
     assert binding.choose_isas(cpu(b"neon")) == ["neon"]
     assert binding.choose_isas(cpu(b"avx2", b"avx512")) == ["avx512", "avx2"]
+    with monkeypatch.context() as forcing:
+        forcing.setenv("LLAMAKV_ISA", "AVX2")
+        assert binding.choose_isas(cpu(b"avx2", b"avx512")) == ["avx2"]
     with pytest.raises(binding.Unavailable, match="runs none of"):
         binding.choose_isas(cpu())
     monkeypatch.setenv("LLAMAKV_ISA", "avx2")
