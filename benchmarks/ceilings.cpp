@@ -91,6 +91,10 @@ double lane_steps(int threads, Step step) {
     return 1.0 * kRounds * kChains * kLanes * threads / seconds;
 }
 
+double best_bandwidth(int threads) {
+    return std::max(bandwidth<false>(threads), bandwidth<true>(threads));
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -105,12 +109,10 @@ int main(int argc, char** argv) {
         }
     });
     const double rate = kRounds / 20 * 4.0 * 16 * 16 * 32 * threads / seconds;
-    std::printf("%g %g %g\n", std::max(bandwidth<false>(threads), bandwidth<true>(threads)), rate,
-                rate);
+    std::printf("%g %g %g\n", best_bandwidth(threads), rate, rate);
 #else
     const double bytes = lane_steps(threads, [](Ints sum, Ints x) { return dot_bytes(sum, x, x); });
     const double words = lane_steps(threads, [](Ints sum, Ints x) { return dot_pairs(sum, x, x); });
-    std::printf("%g %g %g\n", std::max(bandwidth<false>(threads), bandwidth<true>(threads)),
-                4 * bytes, 2 * words);
+    std::printf("%g %g %g\n", best_bandwidth(threads), 4 * bytes, 2 * words);
 #endif
 }

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 PLAIN = ReplyFormat(call_openers=(), call_separators=(), call_closer="")
 """For text that goes through no template."""
+_REMEMBERED_TEXTS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +59,9 @@ class Compiler:
         """The format's special tokens. Grammars and the parser take them as plain text."""
         longest_first = sorted(self.markers, key=len, reverse=True)
         split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
+        encode = remembering(encode, _REMEMBERED_TEXTS)
         # No method: llguidance holds it, and the collector cannot see a cycle through native code.
-        self.tokens = functools.partial(_tokenize, split, self.markers, remembering(encode, 1024))
+        self.tokens = functools.partial(_tokenize, split, self.markers, encode)
         self._matcher = functools.lru_cache(maxsize=32)(self._compile)
         self._relaxer = Relaxer(self._matchers)
 

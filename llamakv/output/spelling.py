@@ -32,7 +32,7 @@ class Spelling:
     def remember(self, texts: list[bytes]) -> None:
         for text in texts[:_REMEMBERED_VALUES]:
             if len(text) <= _LONGEST_REMEMBERED:
-                self.tokens(text)
+                self._encode(text.decode())
 
     def tokens(self, text: bytes) -> list[int]:
         """The tokenizer's own. Empty if it cannot spell exactly this."""
