@@ -4,7 +4,7 @@
 
 extern "C" {
 
-int32_t llamakv_draw(const float* logits, int32_t count, const void* chain, double uniform);
+int32_t llamakv_draw(const float* logits, int32_t count, const void* chain, uint32_t key);
 
 // llama.h's llama_batch.
 struct Batch {
@@ -21,7 +21,7 @@ struct RunAhead {
     void* context;
     Batch* batch;  // It holds the first token.
     const void* chain;
-    const double* uniforms;
+    const uint32_t* keys;
     const int32_t *biased, *ends;
     const float* biases;
     int32_t bias_count, end_count, vocabulary, most;
@@ -39,7 +39,7 @@ __attribute__((visibility("default"))) int32_t llamakv_run_ahead(RunAhead* run) 
         if (++run->steps == run->most) return 0;
         for (int i = 0; i < run->bias_count; i++) logits[run->biased[i]] += run->biases[i];
         const int32_t token =
-            llamakv_draw(logits, run->vocabulary, run->chain, run->uniforms[run->steps - 1]);
+            llamakv_draw(logits, run->vocabulary, run->chain, run->keys[run->steps - 1]);
         if (token < 0 || std::count(run->ends, run->ends + run->end_count, token)) return 0;
         run->batch->token[0] = run->tokens[run->steps - 1] = token;
     }

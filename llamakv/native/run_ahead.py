@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from ctypes import addressof, c_double, c_float, c_int32, c_void_p
+from ctypes import addressof, c_float, c_int32, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from llamakv.native.sampling import Draws, Logits
 class _Run(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("decode", "get_logits", "context", "batch", "chain")),
-        *((name, c_void_p) for name in ("uniforms", "biased", "ends", "biases")),
+        *((name, c_void_p) for name in ("keys", "biased", "ends", "biases")),
         *((name, c_int32) for name in ("bias_count", "end_count", "vocabulary", "most")),
         ("rows", c_void_p),
         ("tokens", c_void_p),
@@ -44,11 +44,11 @@ def run_ahead(
 
     Returns llama_decode's last status, the tokens that followed, and a row for every step.
     """
-    count = len(draws.uniforms)
+    count = len(draws.keys)
     rows = np.empty((count + 1, vocabulary_size), np.float32)
     tokens = (c_int32 * count)()
     arrays = (
-        (c_double * count)(*draws.uniforms),
+        (c_uint32 * count)(*draws.keys),
         (c_int32 * len(draws.bias))(*draws.bias),
         (c_int32 * len(draws.ends))(*draws.ends),
         (c_float * len(draws.bias))(*draws.bias.values()),

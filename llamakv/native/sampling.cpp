@@ -68,16 +68,14 @@ inline float exp_of_gap(float gap) {
     return power * scale;
 }
 
-FOR_EACH_ISA double mass(const float* logits, int count, float top, float sharpness) {
+FOR_EACH_ISA double mass(const float* logits, int count, float top) {
     float sums[kLanes] = {};
     int at = 0;
     for (; at + kLanes <= count; at += kLanes) {
-        for (int lane = 0; lane < kLanes; lane++) {
-            sums[lane] += exp_of_gap((logits[at + lane] - top) * sharpness);
-        }
+        for (int lane = 0; lane < kLanes; lane++) sums[lane] += exp_of_gap(logits[at + lane] - top);
     }
     double total = 0;
-    for (; at < count; at++) total += exp_of_gap((logits[at] - top) * sharpness);
+    for (; at < count; at++) total += exp_of_gap(logits[at] - top);
     for (float sum : sums) total += sum;
     return total;
 }
@@ -96,27 +94,52 @@ FOR_EACH_ISA int next_at_least(const float* logits, int at, int count, float flo
     return at;
 }
 
-// With no filter there is nothing to sort: find the block that the draw falls in, then the token.
-int32_t draw_from_all(const float* logits, int count, float top, float sharpness, double uniform) {
-    constexpr int kBlock = 512;
-    double rest = uniform * mass(logits, count, top, sharpness);
-    int at = 0;
-    for (double block; at + kBlock < count; at += kBlock, rest -= block) {
-        block = mass(logits + at, kBlock, top, sharpness);
-        if (block > rest) break;
+// A token's own random number under a key. The constants are those of MurmurHash3's finalizer.
+inline uint32_t noise(uint32_t key, uint32_t id) {
+    uint32_t x = key + id * 0x9e3779b9u;
+    x = (x ^ x >> 16) * 0x85ebca6bu;
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+}
+
+// The winner has the most weight over an exponential variate, which is made from its noise.
+struct Winner {
+    uint32_t key;
+    int32_t id = 0;
+    double score = 0;
+
+    // The variate is never below the uniform number that it is made from.
+    bool may_lose_to(int32_t other, float weight) const {
+        return weight > float(score) * 0x1p-24f * float(int32_t(noise(key, other) >> 8));
     }
-    for (; at < count; at++) {
-        rest -= exp_of_gap((logits[at] - top) * sharpness);
-        if (rest < 0) return at;
+
+    void offer(int32_t other, float weight) {
+        if (!may_lose_to(other, weight)) return;
+        const double theirs = weight / -std::log1p((noise(key, other) + 0.5) * -0x1p-32);
+        if (theirs > score) id = other, score = theirs;
     }
-    return next_at_least(logits, 0, count, top);  // Rounding left a sliver past the end.
+};
+
+// With no filter there is nothing to sort, and few blocks have a token that could win.
+FOR_EACH_ISA int32_t draw_from_all(const float* logits, int count, float top, float sharpness, uint32_t key) {
+    Winner winner{key};
+    winner.offer(next_at_least(logits, 0, count, top), 1);
+    auto weight = [&](int id) { return exp_of_gap((logits[id] - top) * sharpness); };
+    for (int at = 0; at < count; at += kLanes) {
+        int32_t found = at + kLanes > count;
+        if (!found) {
+            for (int lane = 0; lane < kLanes; lane++) found |= winner.may_lose_to(at + lane, weight(at + lane));
+        }
+        for (int id = at; found && id < std::min(at + kLanes, count); id++) winner.offer(id, weight(id));
+    }
+    return winner.id;
 }
 
 // The tokens that the filters leave, best first.
 std::vector<Candidate> filter(const float* logits, int count, float top, const Chain& chain) {
     const size_t top_k = std::min(chain.top_k, count), min_keep = std::clamp(chain.min_keep, 1, count);
     const double floor = chain.min_p > 0 ? std::log(chain.min_p) : -INFINITY;
-    double wanted = top_k || chain.top_p >= 1 ? INFINITY : chain.top_p * mass(logits, count, top, 1);
+    double wanted = top_k || chain.top_p >= 1 ? INFINITY : chain.top_p * mass(logits, count, top);
 
     std::vector<Candidate> kept;
     for (float margin : {4.f, 7.f, 11.f, 16.f, 28.f, INFINITY}) {
@@ -148,23 +171,19 @@ std::vector<Candidate> filter(const float* logits, int count, float top, const C
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) int32_t llamakv_draw(
-    const float* logits, int32_t count, const Chain* chain, double uniform) try {
+    const float* logits, int32_t count, const Chain* chain, uint32_t key) try {
     const float top = maximum(logits, count);
     if (!std::isfinite(top)) return kNoWinner;
     if (chain->temperature == 0) return next_at_least(logits, 0, count, top);
     const float sharpness = float(1 / chain->temperature);
     if (!chain->top_k && chain->top_p >= 1 && chain->min_p <= 0) {
-        return draw_from_all(logits, count, top, sharpness, uniform);
+        return draw_from_all(logits, count, top, sharpness, key);
     }
-    const std::vector<Candidate> kept = filter(logits, count, top, *chain);
-    double total = 0;
-    for (const Candidate& candidate : kept) total += exp_of_gap(candidate.gap * sharpness);
-    double rest = uniform * total;
-    for (const Candidate& candidate : kept) {
-        rest -= exp_of_gap(candidate.gap * sharpness);
-        if (rest < 0) return candidate.id;
+    Winner winner{key};
+    for (const Candidate& candidate : filter(logits, count, top, *chain)) {
+        winner.offer(candidate.id, exp_of_gap(candidate.gap * sharpness));
     }
-    return kept[0].id;
+    return winner.id;
 } catch (const std::bad_alloc&) {
     return kNoMemory;
 }

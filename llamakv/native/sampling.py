@@ -2,13 +2,16 @@
 
 llama.cpp's own samplers first copy the whole vocabulary into an array of structs, which takes
 longer than all of sampling.cpp. Without llamakv's compiled library, numpy does the same work.
+
+The draw is Gumbel-max, with each token's noise made from its id. So a slight change in the logits
+seldom changes the token. With one random number along a cumulative sum, it often would.
 """
 
 import ctypes
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from ctypes import c_char, c_double, c_int32, c_void_p
+from ctypes import c_char, c_double, c_int32, c_uint32, c_void_p
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,18 +49,18 @@ class Draws:
     """All that decides a request's next tokens, besides their logits."""
 
     chain: Chain
-    uniforms: Sequence[float]
+    keys: Sequence[int]
     """The random number of each token that is to be drawn."""
     bias: dict[int, float]
     ends: Collection[int]
     """Tokens after which nothing is decoded."""
 
 
-Draw = Callable[[Logits, Chain, float], int]
-"""Takes contiguous, writable logits, the chain, and a uniform random number below 1."""
+Draw = Callable[[Logits, Chain, int], int]
+"""Takes contiguous, writable logits, the chain, and a random key of 32 bits."""
 
 
-def draw_in_numpy(logits: Logits, chain: Chain, uniform: float) -> int:
+def draw_in_numpy(logits: Logits, chain: Chain, key: int) -> int:
     best = int(logits.argmax())
     if not math.isfinite(logits[best]):
         return NO_WINNER
@@ -71,8 +74,15 @@ def draw_in_numpy(logits: Logits, chain: Chain, uniform: float) -> int:
         by_top_p = int(weights.cumsum().searchsorted(chain.top_p * weights.sum())) + 1
         by_min_p = int(np.count_nonzero(weights >= chain.min_p))
         ids = ids[: max(chain.min_keep, min(by_top_p, by_min_p))]
-    cumulative = np.exp(gaps[ids] / chain.temperature).cumsum()
-    return int(ids[cumulative.searchsorted(uniform * cumulative[-1], "right")])
+    return int(ids[(gaps[ids] / chain.temperature + _gumbel(key, ids)).argmax()])
+
+
+def _gumbel(key: int, ids: NDArray[np.intp]) -> NDArray[np.float64]:
+    x = np.uint32(key) + ids.astype(np.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    noise: NDArray[np.float64] = -np.log(-np.log1p(((x ^ x >> 16) + 0.5) / -(2**32)))
+    return noise
 
 
 @functools.cache
@@ -81,12 +91,12 @@ def fastest_draw() -> Draw:
         compiled = ctypes.PyDLL(str(binding.library_path())).llamakv_draw
     except (binding.Unavailable, OSError, AttributeError):
         return draw_in_numpy
-    compiled.restype, compiled.argtypes = c_int32, (c_void_p, c_int32, c_void_p, c_double)
+    compiled.restype, compiled.argtypes = c_int32, (c_void_p, c_int32, c_void_p, c_uint32)
     address = ctypes.addressof
 
-    def draw(logits: Logits, chain: Chain, uniform: float) -> int:
+    def draw(logits: Logits, chain: Chain, key: int) -> int:
         first = c_char.from_buffer(logits.data)
-        token: int = compiled(address(first), len(logits), address(chain), uniform)
+        token: int = compiled(address(first), len(logits), address(chain), key)
         if token == _NO_MEMORY:
             raise MemoryError
         return token

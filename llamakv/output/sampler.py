@@ -91,15 +91,17 @@ class Sampler:
         if self._penalizes or self._dry or self._filters or self._settings.logits_processor:
             return None
         preview = copy.copy(self._random)
-        uniforms = [preview.random() for _ in range(count)]
-        return Draws(self._chain, uniforms, self.bias, ends)
+        keys = [preview.getrandbits(32) for _ in range(count)]
+        return Draws(self._chain, keys, self.bias, ends)
 
     def _filtered_draw(self, logits: Logits) -> int:
-        uniform = self._random.random()
+        key = self._random.getrandbits(32)
         if not (self._filters and math.isfinite(logits.max())):
-            return self._draw(logits, self._chain, uniform)
+            return self._draw(logits, self._chain, key)
         ids = survivors(logits, self._settings, excludes_top=self._random.random() < self._xtc)
-        return int(ids[self._draw(logits[ids], Chain(self._chain.temperature, 1), uniform)])
+        kept = np.full_like(logits, -np.inf)  # A token's noise goes by its place.
+        kept[ids] = logits[ids]
+        return self._draw(kept, Chain(self._chain.temperature, 1), key)
 
     def _penalize(self, logits: Logits, tokens: list[int]) -> None:
         settings, counts = self._settings, self._counts

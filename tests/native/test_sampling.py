@@ -17,19 +17,40 @@ def test_the_compiled_draw_picks_what_a_full_sort_in_float64_picks(size, spread)
     for values in chains:
         logits = rng.normal(0, spread, size).astype(np.float32)
         logits[1::7] = -np.inf
-        chain, uniform = Chain(*values), rng.random()
-        # Rounding may move a boundary between two tokens past the random number.
-        nearby = {draw_in_numpy(logits, chain, uniform * f) for f in (1 - 1e-5, 1, 1 + 1e-5)}
-        assert compiled(logits, chain, uniform) in nearby, values
+        chain, key = Chain(*values), int(rng.integers(2**32))
+        assert compiled(logits, chain, key) == draw_in_numpy(logits, chain, key), values
 
 
-@pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
+@pytest.mark.parametrize("top_k", [0, 40])
+def test_tokens_are_drawn_as_often_as_they_are_likely(top_k):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 1, 150).astype(np.float32)
+    ids = (-logits).argsort()[: top_k or None]
+    draw, chain, keys = fastest_draw(), Chain(1, 1, 0, top_k, 1), rng.integers(2**32, size=60_000)
+    counts = np.bincount([draw(logits, chain, key) for key in keys.tolist()], minlength=150)[ids]
+    expected = len(keys) * np.exp(logits[ids]) / np.exp(logits[ids]).sum()
+    assert counts.sum() == len(keys)
+    assert ((counts - expected) ** 2 / expected).sum() < len(ids) + 4 * np.sqrt(2 * len(ids))
+
+
+@pytest.mark.parametrize("top_k", [0, 40])
+def test_a_slight_change_in_the_logits_seldom_changes_the_token(top_k):
+    rng, draw, chain = np.random.default_rng(0), fastest_draw(), Chain(1, 1, 0, top_k, 1)
+    changed = 0
+    for key in rng.integers(2**32, size=400).tolist():
+        logits = rng.normal(0, 1.5, 2000).astype(np.float32)
+        nudged = logits + rng.normal(0, 0.05, 2000).astype(np.float32)
+        changed += draw(logits, chain, key) != draw(nudged, chain, key)
+    assert changed < 40
+
+
+@pytest.mark.parametrize("key", [0, 2**32 - 1])
 @pytest.mark.parametrize("top_p", [0.999999, 1])
-def test_no_random_number_draws_a_banned_token(uniform, top_p):
+def test_no_random_number_draws_a_banned_token(key, top_p):
     logits = np.full(2000, -np.inf, np.float32)
     logits[500:900] = np.linspace(-3, 0, 400)
     for draw in (fastest_draw(), draw_in_numpy):
-        assert 500 <= draw(logits, Chain(1, top_p, 0, 0, 999), uniform) < 900
+        assert 500 <= draw(logits, Chain(1, top_p, 0, 0, 999), key) < 900
 
 
 @pytest.mark.parametrize("at", [0, 70, 199])
@@ -38,4 +59,4 @@ def test_one_bad_logit_anywhere_means_no_winner(at, value):
     logits = np.zeros(200, np.float32)
     logits[at] = value
     for draw in (fastest_draw(), draw_in_numpy):
-        assert draw(logits, Chain(1, 0.9, 0, 0, 1), 0.5) == NO_WINNER
+        assert draw(logits, Chain(1, 0.9, 0, 0, 1), 5) == NO_WINNER
