@@ -1,10 +1,14 @@
 """The value of JSON that is still being written."""
 
 import contextlib
+import re
 
 from pydantic_core import from_json
 
 from llamakv.core.events import Partial
+
+_OPEN_NUMBER = re.compile(r"(?<=[0-9])(\.|[eE][+-]?)\Z")
+"""With such an end, the parser would drop a number that it has already shown."""
 
 
 class Partials:
@@ -25,7 +29,8 @@ class Partials:
         if last or self._length - self._parsed > self._parsed // 256:
             self._pieces, self._parsed = ["".join(self._pieces)], self._length
             with contextlib.suppress(ValueError):
-                value = from_json(self._pieces[0].lstrip(), allow_partial="trailing-strings")
+                written = _OPEN_NUMBER.sub("", self._pieces[0].lstrip())
+                value = from_json(written, allow_partial="trailing-strings")
                 if Partial(value) != self._last:
                     self._last = Partial(value)
                     return self._last
