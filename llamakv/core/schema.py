@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PydanticUserError, TypeAdapter
-from pydantic_core import from_json
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema, from_json
 
 from llamakv.core.errors import DEEPEST, InvalidRequestError, too_deep
 
@@ -23,6 +24,21 @@ _KEYWORDS = re.compile(
     r"type|enum|const|required|pattern|format|not|if|contains|multipleOf|propertyNames|\$\w+"
     r"|(any|one|all)Of|dependen\w+|(min|max|exclusiveM)\w+|\w*([pP]roperties|[iI]tems)"
 )
+_KEY_PATTERNS = {
+    "int": "^-?[0-9]+$",
+    "float": r"^-?[0-9]+(\.[0-9]+)?$",
+    "bool": "^(true|false)$",
+}
+
+
+class Describer(GenerateJsonSchema):
+    """Pydantic's own would allow any key in a `dict[int, ...]`, and then refuse the answer."""
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        described = super().dict_schema(schema)
+        if (keys := schema.get("keys_schema")) and keys["type"] in _KEY_PATTERNS:
+            described["propertyNames"] = {"pattern": _KEY_PATTERNS[keys["type"]]}
+        return described
 
 
 @dataclass(frozen=True)
@@ -166,7 +182,8 @@ def alternatives(node: Any, root: Mapping[str, Any]) -> list[Any]:
 def _adapt(kind: Any, _: str) -> Schema:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(kind)
-        return Schema(checked_json(adapter.json_schema(), "schema"), adapter)
+        described = adapter.json_schema(schema_generator=Describer)
+        return Schema(checked_json(described, "schema"), adapter)
     except (PydanticUserError, TypeError) as error:
         raise InvalidRequestError(
             f"schema is {kind!r:.60}, which pydantic cannot describe as JSON: "

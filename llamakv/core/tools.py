@@ -14,7 +14,7 @@ from typing_extensions import is_typeddict
 
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.mcp import McpSession, list_tools
-from llamakv.core.schema import MOST_CHARACTERS, Schema, checked_json, rewritten
+from llamakv.core.schema import MOST_CHARACTERS, Describer, Schema, checked_json, rewritten
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
 """What a model may write in the place of a name that no tool has."""
@@ -201,7 +201,8 @@ def _from_function(function: Callable[..., Any], where: str) -> tuple[dict[str, 
 
 def _by_fields(kind: Any) -> tuple[dict[str, Any], _Call]:
     adapter = TypeAdapter[Any](kind)
-    return adapter.json_schema(), lambda arguments: adapter.validate_json(json.dumps(arguments))
+    schema = adapter.json_schema(schema_generator=Describer)
+    return schema, lambda arguments: adapter.validate_json(json.dumps(arguments))
 
 
 def _by_signature(
@@ -230,7 +231,7 @@ def _by_signature(
             **{p.name: value for p, value in values if p.kind is not p.POSITIONAL_ONLY},
         )
 
-    schema = model.model_json_schema()
+    schema = model.model_json_schema(schema_generator=Describer)
     del schema["additionalProperties"]
     return schema, call
 

@@ -1,8 +1,10 @@
 """A request's constraints and tools, as llguidance's Lark grammars."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from llamakv.core.options import Settings
 from llamakv.core.reply_format import TAG, ReplyFormat, reasoning_pairs, units
@@ -14,6 +16,8 @@ from llamakv.output.value_rules import Values
 
 _MOST_RULES = 2048
 """In GBNF, whose converter takes quadratic time."""
+_SHORT_NUMBER = re.compile(r"-?[0-9.]{1,15}")
+"""llguidance's own JSON would round any other, such as a 64-bit id."""
 
 
 def answer_grammar(
@@ -33,8 +37,10 @@ def answer_grammar(
     if not must_call:
         opener = lark.rule(map(lark.markup, form.text_openers or [""]))
         if settings.schema is not None:
-            # A choice costs a step, which counts for little beside reasoning.
-            value = lark.json(settings.schema.normal, colon=": ?" if after_reasoning else ": ")
+            if _lists_long_number(root := settings.schema.normal):
+                value = Values(lark, ReplyFormat()).answer(root)
+            else:  # A choice costs a step, which counts for little beside reasoning.
+                value = lark.json(root, colon=": ?" if after_reasoning else ": ")
             choices.append(f"{lark.gap if after_reasoning else ''} {opener} {value}")
         elif settings.choices is not None:
             choices.append(f"{opener} {lark.rule(map(text, settings.choices))}")
@@ -50,6 +56,14 @@ def call_grammar(form: ReplyFormat, settings: Settings) -> str:
     """For calls that the model has begun of its own accord."""
     lark = Lark()
     return lark.whole([_calls(lark, form, settings)])
+
+
+def _lists_long_number(node: Any, in_enum: bool = False) -> bool:
+    if isinstance(node, dict):
+        return any(_lists_long_number(node[key], in_enum or key == "enum") for key in node)
+    if isinstance(node, list):
+        return any(_lists_long_number(item, in_enum) for item in node)
+    return in_enum and type(node) in (int, float) and not _SHORT_NUMBER.fullmatch(repr(node))
 
 
 def _user_grammar(settings: Settings) -> str:

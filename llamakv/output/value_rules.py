@@ -45,7 +45,14 @@ class Values:
         """A tool's arguments, given the rule for one of the objects that they may be."""
         self._root = root
         objects = (one for branch in root.get("anyOf", [root]) for one in unfolded(branch))
-        rule = self._lark.rule(map(arguments, objects))
+        return self._finished(self._lark.rule(map(arguments, objects)))
+
+    def answer(self, root: Node) -> str:
+        """A whole reply's value."""
+        self._root = root
+        return self._finished(self.literal(root))
+
+    def _finished(self, rule: str) -> str:
         while self._waiting:
             name, choices = self._waiting.popleft()
             self._lark.define(name, choices())
@@ -85,7 +92,8 @@ class Values:
     def _number(self, node: Node) -> str:
         if "enum" in node:
             whole = [int(value) for value in node["enum"] if value == int(value)]
-            spelled = whole if node["type"] == "integer" else [*whole, *map(float, node["enum"])]
+            floats = (float(value) for value in node["enum"] if value == float(value))
+            spelled = whole if node["type"] == "integer" else [*whole, *floats]
             return self._lark.lexeme(either(text(repr(value)) for value in spelled))
         if len(node) > 1:
             return self._lark.json(node)

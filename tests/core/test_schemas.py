@@ -1,5 +1,6 @@
 """No tool refuses a request: what can be enforced is, and the rest is checked afterwards."""
 
+import enum
 import json
 import logging
 import re
@@ -9,7 +10,9 @@ import pytest
 from llamakv import Tool
 from llamakv.core.json_schema.patterns import Pattern
 from llamakv.core.schema import Schema
+from llamakv.core.tools import checked_tools
 from llamakv.output import relaxing
+from llamakv.output.partial import Partials
 from tests.fuzz.hard_grammars import FORMATS, one
 from tests.output.templates import model
 
@@ -157,3 +160,53 @@ def test_an_answers_schema_gives_way_like_a_tools(warnings):
     schema = one(TEXT | {"pattern": r"^\p{NoSuchScript}$"})
     assert model(FORMATS[0], True).say('{"a": "x"}', schema=schema).text() == '{"a": "x"}'
     assert "The schema has parts" in warnings.text
+
+
+Size = enum.IntEnum("Size", {"S": 1, "L": 2})
+Rate = enum.Enum("Rate", {"HALF": 0.5, "TWICE": 2.0}, type=float)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "expected"),
+    [
+        (Size, "2", Size.L),
+        (Rate, "2.0", Rate.TWICE),
+        (int, "-7", -7),
+        (float, "1.5", 1.5),
+        (bool, "false", False),
+    ],
+)
+def test_a_dict_takes_the_keys_that_spell_its_type_and_no_others(kind, key, expected):
+    subject, schema = model(FORMATS[0], True), Schema.of(dict[kind, int])
+    assert schema.parse(subject.say(f'{{"{key}": 3}}', schema=schema).text()) == {expected: 3}
+    assert "x" not in subject.force('{"x": 3}', schema=schema, cut=True)[1]
+
+    def f(counts: dict[kind, int]):
+        return counts
+
+    parameters, arguments = checked_tools([f])[0].schema, {"counts": {key: 3}}
+    assert called(FORMATS[0], parameters.json, arguments) == [arguments]
+    with pytest.raises(ValueError, match="'x'"):
+        parameters.check({"counts": {"x": 3}})
+
+
+@pytest.mark.parametrize(
+    "number", [1234567890123456789, -(2**53) - 1, 10**21, 123456789.12345679, 1e15 + 0.5, 1e-7]
+)
+def test_a_long_number_in_an_enum_is_written_exactly(number):
+    subject = model(FORMATS[0], True)
+    for schema, value in [
+        ({"enum": [number]}, number),
+        (one({"const": number}), {"a": number}),
+        ({"type": "array", "items": {"const": {"a": [number]}}}, [{"a": [number]}]),
+    ]:
+        assert json.loads(subject.say(json.dumps(value), schema=schema).text()) == value
+    rounded = json.dumps([float(number)])
+    assert json.loads(subject.say(rounded, schema={"const": [number]}).text()) == [number]
+
+
+def test_a_partial_value_never_loses_a_number():
+    partials = Partials()
+    values = [new.value for piece in '[1.5, 2e+1, "3.x"]' if (new := partials.push(piece))]
+    assert values[:5] == [[], [1], [1.5], [1.5, 2], [1.5, 20.0]]
+    assert values[5:] == [[1.5, 20.0, text] for text in ("", "3", "3.x")]

@@ -93,6 +93,8 @@ class _Modernizer:
                 result |= self._reference(value, resolver)
             elif key == "type":
                 result |= self._type(value)
+            elif key == "propertyNames" and (spelt := _spelt_names(value, resolver)):
+                result[key] = {"enum": spelt}
             elif key in _ONE and value is not None:
                 result[key] = self._inner(value, resolver)
             elif key in _LISTS and isinstance(value, list) and value:
@@ -163,6 +165,17 @@ def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
         if marked:
             schema["required"] = [*_strings(schema.get("required")), *marked]
     return schema
+
+
+def _spelt_names(schema: Any, resolver: Any) -> list[str]:
+    """The keys that an enum of numbers stands for, as in pydantic's `dict[IntEnum, ...]`."""
+    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+        with contextlib.suppress(Unresolvable, ValueError, TypeError):
+            schema = resolver.lookup(schema["$ref"]).contents
+    values = schema.get("enum") if isinstance(schema, dict) else None
+    if isinstance(values, list) and all(type(value) in (int, float) for value in values):
+        return [repr(value) for value in values]
+    return []
 
 
 def _plain_keyword(key: str, value: Any) -> dict[str, Any]:
