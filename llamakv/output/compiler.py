@@ -36,7 +36,8 @@ class Grammars:
     """For a call that the model chooses to begin."""
     closer: tuple[int, ...] = ()
     """The tokens that end reasoning."""
-    spell: Callable[[str], list[int]] = lambda text: []
+    greedy_tokens: Callable[[str], list[int]] = lambda text: []
+    """To feed a text to a matcher. They need not be what the model would write."""
     spelling: Spelling | None = None
 
 
@@ -86,8 +87,8 @@ class Compiler:
                 "Correct it, or make it smaller."
             ) from None
         start, answer, calls = matchers
-        spell = self._tokenizer.greedy_tokenize
-        return Grammars(start, answer, calls, tokens, spell, self._spelling)
+        greedy = self._tokenizer.greedy_tokenize
+        return Grammars(start, answer, calls, tokens, greedy, self._spelling)
 
     def _matchers(self, form: ReplyFormat, settings: Settings) -> "list[LLMatcher | None]":
         """For the start, the answer and calls."""

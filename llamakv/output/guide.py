@@ -139,7 +139,7 @@ class Guide:
         elif kind and matcher is None:
             if (following := grammars.calls if kind == "call" else grammars.answer) is None:
                 return kind == "answer"
-            copies = ((following.deep_copy(), grammars.spell(text)) for text in texts)
+            copies = ((following.deep_copy(), grammars.greedy_tokens(text)) for text in texts)
             self._matcher = next((m for m, tokens in copies if m.consume_tokens(tokens)), None)
             if self._matcher is None:
                 return False
