@@ -50,7 +50,7 @@ double best_seconds(int threads, Work work) {
 }
 
 // CPUs differ in how many streams at once they read best, and in how far ahead to fetch.
-template <bool kIntoL1>
+template <Fetch kFetch>
 double bandwidth(int threads) {
     const Pages pages(kBytes);
     std::memset(pages.data(), 1, kBytes);
@@ -62,7 +62,7 @@ double bandwidth(int threads) {
             const char* start = pages.data() + length * streams * thread;
             for (size_t at = 0; at < length; at += 64) {
                 for (int stream = 0; stream < streams; stream++) {
-                    prefetch<kIntoL1>(start + stream * length + at + lead);
+                    prefetch<kFetch>(start + stream * length + at + lead);
                     for (size_t part = 0; part < 64; part += sizeof(Ints)) {
                         Ints read = load<Ints>(start + stream * length + at + part);
                         opaque(read);
@@ -92,7 +92,8 @@ double lane_steps(int threads, Step step) {
 }
 
 double best_bandwidth(int threads) {
-    return std::max(bandwidth<false>(threads), bandwidth<true>(threads));
+    return std::max({bandwidth<Fetch::kIntoL2>(threads), bandwidth<Fetch::kIntoL1>(threads),
+                     bandwidth<Fetch::kStaggered>(threads)});
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ struct Packer {
 using Pass = void (*)(const char* panel, char* workspace, const char* inputs, int64_t blocks,
                       float* const* results, Lookahead ahead);
 
-template <class Panel, Reading kReading, int kTokens, bool kIntoL1 = false>
+template <class Panel, Reading kReading, int kTokens, Fetch kFetch = Fetch::kIntoL2>
 void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks,
           float* const* results, Lookahead ahead) {
     const auto* block = reinterpret_cast<const Panel*>(panel);
@@ -51,7 +51,7 @@ void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks
         ROLLED
         for (unsigned part = 0; part < Panel::kParts; part++) {
             if (fetched < kTokens) prefetch_results(results[fetched++]);
-            ahead.pass<sizeof(Panel) / Panel::kParts, kReading, kIntoL1>();
+            ahead.pass<sizeof(Panel) / Panel::kParts, kReading, kFetch>();
             block->template multiply<kReading>(part, *unpacked, input, totals);
         }
         block->finish(input, totals);
@@ -67,7 +67,8 @@ void pass(const char* panel, char* workspace, const char* inputs, int64_t blocks
 // The passes for one type of panel. They all give the same bits.
 struct Passes {
     int64_t block_bytes, unpacked_bytes;
-    int64_t lead;               // Bytes by which a lone pass prefetches ahead.
+    int64_t lead;  // Bytes by which a lone pass prefetches ahead.
+    void (*start_stream)(const char* start, int64_t lead);
     Pass packed[kBatchTokens];  // By the number of tokens, from one.
     Pass unpacking;             // For a full batch. It may be null.
     Pass unpacked[2];           // For a full batch, and for one token fewer.
@@ -77,20 +78,35 @@ struct Passes {
 constexpr int64_t kUnpackedBytes = kLanes > 4 ? 256 << 10 : 0;
 constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it does not pay.
 
-// On Zen 5, prefetching into the L1 cache makes a narrow step up to a tenth faster, and at times
-// far more. It has not been timed on other makers' CPUs. Choosing inside a pass would lose half of
-// the gain, so passes are compiled both ways for the two instruction sets that AMD's CPUs take.
-#if defined(__AVX512VNNI__) || \
-    (defined(__AVX2__) && !defined(__AVX512BW__) && !defined(__AVXVNNI__))
-constexpr bool kRunsOnAmd = true;
-bool is_amd() { return __builtin_cpu_is("amd"); }
+// How passes over packed weights prefetch. Choosing inside a pass would lose half the gain, so
+// they are compiled both ways for the two instruction sets that AMD's CPUs take.
+//
+// On Zen 5 the L1 cache makes a narrow step up to a tenth faster, and several streams halve its
+// speed. On Ice Lake a core reads one stream a third more slowly than 16. That has not been timed
+// on a laptop, whose memory is slower than its cores, and so it is kept to AVX-512.
+#if defined(__AVX512VNNI__)
+constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kStaggered;
+#elif defined(__AVX512BW__)
+constexpr Fetch kOnAmd = Fetch::kStaggered, kElsewhere = Fetch::kStaggered;
+#elif defined(__AVX2__) && !defined(__AVXVNNI__)
+constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kIntoL2;
 #else
-constexpr bool kRunsOnAmd = false;
-bool is_amd() { return false; }
+constexpr Fetch kOnAmd = Fetch::kIntoL2, kElsewhere = Fetch::kIntoL2;
 #endif
 
-// Whichever pass first meets a cache line of weights should find it fetched. Reading several
-// streams at once instead gains a tenth on Zen 3, but loses half on Zen 5.
+bool is_amd() {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+constexpr int64_t lead_of(Fetch fetch) {
+    return fetch == Fetch::kStaggered ? 512 : fetch == Fetch::kIntoL1 ? 8192 : 4096;
+}
+
+// Whichever pass first meets a cache line of weights should find it fetched.
 Lookahead lookahead(const char* panel, int64_t bytes, int64_t lead, bool last, int64_t batch,
                     int64_t batches) {
     if (batches == 1) return {panel + lead, 64};
@@ -106,7 +122,7 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
     const bool may_unpack = passes.unpacking && batches >= kUnpackingBatches &&
                             inputs.blocks * passes.unpacked_bytes <= kUnpackedBytes;
     const char* panel = product.panels;
-    for (int64_t at = 0; at < passes.lead; at += 64) prefetch(panel + at);
+    passes.start_stream(panel, passes.lead);
     for (int64_t row = product.rows.begin; row < product.rows.end; row += kPanelRows) {
         const int64_t rows = smaller<int64_t>(kPanelRows, product.rows.end - row);
         bool unpacked = false;
@@ -139,12 +155,13 @@ template <class Panel>
 struct Exact {
     static constexpr bool kUnpacks = kUnpackedBytes && Panel::kUnpackable;
 
-    template <bool kIntoL1, int... kIndices>
+    template <Fetch kFetch, int... kIndices>
     static constexpr Passes list_passes(std::integer_sequence<int, kIndices...>) {
         Passes passes{sizeof(Panel),
                       sizeof(typename Panel::Unpacked),
-                      kIntoL1 ? 8192 : 4096,
-                      {pass<Panel, Reading::kPacked, kIndices + 1, kIntoL1>...},
+                      lead_of(kFetch),
+                      start_stream<kFetch>,
+                      {pass<Panel, Reading::kPacked, kIndices + 1, kFetch>...},
                       nullptr,
                       {}};
         if constexpr (kUnpacks) {
@@ -157,8 +174,8 @@ struct Exact {
 
     static void run(const Product& product, char* workspace) {
         constexpr std::make_integer_sequence<int, kBatchTokens> kCounts;
-        static constexpr Passes kPasses[] = {list_passes<false>(kCounts),
-                                             list_passes<kRunsOnAmd>(kCounts)};
+        static constexpr Passes kPasses[] = {list_passes<kElsewhere>(kCounts),
+                                             list_passes<kOnAmd>(kCounts)};
         multiply(product, kPasses[is_amd()], workspace);
     }
 

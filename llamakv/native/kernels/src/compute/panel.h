@@ -32,12 +32,12 @@ struct Lookahead {
     const char* next;
     int64_t step;  // Bytes to advance for each cache line of weights that is multiplied.
 
-    template <int kBytes, Reading kReading = Reading::kPacked, bool kIntoL1 = false>
+    template <int kBytes, Reading kReading = Reading::kPacked, Fetch kFetch = Fetch::kIntoL2>
     INLINE void pass() {
         // Where weights are unpacked, two passes or more share the fetching.
         constexpr int kShare = kReading == Reading::kPacked ? kBytes : kBytes / 2;
         UNROLL
-        for (int at = 0; at < kShare; at += 64) prefetch<kIntoL1>(next + at);
+        for (int at = 0; at < kShare; at += 64) prefetch<kFetch>(next + at);
         next += step * kBytes >> 6;
     }
 };

@@ -108,10 +108,34 @@ constexpr T smaller(T a, T b) {
     return a < b ? a : b;
 }
 
-// Into the L2 cache, or all the way.
-template <bool kIntoL1 = false>
+// How a stream of reads is prefetched.
+enum class Fetch { kIntoL2, kIntoL1, kStaggered };
+
+// Each 256 bytes of a page are moved on by their own number of pages, from 15 down to none. One
+// stream of addresses so becomes 16, each in a page of its own, and still has every line once.
+constexpr int kStaggerRun = 256, kStaggerReach = 15 * 4096;
+INLINE const char* staggered(const char* address) {
+    return address + (~reinterpret_cast<uintptr_t>(address) & (4096 - kStaggerRun)) * 16;
+}
+
+template <Fetch kFetch = Fetch::kIntoL2>
 INLINE void prefetch(const void* address) {
-    __builtin_prefetch(address, 0, kIntoL1 ? 3 : 2);
+    if (kFetch == Fetch::kStaggered) address = staggered(static_cast<const char*>(address));
+    __builtin_prefetch(address, 0, kFetch == Fetch::kIntoL2 ? 2 : 3);
+}
+
+// Fetches what a stream that prefetches `lead` bytes ahead would miss at its start.
+template <Fetch kFetch>
+void start_stream(const char* start, int64_t lead) {
+    if (kFetch != Fetch::kStaggered) {
+        for (int64_t at = 0; at < lead; at += 64) prefetch(start + at);
+        return;
+    }
+    const char* run = start - reinterpret_cast<uintptr_t>(start) % kStaggerRun - kStaggerReach;
+    for (; run < start + lead; run += kStaggerRun) {
+        if (staggered(run) + kStaggerRun <= start) continue;
+        for (int at = 0; at < kStaggerRun; at += 64) prefetch<kFetch>(run + at);
+    }
 }
 
 // `factor` times 2 to the x, for x up to 127, within 4e-6 of it. From -127 down it is exactly zero.
