@@ -19,6 +19,8 @@ constexpr int kChunkBlocks = 32;  // So many stay in the L2 cache.
 constexpr int kChunkPanels = 2;
 // Reading the inputs from the L3 cache costs less than rounding the weights once more.
 constexpr int64_t kCachedInputBytes = 6 << 20;
+// More of them do not stay in the L2 cache, and Intel's L3 is too slow to wait for.
+constexpr int64_t kNearInputBytes = 1280 << 10;
 
 // Whole bytes would overflow paired runs, and NEON is not timed. IQ4_XS and IQ4_NL would be
 // faster, but SmolLM2-135M's perplexity rises by 0.2 to 0.4%.
@@ -60,10 +62,18 @@ void round_blocks(const char* panel, int64_t blocks, Block* to) {
     }
 }
 
+template <int kBytes>
+INLINE void prefetch_part(const void* whole, int part) {
+    UNROLL
+    for (int at = 0; at < kBytes; at += 64)
+        prefetch(static_cast<const char*>(whole) + part * kBytes + at);
+}
+
 // Adds the product of some blocks and one batch to each token's results, or starts them with it.
+// Inputs that are `far` are prefetched.
 template <int kTokens>
 __attribute__((noinline)) void add(const Block* block, int64_t blocks, const Input* inputs,
-                                   bool starts, float* const* results, Lookahead ahead) {
+                                   bool starts, bool far, float* const* results, Lookahead ahead) {
     static constexpr float kZeros[kPanelRows] = {};
     Floats sums[kTokens][2];
     for (int64_t b = 0; b < blocks; b++, block++, inputs += kTokens) {
@@ -73,6 +83,7 @@ __attribute__((noinline)) void add(const Block* block, int64_t blocks, const Inp
         ROLLED
         for (int s = 0; s < 8; s++) {
             ahead.pass<192>();
+            if (far) prefetch_part<kTokens * sizeof(Input) / 8>(inputs + 2 * kTokens, s);
             if (const int64_t t = 8 * b + s; t < kTokens) prefetch_results(results[t]);
             add_products<32>(block->strips[s], s, 0, inputs, dots);
         }
@@ -92,9 +103,9 @@ __attribute__((noinline)) void add(const Block* block, int64_t blocks, const Inp
 }
 
 INLINE void add_batch(const Block* panel, int64_t blocks, const Input* inputs, int tokens,
-                      bool starts, float* const* results, Lookahead ahead) {
+                      bool starts, bool far, float* const* results, Lookahead ahead) {
     with_count<kTokensAtOnce>(tokens, [&](auto count) {
-        add<count.value>(panel, blocks, inputs, starts, results, ahead);
+        add<count.value>(panel, blocks, inputs, starts, far, results, ahead);
     });
 }
 
@@ -107,7 +118,8 @@ __attribute__((noinline)) inline void add_batch(const Block* panel, int64_t bloc
         to[t] = whole[t];
         if (!starts) std::memcpy(to[t], results[t], 4 * rows);
     }
-    add_batch(panel, blocks, inputs, tokens, starts, to, {reinterpret_cast<const char*>(panel), 0});
+    add_batch(panel, blocks, inputs, tokens, starts, false, to,
+              {reinterpret_cast<const char*>(panel), 0});
     for (int t = 0; t < tokens; t++) std::memcpy(results[t], to[t], 4 * rows);
 }
 
@@ -119,6 +131,8 @@ inline void multiply(const Product& product, int64_t block_bytes,
     const int64_t batches = product.batches.size();
     const int64_t height =
         kPanelRows * (kChunkPanels * inputs.blocks <= kChunkBlocks ? kChunkPanels : 1);
+    const bool far =
+        batches * kTokensAtOnce * inputs.blocks * int64_t{sizeof(Input)} > kNearInputBytes;
     const char* packed = product.panels;
     for (int64_t top = product.rows.begin; top < product.rows.end; top += height) {
         const int64_t rows = smaller(height, product.rows.end - top);
@@ -143,7 +157,8 @@ inline void multiply(const Product& product, int64_t block_bytes,
                         add_batch(panel, blocks, batch, count, first == 0, results, left);
                         break;
                     }
-                    add_batch(panel, blocks, batch, count, first == 0, results, ahead);
+                    add_batch(panel, blocks, batch, count, first == 0, far && panel == chunk,
+                              results, ahead);
                     for (int t = 0; t < count; t++) results[t] += kPanelRows;
                     ahead.next += share;
                 }
