@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-
 from llamakv.cache.tiers import envelope
+from llamakv.cache.tiers.buffers import Buffers
 from llamakv.cache.tiers.disk_index import Index, name_of
 from llamakv.cache.tiers.folder import Folder, is_full
 from llamakv.cache.tiers.keys import TENANT
@@ -34,6 +33,7 @@ class DiskStore:
     def __init__(self, cache_dir: Path, budget: int) -> None:
         self.folder = Folder(cache_dir)
         self._budget = budget
+        self._buffers = Buffers()
         self.label: tuple[bytes, str] | None = None
         """The digest and name of the model whose chunks are written, for listings."""
 
@@ -44,8 +44,7 @@ class DiskStore:
         path = self.folder.path_of(name_of(key))
         try:
             with path.open("rb") as file:
-                # numpy asks for huge pages. Faulting small ones in takes longer than the read.
-                data = np.empty(os.fstat(file.fileno()).st_size, np.uint8).data
+                data = self._buffers.lend(os.fstat(file.fileno()).st_size)
                 return data[: file.readinto(data)]
         except OSError as error:
             if error.errno in (errno.EIO, errno.EACCES, errno.EISDIR):

@@ -20,7 +20,6 @@ from llamakv.worker.tiering.link import READERS, Link
 
 T = TypeVar("T")
 
-_READ_AHEAD = 2 * READERS
 _WORTH_WAITING_FOR = 32
 # Computing a token takes at least as long as reading this many.
 _READ_PER_TOKEN_SAVED = 64
@@ -152,7 +151,8 @@ class Restorer:
 
 
 def _read_ahead(link: Link, unread: Iterator[Hit], reads: deque[Future[memoryview | None]]) -> None:
-    while len(reads) < _READ_AHEAD and (part := next(unread, None)) is not None:
+    """One for each reader. Any more would wait in new memory, which is slow to come by."""
+    while len(reads) < READERS and (part := next(unread, None)) is not None:
         reads.append(link.read(functools.partial(link.tier.read, part.chunk)))
 
 
