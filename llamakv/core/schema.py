@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
-from pydantic_core import core_schema, from_json
+from pydantic_core import from_json
 
 from llamakv.core.errors import DEEPEST, InvalidRequestError, too_deep
+from llamakv.core.json_schema.keys import spelt_names
 
 if TYPE_CHECKING:  # jsonschema and referencing are slow to import.
     from llamakv.core.json_schema.drafts import Modern
@@ -24,21 +25,23 @@ _KEYWORDS = re.compile(
     r"type|enum|const|required|pattern|format|not|if|contains|multipleOf|propertyNames|\$\w+"
     r"|(any|one|all)Of|dependen\w+|(min|max|exclusiveM)\w+|\w*([pP]roperties|[iI]tems)"
 )
-_KEY_PATTERNS = {
-    "int": "^-?[0-9]+$",
-    "float": r"^-?[0-9]+(\.[0-9]+)?$",
-    "bool": "^(true|false)$",
-}
 
 
 class Describer(GenerateJsonSchema):
     """Pydantic's own would allow any key in a `dict[int, ...]`, and then refuse the answer."""
 
-    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+    def dict_schema(self, schema: Any) -> JsonSchemaValue:
         described = super().dict_schema(schema)
-        if (keys := schema.get("keys_schema")) and keys["type"] in _KEY_PATTERNS:
-            described["propertyNames"] = {"pattern": _KEY_PATTERNS[keys["type"]]}
+        if "patternProperties" in described:
+            described["additionalProperties"] = False
+        elif keys := schema.get("keys_schema"):
+            # A decimal is described as a number or any string.
+            kind = {"type": "number"} if keys["type"] == "decimal" else self.generate_inner(keys)
+            if names := spelt_names(kind):
+                described["propertyNames"] = names
         return described
+
+    ordered_dict_schema = counter_schema = frozendict_schema = dict_schema
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,12 @@ def answer_grammar(
     if not must_call:
         opener = lark.rule(map(lark.markup, form.text_openers or [""]))
         if settings.schema is not None:
+            # A choice costs a step, which counts for little beside reasoning.
+            maybe = "?" if after_reasoning else ""
             if _lists_long_number(root := settings.schema.normal):
-                value = Values(lark, ReplyFormat()).answer(root)
-            else:  # A choice costs a step, which counts for little beside reasoning.
-                value = lark.json(root, colon=": ?" if after_reasoning else ": ")
+                value = Values(lark, ReplyFormat(), space=f'" "{maybe}').answer(root)
+            else:
+                value = lark.json(root, colon=f": {maybe}")
             choices.append(f"{lark.gap if after_reasoning else ''} {opener} {value}")
         elif settings.choices is not None:
             choices.append(f"{opener} {lark.rule(map(text, settings.choices))}")

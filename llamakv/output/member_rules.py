@@ -1,4 +1,4 @@
-"""The grammar of an object's members: in any order, each once, with all that are required."""
+"""The grammar of an object's members: each once, with all that are required."""
 
 from typing import Any
 
@@ -30,8 +30,11 @@ def free_keys(node: Node) -> list[tuple[str, Any]]:
 class Members:
     """The members of one object. Each stands after `lead`, and `separator` between two."""
 
-    def __init__(self, lark: Lark, node: Node, separator: str, lead: str = "") -> None:
+    def __init__(
+        self, lark: Lark, node: Node, separator: str, lead: str = "", *, ordered: bool = False
+    ) -> None:
         self._lark = lark
+        self._ordered = ordered
         self._node = node
         self._separator = separator
         self._lead = lead
@@ -55,13 +58,22 @@ class Members:
         most = node["maxProperties"] - len(named) if "maxProperties" in node else None
         free = self._lark.rule(self._free) if self._free and most != 0 else ""
         may_be_empty = not (node["required"] or fewest)
-        if named:
-            return self._in_any_order(free, fewest, most), may_be_empty
-        if not free:
-            return "", may_be_empty
-        following = f"{self._separator} {self._lead} {free}"
-        more = times(following, max(0, fewest - 1), None if most is None else most - 1)
-        return f"{self._lead} {free} {more}", may_be_empty
+        rule = self._in_any_order if named and not self._ordered else self._in_order
+        return rule(free, fewest, most), may_be_empty
+
+    def _in_order(self, free: str, fewest: int, most: int | None) -> str:
+        """From the last key back: a rule for what starts there, and one for what follows."""
+        first = rest = ""
+        if free:
+            following = f"{self._separator} {self._lead} {free}"
+            more = times(following, max(0, fewest - 1), None if most is None else most - 1)
+            first, rest = f"{self._lead} {free} {more}", times(following, fewest, most)
+        required = set(self._node["required"])
+        for key, member in reversed(self._named.items()):
+            here, optional = f"{self._lead} {member} {rest}", key not in required
+            first = self._lark.rule([here, first] if optional and first else [here])
+            rest = self._lark.rule([f"{self._separator} {here}", *[rest] * optional])
+        return first
 
     def _in_any_order(self, free: str, fewest: int, most: int | None) -> str:
         """Keys beyond the tracked ones come in order if they are required, or else may repeat."""

@@ -28,15 +28,20 @@ _PLAIN = r"""[^"\\\x00-\x1f]"""
 
 
 class Values:
-    """The rules for the literals of one format."""
+    """The rules for the literals of one format.
 
-    def __init__(self, lark: Lark, form: ReplyFormat) -> None:
+    With `space`, which is what follows a colon, they are laid out as by `Lark.json`.
+    """
+
+    def __init__(self, lark: Lark, form: ReplyFormat, *, space: str | None = None) -> None:
         self._lark = lark
         self._quote = form.quote
         # Templates that write arguments one by one teach their models Python's spellings too.
         self._python = form.argument is not None and form.quote is None
-        self._gap = "" if form.quote else lark.gap
-        self._space = "" if form.quote else '" "?'
+        self._fixed = space is not None
+        self._gap = "" if form.quote or self._fixed else lark.gap
+        self._comma = '"," " "' if self._fixed else f'"," {self._gap}'
+        self._space = space or ("" if form.quote else '" "?')
         self._root: Node = {}
         self._known: dict[tuple[str, str, int], str] = {}
         self._waiting: deque[tuple[str, Callable[[], Iterable[str]]]] = deque()
@@ -150,7 +155,7 @@ class Values:
 
     def _members(self, node: Node) -> Members:
         """Each of an object's members is a key, a colon and a literal."""
-        members = Members(self._lark, node, separator=f'"," {self._gap}')
+        members = Members(self._lark, node, self._comma, ordered=self._fixed)
         for key, value in named_keys(node).items():
             members.add(key, self._member(self.key(key), value))
         for keys, value in free_keys(node):
@@ -167,7 +172,7 @@ class Values:
         return self._lark.rule(choices + ['"{" "}"'] * may_be_empty)
 
     def _array(self, node: Node) -> str:
-        filled, may_be_empty = self.items(node, self.literal, f'"," {self._gap}')
+        filled, may_be_empty = self.items(node, self.literal, self._comma)
         choices = [f'"[" {self._gap} {filled} {self._gap} "]"'] if filled else []
         return self._lark.rule(choices + ['"[" "]"'] * may_be_empty)
 

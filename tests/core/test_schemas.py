@@ -1,14 +1,22 @@
 """No tool refuses a request: what can be enforced is, and the rest is checked afterwards."""
 
 import enum
+import itertools
 import json
 import logging
+import random
 import re
+from collections import Counter, OrderedDict
+from decimal import Decimal
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, Field
+from typing_extensions import TypeAliasType
 
 from llamakv import Tool
 from llamakv.core.json_schema.patterns import Pattern
+from llamakv.core.options import check_options, combine
 from llamakv.core.schema import Schema
 from llamakv.core.tools import checked_tools
 from llamakv.output import relaxing
@@ -174,6 +182,9 @@ Rate = enum.Enum("Rate", {"HALF": 0.5, "TWICE": 2.0}, type=float)
         (int, "-7", -7),
         (float, "1.5", 1.5),
         (bool, "false", False),
+        (Decimal, "1.5", Decimal("1.5")),
+        (Annotated[int, AfterValidator(abs)], "-7", 7),
+        (Annotated[str, Field(pattern="^[a-c]{2}$")], "ab", "ab"),
     ],
 )
 def test_a_dict_takes_the_keys_that_spell_its_type_and_no_others(kind, key, expected):
@@ -188,6 +199,49 @@ def test_a_dict_takes_the_keys_that_spell_its_type_and_no_others(kind, key, expe
     assert called(FORMATS[0], parameters.json, arguments) == [arguments]
     with pytest.raises(ValueError, match="'x'"):
         parameters.check({"counts": {"x": 3}})
+
+
+Id = TypeAliasType("Id", int)
+
+
+@pytest.mark.parametrize("mapping", [dict[Id, int], OrderedDict[int, int], Counter[int]])
+def test_so_does_any_mapping_and_an_alias_that_is_used_twice(mapping):
+    subject, schema = model(FORMATS[0], True), Schema.of(tuple[mapping, mapping])
+    written = subject.say('[{"1": 2}, {"-3": 4}]', schema=schema).text()
+    assert schema.parse(written) == ({1: 2}, {-3: 4})
+    assert "x" not in subject.force('[{"x": 3}', schema=schema, cut=True)[1]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_long_number_changes_nothing_else_that_an_answer_may_be(seed):
+    """Key order and spacing among them. The other side is llguidance's own JSON."""
+    pick, subject = random.Random(seed), model(FORMATS[0], True)
+    required = [key for key in "dbca" if seed % 3 == 0 or pick.random() < 0.4]
+    rules = {"required": required, "additionalProperties": seed % 2 == 0}
+    if seed % 6 == 0:
+        rules |= {"minProperties": 5, "maxProperties": 6}
+    matchers = []
+    for other in (2, 2**60 + 1):
+        items = {"type": "array", "items": {"enum": [1, other]}}
+        schema = {"type": "object", "properties": dict.fromkeys("dbca", items), **rules}
+        settings = combine(check_options({"schema": schema}))
+        matchers.append(subject.compiler.grammars(subject.form, settings).answer)
+    verdicts = set()
+    for count in range(8):
+        orders = [*itertools.combinations("dbcaxyz", count), pick.sample("dbcaxyz", count)]
+        for keys, separators in itertools.product(orders, [(", ", ": "), (",", ": "), (", ", ":")]):
+            text = json.dumps({key: [1, 1] for key in keys}, separators=separators).encode()
+            short, long = (each.validate_tokens(list(text)) == len(text) for each in matchers)
+            assert long == short, text
+            verdicts.add(long)
+    assert verdicts == {True, False}
+
+
+def test_a_long_number_in_the_widest_object_is_written():
+    properties = {f"k{n}": {"const": 2**60 + n} for n in range(2048)}
+    value = {"k7": 2**60 + 7, "k2047": 2**60 + 2047}
+    schema = {"type": "object", "properties": properties}
+    assert json.loads(model(FORMATS[0], True).say(json.dumps(value), schema=schema).text()) == value
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from referencing import Anchor, Registry, Specification
 from referencing.exceptions import Unresolvable
 
 from llamakv.core.json_schema import patterns
+from llamakv.core.json_schema.keys import spelt_names
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _OTHER_NAMES = {
@@ -93,8 +94,8 @@ class _Modernizer:
                 result |= self._reference(value, resolver)
             elif key == "type":
                 result |= self._type(value)
-            elif key == "propertyNames" and (spelt := _spelt_names(value, resolver)):
-                result[key] = {"enum": spelt}
+            elif key == "propertyNames" and (spelt := spelt_names(_target(value, resolver))):
+                result[key] = spelt
             elif key in _ONE and value is not None:
                 result[key] = self._inner(value, resolver)
             elif key in _LISTS and isinstance(value, list) and value:
@@ -167,15 +168,12 @@ def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _spelt_names(schema: Any, resolver: Any) -> list[str]:
-    """The keys that an enum of numbers stands for, as in pydantic's `dict[IntEnum, ...]`."""
+def _target(schema: Any, resolver: Any) -> Any:
+    """What it refers to, or itself."""
     if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
         with contextlib.suppress(Unresolvable, ValueError, TypeError):
-            schema = resolver.lookup(schema["$ref"]).contents
-    values = schema.get("enum") if isinstance(schema, dict) else None
-    if isinstance(values, list) and all(type(value) in (int, float) for value in values):
-        return [repr(value) for value in values]
-    return []
+            return resolver.lookup(schema["$ref"]).contents
+    return schema
 
 
 def _plain_keyword(key: str, value: Any) -> dict[str, Any]:
