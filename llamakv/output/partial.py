@@ -29,7 +29,9 @@ class Partials:
         if last or self._length - self._parsed > self._parsed // 256:
             self._pieces, self._parsed = ["".join(self._pieces)], self._length
             with contextlib.suppress(ValueError):
-                written = _OPEN_NUMBER.sub("", self._pieces[0].lstrip())
+                written = self._pieces[0].lstrip()
+                if end := _OPEN_NUMBER.search(written, len(written) - 2):
+                    written = written[: end.start()]
                 value = from_json(written, allow_partial="trailing-strings")
                 if Partial(value) != self._last:
                     self._last = Partial(value)
