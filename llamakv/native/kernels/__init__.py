@@ -16,10 +16,13 @@ _logger = logging.getLogger("llamakv")
 
 
 def usable_isas() -> list[str]:
-    """The instruction sets that may run here, newest first. Raises `binding.Unavailable`."""
+    """The instruction sets that may run here, newest first. Raises `binding.Unavailable`.
+
+    It runs none of them, since no child has tried them yet.
+    """
     library = binding.load()
     isas = binding.choose_isas(library)
-    library.llamakv_destroy(binding.create_hook(library, isas[0]))
+    binding.verify_layout(library)
     return isas
 
 

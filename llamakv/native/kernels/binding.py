@@ -70,11 +70,14 @@ def choose_isa(library: ctypes.CDLL) -> str:
     return choose_isas(library)[0]
 
 
-def create_hook(library: ctypes.CDLL, isa: str) -> int:
-    lookup = _Lookup(ggml_address)
-    if difference := library.llamakv_verify(lookup):
+def verify_layout(library: ctypes.CDLL) -> None:
+    if difference := library.llamakv_verify(_Lookup(ggml_address)):
         raise Unavailable(f"this build of llama.cpp differs in {difference.decode()}.")
-    hook: int | None = library.llamakv_create(isa.encode(), lookup)
+
+
+def create_hook(library: ctypes.CDLL, isa: str) -> int:
+    verify_layout(library)
+    hook: int | None = library.llamakv_create(isa.encode(), _Lookup(ggml_address))
     if hook is None:
         raise Unavailable("there is no memory for them.")
     return hook

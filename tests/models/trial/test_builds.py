@@ -20,6 +20,21 @@ from tests.tiny_projectors import write_pair
 AMX = "repacks && tokens > 1"
 """As when GCC 12 has compiled llama.cpp's AMX code."""
 GPU = "from llamakv.native import devices as d; d.gpus = lambda: [d.Gpu('G', '', 8e9, 8e9)]"
+FAULTY_TILES = """
+import signal
+from llamakv.native.kernels import binding
+
+def load(path=None, real=binding.load):
+    library = real(path)
+    supports, create = library.llamakv_supports, library.llamakv_create
+    library.llamakv_supports = lambda isa: isa == b"amx" or supports(isa)
+    library.llamakv_create = lambda isa, lookup: (
+        signal.raise_signal(signal.SIGILL) if isa == b"amx" else create(isa, lookup)
+    )
+    return library
+
+binding.load = load
+"""
 HOST = """
 import json, logging, sys
 import llamakv
@@ -115,6 +130,18 @@ def test_broken_repacking_is_entered_once_whatever_the_options(build, quantized)
     assert status == 0
     assert "Crash         llama.cpp's attention and matmul on repacked weights crashed" in output
     assert "Kernels       llamakv's attention and matmul for" in output
+
+
+def test_an_instruction_set_that_faults_at_once_is_entered_only_by_a_child(
+    tiny, tmp_path, monkeypatch
+):
+    """As on a virtual CPU that claims AMX, and lacks one of its instructions."""
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_TILES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv("LLAMAKV_ISA")
+    found = host(tiny)
+    assert_answers_with_one_warning(found, "amx", "SIGILL")
+    assert "attention" in found["kernels"]
 
 
 def test_a_type_that_we_do_not_multiply_avoids_it_too(build, quantized):

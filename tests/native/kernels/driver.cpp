@@ -159,7 +159,7 @@ std::optional<InstructionSet> find_with_model(const std::string& name) {
 
 int main(int argc, char** argv) {
     const auto set = argc == 2 ? find_with_model(argv[1]) : std::nullopt;
-    if (!set) return 2;
+    if (!set || !set->works()) return 2;
     Hook* hook = new Hook(*set, lookup);
     std::ios::sync_with_stdio(false);
     for (std::string command; std::cin >> command;) {

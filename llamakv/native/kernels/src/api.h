@@ -10,13 +10,14 @@ class Hook;
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Whether an instruction set, such as "avx2", is built in and runs on this CPU.
+// Whether an instruction set, such as "avx2", is built in and this CPU claims to run it.
 bool llamakv_supports(const char* isa);
 // Whether the kernels multiply weights of this ggml type.
 bool llamakv_multiplies(int type);
 // Null if the loaded ggml has the layout that we expect, and otherwise what differs.
 const char* llamakv_verify(llamakv::Lookup lookup);
-// The state for one context, or null. `lookup` is used only during the call.
+// The state for one context, or null. `lookup` is used only during the call. This is the first to
+// run the instruction set. Tiles that multiply wrongly leave their work to vectors.
 llamakv::Hook* llamakv_create(const char* isa, llamakv::Lookup lookup);
 // Lets the hook keep this many bytes of packed weights, and of packed experts. It starts with none.
 void llamakv_allow_packing(llamakv::Hook* hook, size_t bytes, size_t expert_bytes);

@@ -25,10 +25,9 @@ DECLARE(avxvnni)
 DECLARE(avx2)
 DECLARE(neon)
 
-std::optional<InstructionSet> InstructionSet::with_tiles(const char* name,
-                                                         const TileKernels& tiles) const {
-    if (!tiles.work()) return std::nullopt;
+InstructionSet InstructionSet::with_tiles(const char* name, const TileKernels& tiles) const {
     InstructionSet set = *this;
+    set.works = tiles.work;
     set.matmul.isa = set.attention.isa = name;
     set.matmul.kernels.wide = tiles.multiplier;
     AttentionKernels& wide = set.attention.kernels;
