@@ -29,11 +29,13 @@ Run = tuple[int, Sequence[int]]
 
 
 class Context:
-    def __init__(self, path: Path, kernels: Kernels | None, **options: object) -> None:
+    def __init__(
+        self, path: Path, kernels: Kernels | None, *, repacks: bool = False, **options: object
+    ) -> None:
         model_params, params = lib.llama_model_default_params(), lib.llama_context_default_params()
         model_params.n_gpu_layers = 0
         # No reference: its AMX code is wrong when a step of Mamba holds several sequences.
-        model_params.use_extra_bufts = False
+        model_params.use_extra_bufts = repacks
         settings = {"n_ctx": 2048, "n_seq_max": 4, "kv_unified": True, "flash_attn_type": 1}
         for name, value in (settings | {"n_threads": 2, "n_threads_batch": 2} | options).items():
             setattr(params, name, value)
@@ -164,7 +166,7 @@ def test_context_options_match_llama_cpp(
 def test_llama_cpps_own_tiles_survive_ours(host_isa: str, tiny: Path) -> None:
     """With AMX, llama.cpp sets its tiles up only once for each thread."""
     path = tiny / "llama-Q8_0.gguf"
-    with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
+    with opened(path, ours=True) as ours, opened(path, ours=False, repacks=True) as theirs:
         before = converse(theirs)
         converse(ours)
         lib.llama_memory_clear(theirs.memory, True)
