@@ -19,6 +19,7 @@ from llamakv import (
 )
 from llamakv.native import rope
 from llamakv.prompt.template.render import ChatTemplate
+from llamakv.worker.step import PromptBudget
 from tests.api.test_conversation import assistant, idle, saying
 from tests.api.test_documents import SCORED, assert_same, seen
 from tests.engines import ENDLESS, assert_like_cold, check_cache, held, random_tokens, until
@@ -93,7 +94,9 @@ def test_moved_first_layer_keys_are_those_of_a_fresh_prefill(
     assert error(moved[1 - first], fresh[1 - first]) > tolerance  # It still remembers.
 
 
-def test_the_real_models_keys_move_too(open_engine, real_model):
+def test_the_real_models_keys_move_too(open_engine, real_model, monkeypatch):
+    # A slow host would end the prompt with a narrow step, which rounds otherwise than tiles do.
+    monkeypatch.setattr(PromptBudget, "lone", lambda _: 512)
     moved, fresh, recomputed = moved_and_fresh(open_engine(real_model, n_threads=2), 100)
     assert (recomputed, error(moved[0], fresh[0]) < 0.003) == (0, True)
 
