@@ -46,6 +46,8 @@ def run_model(arguments: Arguments) -> Iterator[tuple[int, Stage]]:
     for index, fields in enumerate(arguments["code_paths"]):
         yield index, "loading"
         with contextlib.closing(_load(arguments, config, CodePath(*fields))) as model:
+            if model.code_path.isa is not None and model.kernels is None:
+                raise SystemExit("it failed its own check")  # The parent takes that for a crash.
             model.vocabulary.encode(_TEXT, leading_space=True)
             for token in range(model.vocabulary.size):
                 model.vocabulary.piece(token)

@@ -79,5 +79,5 @@ def create_hook(library: ctypes.CDLL, isa: str) -> int:
     verify_layout(library)
     hook: int | None = library.llamakv_create(isa.encode(), _Lookup(ggml_address))
     if hook is None:
-        raise Unavailable("there is no memory for them.")
+        raise Unavailable(f"{isa} gave a wrong product, or there is no memory for it.")
     return hook

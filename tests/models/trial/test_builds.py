@@ -28,9 +28,7 @@ def load(path=None, real=binding.load):
     library = real(path)
     supports, create = library.llamakv_supports, library.llamakv_create
     library.llamakv_supports = lambda isa: isa == b"amx" or supports(isa)
-    library.llamakv_create = lambda isa, lookup: (
-        signal.raise_signal(signal.SIGILL) if isa == b"amx" else create(isa, lookup)
-    )
+    library.llamakv_create = lambda isa, lookup: {fault} if isa == b"amx" else create(isa, lookup)
     return library
 
 binding.load = load
@@ -132,15 +130,18 @@ def test_broken_repacking_is_entered_once_whatever_the_options(build, quantized)
     assert "Kernels       llamakv's attention and matmul for" in output
 
 
-def test_an_instruction_set_that_faults_at_once_is_entered_only_by_a_child(
-    tiny, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("signal.raise_signal(signal.SIGILL)", "SIGILL"), ("None", "own check")]
+)
+def test_an_instruction_set_that_fails_at_once_is_entered_only_by_a_child(
+    tiny, tmp_path, monkeypatch, fault, cause
 ):
-    """As on a virtual CPU that claims AMX, and lacks one of its instructions."""
-    (tmp_path / "sitecustomize.py").write_text(FAULTY_TILES)
+    """As on a virtual CPU that claims AMX, and lacks an instruction or gets one wrong."""
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_TILES.format(fault=fault))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.delenv("LLAMAKV_ISA")
     found = host(tiny)
-    assert_answers_with_one_warning(found, "amx", "SIGILL")
+    assert_answers_with_one_warning(found, "amx", cause)
     assert "attention" in found["kernels"]
 
 

@@ -18,9 +18,8 @@ const char* llamakv_verify(Lookup lookup) { return verify_layout(lookup); }
 
 Hook* llamakv_create(const char* isa, Lookup lookup) {
     try {
-        auto set = find_instruction_set(isa);
-        if (set && !set->works()) set = find_instruction_set("avx512");
-        return set ? new Hook(*set, lookup) : nullptr;
+        const auto set = find_instruction_set(isa);
+        return set && set->works() ? new Hook(*set, lookup) : nullptr;
     } catch (const std::bad_alloc&) {
         return nullptr;
     }

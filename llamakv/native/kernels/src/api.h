@@ -17,7 +17,7 @@ bool llamakv_multiplies(int type);
 // Null if the loaded ggml has the layout that we expect, and otherwise what differs.
 const char* llamakv_verify(llamakv::Lookup lookup);
 // The state for one context, or null. `lookup` is used only during the call. This is the first to
-// run the instruction set. Tiles that multiply wrongly leave their work to vectors.
+// run the instruction set, which must give a known product.
 llamakv::Hook* llamakv_create(const char* isa, llamakv::Lookup lookup);
 // Lets the hook keep this many bytes of packed weights, and of packed experts. It starts with none.
 void llamakv_allow_packing(llamakv::Hook* hook, size_t bytes, size_t expert_bytes);
