@@ -37,9 +37,13 @@ class Describer(GenerateJsonSchema):
         elif keys := schema.get("keys_schema"):
             # A decimal is described as a number or any string.
             kind = {"type": "number"} if keys["type"] == "decimal" else self.generate_inner(keys)
-            if names := spelt_names(kind):
+            if names := spelt_names(kind, self._target):
                 described["propertyNames"] = names
         return described
+
+    def _target(self, schema: JsonSchemaValue) -> JsonSchemaValue:
+        """A recursive type's definition may be unfinished."""
+        return ("$ref" in schema and self.get_schema_from_definitions(schema["$ref"])) or schema
 
     ordered_dict_schema = counter_schema = frozendict_schema = dict_schema
 

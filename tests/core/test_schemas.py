@@ -8,7 +8,7 @@ import random
 import re
 from collections import Counter, OrderedDict
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 from pydantic import AfterValidator, Field
@@ -182,6 +182,11 @@ Rate = enum.Enum("Rate", {"HALF": 0.5, "TWICE": 2.0}, type=float)
         (int, "-7", -7),
         (float, "1.5", 1.5),
         (bool, "false", False),
+        (int | float, "1.5", 1.5),
+        (int | bool, "true", True),
+        (int | None, "-7", -7),
+        (int | Literal["a b.c"], "a b.c", "a b.c"),
+        (Rate | Literal["any"], "0.5", Rate.HALF),
         (Decimal, "1.5", Decimal("1.5")),
         (Annotated[int, AfterValidator(abs)], "-7", 7),
         (Annotated[str, Field(pattern="^[a-c]{2}$")], "ab", "ab"),
@@ -199,6 +204,10 @@ def test_a_dict_takes_the_keys_that_spell_its_type_and_no_others(kind, key, expe
     assert called(FORMATS[0], parameters.json, arguments) == [arguments]
     with pytest.raises(ValueError, match="'x'"):
         parameters.check({"counts": {"x": 3}})
+
+
+def test_a_key_that_is_one_boolean_cannot_be_the_other():
+    assert list(Schema.of(dict[Literal[False], int]).normal["properties"]) == ["false"]
 
 
 Id = TypeAliasType("Id", int)
