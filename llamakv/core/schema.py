@@ -41,11 +41,11 @@ class Describer(GenerateJsonSchema):
                 described["propertyNames"] = names
         return described
 
+    ordered_dict_schema = counter_schema = frozendict_schema = dict_schema
+
     def _target(self, schema: JsonSchemaValue) -> JsonSchemaValue:
         """A recursive type's definition may be unfinished."""
         return ("$ref" in schema and self.get_schema_from_definitions(schema["$ref"])) or schema
-
-    ordered_dict_schema = counter_schema = frozendict_schema = dict_schema
 
 
 @dataclass(frozen=True)

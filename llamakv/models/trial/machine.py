@@ -13,7 +13,7 @@ from llamakv.native.build import libraries_in, variables_for
 from llamakv.native.kernels import binding
 from llamakv.native.library import bindings_version, build_folder
 
-_REHEARSAL_VERSION = 3
+_REHEARSAL_VERSION = 4
 """Raise this whenever `rehearsal.py` or the stand-in would find something else."""
 
 
