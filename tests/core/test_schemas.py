@@ -206,10 +206,6 @@ def test_a_dict_takes_the_keys_that_spell_its_type_and_no_others(kind, key, expe
         parameters.check({"counts": {"x": 3}})
 
 
-def test_a_key_that_is_one_boolean_cannot_be_the_other():
-    assert list(Schema.of(dict[Literal[False], int]).normal["properties"]) == ["false"]
-
-
 Id = TypeAliasType("Id", int)
 
 
@@ -219,6 +215,10 @@ def test_so_does_any_mapping_and_an_alias_that_is_used_twice(mapping):
     written = subject.say('[{"1": 2}, {"-3": 4}]', schema=schema).text()
     assert schema.parse(written) == ({1: 2}, {-3: 4})
     assert "x" not in subject.force('[{"x": 3}', schema=schema, cut=True)[1]
+
+
+def test_a_key_that_is_one_boolean_cannot_be_the_other():
+    assert list(Schema.of(dict[Literal[False], int]).normal["properties"]) == ["false"]
 
 
 @pytest.mark.parametrize("seed", range(12))

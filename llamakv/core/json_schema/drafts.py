@@ -1,7 +1,6 @@
 """Rewrite a schema of any draft, or of OpenAPI 3.0, as well-formed draft 2020-12."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,13 +89,14 @@ class _Modernizer:
         if not isinstance(schema, dict):
             return False if schema is False else {}
         result: dict[str, Any] = {}
-        target = functools.partial(_target, resolver=resolver)
         for key, value in _respelled(schema).items():
             if key in _REFERENCES and isinstance(value, str):
                 result |= self._reference(value, resolver)
             elif key == "type":
                 result |= self._type(value)
-            elif key == "propertyNames" and (spelt := spelt_names(value, target)):
+            elif key == "propertyNames" and (
+                spelt := spelt_names(value, lambda names: _target(names, resolver))
+            ):
                 result[key] = spelt
             elif key in _ONE and value is not None:
                 result[key] = self._inner(value, resolver)
