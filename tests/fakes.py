@@ -17,6 +17,7 @@ from llamakv.prompt.prompt import Prompt
 from llamakv.worker.jobs import Jobs
 from llamakv.worker.request.spec import RequestSpec
 from llamakv.worker.request.state import Request
+from llamakv.worker.scheduling.branches import Brancher
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.stepper import Stepper
 from llamakv.worker.tiering.tiers import Tiers
@@ -137,10 +138,12 @@ class Rig:
         self.pool = Pool(self.context, cells, sequences)
         tier = Tier(RamStore(ram), bytes(32), checkpoints=not can_roll_back, sealed=False)
         self.tiers = Tiers(self.pool, self.context, tier if ram else None, [], lambda: None)
-        self.scheduler = Scheduler(self.pool, self.tiers, Jobs(lambda: None), parallel, n_batch)
+        jobs = Jobs(lambda: None)
+        self.scheduler = Scheduler(self.pool, self.tiers, jobs, parallel, n_batch)
         self.faults = lambda: tier.faults
         self.scheduler.budget.learn = lambda *_: None
-        self.stepper = Stepper(self.context, self.scheduler, None)
+        brancher = Brancher(self.scheduler, jobs, n_batch, n_batch)
+        self.stepper = Stepper(self.context, self.scheduler, brancher, None)
 
     def add(self, prompt, max_tokens=1, **options):
         kind = "prefill" if max_tokens == 0 else "generate"

@@ -139,20 +139,9 @@ class Context:
                 for r in slices
             ]
         if self._architecture in ONE_SEQUENCE_AT_A_TIME:
-            rows = []
-            for part in slices:
-                if (
-                    logits := self._run(self._batch.struct, [part], self._batch.fill([part]))
-                ) is None:
-                    return None
-                rows.append(logits.copy())
-            return np.concatenate(rows)
+            return self._run_in_turn([[part] for part in slices])
         if self._architecture in IGNORE_OUTPUT_FLAGS:
-            silent, heard = _split_at_outputs(slices)
-            if silent and heard:
-                if self._run(self._batch.struct, silent, self._batch.fill(silent)) is None:
-                    return None
-                slices = heard
+            return self._run_in_turn(_split_at_outputs(slices))
         return self._run(self._batch.struct, slices, self._batch.fill(slices))
 
     @property
@@ -201,6 +190,14 @@ class Context:
         apply_adapters(self._pointer, adapters)
         self.adapters = adapters
 
+    def _run_in_turn(self, batches: Sequence[Sequence[Slice]]) -> Logits | None:
+        rows = []
+        for slices in batches:
+            if (logits := self._run(self._batch.struct, slices, self._batch.fill(slices))) is None:
+                return None
+            rows.append(logits.copy())
+        return np.concatenate(rows)
+
     def _run(self, batch: Any, slices: Sequence[Slice], outputs: int) -> Logits | None:
         self._guard.check()
         self.memory.before_step()
@@ -240,16 +237,19 @@ class Context:
         return params
 
 
-def _split_at_outputs(slices: Sequence[Slice]) -> tuple[list[TokenSlice], list[TokenSlice]]:
-    """The tokens that get no logits, and those that do."""
-    silent, heard = [], []
+def _split_at_outputs(slices: Sequence[Slice]) -> list[list[TokenSlice]]:
+    """Batches in which either no token gets logits, or all do."""
+    batches: list[list[TokenSlice]] = [[], []]
     for part in slices:
+        if any(earlier.sequence_id == part.sequence_id for earlier in batches[-1]):
+            batches += [[], []]
+        silent, heard = batches[-2:]
         if cut := len(part.tokens) - part.outputs:
             silent.append(TokenSlice(part.tokens[:cut], part.start, part.sequence_id, 0))
         if part.outputs:
             tokens = part.tokens[cut:]
             heard.append(TokenSlice(tokens, part.start + cut, part.sequence_id, part.outputs))
-    return silent, heard
+    return list(filter(None, batches))
 
 
 def _check(status: int) -> None:

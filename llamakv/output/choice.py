@@ -21,6 +21,9 @@ _MOST_AT_A_PLACE = 8
 _MOST_ROWS = 512
 """After this many tokens of lookahead, the values that have not been scored are estimated."""
 _TIE = 0.01
+_UNREAD_LOSS = 2.0
+"""What the search for a favourite takes off a value's logprob for each token that is unread."""
+_FAVOURITE_SHARE = 0.4
 
 
 class Choice(Lookahead):
@@ -85,6 +88,15 @@ class Choice(Lookahead):
                 unread = len(self.branches[n].tokens) - self._depths[n]
                 values[n] = min(self._known[n] + unread * average + self._shifts[n], most)
         return np.append(values, self._elsewhere).astype(np.float32)
+
+    def favourite(self) -> Branch | None:
+        """The value that will probably win, if there is one."""
+        unread = [len(b.tokens) - at for b, at in zip(self.branches, self._depths, strict=True)]
+        values = self._known + self._shifts - _UNREAD_LOSS * np.array(unread)
+        best = int(values.argmax())
+        total = np.logaddexp.reduce(values, initial=self._elsewhere)
+        is_likely = values[best] > total + math.log(_FAVOURITE_SHARE)
+        return self.branches[best] if is_likely and self.branches[best].tokens else None
 
     def wanted(self) -> Iterator[Branch]:
         if self._wanted[0] != self.rows:

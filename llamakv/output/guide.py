@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamakv.core.errors import InvalidRequestError
+from llamakv.core.options import MOST_FORCED
 from llamakv.output.compiler import Grammars
 from llamakv.output.listed import ListedValues, Offer
 from llamakv.output.numbers import NumberEnds
@@ -67,6 +68,17 @@ class Guide:
             return None
         self.accept(token := self._forced.popleft())
         return token
+
+    def forced_after(self, tokens: list[int]) -> list[int] | None:
+        """What `forced` would give after these tokens. None unless there is a choice after that."""
+        if self._matcher is None:
+            return None
+        matcher, forced = self._matcher.deep_copy(), list[int]()
+        matcher.consume_tokens(tokens)
+        while len(forced) < MOST_FORCED and (more := matcher.compute_ff_tokens()):
+            matcher.consume_tokens(more)
+            forced += more
+        return None if matcher.is_stopped() or len(tokens + forced) >= MOST_FORCED else forced
 
     def offer(self, size: int) -> Offer | None:
         """The whole values to choose among, if the next of `size` tokens would begin one."""

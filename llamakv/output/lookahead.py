@@ -14,7 +14,7 @@ import numpy as np
 
 from llamakv.core.errors import WorkerError
 from llamakv.native.sampling import Logits
-from llamakv.output.sampler import log_softmax, most_likely
+from llamakv.output.sampler import most_likely
 
 _LEAST_SHARE = 1e-9
 """Of a value's probability, what is left to it when longer values seem to take it all."""
@@ -59,6 +59,15 @@ class Branch:
         return sum(node.logprob for node in self.nodes)
 
 
+@dataclass(frozen=True, slots=True)
+class Guess:
+    """How a reply will probably go on. The logits after these tokens would spare it a step."""
+
+    branch: Branch
+    forced: list[int]
+    """The tokens that must follow the branch's."""
+
+
 class Lookahead:
     """Branches that are all to be scored. `top` is how many alternatives each node keeps."""
 
@@ -67,6 +76,8 @@ class Lookahead:
         self.branches = [self._grow(tokens) for tokens in continuations]
         self.rows = 0
         """How many rows of logits it has been given."""
+        self.guess: Guess | None = None
+        """Worth computing beside the branches. It holds until the next row is read."""
         self._top = top
         # The others lie on a longer one's path.
         needed = (b for b in self.branches if b.tokens and not _goes_further(b.nodes[-2]))
@@ -75,6 +86,7 @@ class Lookahead:
     def read(self, node: Node, logits: Logits) -> None:
         """Take the logits that follow a node's tokens."""
         self.rows += 1
+        self.guess = None
         if node.is_read:
             return
         if not math.isfinite(best := logits.max()):
@@ -82,10 +94,12 @@ class Lookahead:
                 f"Nothing can be scored, because the best logit is {best}. Check the RoPE options "
                 "and the model file."
             )
-        logprobs = log_softmax(logits)
+        weights = logits - best
+        total = math.log(np.exp(weights, out=weights).sum())
         for token, child in node.children.items():
-            child.logprob = float(logprobs[token])
-        node.top = [(token, float(logprobs[token])) for token in most_likely(logprobs, self._top)]
+            child.logprob = float(logits[token] - best) - total
+        top = most_likely(logits, self._top)
+        node.top = [(token, float(logits[token] - best) - total) for token in top]
         node.is_read = True
 
     def wanted(self) -> Iterator[Branch]:

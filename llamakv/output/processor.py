@@ -22,7 +22,7 @@ from llamakv.output.choice import Choice
 from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.output.guide import Guide
 from llamakv.output.listed import ListedValues, Offer
-from llamakv.output.lookahead import Lookahead
+from llamakv.output.lookahead import Guess, Lookahead
 from llamakv.output.numbers import NumberEnds
 from llamakv.output.parser import Fragment, Parser, Section
 from llamakv.output.sampler import Sampler, log_softmax, most_likely
@@ -86,6 +86,20 @@ class OutputProcessor:
         """Of the token that waits for the lookahead."""
         self._context = context
         self._emitted = 0
+        self._opening = [] if settings.stop else self._forced_after([]) or []
+
+    @property
+    def opening(self) -> list[int]:
+        """What the reply must begin with, until it has begun. `open` needs no logits for it."""
+        return [] if self.token_ids else self._opening
+
+    def open(self, tokens: list[int]) -> None:
+        """Append the opening to `tokens`, and emit its events. It cannot end the reply."""
+        assert self._guide is not None
+        self.first_token_at = time.perf_counter()
+        for token in self._opening:
+            self._guide.accept(token)
+            self._add(token, tokens)
 
     def step(self, logits: Logits, tokens: list[int]) -> FinishReason | None:
         """Append the next token to `tokens`, and any that must follow it, and emit their events.
@@ -102,8 +116,11 @@ class OutputProcessor:
             shared = offer.tokens[0][: common_length(min(offer.tokens), max(offer.tokens))]
             if offer.others or not shared:
                 self._next_logprobs = logprobs
-                self.lookahead = self._choice(offer, logits, tokens)
-                return self.resume(tokens) if self.lookahead.is_done else None
+                self.lookahead = choice = self._choice(offer, logits, tokens)
+                if choice.is_done:
+                    return self.resume(tokens)
+                choice.guess = self._guess(choice, self._context - len(tokens))
+                return None
             guide.force(shared)
             token = guide.forced()
         if token is None:
@@ -133,6 +150,20 @@ class OutputProcessor:
         sampler, room = self._sampler, max(1, self._context - len(tokens))
         adjusted = sampler.adjust(logits.copy(), tokens)
         return Choice(offer, logits, adjusted, sampler.bias, self._settings.temperature, room)
+
+    def _guess(self, choice: Choice, room: int) -> Guess | None:
+        if (favourite := choice.favourite()) is None:
+            return None
+        forced = self._forced_after(favourite.tokens)
+        fits = forced is not None and len(favourite.tokens + forced) < room
+        return Guess(favourite, forced or []) if fits else None
+
+    def _forced_after(self, tokens: list[int]) -> list[int] | None:
+        """What must follow these before logits are needed. None if the reply would end first."""
+        if self._guide is None or self.logprobs is not None:
+            return None
+        forced = self._guide.forced_after(tokens)
+        return forced if forced is not None and len(tokens + forced) < self.remaining else None
 
     def _go_on(self, token: int, logprobs: Logits | None, tokens: list[int]) -> FinishReason | None:
         guide = self._guide

@@ -108,8 +108,8 @@ class Session:
             self.speculation = Speculation(pool, min(sizes.n_batch, sizes.n_outputs), drafters)
             self.speculation.costs.seed(loaded.pace)
         host = None if context.on_gpu else BusyHost(context, pool)
-        brancher = Brancher(self.scheduler, jobs, min(sizes.n_batch, sizes.n_outputs))
-        self.stepper = Stepper(context, self.scheduler, self.speculation, host, brancher)
+        brancher = Brancher(self.scheduler, jobs, sizes.n_batch, sizes.n_outputs)
+        self.stepper = Stepper(context, self.scheduler, brancher, self.speculation, host)
         self.embedder = Embedder(loaded, config, self.prompts.tokenizer)
         self.facts = ModelFacts(
             model=model_info(name, loaded.shape, model.vocabulary, loaded.limit),

@@ -31,6 +31,8 @@ class RequestSlice:
     drafted: int = 0
     ahead: int = 0
     """How many of its last tokens were drawn natively, each in a step of its own."""
+    opening: int = 0
+    """How many of its last tokens follow the prompt, because the reply must begin with them."""
     media: MediaSpans | None = None
     """Set if its tokens are cells of media. It then has the step to itself."""
     fork: Sequence | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from llamakv.native.batch import Slice
 from llamakv.worker.request.state import Request
 from llamakv.worker.step import RequestSlice
 
@@ -29,8 +30,10 @@ class Drafter(ABC):
     def draft(self, request: Request, count: int) -> list[int]:
         """Up to `count` tokens to follow the request's."""
 
-    def observe(self, slices: list[RequestSlice]) -> None:  # noqa: B027
-        """Called after each step, before its tokens are sampled."""
+    def observe(  # noqa: B027
+        self, slices: list[RequestSlice], before: Iterable[Slice] = ()
+    ) -> None:
+        """Called after a step with slices that their requests keep, and those that came first."""
 
     def finish(self, request: Request) -> None:  # noqa: B027
         """Called when a request has sampled its last token."""

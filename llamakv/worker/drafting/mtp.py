@@ -1,6 +1,7 @@
 """Draft with MTP layers, from the hidden states that the model's own steps leave."""
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from time import perf_counter as _clock
 from weakref import WeakKeyDictionary
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from llamakv.cache.tree import PrefixTree, Sequence
+from llamakv.native.batch import Slice
 from llamakv.native.cells import Floats
 from llamakv.native.context import TokenSlice
 from llamakv.native.mtp import MtpContext
@@ -73,10 +75,11 @@ class _Mtp(Drafter):
 class SharedMtp(_Mtp):
     """Gemma 4's drafter, which attends to the model's cells and so never reads a prompt."""
 
-    def observe(self, slices: list[RequestSlice]) -> None:
+    def observe(self, slices: list[RequestSlice], before: Iterable[Slice] = ()) -> None:
         if not (outputs := sum(part.outputs for part in slices)):
             return
-        rows = self._context.target_states(outputs)
+        first = sum(part.outputs for part in before)
+        rows = self._context.target_states(first + outputs)[first:]
         for part in slices:
             own, rows = rows[: part.outputs], rows[part.outputs :]
             if part.outputs:
@@ -104,10 +107,11 @@ class LayerMtp(_Mtp):
         self._late_starts: WeakKeyDictionary[Request, tuple[int, PrefixTree]] = WeakKeyDictionary()
         """Where it began with requests whose start came from a tier, and so left no states."""
 
-    def observe(self, slices: list[RequestSlice]) -> None:
+    def observe(self, slices: list[RequestSlice], before: Iterable[Slice] = ()) -> None:
         if slices[0].media:
             return
-        rows = self._context.target_states(sum(len(part.tokens) for part in slices))
+        first = sum(len(part.tokens) for part in before)
+        rows = self._context.target_states(first + sum(len(part.tokens) for part in slices))[first:]
         for part in slices:
             request = part.request
             own, rows = rows[: len(part.tokens)], rows[len(part.tokens) :]
@@ -116,7 +120,7 @@ class LayerMtp(_Mtp):
             states = self._states.setdefault(request, _States(part.start, own))
             states.update(part.start, own)
             if part.start < request.prompt_length or len(states.rows) > _BACKLOG:
-                self._catch_up(request, part.start + len(own) - part.drafted)
+                self._catch_up(request, part.start + len(own) - part.drafted - part.opening)
 
     def finish(self, request: Request) -> None:
         if request in self._states and request.settings.cache:

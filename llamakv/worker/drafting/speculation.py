@@ -13,6 +13,7 @@ from time import perf_counter as _clock
 from typing import NamedTuple
 
 from llamakv.cache.pool import Pool
+from llamakv.native.batch import Slice
 from llamakv.worker.drafting.costs import StepCosts
 from llamakv.worker.drafting.drafter import Drafter
 from llamakv.worker.drafting.lookup import Copier
@@ -71,9 +72,9 @@ class Speculation:
     def learn_cost(self, seconds: float) -> None:
         self.costs.learn(self._extra_tokens, seconds + self._forking_seconds)
 
-    def observe(self, slices: list[RequestSlice]) -> None:
+    def observe(self, slices: list[RequestSlice], before: Sequence[Slice] = ()) -> None:
         for drafter in self.drafters:
-            drafter.observe(slices)
+            drafter.observe(slices, before)
 
     def finish(self, request: Request) -> None:
         for drafter in self.drafters:

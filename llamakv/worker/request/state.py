@@ -29,6 +29,7 @@ from llamakv.core.options import MOST_FORCED
 from llamakv.core.results import Result
 from llamakv.core.salts import key_of
 from llamakv.native.adapters import AdapterSet
+from llamakv.output.choice import Choice
 from llamakv.output.processor import OutputProcessor
 from llamakv.prompt.media.items import MediaSpan
 from llamakv.prompt.prompt import Prompt
@@ -248,6 +249,11 @@ class Request:
         pending = self.pending
         own = pending <= min(MOST_FORCED, len(self.tokens) - self.prompt_length)
         return self.samples and (pending == 1 or own)
+
+    @property
+    def chooses(self) -> bool:
+        """Whether its next token waits for a lookahead."""
+        return isinstance(self.output.lookahead, Choice)
 
     @property
     def span(self) -> MediaSpan | None:

@@ -51,11 +51,14 @@ class Planner:
             slices.append(RequestSlice(request, sequence.id, len(tokens) - 1, tokens[-1:], 1))
         return slices
 
-    def choose(self, ready: list[Request], crowd: Shares | None = None) -> list[RequestSlice]:
+    def choose(
+        self, ready: list[Request], crowd: Shares | None = None, *, awaited: bool = False
+    ) -> list[RequestSlice]:
         """Generating requests first, then prompts in the order of `_rank`.
 
         `crowd` counts the unfinished requests, if several users keep the engine busy. Steps are
         then short, for whoever comes next, unless they serve a guest among far heavier users.
+        They are also short if they are `awaited`, by a reply that is not among the ready ones.
         """
         if not ready:
             return []
@@ -65,7 +68,7 @@ class Planner:
         budget = self._budget.shared()
         prompts = sorted((r for r in group if not r.generates), key=self._rank)
         heavy = {r for r in group if crowd and prompts and crowd.dwarfs(r, prompts[0])}
-        brief = len(ready) > len(group) or (crowd is not None and not heavy)
+        brief = awaited or len(ready) > len(group) or (crowd is not None and not heavy)
         lone = budget if brief else self._budget.lone()
         if group[0].span is not None:
             request = min(group, key=self._rank)
@@ -82,6 +85,7 @@ class Planner:
         for request in group:
             if request.generates:
                 slices.append(_slice(request, min(request.until_boundary, room + 1)))
+                _add_opening(slices[-1], room + 1)
                 room -= len(slices[-1].tokens) - 1
         read: dict[Request, int] = {}
         answered = None
@@ -92,8 +96,9 @@ class Planner:
                 request.last_step = self.steps
             elif count > 0 and (answered is None or lead <= answered):
                 slices.append(_slice(request, count))
+                _add_opening(slices[-1], room)
                 read[request] = count
-                room, budget = room - count, budget - count
+                room, budget = room - len(slices[-1].tokens), budget - count
                 if slices[-1].outputs:  # No heavier user's prompt may delay this first token.
                     answered = lead
         if read:
@@ -104,6 +109,15 @@ class Planner:
         """The highest priority, then the user who has had least of late, then the shortest."""
         length = request.pending * _AGEING ** (self.steps - request.last_step)
         return -request.settings.priority, *self._prompt_tokens.lead(request), length
+
+
+def _add_opening(part: RequestSlice, most: int) -> None:
+    """Let a prompt's last slice go on with what a grammar forces, if it may hold so many."""
+    request = part.request
+    opening = request.output.opening if part.outputs else []
+    if len(opening) <= min(most - len(part.tokens), request.context - len(request.tokens)):
+        part.tokens += opening
+        part.opening = len(opening)
 
 
 def _slice(request: Request, count: int) -> RequestSlice:

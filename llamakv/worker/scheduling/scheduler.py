@@ -247,4 +247,5 @@ class Scheduler:
             and not all(request.generates for request in ready)
             and self._admission.turns.has_several_users
         )
-        return self._planner.choose(ready, Shares(self.requests()) if contested else None)
+        crowd = Shares(self.requests()) if contested else None
+        return self._planner.choose(ready, crowd, awaited=any(r.chooses for r in self._jobs))

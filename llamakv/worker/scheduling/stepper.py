@@ -2,18 +2,21 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from time import perf_counter as _clock
 
 from llamakv.cache.tree import common_length
 from llamakv.core.errors import ModelChangedError, WorkerError
 from llamakv.core.results import FinishReason
+from llamakv.native.batch import Slice
 from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
 from llamakv.worker.drafting.speculation import Speculation
 from llamakv.worker.request.state import Request
 from llamakv.worker.scheduling.branches import Brancher, BranchSlice
 from llamakv.worker.scheduling.busy_host import BusyHost
+from llamakv.worker.scheduling.decisions import Computed, decide
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.scheduling.wakeups import Wakeups
 from llamakv.worker.step import RequestSlice
@@ -47,9 +50,9 @@ class Stepper:
         self,
         context: Context,
         scheduler: Scheduler,
+        brancher: Brancher,
         speculation: Speculation | None,
         host: BusyHost | None = None,
-        brancher: Brancher | None = None,
     ) -> None:
         self.work = Work()
         self.wakeups = Wakeups()
@@ -67,21 +70,24 @@ class Stepper:
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
-        slices = self._scheduler.plan()
-        if slices:
-            self._run(slices)
-        if self._brancher is not None and self._brancher.waiting:
-            self._look_ahead(self._brancher, [part.request for part in slices])
+        brancher = self._brancher
+        if slices := self._scheduler.plan():
+            self._run(slices, brancher.beside(slices) if brancher.waiting else [])
+        if brancher.waiting:
+            if branches := brancher.plan([part.request for part in slices]):
+                self._look_ahead(branches)
         elif not slices:
             self.wakeups.send()
             return False
         return True
 
-    def _run(self, slices: list[RequestSlice]) -> None:
-        prompts = [part for part in slices if part.is_prompt]
+    def _run(self, slices: list[RequestSlice], branches: list[BranchSlice]) -> None:
+        prompts = len(branches) + sum(part.is_prompt for part in slices)
         if self._speculation is not None and not prompts:  # Prompts make better use of the time.
             self._speculation.add_drafts(slices)
-        if (logits := self._decode(slices, len(prompts))) is not None:
+        if (logits := self._decode(slices, branches, prompts)) is not None:
+            if branches:  # First, because their forks hold ids that a checkpoint may need.
+                self._read_branches(slices, branches, logits)
             row = 0
             for part in slices:
                 self._scheduler.record(part)
@@ -116,13 +122,16 @@ class Stepper:
         not_much_longer = len(newcomer.tokens) < 2 * len(running.request.tokens)
         return has_place and shared < _FEW_SHARED and not_much_longer
 
-    def _decode(self, slices: list[RequestSlice], prompts: int) -> Logits | None:
+    def _decode(
+        self, slices: list[RequestSlice], branches: list[BranchSlice], prompts: int
+    ) -> Logits | None:
         context = self._context
         budget = self._scheduler.budget
         work = self.work
+        parts: list[RequestSlice | BranchSlice] = [*slices, *branches]
         count = 0
-        for part in slices:
-            count += len(part.tokens)
+        for each in parts:
+            count += len(each.tokens)
         context.interrupt(False)
         reading = prompts and sum(not part.request.generates for part in slices)
         media = slices[0].media
@@ -140,12 +149,13 @@ class Stepper:
             if media:
                 logits = media.decode(context, slices[0])
             elif not self._host or (logits := self._host.run_ahead(slices[0], count)) is None:
-                logits = context.decode(slices)
+                logits = context.decode(parts)
         except Exception as error:
             for part in slices:
                 if part.fork is not None:
                     self._scheduler.pool.drop(part.fork)
-            self._fail([part.request for part in slices], error)
+            self._brancher.abandon(branches)
+            self._fail(parts, error)
             return None
         finally:
             self._long_step = []
@@ -157,6 +167,7 @@ class Stepper:
             for part in slices:
                 assert part.request.sequence is not None
                 self._scheduler.pool.roll_back(part.request.sequence)
+            self._brancher.abandon(branches)
             return None
         ahead = slices[0].ahead
         work.steps += 1 + ahead
@@ -182,6 +193,8 @@ class Stepper:
         guesses = part.tokens[certain:]
         self.wakeups.owe(request.feed)
         try:
+            if part.opening:
+                request.output.open(tokens)
             while part.outputs:
                 known = len(tokens)
                 outcome = request.output.step(logits[row + at], tokens)
@@ -203,54 +216,49 @@ class Stepper:
         elif outcome is not None:
             self._finish(request, outcome)
         elif part.outputs and not request.pending:
-            assert self._brancher is not None
             assert request.output.lookahead is not None
             self._brancher.start(request, request.output.lookahead)
 
-    def _look_ahead(self, brancher: Brancher, others: list[Request]) -> None:
-        """A step of branches. It is apart from the other steps, which then need not know of it."""
-        if not (slices := brancher.plan(others)):
-            return
+    def _look_ahead(self, branches: list[BranchSlice]) -> None:
+        """A step of branches alone. Its time says nothing about other steps."""
         context = self._context
         context.interrupt(False)
         self.wakeups.send_if_due_in(math.inf)
-        requests = dict.fromkeys(part.request for part in slices)
         try:
-            if slices[0].request.adapters != context.adapters:
-                context.adapt(slices[0].request.adapters)
-            logits = context.decode(slices)
+            if branches[0].request.adapters != context.adapters:
+                context.adapt(branches[0].request.adapters)
+            logits = context.decode(branches)
         except Exception as error:
-            brancher.settle(slices, computed=False)
-            self._fail(list(requests), error)
+            self._brancher.abandon(branches)
+            self._fail(branches, error)
             return
-        brancher.settle(slices, computed=logits is not None)
         self._failures = 0
         self.work.decode_seconds += context.native_seconds
-        if logits is not None:
-            self.work.steps += 1
-            self.work.decoded_tokens += len(logits)
-            for request in requests:
-                self._read_branches(brancher, request, slices, logits)
+        if logits is None:
+            self._brancher.abandon(branches)
+            return
+        self.work.steps += 1
+        self.work.decoded_tokens += sum(len(part.tokens) for part in branches)
+        self._read_branches([], branches, logits)
 
     def _read_branches(
-        self, brancher: Brancher, request: Request, slices: list[BranchSlice], logits: Logits
+        self, slices: list[RequestSlice], branches: list[BranchSlice], logits: Logits
     ) -> None:
-        """Give a request its rows of a step, and let it go on if it needs no more."""
-        lookahead = brancher.waiting[request]
-        places = ((part.request, node) for part in slices for node in part.nodes)
-        outcome: FinishReason | BaseException | None = None
-        try:
-            for (owner, node), row in zip(places, logits, strict=True):
-                if owner is request:
-                    lookahead.read(node, row)
-            if lookahead.is_done:
-                brancher.end(request)
-                self.wakeups.owe(request.feed)
-                outcome = request.output.resume(request.tokens)
-        except Exception as error:
-            outcome = error
-        if outcome is not None:
-            self._finish(request, outcome)
+        """Give each request its rows of a step, in which the branches came after `slices`."""
+        row = sum(part.outputs for part in slices)
+        computed: dict[Request, Computed] = {}
+        for part in branches:
+            computed.setdefault(part.request, []).append((part, logits[row : row + part.outputs]))
+            row += part.outputs
+        for request, own in computed.items():
+            self.wakeups.owe(request.feed)
+            outcome, kept = decide(self._brancher, self._scheduler.pool, request, own)
+            if self._speculation is not None:
+                for part in kept:
+                    before: list[Slice] = [*slices, *branches[: branches.index(part)]]
+                    self._speculation.observe([part.as_own()], before)
+            if outcome is not None:
+                self._finish(request, outcome)
 
     def _keep(self, part: RequestSlice, count: int) -> None:
         """Take back the slice's tokens after the first `count`, or if it must be so, all."""
@@ -267,7 +275,7 @@ class Stepper:
 
     def _finish_after_replay(self, replay: RequestSlice, reason: FinishReason) -> None:
         """Leave the checkpoint at the reply's end, where the next turn will look for it."""
-        if self._decode([replay], prompts=1) is not None:
+        if self._decode([replay], [], prompts=1) is not None:
             self._scheduler.record(replay)
             self._finish(replay.request, reason)
 
@@ -277,8 +285,9 @@ class Stepper:
             self._speculation.finish(request)
         self._scheduler.finish(request, outcome)
 
-    def _fail(self, requests: list[Request], cause: Exception) -> None:
+    def _fail(self, parts: Iterable[RequestSlice | BranchSlice], cause: Exception) -> None:
         """Fail the step's requests and go on, unless steps keep failing."""
+        requests = dict.fromkeys(part.request for part in parts)
         self._failures += 1
         if self._failures == _FAILURES_IN_A_ROW or isinstance(cause, ModelChangedError):
             raise cause
