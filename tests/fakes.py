@@ -2,6 +2,7 @@
 
 import itertools
 import marshal
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -43,6 +44,7 @@ class FakeContext:
     interruptible = False
     native_seconds = 0.0
     adapters = ()
+    n_batch = rows = math.inf
 
     def __init__(self, capacity, can_roll_back=True):
         self.capacity, self.can_roll_back = capacity, can_roll_back
@@ -96,7 +98,13 @@ class FakeContext:
     def interrupt(self, on=True):
         pass
 
+    def logits_after(self, tokens):
+        return np.eye(SIZE, dtype=np.float32)[next_token(tokens)]
+
     def decode(self, runs):
+        assert sum(len(run.tokens) for run in runs) <= self.n_batch
+        assert sum(run.outputs for run in runs) <= self.rows
+        assert all(run.tokens and run.request.adapters == self.adapters for run in runs)
         outcome, self.outcome = self.outcome, None
         rows = []
         for run in runs:
@@ -105,13 +113,15 @@ class FakeContext:
             for n, token in enumerate(run.tokens):
                 cells.append((next(self._numbers), token))
                 if n >= len(run.tokens) - run.outputs:
-                    rows.append(np.eye(SIZE, dtype=np.float32)[next_token(t for _, t in cells)])
+                    rows.append(self.logits_after([t for _, t in cells]))
         assert self.used_cells() <= self.capacity, "the pool is overfull"
         if isinstance(outcome, Exception):
             raise outcome
         if outcome == "interrupted":
             return None
-        self.steps.append({run.request: len(run.tokens) for run in runs})
+        self.steps.append(step := {})
+        for run in runs:
+            step[run.request] = step.get(run.request, 0) + len(run.tokens)
         return np.array(rows)
 
 
@@ -133,8 +143,11 @@ def new_request(kind, settings):
 class Rig:
     """The real pool, scheduler and stepper on a fake context, stepped by hand."""
 
-    def __init__(self, cells=4096, sequences=8, parallel=4, n_batch=64, can_roll_back=True, ram=0):
+    def __init__(
+        self, cells=4096, sequences=8, parallel=4, n_batch=64, can_roll_back=True, ram=0, rows=None
+    ):
         self.context = FakeContext(cells, can_roll_back)
+        self.context.n_batch, self.context.rows = n_batch, rows or n_batch
         self.pool = Pool(self.context, cells, sequences)
         tier = Tier(RamStore(ram), bytes(32), checkpoints=not can_roll_back, sealed=False)
         self.tiers = Tiers(self.pool, self.context, tier if ram else None, [], lambda: None)
@@ -142,7 +155,7 @@ class Rig:
         self.scheduler = Scheduler(self.pool, self.tiers, jobs, parallel, n_batch)
         self.faults = lambda: tier.faults
         self.scheduler.budget.learn = lambda *_: None
-        brancher = Brancher(self.scheduler, jobs, n_batch, n_batch)
+        brancher = Brancher(self.scheduler, jobs, n_batch, self.context.rows)
         self.stepper = Stepper(self.context, self.scheduler, brancher, None)
 
     def add(self, prompt, max_tokens=1, **options):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from llamakv.core.options import Settings
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.output.spelling import Spelling
-from llamakv.output.walk import WORD, listed_among
+from llamakv.output.walk import WORD, could_be_listed, listed_among
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -65,23 +65,28 @@ class ListedValues:
     def offer(self, matcher: "LLMatcher", allowed: list[int]) -> Offer | None:
         """None unless the grammar is choosing among two or more of the values here."""
         forced = matcher.compute_ff_bytes()
-        text = self._written + forced
+        text, at = self._written + forced, len(forced)
+        pieces = {token: self._vocabulary.piece(token) for token in allowed}
+        seen = {p[at : at + 1] for p in pieces.values() if len(p) > at and p.startswith(forced)}
         for start in range(max(0, len(text) - self._longest), len(text) + 1):
             begun = text[start:]
             if begun and start and WORD.match(begun) and WORD.match(text, start - 1):
                 continue  # No value begins inside a word.
+            if not could_be_listed(self._values, begun, seen, forced=bool(forced)):
+                continue
             values = listed_among(self._values, begun, matcher, self._spelling.byte_tokens)
             if len(values) > 1:
                 rests = [forced + value[len(begun) :] for value in values]
-                return self._offer(rests, allowed, has_empty=not values[0])
+                return self._offer(rests, pieces, has_empty=not values[0])
         return None
 
     def first_byte(self, token: int) -> bytes:
         return self._vocabulary.piece(token)[:1]
 
-    def _offer(self, rests: list[bytes], allowed: list[int], *, has_empty: bool) -> Offer | None:
-        """`has_empty`: the first of the sorted rests is that of the empty string."""
-        pieces = {token: self._vocabulary.piece(token) for token in allowed}
+    def _offer(
+        self, rests: list[bytes], pieces: dict[int, bytes], *, has_empty: bool
+    ) -> Offer | None:
+        """`pieces` are the allowed tokens'. `has_empty`: the first rest is the empty string's."""
         spelt = {rest: self._spelling.tokens(rest) for rest in rests}
         valid = {r: ids for r, ids in spelt.items() if not r or (ids and ids[0] in pieces)}
         if len(valid) < 2:

@@ -25,12 +25,24 @@ def listed_among(
 
     They start with `begun`, which reaches to the end of any bytes that the grammar forces.
     """
-    if len(_beginning(values, begun)) < 2:
-        return []
     try:
         return sorted(_Walk(values, matcher.deep_copy(), byte_tokens).start(begun))
     except _NotListedError:
         return []
+
+
+def could_be_listed(values: list[bytes], begun: bytes, seen: set[bytes], *, forced: bool) -> bool:
+    """False if a mask already shows that `listed_among` would not find two, which spares its walk.
+
+    `seen` are the bytes with which allowed tokens go on after `begun`. Unless the grammar has
+    `forced` the last bytes of that, they are all that it allows there.
+    """
+    if len(_beginning(values, begun)) < 2:
+        return False
+    goes_on = (bool(_beginning(values, begun + byte)) for byte in seen)
+    if not forced:
+        return any(goes_on)
+    return all(goes_on) or _is_among(values, begun) or begun.endswith(b"\\")
 
 
 class _NotListedError(Exception):
@@ -56,7 +68,7 @@ class _Walk:
     def _fork(self, text: bytes, *, may_leave: bool = False) -> list[bytes]:
         """From a place at which the model has a choice."""
         self._forks += 1
-        ended = [text] if self._is_value(text) else []
+        ended = [text] if _is_among(self._values, text) else []
         others = self._next_bytes()
         sizes = {byte: len(_beginning(self._values, text + byte)) for byte in others if byte}
         # A pattern shows itself where the values are sparse, so those ways get the forks first.
@@ -99,13 +111,9 @@ class _Walk:
         for n in range(len(forced)):
             if not _beginning(self._values, start := text + forced[:n]):
                 break
-            if self._is_value(start) and not WORD.match(forced, n):
+            if _is_among(self._values, start) and not WORD.match(forced, n):
                 found = [start]
         return found
-
-    def _is_value(self, text: bytes) -> bool:
-        at = bisect_left(self._values, text)
-        return self._values[at : at + 1] == [text]
 
     def _next_bytes(self) -> set[bytes]:
         """With an empty one if the grammar may end here."""
@@ -132,6 +140,11 @@ class _Walk:
             return [self._byte_tokens[byte] for byte in text]
         except KeyError:
             raise _NotListedError from None
+
+
+def _is_among(values: list[bytes], text: bytes) -> bool:
+    at = bisect_left(values, text)
+    return values[at : at + 1] == [text]
 
 
 def _beginning(values: list[bytes], text: bytes) -> range:

@@ -8,6 +8,7 @@ import pytest
 
 from llamakv import BlockingEngine
 from tests.engines import ENDLESS, assert_like_cold, check_cache, drafting, held, random_tokens
+from tests.tiny_models import KINDS
 
 WORDS = ["negative", "neutral", "positive", "the other", "hello", "né", "日本", "早"]
 SAME_LENGTH = [a + b + c for a in "QZ" for b in "JKX" for c in "VW"]
@@ -132,7 +133,12 @@ def test_values_of_one_token_cost_no_step_and_thousands_a_few_hundred_tokens(eng
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("qwen35", {}), ("qwen35", {"n_seq_max": 1}), ("llama", {"n_ctx": 64, "n_seq_max": 4})],
+    [
+        *((kind, {}) for kind in KINDS),
+        ("gemma3", {"swa_full": False}),
+        ("qwen35", {"n_seq_max": 1}),
+        ("llama", {"n_ctx": 64, "n_seq_max": 4}),
+    ],
 )
 def test_replies_go_on_rightly_after_looking_ahead_in_a_crowd(
     open_engine, tiny_model, kind, options
@@ -148,6 +154,26 @@ def test_replies_go_on_rightly_after_looking_ahead_in_a_crowd(
         whole = prompt + result.token_ids
         after = engine.complete(whole, logprobs=True, max_tokens=2, **ENDLESS).result()
         assert_like_cold(engine, whole, after)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [*((kind, {}) for kind in KINDS), ("gemma3", {"swa_full": False})]
+)
+def test_an_object_of_clear_choices_takes_a_step_for_each_and_no_token_twice(
+    open_engine, tiny_model, kind, options
+):
+    engine, prompt = open_engine(tiny_model(kind), reply_format={}, **options), random_tokens(40)
+    schema = {"type": "object", "required": [*"abc"], "additionalProperties": False}
+    schema["properties"] = {key: {"enum": ["QJK", "ZVW"]} for key in "abc"}
+    result = engine.complete(prompt, schema=schema, logit_bias={ord("Q"): 60}).result()
+    assert result.parsed == dict.fromkeys("abc", "QJK")
+    stats, whole = engine.stats(), prompt + result.token_ids
+    for_prompt = 1 if kind in ("llama", "gemma3") and not options else 2  # For a checkpoint.
+    assert stats.steps == for_prompt + 3
+    assert stats.decoded_tokens == stats.used_cells == len(whole) - len('K"}')
+    after = engine.complete(whole, logprobs=True, max_tokens=2, **ENDLESS).result()
+    assert after.usage.cached_tokens == stats.used_cells
+    assert_like_cold(engine, whole, after)
 
 
 def test_a_number_ends_where_the_model_wants_something_that_is_forbidden(engine):

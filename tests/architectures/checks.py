@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llamakv import BlockingEngine
+from llamakv.native.context import TokenSlice
 from tests.architectures.reference import reference
 from tests.engines import check_cache, drafting, forcing, held, worker_of
 from tests.models.allocations import check_plan
@@ -60,6 +61,7 @@ def _check(path, expected, report, label, **options):
             loaded = worker_of(engine).session.loaded
             _check_plan(loaded, records, report, label)
             asker = _Asker(engine, expected, report, label)
+            asker.note("guess", engine.run(lambda: _guess(loaded.context, expected)))
             history = _reuse(asker, loaded.context.memory.can_roll_back)
             _batching(asker)
             _drafts(asker)
@@ -79,6 +81,24 @@ def _check_plan(loaded, records, report, label):
         check_plan(loaded, [record.getMessage() for record in records])
     except AssertionError:
         report.faults.append(f"{label}plan differs from what was allocated")
+
+
+def _guess(context, expected):
+    """A sequence has two slices in one step, as when a choice's favourite goes on."""
+    path, rival, rest = tokens(4, 40), tokens(3, 41), tokens(9, 42)
+    slices = [TokenSlice(path, 0, 0, 4), TokenSlice(rival, 0, 1, 3), TokenSlice(rest, 4, 0)]
+    rows = context.decode(slices).copy()
+    for sequence_id in (0, 1):
+        context.memory.truncate(sequence_id, 0)
+    whole = expected(path + rest).copy()
+    distances = _distances(rows, np.concatenate([whole[:4], expected(rival), whole[-1:]]))
+    return float(max(np.median(distances), distances[-1]))
+
+
+def _distances(rows, expected):
+    usable = np.isfinite(expected).all(axis=0)  # Some models forbid a part of their ids.
+    expected, errors = expected[:, usable], rows[:, usable] - expected[:, usable]
+    return errors.std(axis=1) / expected.std(axis=1)
 
 
 def _reuse(asker, resumes_anywhere):
@@ -155,10 +175,8 @@ class _Asker:
         def distance(last=None):
             assert reply.result().token_ids == said
             expected = self._expected(prompt + said[:-1])[-len(said) :]
-            usable = np.isfinite(expected).all(axis=0)  # Some models forbid a part of their ids.
-            expected, errors = expected[:, usable], np.array(rows)[:, usable] - expected[:, usable]
             # Rounding can send one token to another expert, and the median forgives that.
-            return float(np.median((errors.std(axis=1) / expected.std(axis=1))[-(last or 0) :]))
+            return float(np.median(_distances(np.array(rows), expected)[-(last or 0) :]))
 
         return reply, distance
 

@@ -8,7 +8,7 @@ import pytest
 from llamakv.core.options import check_options, combine
 from llamakv.output.choice import Choice
 from llamakv.output.listed import Offer
-from llamakv.output.walk import listed_among
+from llamakv.output.walk import could_be_listed, listed_among
 from tests.output.templates import model
 from tests.output.test_templates import CHAT, calling
 
@@ -21,6 +21,10 @@ def listed(schema, written, texts):
     begun = re.split(rb'": "?', written.encode() + matcher.compute_ff_bytes())[-1]
     values = sorted(map(str.encode, texts))
     found = listed_among(values, begun, matcher, grammars.spelling.byte_tokens)
+    forced, after = matcher.compute_ff_bytes(), matcher.deep_copy()
+    assert after.consume_tokens(list(forced))
+    seen = {bytes([byte]) for byte in range(256) if after.validate_tokens([byte])}
+    assert len(found) < 2 or could_be_listed(values, begun, seen, forced=bool(forced))
     return [text.decode() for text in found]
 
 
@@ -59,6 +63,11 @@ def pattern(expression):
 @pytest.mark.parametrize("forced", ["", ' "'])
 def test_strings_are_listed_only_if_nothing_else_is_allowed(schema, texts, expected, forced):
     assert listed(field(schema), '{"a": "'.removesuffix(forced), texts) == expected
+
+
+@pytest.mark.parametrize(("seen", "forced"), [(b"123", False), (b"ax", True)])
+def test_a_mask_spares_the_walk_at_a_number_and_at_a_free_string(seen, forced):
+    assert not could_be_listed([b"ab", b"cd"], b"", {bytes([byte]) for byte in seen}, forced=forced)
 
 
 def test_a_value_that_has_begun_is_among_those_that_begin_alike():

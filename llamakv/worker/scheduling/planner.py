@@ -42,6 +42,7 @@ class Planner:
                 or len(tokens) != len(sequence.tokens) + 1
                 or len(tokens) > request.context
                 or not request.samples
+                or request.output.opening
                 or request.adapters != running[0].adapters
                 or (request.settings.priority < 0) != (running[0].settings.priority < 0)
                 or request.cancelled

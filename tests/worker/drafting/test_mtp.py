@@ -67,6 +67,25 @@ def test_drafts_change_no_token_from_the_pool_or_after_a_restart(open_engine, tm
             engine.close()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_drafts_after_a_choice_are_those_after_the_same_prompt(open_engine, tmp_path, layout):
+    """The value and the key after it are computed in a fork, behind another reply's token."""
+    model = write_with_drafter(layout, tmp_path)
+    typed, plain = open_engine(model, reply_format={}), open_engine(model)
+    found = [always_drafting(engine) for engine in (typed, plain)]
+    fields = {"a": {"enum": ["QJK", "ZVW"]}, "b": {"type": "string", "pattern": "^[a-z]{12}$"}}
+    schema = {"properties": fields, "required": [*fields], "additionalProperties": False}
+    schema["type"] = "object"
+    with held(typed):
+        other = typed.complete(random_tokens(9, 1), ignore_eos=True, **SCORED)
+        reply = typed.complete(PROMPT, schema=schema, logit_bias={ord("Q"): 60}, temperature=0)
+    said, _ = reply.result().token_ids, other.result()
+    length = len('{"a": "QJK", "b": "')
+    prompt = PROMPT + said[:length]
+    plain.complete(prompt, max_tokens=9, logits_processor=forcing(said[length:])).result()
+    assert found[0][tuple(PROMPT)][str(length + 1)] == found[1][tuple(prompt)]["1"]
+
+
 def test_a_next_turn_has_the_drafts_of_a_cold_run_and_a_reset_clears_them(open_engine, tmp_path):
     model = write_with_drafter("qwen35", tmp_path)
     warm, cold = open_engine(model), open_engine(model)
