@@ -163,7 +163,9 @@ class OutputProcessor:
         if self._guide is None or self.logprobs is not None:
             return None
         forced = self._guide.forced_after(tokens)
-        return forced if forced is not None and len(tokens + forced) < self.remaining else None
+        if forced is None or len(tokens + forced) >= self.remaining:
+            return None
+        return forced if self._ends.isdisjoint(forced) else None
 
     def _go_on(self, token: int, logprobs: Logits | None, tokens: list[int]) -> FinishReason | None:
         guide = self._guide

@@ -87,6 +87,8 @@ class Speculation:
     def _offers(self, index: int, part: RequestSlice) -> list[_Offer]:
         """Those of the drafter that is likeliest to get the next token right."""
         request = part.request
+        if request.output.lookahead is not None:  # It samples nothing, so a draft only rewinds it.
+            return []
         room = request.context - len(request.tokens)
         most = min(request.output.remaining - 1, room, _SIZES[-1])
         bids = [(drafter.chances(request, most), drafter) for drafter in self.drafters]

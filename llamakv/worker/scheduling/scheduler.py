@@ -248,4 +248,8 @@ class Scheduler:
             and self._admission.turns.has_several_users
         )
         crowd = Shares(self.requests()) if contested else None
-        return self._planner.choose(ready, crowd, awaited=any(r.chooses for r in self._jobs))
+        awaited = any(
+            r.chooses and (r.settings.priority >= 0 or all(o.settings.priority < 0 for o in ready))
+            for r in self._jobs
+        )
+        return self._planner.choose(ready, crowd, awaited=awaited)

@@ -86,7 +86,7 @@ class Stepper:
         if self._speculation is not None and not prompts:  # Prompts make better use of the time.
             self._speculation.add_drafts(slices)
         if (logits := self._decode(slices, branches, prompts)) is not None:
-            if branches:  # First, because their forks hold ids that a checkpoint may need.
+            if branches:  # Before `record`, whose checkpoints may need the ids of their forks.
                 self._read_branches(slices, branches, logits)
             row = 0
             for part in slices:
@@ -174,9 +174,9 @@ class Stepper:
         work.decoded_tokens += count + ahead
         if self._host and not media:
             self._host.learn(count, 1 + ahead, self._last_seconds)
-        if prompts:
+        if prompts and not branches:  # Their tokens cost more, for their logits.
             budget.learn(count, self._last_seconds)
-        elif self._speculation is not None:
+        elif not prompts and self._speculation is not None:
             self._speculation.learn_cost(self._last_seconds / (1 + ahead))
         if self._speculation is not None:
             self._speculation.observe(slices)

@@ -14,6 +14,7 @@ from llamakv.output.processor import OutputProcessor
 from llamakv.output.sampler import log_softmax
 from llamakv.output.scoring import ScoreProcessor
 from llamakv.prompt.prompt import Prompt
+from llamakv.worker.drafting.drafter import Drafter
 from llamakv.worker.drafting.speculation import Speculation
 from tests.fakes import Rig, new_request
 from tests.output.templates import TagVocabulary
@@ -41,6 +42,16 @@ REPLIES = [
     {"choices": ["yes", "no", "not sure"]},
     STREAM,
 ]
+
+
+class Guesser(Drafter):
+    """It is always sure of one token, and nearly always wrong."""
+
+    def chances(self, request, most):
+        return [1.0][:most]
+
+    def draft(self, request, count):
+        return [ord('"')]
 
 
 def logits_after(tokens):
@@ -118,7 +129,8 @@ def test_random_traffic_changes_no_reply_and_keeps_the_tree_true(seed, can_roll_
     parallel, n_batch = rng.randint(1, min(sequences, 6)), rng.choice([8, 32, 128])
     rig = new_rig(cells, sequences, parallel, n_batch, can_roll_back, rows=rng.choice([8, 48]))
     speculation = rig.stepper._speculation = Speculation(rig.pool, 8)
-    speculation._best_size = lambda requests, _: rng.randint(0, max(0, 4 - requests))
+    speculation.drafters.append(Guesser())
+    speculation._best_size = lambda requests, _: max(0, 8 - requests - speculation._extra_tokens)
     some = functools.partial(rng.choices, range(4))
     requests = []
     for _ in range(200):
@@ -169,6 +181,18 @@ def test_a_winner_is_computed_once_though_it_was_not_the_favourite(logprobs, can
     assert sum(tokens.count(ord("Z")) for tokens in decoded) == 2
 
 
+def test_a_choice_that_a_wrong_draft_has_rewound_drafts_no_more_until_it_is_made():
+    rig = new_rig(can_roll_back=False)
+    speculation = rig.stepper._speculation = Speculation(rig.pool, 8, [Guesser()])
+    speculation._best_size = lambda _, offers: len(offers)
+    value = {"enum": ["red", "green", None]}
+    request = add(rig, [1], schema=fields(a=value), logit_bias={ord('"'): 60})
+    rig.drain()
+    assert rig.stepper.work.drafted_tokens
+    assert len(rig.context.steps) < 8
+    assert_right(request)
+
+
 def test_choices_beside_a_stream_take_no_steps_of_their_own():
     rig = new_rig(sequences=30, n_batch=256)
     rig.scheduler.budget.seconds_per_token = 1e-4
@@ -189,15 +213,19 @@ def test_branches_that_cannot_join_a_stream_do_not_wait_for_its_end(adapters, se
     assert_right(typed)
 
 
-def test_a_long_prompt_takes_short_steps_while_a_choice_waits():
+@pytest.mark.parametrize(
+    ("choosing", "reading", "short"), [(0, 0, True), (-1, -1, True), (-1, 0, False)]
+)
+def test_a_long_prompt_takes_short_steps_for_a_choice_that_may_join_them(choosing, reading, short):
     rig = new_rig(n_batch=512)
     rig.scheduler.budget.seconds_per_token = 1e-3
-    typed, long = add(rig, [1], **COLOURS, **FIRST), add(rig, [2] * 3000, max_tokens=1)
-    while typed.outcome is None:
-        rig.step()
-    sizes = [step[long] for step in rig.context.steps if long in step]
-    assert len(sizes) > 1
-    assert max(sizes) <= rig.scheduler.budget.shared()
+    typed = add(rig, [1], priority=choosing, **COLOURS, **FIRST)
+    rig.step()
+    assert typed.chooses
+    long = add(rig, [2] * 3000, max_tokens=1, priority=reading)
+    rig.step()
+    budget = rig.scheduler.budget
+    assert rig.context.steps[2][long] == (budget.shared() if short else budget.lone())
 
 
 @pytest.mark.parametrize(("salt", "shares"), [(None, True), ("guest", False)])
@@ -227,3 +255,10 @@ def test_a_forced_opening_shares_the_prompts_step_if_logits_follow_it(options, n
     assert rig.context.steps[0] == {request: first}
     assert (request.account.paid, request.account.cached) == (2, 0)
     assert_right(request)
+
+
+def test_an_end_token_that_a_grammar_forces_ends_the_reply():
+    rig = new_rig()
+    request = add(rig, [1], grammar='start: "a" <|im_end|> /[a-z]{3}/')
+    rig.drain()
+    assert request.output.token_ids == [ord("a"), VOCABULARY.pieces.index(b"<|im_end|>")]
