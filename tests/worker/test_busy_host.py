@@ -52,6 +52,32 @@ def test_a_trial_is_judged_against_the_slow_steps_that_caused_it():
     assert machine.threads == 1
 
 
+def misled_by_one_slow_step():
+    machine = Machine(2)
+    machine.run(1)
+    machine.count.learn(1, 0.1, CoreUse(0.1, 20))
+    machine.run(0.2)
+    assert machine.threads == 1
+    return machine
+
+
+@pytest.mark.parametrize(("preemptions", "threads"), [(0, 2), (6, 1)])
+def test_a_thread_that_gains_nothing_for_now_comes_back_if_its_core_is_free(preemptions, threads):
+    """A virtual machine's two cores are at times no faster than one."""
+    machine = misled_by_one_slow_step()
+    for _ in range(150):
+        machine.count.learn(1, 0.02, CoreUse(0.02 * machine.threads, preemptions))
+    assert machine.threads == threads
+
+
+@pytest.mark.parametrize(("pause", "threads"), [(0, 1), (3, 2)])
+def test_a_pause_counts_towards_the_next_trial_of_more_threads(pause, threads):
+    machine = misled_by_one_slow_step()
+    machine.count.rest(pause)
+    machine.run(0.3)
+    assert machine.threads == threads
+
+
 def test_preemptions_that_cost_nothing_cause_only_rare_trials():
     machine = Machine(2)
     machine.noise = 500

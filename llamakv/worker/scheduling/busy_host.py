@@ -1,6 +1,6 @@
 """Adapt a CPU's decode calls to the other work of the host."""
 
-from time import thread_time
+from time import perf_counter, thread_time
 
 from llamakv.cache.pool import Pool
 from llamakv.host import CoreUse, core_use
@@ -20,6 +20,7 @@ class BusyHost:
         self._run_ahead = RunAhead(pool) if context.can_run_ahead else None
         self._computing_before = 0.0
         self._used_before = CoreUse()
+        self._ended = perf_counter()
 
     def run_ahead(self, part: RequestSlice, tokens: int) -> Logits | None:
         """Call it before each step, with its first slice. None leaves the decoding to the caller.
@@ -39,6 +40,8 @@ class BusyHost:
 
     def learn(self, tokens: int, steps: int, seconds: float) -> None:
         """Of the call that has just returned: the tokens in each step, and all their seconds."""
+        before, self._ended = self._ended, perf_counter()
+        self._threads.rest(self._ended - before - seconds)
         self._threads.learn(tokens, seconds, core_use().since(self._used_before), steps)
         if self._run_ahead is not None and tokens == 1:
             computing = thread_time() - self._computing_before

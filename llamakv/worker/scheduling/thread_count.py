@@ -2,7 +2,8 @@
 
 ggml's threads wait for each other after every node, so one that shares its core holds up the rest,
 and fewer threads are then faster. When the system keeps preempting this process, a smaller count
-gets a short trial. While the count is below the most, so does a larger one, now and then.
+gets a short trial. While the count is below the most, so does a larger one, now and then. One slow
+step can make the smaller count win, so the larger one returns on a tie if nothing preempts it.
 """
 
 from collections.abc import Callable
@@ -47,11 +48,17 @@ class ThreadCount:
         self._failures = 0
         self._wait = 0.0
 
+    def rest(self, seconds: float) -> None:
+        """Of the time between two decode calls, in which the host may have become free."""
+        if self._settled < self._most:
+            self._wait -= seconds
+
     def learn(self, tokens: int, seconds: float, used: CoreUse, steps: int = 1) -> None:
         """Of a decode call: the tokens in each of its steps, and what all of them took."""
         if self._most == 1:
             return
         window, width = self._window, min(tokens, _WIDE)
+        window.preemptions += used.preemptions
         if self.current != self._settled:
             self._try(width, tokens * steps, seconds)
             return
@@ -59,7 +66,6 @@ class ThreadCount:
         window.token_seconds[width] = (window.token_seconds.get(width, cost) + cost) / 2
         window.seconds += seconds
         window.core_seconds += used.seconds
-        window.preemptions += used.preemptions
         if window.seconds >= _WINDOW_SECONDS:
             rate = window.preemptions / window.seconds
             slowed = rate > _DISTURBED and cost > _SLOWDOWN * self._known.get(width, cost)
@@ -88,7 +94,8 @@ class ThreadCount:
         losing = window.seconds > window.expected + _MOST_LOSS_SECONDS
         if window.seconds < _WINDOW_SECONDS and not losing:
             return
-        if window.seconds < _MARGIN * window.expected:
+        is_free = self.current > self._settled and window.preemptions < _DISTURBED * window.seconds
+        if window.seconds < (1 / _MARGIN if is_free else _MARGIN) * window.expected:
             # More threads may do better yet. Fewer have just fixed the trouble.
             self._wait = 0.0 if self.current > self._settled else _FIRST_WAIT_SECONDS
             self._settled = self.current
