@@ -14,7 +14,7 @@ import numpy as np
 
 from llamakv.core.errors import WorkerError
 from llamakv.native.sampling import Logits
-from llamakv.output.sampler import most_likely
+from llamakv.output.sampler import log_softmax, most_likely
 
 _LEAST_SHARE = 1e-9
 """Of a value's probability, what is left to it when longer values seem to take it all."""
@@ -94,12 +94,10 @@ class Lookahead:
                 f"Nothing can be scored, because the best logit is {best}. Check the RoPE options "
                 "and the model file."
             )
-        weights = logits - best
-        total = math.log(np.exp(weights, out=weights).sum())
+        logprobs = log_softmax(logits)
         for token, child in node.children.items():
-            child.logprob = float(logits[token] - best) - total
-        top = most_likely(logits, self._top)
-        node.top = [(token, float(logits[token] - best) - total) for token in top]
+            child.logprob = float(logprobs[token])
+        node.top = [(token, float(logprobs[token])) for token in most_likely(logprobs, self._top)]
         node.is_read = True
 
     def wanted(self) -> Iterator[Branch]:

@@ -155,8 +155,9 @@ class OutputProcessor:
         if (favourite := choice.favourite()) is None:
             return None
         forced = self._forced_after(favourite.tokens)
-        fits = forced is not None and len(favourite.tokens + forced) < room
-        return Guess(favourite, forced or []) if fits else None
+        if forced is None or len(favourite.tokens + forced) >= room:
+            return None
+        return Guess(favourite, forced)
 
     def _forced_after(self, tokens: list[int]) -> list[int] | None:
         """What must follow these before logits are needed. None if the reply would end first."""

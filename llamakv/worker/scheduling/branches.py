@@ -29,7 +29,6 @@ class BranchSlice:
 
     request: Request
     sequence: Sequence
-    is_fork: bool
     start: int
     tokens: list[int]
     nodes: list[Node]
@@ -41,6 +40,10 @@ class BranchSlice:
     @property
     def outputs(self) -> int:
         return len(self.nodes) or 1
+
+    @property
+    def is_fork(self) -> bool:
+        return self.sequence is not self.request.sequence
 
     def as_own(self) -> RequestSlice:
         """For when the request has taken these tokens."""
@@ -183,7 +186,7 @@ class Brancher:
                     return
                 if (fork := self._fork(request, step)) is not None:
                     nodes = branch.nodes[1:-1]
-                    step.add(BranchSlice(request, fork, True, len(fork.tokens), branch.path, nodes))
+                    step.add(BranchSlice(request, fork, len(fork.tokens), branch.path, nodes))
                     planned.update(nodes)
                     continue
                 if step.cells:
@@ -207,7 +210,7 @@ class Brancher:
             return
         if (fork := holder.sequence if holder else self._fork(request, step)) is not None:
             start = len(fork.tokens) + (len(holder.tokens) if holder else 0)
-            step.add(BranchSlice(request, fork, True, start, tokens, []))
+            step.add(BranchSlice(request, fork, start, tokens, []))
 
     def _fork(self, request: Request, step: _Step) -> Sequence | None:
         assert request.sequence is not None
@@ -230,7 +233,7 @@ class Brancher:
         tokens = path[done : done + step.room]
         if self._make_room(request, step, len(tokens)):
             nodes = branch.nodes[done + 1 : done + 1 + len(tokens)]
-            step.add(BranchSlice(request, sequence, False, len(sequence.tokens), tokens, nodes))
+            step.add(BranchSlice(request, sequence, len(sequence.tokens), tokens, nodes))
 
     def _move(self, request: Request, path: list[int]) -> None:
         """Leave in its sequence as much of its tokens and of `path` as the pool can give."""
