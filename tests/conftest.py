@@ -4,8 +4,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import random
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -18,6 +16,7 @@ from llamakv.native.kernels import binding
 from llamakv.output import sampler
 from tests.engines import REAL_MODEL, check_cache
 from tests.media import ffmpeg, pair  # noqa: F401
+from tests.seeding import seeded_random
 from tests.tiny_models import write_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -39,13 +38,8 @@ def own_caches(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def seeded_sampling(request, monkeypatch):
-    """Requests with no seed differ from each other, and are the same in every run of a test."""
-    seeds = random.Random(request.node.name)
-
-    def generator(seed=None):
-        return random.Random(seeds.random() if seed is None else seed)
-
-    monkeypatch.setattr(sampler, "random", SimpleNamespace(Random=generator))
+    """This does not reach a child process. Give that a seed, or start it with `tests.seeding`."""
+    monkeypatch.setattr(sampler, "random", seeded_random(request.node.name))
 
 
 @pytest.fixture(params=["asyncio", "trio"])

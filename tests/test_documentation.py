@@ -31,15 +31,34 @@ def output_of(*arguments, cwd=None):
     return done.stdout.decode()
 
 
+@pytest.fixture
+def run_script(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    return lambda path: output_of("-m", "tests.seeding", path, cwd=tmp_path)
+
+
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_each_example_answers_and_reuses_tokens(path):
-    cached, total = re.findall(r"\[(\d+) of (\d+) tokens cached\]", output_of(path))[-1]
+def test_each_example_answers_and_reuses_tokens(path, run_script):
+    cached, total = re.findall(r"\[(\d+) of (\d+) tokens cached\]", run_script(path))[-1]
     assert int(cached) > 0.3 * int(total)
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_each_snippet_runs_and_prints(name, tmp_path):
-    assert output_of("-c", SNIPPETS[name], cwd=tmp_path).strip()
+def test_each_snippet_runs_and_prints(name, tmp_path, run_script):
+    (tmp_path / "snippet.py").write_text(SNIPPETS[name], encoding="utf-8")
+    assert run_script("snippet.py").strip()
+
+
+def test_a_script_samples_alike_in_every_run(tiny_model, tmp_path, run_script):
+    (tmp_path / "draws.py").write_text(f"""
+from llamakv import BlockingEngine
+with BlockingEngine({str(tiny_model())!r}, n_threads=1, trial_run=False) as engine:
+    for _ in range(2):
+        print(engine.complete([1], max_tokens=20, ignore_eos=True).result().token_ids)
+""")
+    first, second = (run_script("draws.py").splitlines() for _ in range(2))
+    assert first == second
+    assert first[0] != first[1]
 
 
 def voice_python():

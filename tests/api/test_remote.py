@@ -38,7 +38,8 @@ def engine(request, real_model):
             opened = block(Engine.open(real_model, n_threads=1, n_ctx=1024, defaults=defaults))
         else:
             if request.param == "llamakv serve":
-                server = Served(real_model, 1, {"n_ctx": 1024})
+                # The manual's snippet sets no temperature.
+                server = Served(real_model, 1, {"n_ctx": 1024, "temperature": 0})
             else:
                 binary = from_conda_forge("llama-server", "llama.cpp >=9222 cpu*")
                 # It offers no tools through a template that knows none.
