@@ -55,8 +55,8 @@ double bandwidth(int threads) {
     const Pages pages(kBytes);
     std::memset(pages.data(), 1, kBytes);
     double best = 0;
-    for (int way = 0; way < 6; way++) {
-        const int streams = 1 << way / 2, lead = way % 2 ? 8192 : 2048;
+    for (int way = 0; way < 9; way++) {
+        const int streams = 1 << way / 3, lead = 2048 << way % 3;
         const size_t length = kBytes / threads / streams / 4096 * 4096;
         const double seconds = best_seconds(threads, [&](int thread) {
             const char* start = pages.data() + length * streams * thread;
@@ -93,7 +93,7 @@ double lane_steps(int threads, Step step) {
 
 double best_bandwidth(int threads) {
     return std::max({bandwidth<Fetch::kIntoL2>(threads), bandwidth<Fetch::kIntoL1>(threads),
-                     bandwidth<Fetch::kStaggered>(threads)});
+                     bandwidth<Fetch::kNonTemporal>(threads), bandwidth<Fetch::kStaggered>(threads)});
 }
 
 }  // namespace

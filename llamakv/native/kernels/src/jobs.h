@@ -97,6 +97,7 @@ struct Product {
     Range batches;
     const Tensor* results;
     const int32_t* result_rows;  // Each token's row of `results`. Null if they are in order.
+    bool uncached;               // The next step will not find these weights in any cache.
 
     INLINE float* result(int64_t token) const {
         return results->row<float>(result_rows ? result_rows[token] : token);

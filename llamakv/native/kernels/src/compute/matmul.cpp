@@ -79,7 +79,7 @@ constexpr int64_t kUnpackedBytes = kLanes > 4 ? 256 << 10 : 0;
 constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it does not pay.
 
 // How passes over packed weights prefetch. Choosing inside a pass would lose half the gain, so
-// they are compiled both ways for the two instruction sets that AMD's CPUs take.
+// they are compiled each way for the two instruction sets that AMD's CPUs take.
 //
 // On Zen 5 the L1 cache makes a narrow step up to a tenth faster, and several streams halve its
 // speed. On Ice Lake a core reads one stream a third more slowly than 16. That has not been timed
@@ -94,6 +94,13 @@ constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kIntoL2;
 constexpr Fetch kOnAmd = Fetch::kIntoL2, kElsewhere = Fetch::kIntoL2;
 #endif
 
+// For one batch, on weights that no cache will hold until the next step. Only Zen 5 is timed.
+#if defined(__AVX512VNNI__)
+constexpr Fetch kOnceOnAmd = Fetch::kNonTemporal;
+#else
+constexpr Fetch kOnceOnAmd = kOnAmd;
+#endif
+
 bool is_amd() {
 #if defined(__x86_64__)
     return __builtin_cpu_is("amd");
@@ -103,6 +110,7 @@ bool is_amd() {
 }
 
 constexpr int64_t lead_of(Fetch fetch) {
+    if (fetch == Fetch::kNonTemporal) return 5120;
     return fetch == Fetch::kStaggered ? 512 : fetch == Fetch::kIntoL1 ? 8192 : 4096;
 }
 
@@ -175,8 +183,9 @@ struct Exact {
     static void run(const Product& product, char* workspace) {
         constexpr std::make_integer_sequence<int, kBatchTokens> kCounts;
         static constexpr Passes kPasses[] = {list_passes<kElsewhere>(kCounts),
-                                             list_passes<kOnAmd>(kCounts)};
-        multiply(product, kPasses[is_amd()], workspace);
+                                             list_passes<kOnAmd>(kCounts), list_passes<kOnceOnAmd>(kCounts)};
+        const bool once = product.uncached && product.batches.size() == 1;
+        multiply(product, kPasses[is_amd() ? 1 + once : 0], workspace);
     }
 
     // The workspace is never empty, so that every pass has a block of it to refer to.

@@ -151,6 +151,7 @@ class Experts : public Operation {
             shared_.workspaces.data() + plan.workspaces_at + worker.index * plan.workspace_bytes;
         const Range all = groups.of(expert);
         const int64_t parts = panels.size() ? divide_up(all.size(), kGatheredTokens) : 0;
+        const bool uncached = shared_.weights.outgrow_caches(worker.count);
         for (int64_t part = 0; part < parts; part++) {
             const Range picks = all.part(part, parts);
             const Multiplier &narrow = multiplier(plan, node, false),
@@ -162,9 +163,9 @@ class Experts : public Operation {
                 const size_t at = groups.input_rows[picks.begin + i] * inputs.token_bytes();
                 inputs.form->copy(converted(plan, wide) + at, inputs.blocks, to, stride);
             });
-            const Product product{nullptr, {},
-                                  inputs,  {0, inputs.batches()},
-                                  &node,   groups.result_rows + picks.begin};
+            const Range batches{0, inputs.batches()};
+            const int32_t* rows = groups.result_rows + picks.begin;
+            const Product product{nullptr, {}, inputs, batches, &node, rows, uncached};
             weights.multiply(chosen, product, expert, panels, own + plan.gathered_bytes);
         }
     }

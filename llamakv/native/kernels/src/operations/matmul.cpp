@@ -63,8 +63,9 @@ class Matmul : public Operation {
         }
 
         char* workspace = shared_.workspaces.data() + worker.index * plan.workspace_bytes;
+        const bool uncached = shared_.weights.outgrow_caches(worker.count);
         auto multiply = [&](Range panels, Range batches) {
-            const Product product{nullptr, {}, inputs, batches, task.node, nullptr};
+            const Product product{nullptr, {}, inputs, batches, task.node, nullptr, uncached};
             weights.multiply(multiplier, product, 0, panels, workspace);
         };
         const Range panels{0, weights.panels()}, batches{0, inputs.batches()};

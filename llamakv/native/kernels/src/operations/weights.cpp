@@ -85,6 +85,7 @@ void Weights::multiply(const Multiplier& multiplier, Product product, int64_t ma
         if (panels.size()) multiplier.multiply(product, workspace);
         return;
     }
+    product.uncached = false;
     char* packed = workspace + whole_lines(multiplier.workspace_bytes);
     for (int64_t first = panels.begin; first < panels.end; first += kPanelsAtOnce) {
         const Range some{first, std::min(first + kPanelsAtOnce, panels.end)};
@@ -125,6 +126,7 @@ Weights* WeightStore::find(const Tensor& tensor, int64_t tokens) {
     if (!weights.copy_ && bytes <= budget) {
         weights.copy_ = arena_.allocate(bytes);
         budget -= bytes;
+        copied_ += bytes;
     }
     return weights.copy_ || tokens >= kTokensWorthPacking ? &weights : nullptr;
 }

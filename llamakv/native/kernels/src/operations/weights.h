@@ -55,8 +55,13 @@ class WeightStore {
     Weights* find(const Tensor& tensor, int64_t tokens);
     // Null unless a product has left a copy of it.
     const Weights* copy_of(const Tensor& tensor) const;
+    // Whether the copies are so large that these threads' caches keep none from step to step.
+    bool outgrow_caches(int threads) const { return copied_ > threads * kCachedBytesEach; }
 
   private:
+    // With an L3 cache of 32 MiB for two threads, it still helps with weights of 110 MB.
+    static constexpr size_t kCachedBytesEach = 64 << 20;
+
     const MatmulKernels& kernels_;
     // An adapter's tensor may be freed, and another made in its place.
     using Key = std::tuple<const Tensor*, const char*, Type, int64_t, int64_t, int64_t>;
@@ -64,7 +69,7 @@ class WeightStore {
 
     std::map<Key, Weights> weights_;
     Arena arena_;
-    size_t budget_ = 0, expert_budget_ = 0;
+    size_t budget_ = 0, expert_budget_ = 0, copied_ = 0;
 };
 
 // Calls function(token, first block, stride) for those of the tokens that are in `wanted`.

@@ -108,8 +108,9 @@ constexpr T smaller(T a, T b) {
     return a < b ? a : b;
 }
 
-// How a stream of reads is prefetched.
-enum class Fetch { kIntoL2, kIntoL1, kStaggered };
+// How a stream of reads is prefetched. Lines that are fetched non-temporally are dropped after
+// their use, and do not pass through the L3 cache.
+enum class Fetch { kIntoL2, kIntoL1, kNonTemporal, kStaggered };
 
 // Each 256 bytes of a page are moved on by their own number of pages, from 15 down to none. One
 // stream of addresses so becomes 16, each in a page of its own, and still has every line once.
@@ -121,14 +122,15 @@ INLINE const char* staggered(const char* address) {
 template <Fetch kFetch = Fetch::kIntoL2>
 INLINE void prefetch(const void* address) {
     if (kFetch == Fetch::kStaggered) address = staggered(static_cast<const char*>(address));
-    __builtin_prefetch(address, 0, kFetch == Fetch::kIntoL2 ? 2 : 3);
+    __builtin_prefetch(address, 0, kFetch == Fetch::kNonTemporal ? 0 : kFetch == Fetch::kIntoL2 ? 2 : 3);
 }
 
 // Fetches what a stream that prefetches `lead` bytes ahead would miss at its start.
 template <Fetch kFetch>
 void start_stream(const char* start, int64_t lead) {
     if (kFetch != Fetch::kStaggered) {
-        for (int64_t at = 0; at < lead; at += 64) prefetch(start + at);
+        constexpr Fetch kBurst = kFetch == Fetch::kIntoL1 ? Fetch::kIntoL2 : kFetch;
+        for (int64_t at = 0; at < lead; at += 64) prefetch<kBurst>(start + at);
         return;
     }
     const char* run = start - reinterpret_cast<uintptr_t>(start) % kStaggerRun - kStaggerReach;
