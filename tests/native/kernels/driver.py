@@ -68,17 +68,20 @@ class Driver:
         swap_rows: bool = False,
         transposed: bool = False,
         view: tuple[Tensor, int] | None = None,
+        columns: int | None = None,
         replacing: Tensor | None = None,
     ) -> Tensor:
         """`swap_rows` swaps ggml's axes 1 and 2, as llama.cpp does with heads and tokens.
 
         `transposed` swaps axes 0 and 1. `view` is a tensor and the byte at which this starts in it.
+        `columns` keeps only so many of each row.
         """
         counts = [*reversed(shape), 1, 1, 1][:4]
         block, block_bytes = GGML_QUANT_SIZES[kind]
         strides = [block_bytes, counts[0] // block * block_bytes]
         strides += [strides[1] * counts[1], strides[1] * counts[1] * counts[2]]
         size = strides[3] * counts[3]
+        counts[0] = columns or counts[0]
         if swap_rows:
             counts[1:3], strides[1:3] = counts[2:0:-1], strides[2:0:-1]
         if transposed:

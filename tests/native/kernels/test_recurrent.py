@@ -148,3 +148,43 @@ def test_a_convolution_matches_float64(driver: Driver, taps: int, tokens: int) -
     )
     assert driver.run(joined, node, silu) == [True] * 3
     np.testing.assert_allclose(driver.read(node), expected / (1 + np.exp(-expected)), atol=1e-5)
+
+
+@pytest.mark.parametrize("kept", [2, 3])
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_columns_come_from_the_cache_and_the_last_go_back(
+    driver: Driver, kept: int, tokens: int, threads: int
+) -> None:
+    """Two sequences advance. A bystander's row is gathered too."""
+    rng, channels, rows = np.random.default_rng(0), 48, [3, 0, 1]
+    before = rng.standard_normal((4, channels * kept), "f4")
+    fresh = rng.standard_normal((2, tokens, channels), "f4")
+    columns = np.concatenate([before[rows[:2]].reshape(2, -1, kept), fresh.swapaxes(1, 2)], axis=2)
+    cache, ids = floats(driver, before), driver.tensor(Type.I32, (3,), np.array(rows, "i4"))
+    gather = driver.tensor(Type.F32, (3, channels * kept), op=Op.GET_ROWS, sources=(cache, ids))
+    old = driver.tensor(Type.F32, (2, channels, kept), op=Op.VIEW, view=(gather, 0))
+    sources = old, floats(driver, fresh, transposed=True)
+    joined = driver.tensor(Type.F32, columns.shape, op=Op.CONCAT, sources=sources)
+    last = driver.tensor(
+        Type.F32, columns.shape, op=Op.VIEW, view=(joined, 4 * tokens), columns=kept
+    )
+    save = driver.tensor(
+        Type.F32, (2, channels * kept), op=Op.CPY, sources=(last,), view=(cache, 0)
+    )
+    for _ in range(2):  # llama.cpp uses a graph again.
+        driver.write(cache, before)
+        assert driver.run(gather, joined, save, threads=threads) == [True] * 3
+        np.testing.assert_array_equal(driver.read(gather), before[rows])
+        np.testing.assert_array_equal(driver.read(joined), columns)
+        after = np.concatenate([columns[..., tokens:].reshape(2, -1), before[2:]])
+        np.testing.assert_array_equal(driver.read(cache), after)
+
+
+def test_a_gather_of_other_rows_than_the_columns_is_left(driver: Driver) -> None:
+    cache, ids = floats(driver, np.ones((2, 96), "f4")), driver.tensor(Type.I32, (1,))
+    gather = driver.tensor(Type.F32, (1, 96), op=Op.GET_ROWS, sources=(cache, ids))
+    old = driver.tensor(Type.F32, (1, 16, 3), op=Op.VIEW, view=(gather, 0))
+    sources = old, floats(driver, np.ones((1, 1, 16), "f4"), transposed=True)
+    joined = driver.tensor(Type.F32, (1, 16, 4), op=Op.CONCAT, sources=sources)
+    assert driver.run(gather, joined) == [False, True]

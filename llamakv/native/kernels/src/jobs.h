@@ -163,6 +163,7 @@ struct NormJob {
 // Kernels on rows of floats.
 struct FloatKernels {
     void (*delta_net)(const DeltaNetJob&, const Worker&);
+    void (*gather_columns)(const Tensor& node, int64_t kept, const Worker&);
     void (*join_columns)(const Tensor& node, const Worker&);
     void (*copy_columns)(const Tensor& node, const Worker&);
     void (*convolve)(const ConvolutionJob&, const Worker&);

@@ -17,45 +17,88 @@ INLINE void for_channels(int64_t channels, int64_t sequences, const Worker& work
     }
 }
 
-// With constant sizes, the compiler vectorizes this and `copy_channels`.
-INLINE void join_one(const float* __restrict before, const char* __restrict token,
-                     float* __restrict to) {
-    for (int i = 0; i < kLanes; i++) {
-        for (int c = 0; c < 3; c++) to[4 * i + c] = before[3 * i + c];
-        to[4 * i + 3] = load<float>(token + 4 * i);
-    }
+// A step of one token has four columns, so a vector of channels fills four vectors.
+template <int kPart>
+INLINE void join_one(const float* before, Floats token, float* to) {
+    constexpr int kFirst = kPart * kLanes / 4, kAt = smaller(3 * kFirst, 2 * kLanes);
+    const auto pick = [](int i) {
+        return i % 4 == 3 ? kLanes + kFirst + i / 4 : 3 * (kFirst + i / 4) + i % 4 - kAt;
+    };
+    store(to + kPart * kLanes, shuffle(load<Floats>(before + kAt), token, pick));
+    if constexpr (kPart < 3) join_one<kPart + 1>(before, token, to);
 }
 
-template <int kKept, class Width>
-INLINE void copy_channels(const float* __restrict from, Width width, float* __restrict to) {
+template <int kPart>
+INLINE void keep_three_of_four(const float* from, float* to) {
+    // The last channel may have no fourth column.
+    constexpr int kAt = kPart * kLanes, kNext = smaller(kAt + kLanes, 3 * kLanes - 1);
+    const auto pick = [](int i) {
+        const int source = (kAt + i) / 3 * 4 + (kAt + i) % 3;
+        return source < kAt + kLanes ? source - kAt : source - kNext + kLanes;
+    };
+    store(to + kAt, shuffle(load<Floats>(from + kAt), load<Floats>(from + kNext), pick));
+    if constexpr (kPart < 2) keep_three_of_four<kPart + 1>(from, to);
+}
+
+INLINE Floats convolve_one(const float* from, const float* taps) {
+    auto part = [&](int i) {
+        return load<Floats>(from + i * kLanes) * load<Floats>(taps + i * kLanes);
+    };
+    auto add_pairs = [](Floats a, Floats b) {
+        return shuffle(a, b, [](int i) { return 2 * i; }) +
+               shuffle(a, b, [](int i) { return 2 * i + 1; });
+    };
+    return add_pairs(add_pairs(part(0), part(1)), add_pairs(part(2), part(3)));
+}
+
+template <int kKept>
+INLINE void copy_channels(const float* __restrict from, int64_t width, float* __restrict to) {
     for (int i = 0; i < kLanes; i++) {
         for (int c = 0; c < kKept; c++) to[i * kKept + c] = from[i * width + c];
     }
 }
 
+// Fetches the sequences' kept columns from their cache. Each thread takes the channels that it has
+// in the nodes after this one, so that none passes between cores.
+inline void gather_columns(const Tensor& node, int64_t kept, const Worker& worker) {
+    const Range mine = worker.share(node.ne[0] / kept / kLanes);
+    const int64_t first = mine.begin * kLanes * kept;
+    for (int64_t row = 0; row < node.ne[1]; row++) {
+        const float* from = node.src[0]->at<float>(node.src[1]->at<int32_t>(0)[row]);
+        std::memcpy(node.at<float>(row) + first, from + first, 4 * mine.size() * kLanes * kept);
+    }
+}
+
 // Saves the last columns for the next step.
 inline void copy_columns(const Tensor& node, const Worker& worker) {
-    const Tensor& last = *node.src[0];
+    const Tensor last = *node.src[0];  // Stores cannot change a copy, so it stays in registers.
+    float* const cache = node.at<float>(0);
     const int64_t kept = last.ne[0], channels = last.ne[1], width = last.nb[1] / sizeof(float);
     for_channels(channels, last.ne[2], worker, [&](int64_t sequence, int64_t channel) {
         const float* from = last.at<float>(channel, sequence);
-        float* to = node.at<float>(0) + (sequence * channels + channel) * kept;
+        float* to = cache + (sequence * channels + channel) * kept;
         if (kept == 2) return copy_channels<2>(from, width, to);
-        width == 4 ? copy_channels<3>(from, Count<4>{}, to) : copy_channels<3>(from, width, to);
+        width == 4 ? keep_three_of_four<0>(from, to) : copy_channels<3>(from, width, to);
     });
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp2(-max(x * kLog2E, splat(-126.0f)))); }
 
 // Appends the new tokens, which come transposed, to the columns that were kept.
-inline void join_columns(const Tensor& node, const Worker& worker) {
-    const Tensor &kept = *node.src[0], &fresh = *node.src[1];
+inline void join_columns(const Tensor& joined, const Worker& worker) {
+    const Tensor node = joined, kept = *node.src[0], fresh = *node.src[1];
     const int64_t old = kept.ne[0], tokens = fresh.ne[0], width = node.ne[0];
+    if (old == 3 && tokens == 1) {
+        return for_channels(node.ne[1], node.ne[2], worker, [&](int64_t sequence, int64_t channel) {
+            const Floats token = load<Floats>(fresh.at<float>(channel, sequence));
+            join_one<0>(kept.at<float>(channel, sequence), token,
+                        node.at<float>(channel, sequence));
+        });
+    }
     for_channels(node.ne[1], node.ne[2], worker, [&](int64_t sequence, int64_t channel) {
         const float* before = kept.at<float>(channel, sequence);
         float* to = node.at<float>(channel, sequence);
         auto token = [&](int64_t t) { return fresh.at<char>(channel, sequence) + t * fresh.nb[0]; };
-        if (old == 3 && tokens == 1) return join_one(before, token(0), to);
         for (int64_t t = 0; t < tokens; t += kLanes) {
             if (t) t = smaller(t, tokens - kLanes);  // The last square may overlap the one before.
             Ints square[kLanes];
@@ -126,7 +169,15 @@ void convolve_channels(const float* from, int64_t width, const float* taps, floa
 }
 
 inline void convolve(const ConvolutionJob& job, const Worker& worker) {
-    const Tensor &node = *job.node, &input = *node.src[0], &taps = *node.src[1];
+    const Tensor node = *job.node, input = *node.src[0], taps = *node.src[1];
+    if (input.ne[0] == 4 && taps.ne[0] == 4) {
+        return for_channels(node.ne[0], node.ne[2], worker, [&](int64_t sequence, int64_t channel) {
+            prefetch(taps.at<float>(channel + 256));
+            const Floats sum =
+                convolve_one(input.at<float>(channel, sequence), taps.at<float>(channel));
+            store(node.at<float>(0, sequence) + channel, job.silu ? silu(sum) : sum);
+        });
+    }
     for_channels(node.ne[0], node.ne[2], worker, [&](int64_t sequence, int64_t channel) {
         const auto function = taps.ne[0] == 3 ? convolve_channels<3> : convolve_channels<4>;
         function(input.at<float>(channel, sequence), input.ne[0], taps.at<float>(channel),

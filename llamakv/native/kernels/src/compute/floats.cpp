@@ -7,7 +7,7 @@
 namespace llamakv::ISA {
 
 extern const FloatKernels float_kernels;
-const FloatKernels float_kernels{delta_net, join_columns, copy_columns,
-                                 convolve,  normalize,    scale_rows};
+const FloatKernels float_kernels{delta_net, gather_columns, join_columns, copy_columns,
+                                 convolve,  normalize,      scale_rows};
 
 }  // namespace llamakv::ISA

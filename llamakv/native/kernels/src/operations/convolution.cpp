@@ -1,4 +1,4 @@
-// A recurrent layer's short convolution: joining its input, saving the last columns, and the SiLU.
+// A recurrent layer's short convolution, with the copies of its columns and the SiLU.
 #include "floats.h"
 
 namespace llamakv {
@@ -15,12 +15,27 @@ class ColumnJoin : public FloatOperation {
             node.ne[1] % kVectorFloats || node.ne[3] != 1 || !on_cpu_alone(node)) {
             return false;
         }
+        if (const Tensor& kept = *node.src[0]; is_gathered(kept)) {
+            shared_.takeovers.take(*kept.view_src, this).plan<int64_t>() = kept.ne[0];
+        }
         shared_.takeovers.take(node, this);
         return true;
     }
 
     void run(Task& task, const Worker& worker) override {
-        kernels().join_columns(*task.node, worker);
+        if (task.op == Op::Concat) return kernels().join_columns(*task.node, worker);
+        kernels().gather_columns(*task.node, task.plan<int64_t>(), worker);
+    }
+
+  private:
+    // Whether each sequence's columns are a row that a GET_ROWS takes from a cache.
+    bool is_gathered(const Tensor& kept) const {
+        const Tensor* gather = kept.view_src;
+        if (!gather || gather->op != Op::GetRows) return false;
+        const Tensor &cache = *gather->src[0], &ids = *gather->src[1];
+        return gather->ne[0] == kept.ne[0] * kept.ne[1] && float_rows(cache) && ids.rows() == 1 &&
+               ids.nb[0] == sizeof(int32_t) && shared_.placement.on_cpu(*gather) &&
+               on_cpu_alone(*gather);
     }
 };
 

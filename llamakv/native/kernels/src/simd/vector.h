@@ -25,6 +25,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "../ggml_layout.h"
 
@@ -88,6 +89,21 @@ INLINE Ints high_halves(Ints low, Ints high) { return (low >> 16 & 0xffff) | (hi
 
 // The low half of each lane, in both halves.
 INLINE Ints twice(Ints x) { return high_halves(shift_left(x, 16), shift_left(x, 16)); }
+
+template <class Pick, int... kIndices>
+INLINE Floats shuffle(Floats a, Floats b, Pick pick, std::integer_sequence<int, kIndices...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, pick(kIndices)...);
+#else
+    return __builtin_shuffle(a, b, Ints{pick(kIndices)...});
+#endif
+}
+
+// Lane i becomes lane pick(i), which is a constant, of `a` followed by `b`.
+template <class Pick>
+INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
+    return shuffle(a, b, pick, std::make_integer_sequence<int, kLanes>{});
+}
 
 INLINE void transpose(Ints (&rows)[kLanes]) {
     UNROLL
