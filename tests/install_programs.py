@@ -19,7 +19,7 @@ from benchmarks.sdist import CACHE
 from tests.programs import BIN, find
 
 # By the name that the tests use: conda-forge's name for the program, and its package.
-FROM_CONDA_FORGE = {"make": ("make", "make")}
+FROM_CONDA_FORGE = {"make": ("make", "make"), "clang++": ("clang++", "clangxx 23.*")}
 if platform.machine() not in ("aarch64", "arm64"):
     FROM_CONDA_FORGE |= {
         "aarch64-linux-gnu-g++": ("aarch64-conda-linux-gnu-g++", "gxx_impl_linux-aarch64"),

@@ -9,6 +9,8 @@
 #include <new>
 #include <vector>
 
+// Clang leaves undefined a constructor that only such functions call, and the library then does not
+// load. The standard searches, such as std::count, call one.
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define FOR_EACH_ISA __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
@@ -48,7 +50,11 @@ FOR_EACH_ISA float maximum(const float* logits, int count) {
         top[lane] = std::max(top[lane], logits[at + lane]);
         invalid[lane] |= std::isnan(logits[at + lane]);
     }
-    return std::count(invalid, invalid + kLanes, 1) ? NAN : *std::max_element(top, top + kLanes);
+    for (int lane = 1; lane < kLanes; lane++) {
+        top[0] = std::max(top[0], top[lane]);
+        invalid[0] |= invalid[lane];
+    }
+    return invalid[0] ? NAN : top[0];
 }
 
 // e to a power that is not positive, within one part in a million.

@@ -16,7 +16,10 @@ from tests.programs import require
 ROOT = Path(__file__).parents[3]
 HOST_PRESET = os.environ.get("LLAMAKV_TEST_PRESET", "kernels")
 HOST_TOOLS = ("cmake", "make", "c++")
-CROSS_TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64")
+PRESET_TOOLS = {
+    "kernels-aarch64": ("aarch64-linux-gnu-g++", "qemu-aarch64"),
+    "kernels-clang": ("clang++",),
+}
 
 
 @functools.cache
@@ -39,15 +42,15 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 
 @functools.cache
-def build(preset: str) -> str:
-    """The preset's driver. Test processes and later runs share the checkout's build folder."""
-    require(*HOST_TOOLS, *(CROSS_TOOLS if "aarch64" in preset else ()))
+def build(preset: str, target: str = "driver") -> str:
+    """Test processes and later runs share the checkout's build folder."""
+    require(*HOST_TOOLS, *PRESET_TOOLS.get(preset, ()))
     folder = ROOT / "build" / preset
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         run("cmake", "--preset", preset)
-        run("cmake", "--build", folder, "--target", "driver", "--parallel", "2")
-    return str(folder / "driver")
+        run("cmake", "--build", folder, "--target", target, "--parallel", "2")
+    return str(folder / ("driver" if target == "driver" else f"lib{target}.so"))
 
 
 def with_tile_model() -> str:

@@ -21,7 +21,7 @@ from llamakv.native.kernels import Kernels, binding, packing
 from llamakv.native.library import build_folder, ggml_function, lib
 from llamakv.native.quantize import quantize
 from llamakv.native.tensors import Tensor, tensors
-from tests.native.kernels.conftest import host_isas, run
+from tests.native.kernels.conftest import build, host_isas, run
 from tests.tiny_models import KINDS, write_tiny
 
 Run = tuple[int, Sequence[int]]
@@ -142,6 +142,18 @@ def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: 
             assert ours.kernels.running() == ()
             assert distance(converse(ours), converse(theirs)) < limit
         assert set(ours.kernels.running()) == labels(host_isa, *running)
+
+
+def test_a_library_from_clang_loads_and_matches_llama_cpp(host_isa: str, tiny: Path) -> None:
+    library = binding.load(Path(build("kernels-clang", "llamakv_kernels")))
+    for name, limit in ("qwen35", 0.02), ("experts-Q8_0", rounding_limit(host_isa)):
+        path = tiny / f"{name}.gguf"
+        with (
+            contextlib.closing(Context(path, Kernels(library, host_isa))) as ours,
+            opened(path, ours=False) as theirs,
+        ):
+            assert distance(converse(ours), converse(theirs)) < limit
+            assert f"attention:{host_isa}" in ours.kernels.running()
 
 
 @pytest.mark.parametrize(
