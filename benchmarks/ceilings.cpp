@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "memory.h"
-#include "simd/vector.h"
+#include "reading.h"
 
 #if defined(WITH_TILES)
 #include "compute/tiles.h"
@@ -24,15 +24,6 @@ constexpr int kTrials = 5;
 constexpr size_t kBytes = size_t{1} << 30;  // Far more than any cache holds.
 constexpr long kRounds = 20'000'000;
 constexpr int kChains = 12;  // Independent sums, enough to hide an instruction's latency.
-
-// Makes the compiler compute a vector, and forget what it knows about it.
-INLINE void opaque(Ints& x) {
-#if defined(__x86_64__)
-    asm volatile("" : "+v"(x));
-#else
-    asm volatile("" : "+w"(x));
-#endif
-}
 
 // The least time that `work(thread)` takes on all threads at once.
 template <class Work>
@@ -50,27 +41,19 @@ double best_seconds(int threads, Work work) {
 }
 
 // CPUs differ in how many streams at once they read best, and in how far ahead to fetch.
-template <Fetch kFetch>
-double bandwidth(int threads) {
+double best_bandwidth(int threads) {
     const Pages pages(kBytes);
     std::memset(pages.data(), 1, kBytes);
     double best = 0;
-    for (int way = 0; way < 9; way++) {
-        const int streams = 1 << way / 3, lead = 2048 << way % 3;
-        const size_t length = kBytes / threads / streams / 4096 * 4096;
-        const double seconds = best_seconds(threads, [&](int thread) {
-            const char* start = pages.data() + length * streams * thread;
-            for (size_t at = 0; at < length; at += 64) {
-                for (int stream = 0; stream < streams; stream++) {
-                    prefetch<kFetch>(start + stream * length + at + lead);
-                    for (size_t part = 0; part < 64; part += sizeof(Ints)) {
-                        Ints read = load<Ints>(start + stream * length + at + part);
-                        opaque(read);
-                    }
-                }
-            }
-        });
-        best = std::max(best, length * streams * threads / seconds);
+    for (const auto read : kWaysToRead) {
+        for (int way = 0; way < 9; way++) {
+            const int streams = 1 << way / 3, lead = 2048 << way % 3;
+            const size_t length = kBytes / threads / streams / 4096 * 4096;
+            const double seconds = best_seconds(threads, [&](int thread) {
+                read(pages.data() + length * streams * thread, length, streams, lead);
+            });
+            best = std::max(best, length * streams * threads / seconds);
+        }
     }
     return best;
 }
@@ -89,11 +72,6 @@ double lane_steps(int threads, Step step) {
         }
     });
     return 1.0 * kRounds * kChains * kLanes * threads / seconds;
-}
-
-double best_bandwidth(int threads) {
-    return std::max({bandwidth<Fetch::kIntoL2>(threads), bandwidth<Fetch::kIntoL1>(threads),
-                     bandwidth<Fetch::kNonTemporal>(threads), bandwidth<Fetch::kStaggered>(threads)});
 }
 
 }  // namespace

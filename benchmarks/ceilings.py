@@ -11,7 +11,7 @@ from benchmarks.bare import KERNEL_SOURCE, compile_against_kernels
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512BW = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl"))]
 _AVX512 = [*_AVX512BW, "-mavx512vnni"]
-_FLAGS = {
+ISA_FLAGS = {
     "amx": [*_AVX512, "-DWITH_TILES"],
     "avx512": _AVX512,
     "avx512bw": _AVX512BW,
@@ -43,7 +43,7 @@ class Probe:
     def __init__(self, folder: Path, isa: str, threads: int) -> None:
         self._command = [str(folder / "ceilings"), str(threads)]
         sources = [Path(__file__).with_suffix(".cpp"), KERNEL_SOURCE / "memory.cpp"]
-        compile_against_kernels(sources, folder / "ceilings", "-pthread", *_FLAGS[isa])
+        compile_against_kernels(sources, folder / "ceilings", "-pthread", *ISA_FLAGS[isa])
 
     def measure(self) -> Ceilings:
         printed = subprocess.run(self._command, check=True, capture_output=True).stdout

@@ -1,0 +1,100 @@
+"""A stream's share of the bandwidth that the same threads have just before and after its steps.
+
+Usage: python -m benchmarks.bandwidth MODEL... [--seconds N] [--threads N]. MODEL is a GGUF file or
+a name from shapes.py. It needs a C++ compiler with OpenMP.
+
+A host may move virtual cores at any time, and cores that share a cache may also share one link to
+memory. So rounds are grouped by how long a cache line takes from one thread to the next.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import itertools
+import math
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.bare import KERNEL_SOURCE, BareContext, compile_against_kernels, find_model
+from benchmarks.ceilings import ISA_FLAGS, Ceilings, Work
+from llamakv.host import usable_cores
+
+_DEPTH, _STEPS = 24, 5
+_MOST_NEAR_SECONDS = 110e-9
+"""Within one L3 cache of a Zen 5 a line takes about 55 ns, and between two about 250."""
+_PAUSE_SECONDS = 0.1
+"""Idle cores are the ones that a host moves."""
+
+
+class Round(NamedTuple):
+    hand_over_seconds: float
+    bandwidth: float
+    step_seconds: float
+    share: float
+
+
+def load_probes(folder: Path, isa: str) -> ctypes.CDLL:
+    sources = [Path(__file__).with_suffix(".cpp"), KERNEL_SOURCE / "memory.cpp"]
+    flags = ["-shared", "-fPIC", "-fopenmp", *ISA_FLAGS[isa]]
+    compile_against_kernels(sources, folder / "probes.so", *flags)
+    probes = ctypes.CDLL(str(folder / "probes.so"))
+    probes.hand_over_seconds.restype = probes.bandwidth.restype = ctypes.c_double
+    return probes
+
+
+def measure(context: BareContext, work: Work, probes: ctypes.CDLL, threads: int) -> Round | None:
+    """None if the cores were moved meanwhile."""
+    context.restart(_DEPTH)
+    context.step(1)
+    hand_over, before = probes.hand_over_seconds(), probes.bandwidth(threads)
+    seconds = statistics.median(context.step(1) for _ in range(_STEPS))
+    bandwidth = (before + probes.bandwidth(threads)) / 2
+    if _placement(hand_over) != _placement(probes.hand_over_seconds()):
+        return None
+    floor = work.floor(Ceilings(bandwidth, math.inf, math.inf), 1, _DEPTH)
+    return Round(hand_over, bandwidth, seconds, floor / seconds)
+
+
+def _placement(hand_over_seconds: float) -> str:
+    return "near" if hand_over_seconds < _MOST_NEAR_SECONDS else "far"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--seconds", type=float, default=30, help="for each model")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    arguments = parser.parse_args()
+    isa, threads, names = BareContext.best(), arguments.threads, arguments.models
+    if not 2 <= threads <= usable_cores():
+        parser.error(f"It takes two threads or more, with a core each. {usable_cores()} are free.")
+    rounds = defaultdict[tuple[str, str], list[Round]](list)
+    with contextlib.ExitStack() as stack:
+        probes = load_probes(Path(stack.enter_context(tempfile.TemporaryDirectory())), isa)
+        models = []
+        for name in names:
+            context = BareContext(path := find_model(name), isa, threads)
+            models.append((name, stack.enter_context(contextlib.closing(context)), Work.of(path)))
+        end = time.monotonic() + arguments.seconds * len(names)
+        for name, context, work in itertools.cycle(models):
+            if time.monotonic() > end:
+                break
+            time.sleep(_PAUSE_SECONDS)
+            if found := measure(context, work, probes, threads):
+                rounds[name, _placement(found.hand_over_seconds)].append(found)
+
+    for (name, placement), group in sorted(rounds.items()):
+        usual = Round(*map(statistics.median, zip(*group, strict=True)))
+        print(
+            f"{name}, {len(group)} rounds on {placement} cores ({usual.hand_over_seconds * 1e9:.0f}"
+            f" ns): {usual.step_seconds * 1e3:.1f} ms a token, {usual.share:.0%} of "
+            f"{usual.bandwidth / 1e9:.1f} GB/s"
+        )
+
+
+if __name__ == "__main__":
+    main()
