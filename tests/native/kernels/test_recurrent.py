@@ -169,9 +169,8 @@ def test_columns_come_from_the_cache_and_the_last_go_back(
     last = driver.tensor(
         Type.F32, columns.shape, op=Op.VIEW, view=(joined, 4 * tokens), columns=kept
     )
-    save = driver.tensor(
-        Type.F32, (2, channels * kept), op=Op.CPY, sources=(last,), view=(cache, 0)
-    )
+    place = driver.tensor(Type.F32, (2, channels * kept), op=Op.VIEW, view=(cache, 0))
+    save = driver.tensor(Type.F32, place.shape, op=Op.CPY, sources=(last, place), view=(cache, 0))
     for _ in range(2):  # llama.cpp uses a graph again.
         driver.write(cache, before)
         assert driver.run(gather, joined, save, threads=threads) == [True] * 3

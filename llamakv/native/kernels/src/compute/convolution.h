@@ -7,7 +7,8 @@
 
 namespace llamakv::ISA {
 
-// Calls function(sequence, channel) for this thread's vectors of channels.
+// Calls function(sequence, channel) for this thread's vectors of channels. Callers work from copies
+// of their tensors, whose fields no store can change, so that those stay in registers.
 template <class Function>
 INLINE void for_channels(int64_t channels, int64_t sequences, const Worker& worker,
                          Function function) {
@@ -30,7 +31,7 @@ INLINE void join_one(const float* before, Floats token, float* to) {
 
 template <int kPart>
 INLINE void keep_three_of_four(const float* from, float* to) {
-    // The last channel may have no fourth column.
+    // The last channel's fourth float may lie past the tensor's end.
     constexpr int kAt = kPart * kLanes, kNext = smaller(kAt + kLanes, 3 * kLanes - 1);
     const auto pick = [](int i) {
         const int source = (kAt + i) / 3 * 4 + (kAt + i) % 3;
@@ -71,7 +72,7 @@ inline void gather_columns(const Tensor& node, int64_t kept, const Worker& worke
 
 // Saves the last columns for the next step.
 inline void copy_columns(const Tensor& node, const Worker& worker) {
-    const Tensor last = *node.src[0];  // Stores cannot change a copy, so it stays in registers.
+    const Tensor last = *node.src[0];
     float* const cache = node.at<float>(0);
     const int64_t kept = last.ne[0], channels = last.ne[1], width = last.nb[1] / sizeof(float);
     for_channels(channels, last.ne[2], worker, [&](int64_t sequence, int64_t channel) {

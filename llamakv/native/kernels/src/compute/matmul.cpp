@@ -183,7 +183,8 @@ struct Exact {
     static void run(const Product& product, char* workspace) {
         constexpr std::make_integer_sequence<int, kBatchTokens> kCounts;
         static constexpr Passes kPasses[] = {list_passes<kElsewhere>(kCounts),
-                                             list_passes<kOnAmd>(kCounts), list_passes<kOnceOnAmd>(kCounts)};
+                                             list_passes<kOnAmd>(kCounts),
+                                             list_passes<kOnceOnAmd>(kCounts)};
         const bool once = product.uncached && product.batches.size() == 1;
         multiply(product, kPasses[is_amd() ? 1 + once : 0], workspace);
     }

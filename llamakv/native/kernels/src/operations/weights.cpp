@@ -85,7 +85,7 @@ void Weights::multiply(const Multiplier& multiplier, Product product, int64_t ma
         if (panels.size()) multiplier.multiply(product, workspace);
         return;
     }
-    product.uncached = false;
+    product.uncached = false;  // Its panels have just been written.
     char* packed = workspace + whole_lines(multiplier.workspace_bytes);
     for (int64_t first = panels.begin; first < panels.end; first += kPanelsAtOnce) {
         const Range some{first, std::min(first + kPanelsAtOnce, panels.end)};

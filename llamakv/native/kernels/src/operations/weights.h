@@ -59,7 +59,7 @@ class WeightStore {
     bool outgrow_caches(int threads) const { return copied_ > threads * kCachedBytesEach; }
 
   private:
-    // With an L3 cache of 32 MiB for two threads, it still helps with weights of 110 MB.
+    // Two threads' L3 cache of 32 MiB still speeds up a model of 110 MB, and not one of 145 MB.
     static constexpr size_t kCachedBytesEach = 64 << 20;
 
     const MatmulKernels& kernels_;

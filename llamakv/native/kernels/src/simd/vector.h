@@ -124,8 +124,8 @@ constexpr T smaller(T a, T b) {
     return a < b ? a : b;
 }
 
-// How a stream of reads is prefetched. Lines that are fetched non-temporally are dropped after
-// their use, and do not pass through the L3 cache.
+// How a stream of reads is prefetched. A non-temporal prefetch asks the CPU not to keep the lines
+// after their use.
 enum class Fetch { kIntoL2, kIntoL1, kNonTemporal, kStaggered };
 
 // Each 256 bytes of a page are moved on by their own number of pages, from 15 down to none. One
