@@ -138,7 +138,8 @@ INLINE const char* staggered(const char* address) {
 template <Fetch kFetch = Fetch::kIntoL2>
 INLINE void prefetch(const void* address) {
     if (kFetch == Fetch::kStaggered) address = staggered(static_cast<const char*>(address));
-    __builtin_prefetch(address, 0, kFetch == Fetch::kNonTemporal ? 0 : kFetch == Fetch::kIntoL2 ? 2 : 3);
+    constexpr int kLocality = kFetch == Fetch::kNonTemporal ? 0 : kFetch == Fetch::kIntoL2 ? 2 : 3;
+    __builtin_prefetch(address, 0, kLocality);
 }
 
 // Fetches what a stream that prefetches `lead` bytes ahead would miss at its start.
