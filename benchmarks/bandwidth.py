@@ -25,9 +25,9 @@ from llamakv.host import usable_cores
 
 _DEPTH, _STEPS = 24, 5
 _MOST_NEAR_SECONDS = 110e-9
-"""Within one L3 cache of a Zen 5 a line takes about 55 ns, and between two about 250."""
+"""On a virtual Zen 5 a line takes either about 55 ns or about 235."""
 _PAUSE_SECONDS = 0.1
-"""Idle cores are the ones that a host moves."""
+"""Cores go idle between rounds, as they do between requests."""
 
 
 class Round(NamedTuple):
