@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from llamakv import BusyError, ContextOverflowError, Engine, InvalidRequestError, OutputError, Rows
-from tests.engines import ENDLESS, held, until
+from tests.engines import ENDLESS, held, until, worker_of
 from tests.fakes import Rig
 
 SHORT = {"max_tokens": 4, **ENDLESS}
@@ -24,9 +24,17 @@ def test_rows_come_in_order_each_with_its_own_result_or_error(engine):
 
 def test_the_batch_stays_full_and_shared_instructions_are_computed_once(open_engine):
     engine = open_engine(parallel=8, speculation=False)
-    rows = list(
-        engine.map((f"{n:03}" for n in range(64)), system="Do. " * 100, max_tokens=30, **ENDLESS)
-    )
+    context = worker_of(engine).session.loaded.context
+    decode, unread = context.decode, [f"{n:03}" for n in range(64)]
+
+    def decode_once_fed(runs):
+        """A tiny model's steps can outrun the thread that reads the inputs."""
+        until(lambda: len(engine.stats().requests) >= 8 or not unread)
+        return decode(runs)
+
+    context.decode = decode_once_fed
+    inputs = (unread.pop(0) for _ in range(64))
+    rows = list(engine.map(inputs, system="Do. " * 100, max_tokens=30, **ENDLESS))
     computed = sum(r.result.usage.prompt_tokens - r.result.usage.cached_tokens for r in rows)
     assert computed < rows[0].result.usage.prompt_tokens + 64 * 20
     assert engine.stats().steps < 64 * 30 / 4
