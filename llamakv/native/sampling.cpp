@@ -1,4 +1,5 @@
-// Draw one token: top-k, top-p, min-p, temperature. `draw_in_numpy` in sampling.py is the reference.
+// Draw one token (top-k, top-p, min-p, temperature), and total a row of logits for its logprobs.
+// sampling.py has the references, in numpy.
 //
 // Sorting a whole vocabulary would cost more than all of a step's Python, so only the tokens near
 // the best one are sorted.
@@ -175,6 +176,11 @@ std::vector<Candidate> filter(const float* logits, int count, float top, const C
 }
 
 }  // namespace
+
+extern "C" __attribute__((visibility("default"))) double llamakv_log_total(const float* logits, int32_t count) {
+    const float top = maximum(logits, count);
+    return std::isfinite(top) ? top + std::log(mass(logits, count, top)) : top;
+}
 
 extern "C" __attribute__((visibility("default"))) int32_t llamakv_draw(
     const float* logits, int32_t count, const Chain* chain, uint32_t key) try {

@@ -1,4 +1,4 @@
-"""Draw one token from logits: top-k, top-p, min-p, then temperature.
+"""Draw one token from logits (top-k, top-p, min-p, then temperature), and total them for logprobs.
 
 llama.cpp's own samplers first copy the whole vocabulary into an array of structs, which takes
 longer than all of sampling.cpp. Without llamakv's compiled library, numpy does the same work.
@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from ctypes import c_char, c_double, c_int32, c_uint32, c_void_p
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,11 +88,9 @@ def _gumbel(key: int, ids: NDArray[np.intp]) -> NDArray[np.float64]:
 
 @functools.cache
 def fastest_draw() -> Draw:
-    try:
-        compiled = ctypes.PyDLL(str(binding.library_path())).llamakv_draw
-    except (binding.Unavailable, OSError, AttributeError):
+    compiled = _compiled("llamakv_draw", c_int32, c_void_p, c_int32, c_void_p, c_uint32)
+    if compiled is None:
         return draw_in_numpy
-    compiled.restype, compiled.argtypes = c_int32, (c_void_p, c_int32, c_void_p, c_uint32)
     address = ctypes.addressof
 
     def draw(logits: Logits, chain: Chain, key: int) -> int:
@@ -102,3 +101,27 @@ def fastest_draw() -> Draw:
         return token
 
     return draw
+
+
+def log_total(logits: Logits) -> float:
+    """What each logit exceeds its logprob by. If the best logit is not finite, it is that."""
+    if (compiled := _compiled("llamakv_log_total", c_double, c_void_p, c_int32)) is None:
+        return log_total_in_numpy(logits)
+    row = np.ascontiguousarray(logits, np.float32)
+    return float(compiled(row.ctypes.data, len(row)))
+
+
+def log_total_in_numpy(logits: Logits) -> float:
+    best = float(logits.max())
+    return best + math.log(np.exp(logits - best).sum()) if math.isfinite(best) else best
+
+
+@functools.cache
+def _compiled(name: str, result: type, *arguments: type) -> Callable[..., Any] | None:
+    """A function of sampling.cpp. It keeps the GIL, which would take longer to get back."""
+    try:
+        function = ctypes.PyDLL(str(binding.library_path()))[name]
+    except (binding.Unavailable, OSError, AttributeError):
+        return None
+    function.restype, function.argtypes = result, arguments
+    return function

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from llamakv.native.sampling import Logits
+from llamakv.native.sampling import Logits, log_total
 from llamakv.output.listed import Offer
 from llamakv.output.lookahead import Branch, Lookahead, Node, stems, whole_logprobs
-from llamakv.output.sampler import log_softmax
 
 _NEGLIGIBLE = 10.0
 """A value whose logprob is this far below the best, times the temperature, is never drawn."""
@@ -62,7 +61,7 @@ class Choice(Lookahead):
         )
         self._elsewhere = -math.inf
         if offer.others and b"" not in offer.rests:
-            others = log_softmax(logits)[offer.others] + _shifts(offer.others, logits, adjusted)
+            others = adjusted[offer.others] - log_total(logits)
             self._elsewhere = float(np.logaddexp.reduce(others))
         self._stems = stems(self.branches)
         self._wanted: tuple[int, list[Branch]] = (0, [])

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llamakv.core.errors import WorkerError
-from llamakv.native.sampling import Logits
-from llamakv.output.sampler import log_softmax, most_likely
+from llamakv.native.sampling import Logits, log_total
+from llamakv.output.sampler import most_likely
 
 _LEAST_SHARE = 1e-9
 """Of a value's probability, what is left to it when longer values seem to take it all."""
@@ -89,15 +89,14 @@ class Lookahead:
         self.guess = None
         if node.is_read:
             return
-        if not math.isfinite(best := logits.max()):
+        if not math.isfinite(total := log_total(logits)):
             raise WorkerError(
-                f"Nothing can be scored, because the best logit is {best}. Check the RoPE options "
+                f"Nothing can be scored, because the best logit is {total}. Check the RoPE options "
                 "and the model file."
             )
-        logprobs = log_softmax(logits)
         for token, child in node.children.items():
-            child.logprob = float(logprobs[token])
-        node.top = [(token, float(logprobs[token])) for token in most_likely(logprobs, self._top)]
+            child.logprob = logits.item(token) - total
+        node.top = [(token, logits.item(token) - total) for token in most_likely(logits, self._top)]
         node.is_read = True
 
     def wanted(self) -> Iterator[Branch]:

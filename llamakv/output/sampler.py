@@ -11,7 +11,7 @@ import numpy as np
 from llamakv.cache.spans import FIRST_CELL
 from llamakv.core.errors import InvalidRequestError, WorkerError
 from llamakv.core.options import RANDOM_SEEDS, Settings
-from llamakv.native.sampling import NO_WINNER, Chain, Draws, Logits, fastest_draw
+from llamakv.native.sampling import NO_WINNER, Chain, Draws, Logits, fastest_draw, log_total
 from llamakv.output.filters import survivors
 from llamakv.output.guide import Guide
 from llamakv.output.repetition import Dry
@@ -139,13 +139,11 @@ class Sampler:
 
 
 def log_softmax(logits: Logits) -> Logits:
-    gaps: Logits = logits - logits.max()
-    gaps -= np.log(np.exp(gaps).sum())
-    return gaps
+    return logits - log_total(logits)
 
 
-def most_likely(logprobs: Logits, count: int) -> list[int]:
+def most_likely(logits: Logits, count: int) -> list[int]:
     if not count:
         return []
-    ids = np.argpartition(logprobs, -min(count, len(logprobs)))[-count:]
-    return sorted(ids.tolist(), key=lambda token: (-logprobs[token], token))
+    ids = np.argpartition(logits, -min(count, len(logits)))[-count:]
+    return sorted(ids.tolist(), key=lambda token: (-logits[token], token))

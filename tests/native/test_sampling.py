@@ -3,7 +3,14 @@ import itertools
 import numpy as np
 import pytest
 
-from llamakv.native.sampling import NO_WINNER, Chain, draw_in_numpy, fastest_draw
+from llamakv.native.sampling import (
+    NO_WINNER,
+    Chain,
+    draw_in_numpy,
+    fastest_draw,
+    log_total,
+    log_total_in_numpy,
+)
 
 
 @pytest.mark.parametrize("size", [1, 63, 1500])
@@ -60,3 +67,22 @@ def test_one_bad_logit_anywhere_means_no_winner(at, value):
     logits[at] = value
     for draw in (fastest_draw(), draw_in_numpy):
         assert draw(logits, Chain(1, 0.9, 0, 0, 1), 5) == NO_WINNER
+
+
+@pytest.mark.parametrize("total", [log_total, log_total_in_numpy])
+@pytest.mark.parametrize("size", [1, 63, 262_144])
+@pytest.mark.parametrize(("mean", "spread"), [(0, 0.01), (-100, 4), (30, 40)])
+def test_a_rows_total_is_that_of_float64(total, size, mean, spread):
+    logits = np.random.default_rng(size).normal(mean, spread, size).astype(np.float32)
+    logits[1::7] = -np.inf
+    for row in (logits, logits[::3]):
+        assert total(row) == pytest.approx(np.logaddexp.reduce(row.astype(np.float64)), abs=1e-5)
+        assert total(row) >= row.max()
+
+
+@pytest.mark.parametrize("total", [log_total, log_total_in_numpy])
+@pytest.mark.parametrize("best", [np.nan, np.inf, -np.inf])
+def test_a_row_with_no_finite_best_logit_has_that_as_its_total(total, best):
+    logits = np.full(200, -np.inf, np.float32)
+    logits[70] = best
+    np.testing.assert_equal(total(logits), best)
