@@ -14,8 +14,8 @@ _SHARED_STEPS = 2
 _LONE_STEPS = 8
 _SHARED_FEWEST = 16
 _LONE_FEWEST = 64
-_FULL_SPEED = 256
-"""A lone step may take twice its time to hold this many tokens, at which tiles do their best."""
+_FULL_SPEED = 512
+"""A lone step may take twice its time to hold this many tokens, since each unpacks all weights."""
 _ROUND = 16
 
 

@@ -64,7 +64,7 @@ def test_steps_that_are_too_short_to_time_leave_the_defaults():
     assert Device(0.0001, 0.00001, on_gpu=False).pace() is None
 
 
-@pytest.mark.parametrize(("device", "shared", "lone"), [(cpu(), 32, 240), (gpu(), 112, 880)])
+@pytest.mark.parametrize(("device", "shared", "lone"), [(cpu(), 32, 480), (gpu(), 112, 880)])
 def test_budgets_start_at_the_devices_size_and_stay_there(device, shared, lone):
     budget = PromptBudget()
     budget.seed(device.pace())
