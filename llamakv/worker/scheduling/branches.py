@@ -11,13 +11,12 @@ from llamakv.cache.tree import Sequence, common_length
 from llamakv.output.lookahead import Branch, Guess, Lookahead, Node
 from llamakv.worker.jobs import Job, Jobs
 from llamakv.worker.request.state import Request
+from llamakv.worker.scheduling.priorities import LOW_PRIORITY_PERIOD, taking_part
 from llamakv.worker.scheduling.scheduler import Scheduler
 from llamakv.worker.step import RequestSlice
 
 # A fork may push an idle sequence out of the pool, so a step takes only this many that do.
 _MOST_EVICTIONS = 16
-# Beside ordinary requests, those of negative priority get one step in this many.
-_LOW_PRIORITY_PERIOD = 32
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -129,7 +128,7 @@ class Brancher:
         if streams and not passed_over:
             return []
         self._passes += 1
-        ready = self._ready(others, all_priorities=not self._passes % _LOW_PRIORITY_PERIOD)
+        ready = self._ready(others, all_priorities=not self._passes % LOW_PRIORITY_PERIOD)
         budget = self._scheduler.budget
         holds_up = streams or len({request.salt for request in self._scheduler.running}) > 1
         step = self._step(budget.shared() if holds_up else budget.lone(), [])
@@ -160,9 +159,7 @@ class Brancher:
 
     def _ready(self, others: list[Request], *, all_priorities: bool) -> list[Request]:
         ready = sorted(self.waiting, key=lambda request: -request.settings.priority)
-        if all_priorities or all(request.settings.priority < 0 for request in (*others, *ready)):
-            return ready
-        return [request for request in ready if request.settings.priority >= 0]
+        return ready if all_priorities else taking_part(ready, others)
 
     def _fill(self, step: _Step, requests: list[Request]) -> None:
         for request in requests:

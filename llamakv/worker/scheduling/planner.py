@@ -11,13 +11,12 @@ from llamakv.worker.request.shares import Shares
 from llamakv.worker.request.state import Request
 from llamakv.worker.scheduling.following import is_being_computed
 from llamakv.worker.scheduling.grouping import Grouping
+from llamakv.worker.scheduling.priorities import LOW_PRIORITY_PERIOD, taking_part
 from llamakv.worker.scheduling.turns import PromptTokens
 from llamakv.worker.step import PromptBudget, RequestSlice
 
 # A prompt counts as this much shorter for every step that passes it over.
 _AGEING = 0.9
-# Beside ordinary requests, those of negative priority get one step in this many.
-_LOW_PRIORITY_PERIOD = 32
 
 
 class Planner:
@@ -63,8 +62,8 @@ class Planner:
         """
         if not ready:
             return []
-        if self.steps % _LOW_PRIORITY_PERIOD:
-            ready = [r for r in ready if r.settings.priority >= 0] or ready
+        if self.steps % LOW_PRIORITY_PERIOD:
+            ready = taking_part(ready)
         group = self._grouping.group(ready, self.steps)
         budget = self._budget.shared()
         prompts = sorted((r for r in group if not r.generates), key=self._rank)

@@ -14,6 +14,7 @@ from llamakv.worker.request.state import Request, Status
 from llamakv.worker.scheduling.admission import Admission, least_deserving
 from llamakv.worker.scheduling.following import awaits_media
 from llamakv.worker.scheduling.planner import Planner
+from llamakv.worker.scheduling.priorities import taking_part
 from llamakv.worker.step import PromptBudget, RequestSlice
 from llamakv.worker.tiering.tiers import Tiers
 
@@ -248,8 +249,5 @@ class Scheduler:
             and self._admission.turns.has_several_users
         )
         crowd = Shares(self.requests()) if contested else None
-        awaited = any(
-            r.chooses and (r.settings.priority >= 0 or all(o.settings.priority < 0 for o in ready))
-            for r in self._jobs
-        )
+        awaited = bool(taking_part([r for r in self._jobs if r.chooses], ready))
         return self._planner.choose(ready, crowd, awaited=awaited)
