@@ -23,7 +23,7 @@ constexpr int64_t kCachedInputBytes = 6 << 20;
 constexpr int64_t kNearInputBytes = 1280 << 10;
 
 // Whole bytes would overflow paired runs, and NEON is not timed. IQ4_XS and IQ4_NL would be
-// faster, but SmolLM2-135M's perplexity rises by 0.2 to 0.4%.
+// faster, but SmolLM2-135M's perplexity rises by 0.2 to 0.5%.
 template <class Panel>
 constexpr bool kSuits = kByteBias && !kPairedRuns && Panel::kUnpackable &&
                         !std::is_same_v<typename Panel::Source, BlockIQ4_XS> &&
