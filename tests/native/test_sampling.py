@@ -86,3 +86,8 @@ def test_a_row_with_no_finite_best_logit_has_that_as_its_total(total, best):
     logits = np.full(200, -np.inf, np.float32)
     logits[70] = best
     np.testing.assert_equal(total(logits), best)
+
+
+def test_the_total_is_compiled(monkeypatch):
+    monkeypatch.delattr("llamakv.native.sampling.log_total_in_numpy")
+    assert log_total(np.zeros(8, np.float32)) == pytest.approx(np.log(8))
