@@ -1,7 +1,6 @@
 """Decode and sample several tokens of one sequence without taking the GIL between them."""
 
 import ctypes
-import functools
 from ctypes import addressof, c_float, c_int32, c_uint32, c_void_p
 from typing import Any
 
@@ -23,14 +22,8 @@ class _Run(ctypes.Structure):
     )
 
 
-@functools.cache
 def _compiled() -> Any:
-    try:
-        function = ctypes.CDLL(str(binding.library_path())).llamakv_run_ahead
-    except (binding.Unavailable, OSError, AttributeError):
-        return None
-    function.restype, function.argtypes = c_int32, (c_void_p,)
-    return function
+    return binding.optional_function("llamakv_run_ahead", c_int32, c_void_p)
 
 
 def is_available() -> bool:

@@ -13,7 +13,6 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from ctypes import c_char, c_double, c_int32, c_uint32, c_void_p
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +26,7 @@ NO_WINNER = -1
 """Returned in place of a token when the best logit is not a finite number."""
 _NO_MEMORY = -2
 _LARGEST = 2**31 - 1
+_compiled = functools.partial(binding.optional_function, keeps_gil=True)
 
 
 class Chain(ctypes.Structure):
@@ -114,14 +114,3 @@ def log_total(logits: Logits) -> float:
 def log_total_in_numpy(logits: Logits) -> float:
     best = float(logits.max())
     return best + math.log(np.exp(logits - best).sum()) if math.isfinite(best) else best
-
-
-@functools.cache
-def _compiled(name: str, result: type, *arguments: type) -> Callable[..., Any] | None:
-    """A function of sampling.cpp. It keeps the GIL, which would take longer to get back."""
-    try:
-        function = ctypes.PyDLL(str(binding.library_path()))[name]
-    except (binding.Unavailable, OSError, AttributeError):
-        return None
-    function.restype, function.argtypes = result, arguments
-    return function

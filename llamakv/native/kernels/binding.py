@@ -1,6 +1,7 @@
 """Find the kernel library, declare its C interface (src/api.h) and pick an instruction set."""
 
 import ctypes
+import functools
 import importlib.metadata
 import os
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
@@ -39,6 +40,22 @@ def library_path() -> Path:
     raise Unavailable(
         "llamakv was installed without its kernel library. Reinstall it with GCC or Clang present."
     )
+
+
+@functools.cache
+def optional_function(
+    name: str, result: type, *arguments: type, keeps_gil: bool = False
+) -> Any | None:
+    """A function of the library that llamakv can do without. None if it is not to be had.
+
+    A short one should keep the GIL, which would take longer to get back.
+    """
+    try:
+        function = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)(str(library_path()))[name]
+    except (Unavailable, OSError, AttributeError):
+        return None
+    function.restype, function.argtypes = result, arguments
+    return function
 
 
 def load(path: Path | None = None) -> ctypes.CDLL:
