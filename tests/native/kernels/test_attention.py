@@ -95,10 +95,11 @@ def test_cells_that_nobody_sees_are_not_read(driver: Driver, tokens: int) -> Non
     Attention(visible).check(driver, node)
 
 
-def test_the_thread_count_does_not_change_a_bit(driver: Driver) -> None:
-    node = Attention(*mixed([(1, 400), (20, 300)])).node(driver)
+@pytest.mark.parametrize("sequences", [[(1, 400), (20, 300)], [(27, 60)], [(9, 40), (50, 50)]])
+def test_the_thread_count_does_not_change_a_bit(driver: Driver, sequences) -> None:
+    node = Attention(*mixed(sequences)).node(driver)
     results = set()
-    for threads in (1, 2, 7):
+    for threads in (1, 2, 3, 7, 12):
         assert driver.run(node, threads=threads) == [True]
         results.add(driver.read(node).tobytes())
     assert len(results) == 1

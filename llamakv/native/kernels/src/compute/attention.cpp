@@ -46,12 +46,26 @@ INLINE void merge(const AttentionView& view, int token, int head, int count, Par
         store(to + v * kLanes, blind ? Floats{} : sums[v] * (1 / total));
 }
 
+// Whole vectors of its rows, so that their results are as they would be in the whole tile.
+inline RowTile part_of(const RowTile& tile, int index, int parts) {
+    const Range vectors = Range{0, divide_up(tile.row_count, kLanes)}.part(index, parts);
+    const int begin = static_cast<int>(vectors.begin) * kLanes;
+    const int end = smaller(static_cast<int>(vectors.end) * kLanes, tile.row_count);
+    return {tile.piece, tile.kv_head, tile.first_row + begin, end - begin};
+}
+
 inline void attend_wide(const AttentionView& view, const Worker& worker, AttendTile first_choice) {
     const AttentionJob& job = view.job;
     // It is too large for some systems' thread stacks.
     char* workspace = job.workspaces + worker.index * job.workspace_bytes + kTilePartialBytes;
-    for (int i; (i = worker.ticket()) < job.wide_count;) {
-        const RowTile& tile = job.wide[i];
+    // A last round that would leave threads idle is shared out, but not where that could take a
+    // tile away from its first choice.
+    const int last = job.wide_count % worker.count, whole = job.wide_count - last;
+    const int parts = last && !first_choice ? worker.count / last : 1;
+    for (int i; (i = worker.ticket() - whole) < last * parts;) {
+        const RowTile tile =
+            i < 0 ? job.wide[whole + i] : part_of(job.wide[whole + i / parts], i % parts, parts);
+        if (!tile.row_count) continue;
         if (!first_choice || !first_choice(job, tile, workspace)) {
             (new (workspace) WideAttention(view, tile))->run();
         }
