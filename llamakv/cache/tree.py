@@ -92,11 +92,11 @@ class PrefixTree:
             if start == len(tokens) or node.tokens[0] != tokens[start]:
                 continue
             end = start + common_length(node.tokens, tokens[start : start + len(node.tokens)])
-            found.update(dict.fromkeys(node.holders, end))
+            if length := whole(tokens, end):
+                found.update(dict.fromkeys(node.holders, length))
             if end == start + len(node.tokens):
                 stack += [(child, end) for child in node.children]
-        pairs = [(whole(tokens, length), sequence) for sequence, length in found.items()]
-        pairs = [pair for pair in pairs if pair[0]]
+        pairs = zip(found.values(), found, strict=True)
         return sorted(pairs, key=lambda pair: (-pair[0], len(pair[1].tokens), pair[1].id))
 
     def extend(self, sequence: Sequence, tokens: list[int]) -> None:

@@ -1,5 +1,6 @@
 """Text to tokens and back, with markers under our control and not llama.cpp's."""
 
+import functools
 import operator
 from collections.abc import Iterable
 
@@ -28,6 +29,7 @@ class Tokenizer:
         """Tokenize text in which markers count. `first` says that it starts the prompt."""
         parts = self.markers.pattern.split(text)
         specials = [self.markers.tokens[marker] for marker in parts[1::2]]
+        encode = functools.cache(self.encode_plain)  # A template repeats what parts its messages.
         tokens: list[int] = []
         for before, plain, after in zip(
             [None, *specials], parts[::2], [*specials, None], strict=True
@@ -37,7 +39,7 @@ class Tokenizer:
             if after is not None and after.strips_left:
                 plain = plain.rstrip(_WHITESPACE)
             space = first if before is None else self.vocabulary.space_after_special
-            tokens += self.encode_plain(unescape(plain) if escaped else plain, leading_space=space)
+            tokens += encode(unescape(plain) if escaped else plain, leading_space=space)
             if after is not None:
                 tokens.append(after.id)
         return tokens
