@@ -1,6 +1,11 @@
-"""One choice among whole values, which looks ahead only at those that could still win."""
+"""One choice among whole values, which looks ahead only at those that could still win.
+
+The sums are in plain floats. A step has just emptied the CPU's caches, so a call to numpy costs
+more than a loop over the usual handful of values.
+"""
 
 import math
+import operator
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -44,7 +49,7 @@ class Choice(Lookahead):
         self.offer = offer
         self.adjusted = adjusted
         self._margin = _NEGLIGIBLE * temperature
-        self._known = np.zeros(len(self.branches))
+        self._known = [0.0] * len(self.branches)
         """Each value's logprob as far as it has been read, which is an upper bound."""
         self._depths = [0] * len(self.branches)
         self._waiting = {self.root: [n for n, tokens in enumerate(offer.tokens) if tokens]}
@@ -52,17 +57,10 @@ class Choice(Lookahead):
         self._later: list[float] = []
         """The logprobs of the tokens that have been read after the first ones."""
         self.read(self.root, logits)
-        firsts = _shifts([tokens[0] if tokens else 0 for tokens in offer.tokens], logits, adjusted)
-        self._shifts = np.array(
-            [
-                first + sum(bias.get(token, 0) for token in tokens[1:]) if tokens else 0
-                for first, tokens in zip(firsts.tolist(), offer.tokens, strict=True)
-            ]
-        )
+        self._shifts = [_shift(tokens, logits, adjusted, bias) for tokens in offer.tokens]
         self._elsewhere = -math.inf
         if offer.others and b"" not in offer.rests:
-            others = adjusted[offer.others] - log_total(logits)
-            self._elsewhere = float(np.logaddexp.reduce(others))
+            self._elsewhere = log_total(adjusted[offer.others]) - self.root.total
         self._stems = stems(self.branches)
         self._wanted: tuple[int, list[Branch]] = (0, [])
 
@@ -79,42 +77,46 @@ class Choice(Lookahead):
 
     def logprobs(self) -> Logits:
         """Of each value, and last of beginning something else."""
-        values = self._scored() + self._shifts
+        values = self._scored()
         if self.rows > _MOST_ROWS and self._waiting:
             # Each unread token counts as an average one. No such guess beats the best score.
-            average, most = statistics.fmean(self._later), values.max() - _TIE
+            average, most = statistics.fmean(self._later), max(values) - _TIE
             for n in self._unscored():
-                unread = len(self.branches[n].tokens) - self._depths[n]
-                values[n] = min(self._known[n] + unread * average + self._shifts[n], most)
-        return np.append(values, self._elsewhere).astype(np.float32)
+                values[n] = min(self._estimate(n, average), most)
+        return np.array([*values, self._elsewhere], np.float32)
 
     def favourite(self) -> Branch | None:
         """The value that will probably win, if there is one."""
-        unread = [len(b.tokens) - at for b, at in zip(self.branches, self._depths, strict=True)]
-        values = self._known + self._shifts - _UNREAD_LOSS * np.array(unread)
-        best = int(values.argmax())
-        total = np.logaddexp.reduce(values, initial=self._elsewhere)
-        is_likely = values[best] > total + math.log(_FAVOURITE_SHARE)
-        return self.branches[best] if is_likely and self.branches[best].tokens else None
+        values = [self._estimate(n, -_UNREAD_LOSS) for n in range(len(self.branches))]
+        branch = self.branches[values.index(best := max(values))]
+        total = log_total(np.array([*values, self._elsewhere], np.float32))
+        return branch if branch.tokens and best > total + math.log(_FAVOURITE_SHARE) else None
 
     def wanted(self) -> Iterator[Branch]:
         if self._wanted[0] != self.rows:
             self._wanted = self.rows, self._contenders()
         return iter(self._wanted[1])
 
-    def _scored(self) -> Logits:
+    def _estimate(self, n: int, each_unread: float) -> float:
+        unread = len(self.branches[n].tokens) - self._depths[n]
+        return self._known[n] + unread * each_unread + self._shifts[n]
+
+    def _scored(self) -> list[float]:
         known = self._known.copy()
-        known[self._unscored()] = -math.inf
-        return whole_logprobs(known.tolist(), self._stems)
+        for n in self._unscored():
+            known[n] = -math.inf
+        return list(map(operator.add, whole_logprobs(known, self._stems), self._shifts))
 
     def _unscored(self) -> list[int]:
         return [n for group in self._waiting.values() for n in group]
 
     def _contenders(self) -> list[Branch]:
-        best = max(self._elsewhere, float((self._scored() + self._shifts).max()))
-        if not self._waiting or (self.rows > _MOST_ROWS and best > -math.inf):
+        if not self._waiting:
             return []
-        known, bounds = self._known.tolist(), (self._known + self._shifts).tolist()
+        best = max(self._elsewhere, *self._scored())
+        if self.rows > _MOST_ROWS and best > -math.inf:
+            return []
+        known, bounds = self._known, list(map(operator.add, self._known, self._shifts))
         # A value's own probability is known only with those of the values that go on from it.
         for n, stem in self._stems.items():
             bounds[n] = max(bounds[n], bounds[stem])
@@ -130,8 +132,10 @@ class Choice(Lookahead):
         return wanted
 
 
-def _shifts(tokens: list[int], logits: Logits, adjusted: Logits) -> Logits:
-    """What the bias and the penalties add to these."""
-    with np.errstate(invalid="ignore"):
-        shifts: Logits = adjusted[tokens] - logits[tokens]
-    return np.nan_to_num(shifts, nan=-math.inf, neginf=-math.inf)
+def _shift(tokens: list[int], logits: Logits, adjusted: Logits, bias: Mapping[int, float]) -> float:
+    """What the bias and the penalties add to a value's logprob."""
+    if not tokens:
+        return 0.0
+    shift = adjusted.item(tokens[0]) - logits.item(tokens[0])
+    shift += sum(bias.get(token, 0) for token in tokens[1:])
+    return -math.inf if math.isnan(shift) else shift

@@ -2,9 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from cachetools import LRUCache
 
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import CONSTRAINTS, Settings
@@ -13,6 +16,7 @@ from llamakv.core.schema import MOST_CHARACTERS
 from llamakv.core.threads import spawn
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.output.grammar import answer_grammar, call_grammar
+from llamakv.output.listed import ListedValues
 from llamakv.output.relaxing import Relaxer
 from llamakv.output.spelling import Encode, Spelling, remembering
 
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 PLAIN = ReplyFormat(call_openers=(), call_separators=(), call_closer="")
 """For text that goes through no template."""
 _REMEMBERED_TEXTS = 1024
+_REMEMBERED_GRAMMARS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +43,7 @@ class Grammars:
     """The tokens that end reasoning."""
     greedy_tokens: Callable[[str], list[int]] = lambda text: []
     """To feed a text to a matcher. They need not be what the model would write."""
-    spelling: Spelling | None = None
+    values: ListedValues | None = None
 
 
 class Compiler:
@@ -63,11 +68,15 @@ class Compiler:
         encode = remembering(encode, _REMEMBERED_TEXTS)
         # No method: llguidance holds it, and the collector cannot see a cycle through native code.
         self.tokens = functools.partial(_tokenize, split, self.markers, encode)
-        self._matcher = functools.lru_cache(maxsize=32)(self._compile)
+        self._matcher = functools.lru_cache(maxsize=_REMEMBERED_GRAMMARS)(self._compile)
         self._relaxer = Relaxer(self._matchers)
+        self._recent = LRUCache[Hashable, Grammars](_REMEMBERED_GRAMMARS)
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         """Free llguidance's tokenizer now. It takes 24 MB for a vocabulary of 49,000."""
+        with self._lock:
+            self._recent.clear()
         self._matcher.cache_clear()
         vars(self).pop("_tokenizer", None)
 
@@ -77,6 +86,18 @@ class Compiler:
         tokens = tuple(self.tokens(closer))
         if not (settings.constrained or settings.callable_tools):
             return Grammars(closer=tokens)
+        key = form, _constraints(settings)
+        with self._lock:
+            grammars = self._recent.get(key)
+        if grammars is None:
+            grammars = self._new_grammars(form, settings, tokens)
+            with self._lock:
+                self._recent[key] = grammars
+        return grammars
+
+    def _new_grammars(
+        self, form: ReplyFormat, settings: Settings, closer: tuple[int, ...]
+    ) -> Grammars:
         try:
             matchers = self._relaxer.compiled(form, settings)
         except Exception as error:  # The converter of GBNF raises bare exceptions.
@@ -87,8 +108,8 @@ class Compiler:
                 "Correct it, or make it smaller."
             ) from None
         start, answer, calls = matchers
-        greedy = self._tokenizer.greedy_tokenize
-        return Grammars(start, answer, calls, tokens, greedy, self._spelling)
+        values = ListedValues(settings, self._vocabulary, self._spelling)
+        return Grammars(start, answer, calls, closer, self._tokenizer.greedy_tokenize, values)
 
     def _matchers(self, form: ReplyFormat, settings: Settings) -> "list[LLMatcher | None]":
         """For the start, the answer and calls."""
@@ -139,6 +160,20 @@ class Compiler:
                 return tokens(text.decode())
 
         return LLTokenizer(TokenizerWrapper(Source()), eos_token=ends)
+
+
+def _constraints(settings: Settings) -> Hashable:
+    """All that grammars are made from. Unlike `settings`, it keeps no tool's function alive."""
+    return (
+        settings.schema and settings.schema.text,
+        settings.regex,
+        settings.grammar,
+        tuple(settings.choices or ()),
+        tuple((tool.name, tool.schema.text) for tool in settings.tools),
+        settings.tool_choice,
+        settings.parallel_tool_calls,
+        settings.thinking is False,
+    )
 
 
 def _tokenize(

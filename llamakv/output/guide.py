@@ -1,17 +1,17 @@
 """Hold one reply to its grammars, and its reasoning to a budget."""
 
 from collections import deque
-from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamakv.core.errors import InvalidRequestError
-from llamakv.core.options import MOST_FORCED
+from llamakv.core.options import MOST_FORCED, Settings
+from llamakv.core.vocabulary import Vocabulary
 from llamakv.output.compiler import Grammars
-from llamakv.output.listed import ListedValues, Offer
-from llamakv.output.numbers import NumberEnds
+from llamakv.output.listed import Offer
+from llamakv.output.numbers import favour_ends
 from llamakv.output.stream import ReplyStream
 
 if TYPE_CHECKING:
@@ -28,23 +28,23 @@ class Guide:
         self,
         grammars: Grammars,
         stream: ReplyStream,
-        ends: Collection[int],
-        budget: int | None,
-        values: ListedValues | None = None,
-        numbers: NumberEnds | None = None,
+        vocabulary: Vocabulary,
+        settings: Settings,
     ) -> None:
         self._grammars = grammars
         self._stream = stream
-        self._ends = ends
-        self._budget = budget
+        self._vocabulary = vocabulary
+        self._budget = 0 if settings.thinking is False else settings.thinking_budget
+        self._written = bytearray()
         self._closed = False
         self._unwritten = 0
         """How many tokens of a chosen value are still to come."""
         first = None if stream.section == "reasoning" else grammars.start
         self._matcher = first and first.deep_copy()
         self._forced: deque[int] = deque()
-        self._values = values or None
-        self._numbers = numbers
+        # The user's function must see each token's logits once, in order.
+        self._values = None if settings.logits_processor else grammars.values or None
+        self._has_numbers = bool(settings.schema or settings.tools)
         self._forbidden: NDArray[np.bool_] | None = None
         """The mask of the present place, once it has been computed."""
         self._longer: set[bytes] | None = None
@@ -87,7 +87,7 @@ class Guide:
         forbidden = self._mask(self._matcher, size)
         if size - np.count_nonzero(forbidden) > self._values.most_tokens:
             return None
-        return self._values.offer(self._matcher, np.flatnonzero(~forbidden).tolist())
+        return self._values.offer(self._matcher, self._written, np.flatnonzero(~forbidden).tolist())
 
     def force(self, tokens: list[int]) -> None:
         self._forced += tokens
@@ -103,26 +103,23 @@ class Guide:
     def restrict(self, logits: NDArray[np.float32]) -> None:
         if self._matcher is not None:
             forbidden = self._mask(self._matcher, len(logits))
-            if self._numbers is not None:
-                self._numbers.favour(logits, forbidden)
+            if self._has_numbers and self._written[-1:].isdigit():
+                favour_ends(logits, forbidden, self._vocabulary)
             np.copyto(logits, -np.inf, where=forbidden)
-            if self._longer and self._values is not None:
+            if self._longer:
                 allowed = np.flatnonzero(~forbidden).tolist()
-                going_on = [t for t in allowed if self._values.first_byte(t) in self._longer]
+                going_on = [t for t in allowed if self._vocabulary.piece(t)[:1] in self._longer]
                 if np.isfinite(logits[going_on]).sum() < np.isfinite(logits[allowed]).sum():
                     logits[going_on] = -np.inf
         elif self._grammars.answer is not None:  # The reply may not end before it has an answer.
-            logits[list(self._ends)] = -np.inf
+            logits[list(self._vocabulary.end_of_generation)] = -np.inf
 
     def accept(self, token: int) -> bool:
         """Take a token, unless it begins a part of the reply in a way that cannot go on."""
         self._forbidden = None
         if not self._follow(token):
             return False
-        if self._values is not None:
-            self._values.note(token)
-        if self._numbers is not None:
-            self._numbers.note(token)
+        self._written += self._vocabulary.piece(token)
         if self._unwritten:
             self._unwritten -= 1
         else:

@@ -43,13 +43,12 @@ class Offer:
 
 
 class ListedValues:
-    """All choices, enums and constants of one request."""
+    """All choices, enums and constants of some constraints. Requests share it."""
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, spelling: Spelling) -> None:
         self._values = sorted({text.encode(errors="replace") for text in _listed(settings)})
         self._vocabulary = vocabulary
         self._spelling = spelling
-        self._written = b""
         self._longest = max(map(len, self._values), default=0)
         starts = sum(map(len, self._values)) + _DELIMITING_TOKENS
         self.most_tokens = min(starts, int(vocabulary.size * _FREE_SHARE))
@@ -59,13 +58,10 @@ class ListedValues:
     def __bool__(self) -> bool:
         return len(self._values) > 1
 
-    def note(self, token: int) -> None:
-        self._written = (self._written + self._vocabulary.piece(token))[-_MOST_WRITTEN:]
-
-    def offer(self, matcher: "LLMatcher", allowed: list[int]) -> Offer | None:
-        """None unless the grammar is choosing among two or more of the values here."""
+    def offer(self, matcher: "LLMatcher", written: bytearray, allowed: list[int]) -> Offer | None:
+        """None unless the grammar is choosing among two or more of the values after `written`."""
         forced = matcher.compute_ff_bytes()
-        text, at = self._written + forced, len(forced)
+        text, at = bytes(written[-_MOST_WRITTEN:]) + forced, len(forced)
         pieces = {token: self._vocabulary.piece(token) for token in allowed}
         seen = {p[at : at + 1] for p in pieces.values() if len(p) > at and p.startswith(forced)}
         for start in range(max(0, len(text) - self._longest), len(text) + 1):
@@ -79,9 +75,6 @@ class ListedValues:
                 rests = [forced + value[len(begun) :] for value in values]
                 return self._offer(rests, pieces, has_empty=not values[0])
         return None
-
-    def first_byte(self, token: int) -> bytes:
-        return self._vocabulary.piece(token)[:1]
 
     def _offer(
         self, rests: list[bytes], pieces: dict[int, bytes], *, has_empty: bool

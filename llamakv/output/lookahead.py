@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from llamakv.core.errors import WorkerError
 from llamakv.native.sampling import Logits, log_total
 from llamakv.output.sampler import most_likely
@@ -29,6 +27,8 @@ class Node:
     """Of the token that leads here. 0 until its parent is read."""
     is_read: bool = False
     """Whether the logits of this place have been seen."""
+    total: float = 0.0
+    """What those exceed their logprobs by."""
     top: Sequence[tuple[int, float]] = ()
     """The likeliest next tokens with their logprobs, if they are wanted."""
 
@@ -97,7 +97,7 @@ class Lookahead:
         for token, child in node.children.items():
             child.logprob = logits.item(token) - total
         node.top = [(token, logits.item(token) - total) for token in most_likely(logits, self._top)]
-        node.is_read = True
+        node.is_read, node.total = True, total
 
     def wanted(self) -> Iterator[Branch]:
         """The branches that are still to be computed, in the order to take them in."""
@@ -123,13 +123,13 @@ def stems(branches: Sequence[Branch]) -> dict[int, int]:
     return {n: ends[node] for n, branch in by_length for node in branch.nodes[:-1] if node in ends}
 
 
-def whole_logprobs(logprobs: list[float], stems: Mapping[int, int]) -> Logits:
+def whole_logprobs(logprobs: list[float], stems: Mapping[int, int]) -> list[float]:
     """How likely each branch is to be the whole value, and no start of a longer one among them."""
     shares = [1.0] * len(logprobs)
     for n, stem in stems.items():
         if logprobs[n] > -math.inf:
             shares[stem] -= math.exp(logprobs[n] - logprobs[stem])
-    return np.array(logprobs + np.log(np.maximum(shares, _LEAST_SHARE)), np.float32)
+    return [own + math.log(max(n, _LEAST_SHARE)) for own, n in zip(logprobs, shares, strict=True)]
 
 
 def _goes_further(node: Node) -> bool:

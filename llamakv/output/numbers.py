@@ -16,22 +16,14 @@ _MOST_ALLOWED = 4096
 """Where a grammar allows more tokens, the digit was in a string."""
 
 
-class NumberEnds:
-    """After a digit, makes an allowed end as likely as the best token that a mask forbids."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._piece = vocabulary.piece
-        self._is_after_digit = False
-
-    def note(self, token: int) -> None:
-        self._is_after_digit = self._piece(token)[-1:].isdigit()
-
-    def favour(self, logits: NDArray[np.float32], forbidden: NDArray[np.bool_]) -> None:
-        """Before the mask is applied."""
-        if not self._is_after_digit or len(logits) - np.count_nonzero(forbidden) > _MOST_ALLOWED:
-            return
-        allowed = np.flatnonzero(~forbidden).tolist()
-        ends = [token for token in allowed if (self._piece(token) or b" ")[0] not in _GOING_ON]
-        own, lost = (logits[part].max(initial=-math.inf) for part in (ends, forbidden))
-        if math.isfinite(own) and own < lost < math.inf:
-            logits[ends] += lost - own
+def favour_ends(
+    logits: NDArray[np.float32], forbidden: NDArray[np.bool_], vocabulary: Vocabulary
+) -> None:
+    """After a digit, make an allowed end as likely as the best token that the mask will forbid."""
+    if len(logits) - np.count_nonzero(forbidden) > _MOST_ALLOWED:
+        return
+    allowed = np.flatnonzero(~forbidden).tolist()
+    ends = [token for token in allowed if (vocabulary.piece(token) or b" ")[0] not in _GOING_ON]
+    own, lost = (logits[part].max(initial=-math.inf) for part in (ends, forbidden))
+    if math.isfinite(own) and own < lost < math.inf:
+        logits[ends] += lost - own

@@ -21,9 +21,8 @@ from llamakv.native.sampling import Draws, Logits
 from llamakv.output.choice import Choice
 from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.output.guide import Guide
-from llamakv.output.listed import ListedValues, Offer
+from llamakv.output.listed import Offer
 from llamakv.output.lookahead import Guess, Lookahead
-from llamakv.output.numbers import NumberEnds
 from llamakv.output.parser import Fragment, Parser, Section
 from llamakv.output.sampler import Sampler, log_softmax, most_likely
 from llamakv.output.stream import ReplyStream
@@ -73,15 +72,7 @@ class OutputProcessor:
         banned = vocabulary.suppressed.union(ends if settings.ignore_eos else ())
         self._sampler = Sampler(settings, banned, vocabulary.piece)
         self.stream = _stream(settings, vocabulary, form, markers or {}, section, strip, started)
-        self._guide = None
-        if grammars is not None:
-            budget = 0 if settings.thinking is False else settings.thinking_budget
-            values = None
-            # The user's function must see each token's logits once, in order.
-            if grammars.spelling is not None and not settings.logits_processor:
-                values = ListedValues(settings, vocabulary, grammars.spelling)
-            numbers = NumberEnds(vocabulary) if settings.schema or settings.tools else None
-            self._guide = Guide(grammars, self.stream, ends, budget, values, numbers)
+        self._guide = Guide(grammars, self.stream, vocabulary, settings) if grammars else None
         self._next_logprobs: Logits | None = None
         """Of the token that waits for the lookahead."""
         self._context = context

@@ -44,7 +44,7 @@ class ScoreProcessor(OutputProcessor):
 
     def _verdict(self) -> Verdict:
         branches = self._scored.branches
-        logprobs = whole_logprobs([b.logprob for b in branches], stems(branches)).tolist()
+        logprobs = whole_logprobs([b.logprob for b in branches], stems(branches))
         best = max(logprobs)
         weights = [math.exp(logprob - best) for logprob in logprobs]
         total = math.fsum(weights)

@@ -105,7 +105,7 @@ def run(case):
     for name in FORMATS if case.startswith("tool") else FORMATS[:1]:
         with ThreadPoolExecutor() as thread:  # Its stack is the one that an engine compiles on.
             thread.submit(follow, name, CASES[case]).result()
-        model(name, False).compiler._matcher.cache_clear()
+        model(name, False).compiler.close()
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def listed(schema, written, texts):
     assert matcher.consume_tokens(list(written.encode()))
     begun = re.split(rb'": "?', written.encode() + matcher.compute_ff_bytes())[-1]
     values = sorted(map(str.encode, texts))
-    found = listed_among(values, begun, matcher, grammars.spelling.byte_tokens)
+    found = listed_among(values, begun, matcher, speaker.compiler._spelling.byte_tokens)
     forced, after = matcher.compute_ff_bytes(), matcher.deep_copy()
     assert after.consume_tokens(list(forced))
     seen = {bytes([byte]) for byte in range(256) if after.validate_tokens([byte])}
