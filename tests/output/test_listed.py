@@ -1,6 +1,7 @@
 """Whole values are compared where a grammar lists them, and nowhere else."""
 
 import re
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -134,3 +135,30 @@ def test_values_that_are_left_unscored_keep_about_their_share(wasted):
     shares = np.exp(choice.logprobs()[:-1].astype(float))
     assert shares[~scored].sum() / shares.sum() == pytest.approx(1 - scored.mean(), abs=0.1)
     assert scored[shares.argmax()]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_likeliest_value_wins_though_values_begin_with_one_another(seed):
+    rng = np.random.default_rng(seed)
+    rows = defaultdict(lambda: rng.normal(0, 2, 4).astype(np.float32))
+
+    def probability(tokens):
+        odds = [np.exp(rows[tokens[:n]].astype(float)) for n in range(len(tokens))]
+        return np.prod([row[token] / row.sum() for row, token in zip(odds, tokens, strict=True)])
+
+    def parent(tokens):
+        return next((tokens[:-n] for n in range(1, len(tokens)) if tokens[:-n] in values), None)
+
+    for _ in range(30):
+        rows.clear()
+        values = sorted({tuple(rng.integers(0, 2, rng.integers(1, 4)).tolist()) for _ in range(6)})
+        offer = Offer(list(map(bytes, values)), list(map(list, values)), [])
+        choice = Choice(offer, rows[()], rows[()], {}, 0, 100)
+        while (branch := next(choice.wanted(), None)) is not None:
+            for n, node in enumerate(branch.nodes[1:-1], 1):
+                choice.read(node, rows[tuple(branch.tokens[:n])])
+        own = [
+            probability(value) - sum(probability(v) for v in values if parent(v) == value)
+            for value in values
+        ]
+        assert choice.logprobs().argmax() == np.argmax(own)
