@@ -18,7 +18,8 @@ from llamakv.output.layout import (
     unfolded,
 )
 from llamakv.output.member_rules import Members, free_keys, named_keys
-from llamakv.output.value_rules import NUMBER, Values
+from llamakv.output.number_rules import NUMBER
+from llamakv.output.value_rules import Values
 
 
 class Arguments:

@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from llamakv.core.json_schema.normal import nodes
 from llamakv.core.options import Settings
 from llamakv.core.reply_format import TAG, ReplyFormat, reasoning_pairs, units
 from llamakv.core.schema import check_pattern
 from llamakv.output.argument_rules import Arguments
 from llamakv.output.lark import ANYTHING, Lark, text
 from llamakv.output.layout import Node, layout_of
+from llamakv.output.number_rules import is_range
 from llamakv.output.value_rules import Values
 
 _MOST_RULES = 2048
@@ -39,7 +41,7 @@ def answer_grammar(
         if settings.schema is not None:
             # A choice costs a step, which counts for little beside reasoning.
             maybe = "?" if after_reasoning else ""
-            if _lists_long_number(root := settings.schema.normal):
+            if any(map(_needs_own_rules, nodes(root := settings.schema.normal))):
                 value = Values(lark, ReplyFormat(), space=f'" "{maybe}').answer(root)
             else:
                 value = lark.json(root, colon=f": {maybe}")
@@ -60,12 +62,15 @@ def call_grammar(form: ReplyFormat, settings: Settings) -> str:
     return lark.whole([_calls(lark, form, settings)])
 
 
-def _lists_long_number(node: Any, in_enum: bool = False) -> bool:
-    if isinstance(node, dict):
-        return any(_lists_long_number(node[key], in_enum or key == "enum") for key in node)
-    if isinstance(node, list):
-        return any(_lists_long_number(item, in_enum) for item in node)
-    return in_enum and type(node) in (int, float) and not _SHORT_NUMBER.fullmatch(repr(node))
+def _needs_own_rules(node: Node) -> bool:
+    """Whether llguidance's JSON would get its numbers wrong."""
+    return is_range(node) or _has_long_number(node.get("enum"))
+
+
+def _has_long_number(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_long_number, value.values() if isinstance(value, dict) else value))
+    return type(value) in (int, float) and not _SHORT_NUMBER.fullmatch(repr(value))
 
 
 def _user_grammar(settings: Settings) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
 
-from llamakv.core.json_schema.normal import Normal, any_object
+from llamakv.core.json_schema.normal import Normal, any_object, nodes
 from llamakv.core.options import Settings
 from llamakv.core.reply_format import ReplyFormat
 from llamakv.core.schema import Schema
@@ -107,14 +107,14 @@ def _looser(schema: Schema, fits: _Fits) -> Iterator[Schema]:
     """Each is looser than the last."""
     root = json.loads(json.dumps(schema.normal))
     dropped = []
-    limited = (n for n in _nodes(root) if n.get("type") in _SCALARS and n.keys() - _SHAPE)
+    limited = (n for n in nodes(root) if n.get("type") in _SCALARS and n.keys() - _SHAPE)
     for node in itertools.islice(limited, _MOST_TRIALS):
         for key in _faulty_keywords(node, fits):
             dropped.append(f"the {key} {node.pop(key)!r:.60}")
     if dropped:
         yield _replaced(schema, copy.deepcopy(root), dropped)
     for kinds, what in ((("object", "array"), "objects and arrays"), (_SCALARS, "values")):
-        for node in _nodes(root):
+        for node in nodes(root):
             if node.get("type") in kinds:
                 if node.pop("patternProperties", None):
                     node["additionalProperties"] = {}
@@ -160,18 +160,6 @@ def _only_names(schema: Schema) -> Schema:
 def _holding(node: Any) -> dict[str, Any]:
     closed = {"type": "object", "additionalProperties": False}
     return closed | {"properties": {"a": node}, "required": ["a"]}
-
-
-def _nodes(node: Any) -> Iterator[dict[str, Any]]:
-    if not node:
-        return
-    yield node
-    for key in ("properties", "patternProperties", "$defs"):
-        for inner in node.get(key, {}).values():
-            yield from _nodes(inner)
-    lists = (*node.get("anyOf", ()), *node.get("prefixItems", ()))
-    for inner in (*lists, node.get("items"), node.get("additionalProperties")):
-        yield from _nodes(inner)
 
 
 def _replaced(schema: Schema, root: Any, dropped: list[str]) -> Schema:

@@ -11,14 +11,8 @@ from llamakv.output.bare_rules import bare, characters, counts_far
 from llamakv.output.lark import Lark, either, text, times
 from llamakv.output.layout import FREE_KEY, WORDS, Node, typed, unfolded
 from llamakv.output.member_rules import Members, free_keys, named_keys
+from llamakv.output.number_rules import INTEGER, NUMBER, in_range, is_range
 
-_INTEGER = "-?(0|[1-9][0-9]{0,199})"
-_FRACTION = r"(\.[0-9]{1,400})?"
-NUMBER = (
-    f"/{_INTEGER}{_FRACTION}([eE](-[0-9]{{1,3}}|[+]?0?[0-9]{{1,2}}))?"
-    f"|-?[1-9]{_FRACTION}[eE][+]?([12][0-9][0-9]|30[0-7])/"
-)
-"""Those that a float can hold."""
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = (
     rf"""\\(["'\\bfnrt]|x{_HEX}{{2}}|u([0-9a-cefA-CEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}"""
@@ -100,9 +94,11 @@ class Values:
             floats = (float(value) for value in node["enum"] if value == float(value))
             spelled = whole if node["type"] == "integer" else [*whole, *floats]
             return self._lark.lexeme(either(text(repr(value)) for value in spelled))
+        if is_range(node):
+            return self._lark.lexeme(in_range(node))
         if len(node) > 1:
             return self._lark.json(node)
-        return self._lark.lexeme(f"/{_INTEGER}/" if node["type"] == "integer" else NUMBER)
+        return self._lark.lexeme(f"/{INTEGER}/" if node["type"] == "integer" else NUMBER)
 
     def _string(self, node: Node) -> str:
         lark = self._lark

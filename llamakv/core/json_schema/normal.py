@@ -67,6 +67,19 @@ def union(nodes: list[Node], definitions: dict[str, Node]) -> Node:
     return {"anyOf": [option for node in targets for option in node.get("anyOf", [node])]}
 
 
+def nodes(node: Node) -> Iterator[dict[str, Any]]:
+    """It, and all the nodes inside it."""
+    if not node:
+        return
+    yield node
+    for key in ("properties", "patternProperties", "$defs"):
+        for inner in node.get(key, {}).values():
+            yield from nodes(inner)
+    lists = (*node.get("anyOf", ()), *node.get("prefixItems", ()))
+    for inner in (*lists, node.get("items"), node.get("additionalProperties")):
+        yield from nodes(inner)
+
+
 def _name(reference: dict[str, Any]) -> str:
     return str(reference["$ref"]).rpartition("/")[2]
 
