@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PydanticUserError, TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import from_json
 
 from llamakv.core.errors import DEEPEST, InvalidRequestError, too_deep
-from llamakv.core.json_schema.keys import spelt_names
+from llamakv.core.json_schema.describer import Describer
 
 if TYPE_CHECKING:  # jsonschema and referencing are slow to import.
     from llamakv.core.json_schema.drafts import Modern
@@ -25,27 +24,6 @@ _KEYWORDS = re.compile(
     r"type|enum|const|required|pattern|format|not|if|contains|multipleOf|propertyNames|\$\w+"
     r"|(any|one|all)Of|dependen\w+|(min|max|exclusiveM)\w+|\w*([pP]roperties|[iI]tems)"
 )
-
-
-class Describer(GenerateJsonSchema):
-    """Pydantic's own would allow any key in a `dict[int, ...]`, and then refuse the answer."""
-
-    def dict_schema(self, schema: Any) -> JsonSchemaValue:
-        described = super().dict_schema(schema)
-        if "patternProperties" in described:
-            described["additionalProperties"] = False
-        elif keys := schema.get("keys_schema"):
-            # A decimal is described as a number or any string.
-            kind = {"type": "number"} if keys["type"] == "decimal" else self.generate_inner(keys)
-            if names := spelt_names(kind, self._target):
-                described["propertyNames"] = names
-        return described
-
-    ordered_dict_schema = counter_schema = frozendict_schema = dict_schema
-
-    def _target(self, schema: JsonSchemaValue) -> JsonSchemaValue:
-        """A recursive type's definition may be unfinished."""
-        return ("$ref" in schema and self.get_schema_from_definitions(schema["$ref"])) or schema
 
 
 @dataclass(frozen=True)

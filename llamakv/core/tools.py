@@ -13,8 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapte
 from typing_extensions import is_typeddict
 
 from llamakv.core.errors import InvalidRequestError
+from llamakv.core.json_schema.describer import Describer
 from llamakv.core.mcp import McpSession, list_tools
-from llamakv.core.schema import MOST_CHARACTERS, Describer, Schema, checked_json, rewritten
+from llamakv.core.schema import MOST_CHARACTERS, Schema, checked_json, rewritten
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
 """What a model may write in the place of a name that no tool has."""

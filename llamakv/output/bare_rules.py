@@ -7,27 +7,16 @@ if a regex counts far. Such a string is a lazy lexeme instead.
 import re
 from collections.abc import Sequence
 
+from llamakv.core.json_schema.formats import REGEXES
 from llamakv.output.lark import ANYTHING, either, text
 from llamakv.output.layout import Node
 
-_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]+)?([Zz]|[+-][0-9]{2}:[0-9]{2})"
-_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}[Tt]{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[!#-'*+\--9=?A-Z^-~]{1,64}@[A-Za-z0-9.:\[\]-]{1,253}",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-}
-"""For strings outside JSON, where llguidance's own formats are out of reach."""
 _FAR = 64
 
 
 def counts_far(node: Node) -> bool:
     """Whether its lexeme must be lazy."""
-    regexes = node.get("pattern", "") + _FORMATS.get(node.get("format", ""), "")
+    regexes = node.get("pattern", "") + REGEXES.get(node.get("format", ""), "")
     counts = sum(map(int, re.findall(r"(?<![xu])\{(?:\d*,)?(\d+),?\}", regexes)))
     return bool(counts + max(node.get("minLength", 0), node.get("maxLength", 0)) > _FAR)
 
@@ -37,8 +26,8 @@ def characters(node: Node) -> str:
     if "enum" in node:
         return either(text(value) or '""' for value in node["enum"])
     parts = [f"/{node['pattern'][1:-1]}/"] if "pattern" in node else []
-    if node.get("format") in _FORMATS:
-        parts.append(f"/{_FORMATS[node['format']]}/")
+    if node.get("format") in REGEXES:
+        parts.append(f"/{REGEXES[node['format']]}/")
     if "minLength" in node or "maxLength" in node:
         parts.append(_length(node.get("minLength", 0), node.get("maxLength", "")))
     if parts and counts_far(node):  # The others are checked afterwards.
@@ -60,7 +49,7 @@ def bare(
     if not counts_far(node):
         return f"({characters(node)} {text(pad + end)}) & ~{excluded}"
     fewest, most = node.get("minLength", 0), node.get("maxLength", 0)
-    if fewest > _FAR or node.get("pattern") or node.get("format") in _FORMATS:
+    if fewest > _FAR or node.get("pattern") or node.get("format") in REGEXES:
         return f"{characters(node)} {text(pad + end)}"
     # Its first characters are held exactly, or a stop among them would count towards its length.
     first = min(most, fewest + max(map(len, stops)) + len(pad))

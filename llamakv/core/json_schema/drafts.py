@@ -149,7 +149,7 @@ class _Modernizer:
 
 
 def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
-    """What older drafts spell otherwise."""
+    """What older drafts and OpenAPI spell otherwise."""
     schema = dict(schema)
     if isinstance(schema.get("items"), list):
         schema |= {"prefixItems": schema["items"], "items": schema.get("additionalItems")}
@@ -167,6 +167,9 @@ def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
         ]
         if marked:
             schema["required"] = [*_strings(schema.get("required")), *marked]
+    # A union's members leave a tag that has a default optional, though none can be told without it.
+    if isinstance(tag := schema.get("discriminator"), dict):
+        schema["required"] = _strings([*_strings(schema.get("required")), tag.get("propertyName")])
     return schema
 
 

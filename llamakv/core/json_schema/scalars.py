@@ -4,12 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from llamakv.core.json_schema import patterns
+from llamakv.core.json_schema import formats, patterns
 
-_FORMATS = (
-    "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
-)  # fmt: skip
-"""Those that llguidance knows. Any other is only a note to the reader."""
 _LARGEST, _SMALLEST = 2**53, 1e-15
 """llguidance reads bounds as doubles, and writes them out digit by digit."""
 _LONGEST = 1 << 20
@@ -30,9 +26,11 @@ def string_keywords(parts: list[dict[str, Any]], loosen: Loosen) -> dict[str, An
         if "pattern" in keywords or not pattern.exact:
             loosen(f"a part of the pattern {source!r:.60}")
         keywords.setdefault("pattern", pattern.whole)
-    for part in parts:
-        if part.get("format") in _FORMATS:
-            keywords.setdefault("format", part["format"])
+    for name in (part.get("format") for part in parts):
+        if name in formats.BUILT_IN:
+            keywords.setdefault("format", name)
+        elif name in formats.REGEXES:
+            keywords.setdefault("pattern", patterns.read(f"^{formats.REGEXES[name]}$").whole)
     return keywords
 
 

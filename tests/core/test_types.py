@@ -1,0 +1,76 @@
+"""A type's grammar allows the usual spellings of its values, and none that pydantic refuses."""
+
+import json
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import UUID4, BaseModel, Field, HttpUrl, NaiveDatetime, TypeAdapter
+
+from llamakv.core.options import check_options, combine
+from llamakv.core.schema import Schema
+from tests.core.test_schemas import called
+from tests.fuzz.hard_grammars import FORMATS
+from tests.output.templates import model
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
+Money = Annotated[Decimal, Field(max_digits=5, decimal_places=2)]
+UUID = "123e4567-e89b-{}2d3-a456-426614174000"
+CASES = [
+    (Decimal, [12.5, "-0.123456789012345678901"], ["$12.50", "", "NaN"]),
+    (Money, [999.99, "-999.90"], [1000, 0.125, "1000", "0.125"]),
+    (Annotated[Money, Field(gt=0, lt=10**6)], [0.01, 999], [0, "0", 1000]),
+    (Annotated[Decimal, Field(decimal_places=0)], [12, "12"], [1.5, "1.5"]),
+    (Annotated[Decimal, Field(ge=0, le=100)], [99.5], [100.5, "100.5"]),
+    (NaiveDatetime, ["2024-05-03T15:00:00"], ["2024-05-03T15:00:00Z", "tomorrow"]),
+    (UUID4, [UUID.format(4)], [UUID.format(1), "an id"]),
+    (HttpUrl, ["https://example.com/a?b=c", "http://example.com"], ["ftp://example.com", "a:b"]),
+    (Pet, [{"kind": "cat", "lives": 9}, {"kind": "dog"}], [{"lives": 9}, {}]),
+    (Pet | None, [{"kind": "dog"}, None], [{}]),
+]
+
+
+def allows(schema, value):
+    speaker = model(FORMATS[0], False)
+    settings = combine(check_options({"schema": schema, "thinking": False}))
+    matcher = speaker.compiler.grammars(speaker.form, settings).start.deep_copy()
+    return matcher.consume_tokens([*json.dumps(value).encode()]) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(("kind", "valid", "invalid"), CASES)
+def test_the_grammar_agrees_with_pydantic(kind, valid, invalid):
+    schema = Schema.of(kind)
+    assert schema.loosened == ()
+    for value in valid:
+        assert allows(schema, value), value
+        schema.parse(json.dumps(value))
+    for value in invalid:
+        assert not allows(schema, value), value
+        with pytest.raises(ValueError, match="validation error"):
+            schema.parse(json.dumps(value))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_their_values_arrive_as_arguments(name):
+    for kind, valid, _ in CASES:
+        schema = Schema.of(kind).json
+        parameters = {"properties": {"a": schema}, "$defs": schema.get("$defs", {})}
+        for value in valid:
+            [arguments] = called(name, parameters, {"a": value})
+            assert str(arguments["a"]) == str(value) or float(value) == arguments["a"]
+
+
+def test_a_clients_own_schema_of_a_tagged_union_needs_its_tag_too():
+    schema = TypeAdapter(Pet).json_schema()
+    assert allows(schema, {"kind": "dog"})
+    assert not allows(schema, {"lives": 9})
