@@ -616,6 +616,10 @@ def start_classify(
 def scored_prompt(
     prompt: Any, options: Mapping[str, Any], add_bos: bool = True, parse_special: bool = True
 ) -> ChatInput | TextInput:
+    if not (_is_messages(prompt) or is_collection(prompt)):
+        raise InvalidRequestError(
+            f"Got {type(prompt).__name__}. Pass text, a list of messages, or a list of token ids."
+        )
     if not _is_messages(prompt):
         return TextInput(check_completion(prompt, options), add_bos, parse_special)
     _check_for_messages(add_bos, parse_special)

@@ -113,7 +113,7 @@ def check_labels(given: Iterable[str]) -> tuple[str | list[int], ...]:
         if label in seen:
             raise InvalidRequestError(f"The label {label!r:.40} is given twice. Pass each once.")
         seen.add(label)
-    return check_continuations(labels)
+    return check_continuations(map(str.__str__, labels))  # Of an enum's member, its value.
 
 
 def _listed(given: Iterable[T], name: str) -> list[T]:

@@ -9,7 +9,15 @@ from inspect import iscoroutinefunction
 from types import EllipsisType, UnionType
 from typing import Annotated, Any, Generic, _SpecialForm
 
-from pydantic import ConfigDict, Field, SkipValidation, TypeAdapter, ValidationError, with_config
+from pydantic import (
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    SkipValidation,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 from llamakv.core.errors import InvalidRequestError
@@ -38,6 +46,8 @@ Scale = Annotated[float, Field(ge=-100, le=100)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Bias = Annotated[float, Field(le=1e6, allow_inf_nan=True)]
 _Source = Annotated[str, Field(min_length=1, max_length=MOST_CHARACTERS)]
+_AS_LIST = GetPydanticSchema(lambda _, schema_of: schema_of(list[_Source]))
+"""Pydantic reads a set, an array or an enum as a list, but as no sequence."""
 
 
 @with_config(ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False))
@@ -84,7 +94,7 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     """Show `schema` to the model, with its descriptions, after the last user's message."""
     regex: _Source | None
     """A regular expression that the whole answer must match."""
-    choices: Annotated[Sequence[_Source], Field(min_length=1, max_length=10_000)] | None
+    choices: Annotated[Collection[_Source], _AS_LIST, Field(min_length=1, max_length=10_000)] | None
     """The answers that are allowed. They are [compared whole](scores.md#choices-and-enums)."""
     grammar: _Source | None
     """A Lark or GBNF grammar that the answer must follow."""

@@ -131,7 +131,7 @@ class Compiler:
         trial = matcher.deep_copy()
         trial.compute_bitmask()
         if trial.is_error():
-            raise ValueError(trial.get_error())
+            raise ValueError(fault_of(trial))
         return matcher
 
     @functools.cached_property
@@ -160,6 +160,12 @@ class Compiler:
                 return tokens(text.decode())
 
         return LLTokenizer(TokenizerWrapper(Source()), eos_token=ends)
+
+
+def fault_of(matcher: "LLMatcher") -> str:
+    if (error := matcher.get_error()).startswith("NoExtension"):
+        return "this model has no token for what it asks"
+    return error
 
 
 def _constraints(settings: Settings) -> Hashable:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import MOST_FORCED, Settings
 from llamakv.core.vocabulary import Vocabulary
-from llamakv.output.compiler import Grammars
+from llamakv.output.compiler import Grammars, fault_of
 from llamakv.output.listed import Offer
 from llamakv.output.numbers import favour_ends
 from llamakv.output.stream import ReplyStream
@@ -158,7 +158,7 @@ class Guide:
 
     def _check(self, matcher: "LLMatcher") -> None:
         if matcher.is_error():
-            cause = matcher.get_error().splitlines()[0]
+            cause = fault_of(matcher).splitlines()[0]
             raise InvalidRequestError(
                 f"The constraint cannot be followed: {cause:.200}. Simplify it."
             )

@@ -2,7 +2,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from llamakv import BlockingEngine
+from llamakv import BlockingEngine, InvalidRequestError
 from tests.engines import REAL_MODEL, assert_like_cold, check_cache, held, worker_of
 
 
@@ -95,3 +95,8 @@ def test_our_kernels_are_on_by_default_and_can_be_turned_off(engine, open_engine
         )
     assert {name.split(":")[0] for name in engine.stats().kernels} >= {"attention", "matmul"}
     assert stock.stats().kernels == ()
+
+
+def test_a_choice_that_no_token_can_write_is_refused_in_plain_words(engine):
+    with pytest.raises(InvalidRequestError, match="has no token for"):
+        engine.chat("Hi", choices=["\x04"]).result()

@@ -15,6 +15,7 @@ from llamakv import (
     EngineClosedError,
     InvalidRequestError,
     KeyDiff,
+    OutputError,
     RemoteEngine,
     RequestOptions,
     RequestTimeoutError,
@@ -126,6 +127,14 @@ async def test_scores_and_verdicts_are_the_same(local, remote):
     assert isinstance(bad.error, ContextOverflowError)
     with pytest.raises(InvalidRequestError, match="temperature has no effect"):
         await remote.score("a", ["b"], temperature=0)
+
+
+async def test_whole_json_that_fails_validation_is_not_called_cut_off(remote):
+    twice = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+    with pytest.raises(OutputError, match="non-unique"):
+        await remote.chat("a", schema=twice | {"uniqueItems": True})
+    with pytest.raises(OutputError, match="cut off after 2 tokens"):
+        await remote.chat("a", schema=twice, max_tokens=2)
 
 
 async def test_every_option_can_be_sent_or_is_known_not_to(local, remote):

@@ -1,5 +1,6 @@
 """Scores are held to the logprobs of a cold run that is forced to say the same tokens."""
 
+import enum
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -242,3 +243,16 @@ def test_a_model_with_mtp_layers_scores_and_chooses(open_engine, tmp_path, layou
     assert_right(engine, PROMPT, LONG[:1], engine.score(PROMPT, LONG[:1]))
     schema = {"type": "array", "items": {"enum": ["QJV", "ZKW"]}, "minItems": 3, "maxItems": 3}
     assert len(engine.complete(PROMPT + LONG[0], schema=schema).result().parsed) == 3
+
+
+@pytest.mark.parametrize("collect", [list, set, iter, lambda members: members])
+def test_an_enums_members_stand_for_their_values(engine, collect):
+    answer = enum.Enum("Answer", {"YES": "Yes", "NO": "No"}, type=str)
+    assert set(engine.classify("Is it so?", collect(answer)).probabilities) == {"Yes", "No"}
+    rows = engine.map(["Is it so?", "Is it?"], choices=collect(answer), thinking=False)
+    assert {row.error or row.result.text for row in rows} <= {"Yes", "No"}
+
+
+def test_a_prompt_of_the_wrong_type_is_told_all_that_would_do(engine):
+    with pytest.raises(InvalidRequestError, match=r"Got dict.* a list of messages"):
+        engine.classify({"role": "user", "content": "Is it so?"}, ["Yes", "No"])

@@ -1,3 +1,4 @@
+import asyncio
 import contextvars
 import dataclasses
 import functools
@@ -8,6 +9,7 @@ from datetime import date
 from typing import Annotated, Literal
 
 import anyio
+import numpy as np
 import pytest
 from pydantic import BaseModel, Field
 
@@ -202,6 +204,23 @@ def test_a_cut_call_is_not_passed_off_and_max_steps_returns_the_last_calls(engin
         7,
         1,
     )
+
+
+def test_arrays_and_their_numbers_reach_the_model_whole(engine):
+    def measure():
+        return {"mean": np.float32(1.5), "ok": np.bool_(True), "all": np.arange(2)}
+
+    result = engine.chat("a", tools=[measure], **script(call("measure"), "Ok.")).result()
+    assert json.loads(told(result)[0]) == {"mean": 1.5, "ok": True, "all": [0, 1]}
+
+
+def test_a_tool_whose_own_task_is_cancelled_has_not_timed_out(engine):
+    async def fetch():
+        (task := asyncio.create_task(asyncio.sleep(60))).cancel()
+        await task
+
+    result = engine.chat("a", tools=[fetch], **script(call("fetch"), "Sorry.")).result()
+    assert told(result)[0].startswith("Error: CancelledError")
 
 
 def test_errors_bad_arguments_and_timeouts_go_back_to_the_model(engine):

@@ -1,11 +1,12 @@
 """Run one round's tool calls together, and say what the model is to be told."""
 
+import copy
 import functools
 import logging
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from typing import Any
 
@@ -55,6 +56,7 @@ def results(
     deadline = time.monotonic() + settings.tool_timeout
     ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
     running: dict[Future[Any], ToolCall] = {}
+    cause: BaseException = CancelledError("something that the tool awaited was cancelled")
     try:
         for call in calls:
             span = parent.tool(call)
@@ -67,30 +69,37 @@ def results(
                 future = ended.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 if time.monotonic() > deadline:
+                    limit = f"{settings.tool_timeout:g} seconds"
+                    cause = TimeoutError(f"the tool was stopped, as it may take {limit}")
                     for late in list(running):
                         late.cancel()
                 continue
-            yield _result(running.pop(future), future, settings.tool_timeout)
+            yield _result(running.pop(future), future, cause)
     finally:
         for future in running:
             future.cancel()
 
 
-def _result(call: ToolCall, future: Future[Any], timeout: float) -> ToolResult:
+def _result(call: ToolCall, future: Future[Any], if_cancelled: BaseException) -> ToolResult:
     try:
         if future.cancelled():
-            raise TimeoutError(f"the tool was stopped, as it may take {timeout:g} seconds")
+            raise copy.copy(if_cancelled)
         value = future.result()
         text = (
             value
             if isinstance(value, str)
-            else to_json(value, fallback=str, bytes_mode="base64").decode()
+            else to_json(value, fallback=_plain, bytes_mode="base64").decode()
         )
         return ToolResult(call, _whole(text), value)
     except BaseException as error:  # The tool's own, whatever it is.
         return ToolResult(
             call, _whole(f"Error: {type(error).__name__}: {describe(error)}"), None, error
         )
+
+
+def _plain(value: Any) -> Any:
+    """An array's text would leave out its middle, and make its numbers strings."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def describe(error: BaseException) -> str:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields, replace
 from time import perf_counter
 from typing import Protocol
 
+from pydantic_core import from_json
+
 from llamakv.api.tool_loop import calls as tool_calls
 from llamakv.api.tool_loop import servers
 from llamakv.api.tool_loop.caller import Caller
@@ -282,10 +284,12 @@ class ToolLoop:
             result = replace(result, tool_calls=tool_calls.checked(result.tool_calls, settings))
         if reason in ("cancelled", "tool_calls") or settings.max_tokens == 0:
             return result
-        if reason == "length" and settings.constrained:
+        # A server also says "length" of whole JSON that fails validation.
+        if reason == "length" and settings.constrained and not _is_whole_json(settings, text):
+            context = "max_context" if settings.max_context else "n_ctx"
             return OutputError(
                 f"The output was cut off after {result.usage.completion_tokens:,} tokens. Raise "
-                "max_tokens or n_ctx, or bound the constraint's strings, lists and repeats.",
+                f"max_tokens or {context}, or bound the constraint's strings, lists and repeats.",
                 result,
             )
         if settings.schema is None:
@@ -308,6 +312,14 @@ class ToolLoop:
             self.feed.fail(outcome)
         else:
             self.feed.finish(outcome)
+
+
+def _is_whole_json(settings: Settings, text: str) -> bool:
+    """A number could have gone on."""
+    try:
+        return settings.schema is not None and type(from_json(text)) not in (int, float)
+    except ValueError:
+        return False
 
 
 def _shortened(entry: Entry) -> Entry:
