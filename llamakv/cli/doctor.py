@@ -131,8 +131,10 @@ def _model(engine: "llamakv.Engine") -> Rows:
             sum(layer.weights.packable for layer in loaded.shape.layers),
             sum(loaded.shape.weights.values()),
         )
-        yield "Weights", f"{ours / total:.0%} are in types that llamakv multiplies"
+        yield "Weights", f"{ours / total:.0%} are in matrices that llamakv multiplies"
     yield "Kernels used", ", ".join(stats.kernels) or "llama.cpp's"
+    if model.code_path.isa and not any(name.startswith("attention") for name in stats.kernels):
+        yield "Attention", "not llamakv's, which needs flash attention and an f16 or q8_0 cache"
     yield "Embeddings", f"{model.width:,} numbers, {model.pooling} pooling"
     if not model.generates:
         yield "Generation", "no: it is an embedding model"

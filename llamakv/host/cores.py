@@ -1,5 +1,6 @@
 """Count the cores that this process can keep busy."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -25,6 +26,20 @@ def usable_cores() -> int:
         if sys.platform == "win32":
             cores = min(cores, len(psutil.Process().cpu_affinity()))
     return cores
+
+
+@contextlib.contextmanager
+def keeping_affinity() -> Iterator[None]:
+    """Afterwards this thread may run wherever it could before."""
+    if sys.platform != "linux":
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    try:
+        yield
+    finally:
+        if os.sched_getaffinity(0) != allowed:
+            os.sched_setaffinity(0, allowed)
 
 
 class CoreUse(NamedTuple):

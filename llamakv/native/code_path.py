@@ -26,4 +26,4 @@ class CodePath:
         if not self.packs:
             return f"llamakv's attention for {self.isa}, and {theirs}"
         ours = f"llamakv's attention and matmul for {self.isa}"
-        return f"{ours}, where llama.cpp does not repack" if self.repacks else ours
+        return f"{ours}, and {theirs}" if self.repacks else ours

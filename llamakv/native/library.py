@@ -10,14 +10,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from llama_cpp import __version__ as bindings_version
-from llama_cpp import llama_cpp as lib
+from llamakv.host.cores import keeping_affinity
+
+# Under OMP_PROC_BIND or OMP_PLACES, OpenMP binds the thread that loads it to one core. That thread
+# would then count one core, and so would every thread and child process that it starts.
+with keeping_affinity():
+    from llama_cpp import __version__ as bindings_version
+    from llama_cpp import llama_cpp as lib
 
 __all__ = ["bindings_version", "lib"]
 
 _logger = logging.getLogger("llamakv.llama_cpp")
 # ggml's own numbering, which differs from the table in llama_cpp's logger.
 _LEVELS = {1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
+_INTENDED = "model default pooling_type is"
+"""llama.cpp warns of this whenever llamakv does the pooling itself."""
 
 
 class _Line(threading.local):
@@ -44,7 +51,7 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     if _line.lines is not None:
         _line.lines.append(message)
     if message:
-        expected = any(excuse() for excuse in _line.excuses)
+        expected = _INTENDED in message or any(excuse() for excuse in _line.excuses)
         _logger.log(logging.DEBUG if expected else _line.level, "%s", message)
 
 
@@ -113,4 +120,5 @@ def _libraries() -> list[ctypes.CDLL]:
 
 _log_callback = lib.llama_log_callback(_on_log)
 lib.llama_log_set(_log_callback, ctypes.c_void_p())
-lib.llama_backend_init()
+with keeping_affinity():  # A portable build loads its CPU backend here.
+    lib.llama_backend_init()

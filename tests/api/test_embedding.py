@@ -274,3 +274,9 @@ def test_an_embedding_model_erases_a_salt_that_another_model_stored(open_engine,
     engine = open_engine(**stores)
     replies = [engine.prefill(random_tokens(300), cache_salt=salt) for salt in "ab"]
     assert [reply.result().usage.cached_tokens for reply in replies] == [0, 300]
+
+
+def test_embedding_warns_of_no_pooling(caplog):
+    with caplog.at_level("WARNING", "llamakv"), BlockingEngine(MINILM, n_threads=1) as engine:
+        engine.embed("Hi")
+    assert [message for message in caplog.messages if "pooling" in message] == []
