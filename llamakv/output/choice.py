@@ -26,7 +26,9 @@ _MOST_ROWS = 512
 """After this many tokens of lookahead, the values that have not been scored are estimated."""
 _TIE = 0.01
 _UNREAD_LOSS = 2.0
-"""What the search for a favourite takes off a value's logprob for each token that is unread."""
+"""What a value is expected to lose with each later token, until it has been scored once."""
+_NEWEST_SHARE = 0.25
+"""Of a value's usual logprob, the part that is from its latest score."""
 _FAVOURITE_SHARE = 0.4
 
 
@@ -62,6 +64,8 @@ class Choice(Lookahead):
         if offer.others and b"" not in offer.rests:
             self._elsewhere = log_total(adjusted[offer.others]) - self.root.total
         self._stems = stems(self.branches)
+        self.favourite = self._favourite()
+        """The value that will probably win, if there is one."""
         self._wanted: tuple[int, list[Branch]] = (0, [])
 
     def read(self, node: Node, logits: Logits) -> None:
@@ -85,17 +89,29 @@ class Choice(Lookahead):
                 values[n] = min(self._estimate(n, average), most)
         return np.array([*values, self._elsewhere], np.float32)
 
-    def favourite(self) -> Branch | None:
-        """The value that will probably win, if there is one."""
-        values = [self._estimate(n, -_UNREAD_LOSS) for n in range(len(self.branches))]
-        branch = self.branches[values.index(best := max(values))]
-        total = log_total(np.array([*values, self._elsewhere], np.float32))
-        return branch if branch.tokens and best > total + math.log(_FAVOURITE_SHARE) else None
+    def learn(self) -> None:
+        """Let later choices among these values find their favourite by this one's scores."""
+        usual = self.offer.usual
+        for rest, branch, known in zip(self.offer.rests, self.branches, self._known, strict=True):
+            if branch.tokens and branch.is_scored and known > -math.inf:
+                later = known - branch.nodes[1].logprob
+                usual[rest] = later + (usual.get(rest, later) - later) * (1 - _NEWEST_SHARE)
 
     def wanted(self) -> Iterator[Branch]:
         if self._wanted[0] != self.rows:
             self._wanted = self.rows, self._contenders()
         return iter(self._wanted[1])
+
+    def _favourite(self) -> Branch | None:
+        """For when only first tokens have been read."""
+        usual = self.offer.usual
+        values = [
+            self._estimate(n, 0 if rest in usual else -_UNREAD_LOSS) + usual.get(rest, 0)
+            for n, rest in enumerate(self.offer.rests)
+        ]
+        branch = self.branches[values.index(best := max(values))]
+        total = log_total(np.array([*values, self._elsewhere], np.float32))
+        return branch if branch.tokens and best > total + math.log(_FAVOURITE_SHARE) else None
 
     def _estimate(self, n: int, each_unread: float) -> float:
         unread = len(self.branches[n].tokens) - self._depths[n]
@@ -121,8 +137,9 @@ class Choice(Lookahead):
         for n, stem in self._stems.items():
             bounds[n] = max(bounds[n], bounds[stem])
         unscored = self._unscored()
-        floor = max(best - self._margin, max(bounds[n] for n in unscored) - _LIKELY_LOSS)
-        near = [n for n in unscored if bounds[n] >= floor and bounds[n] > -math.inf]
+        alive = [n for n in unscored if bounds[n] >= best - self._margin and bounds[n] > -math.inf]
+        floor = max(bounds[n] for n in unscored) - _LIKELY_LOSS
+        near = [n for n in alive if bounds[n] >= floor or self.branches[n] is self.favourite]
         taken: Counter[Node] = Counter()
         wanted = []
         for n in sorted(near, key=lambda n: (-bounds[n], -known[n])):

@@ -86,7 +86,7 @@ class Compiler:
         tokens = tuple(self.tokens(closer))
         if not (settings.constrained or settings.callable_tools):
             return Grammars(closer=tokens)
-        key = form, _constraints(settings)
+        key = form, settings.cache_salt, _constraints(settings)  # Values learn from their replies.
         with self._lock:
             grammars = self._recent.get(key)
         if grammars is None:

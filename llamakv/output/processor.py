@@ -124,6 +124,7 @@ class OutputProcessor:
         assert isinstance(choice, Choice)
         assert guide is not None
         self.lookahead = None
+        choice.learn()
         logits, logprobs, offer = choice.adjusted, choice.logprobs(), choice.offer
         token = None
         if logprobs.max() > -math.inf:  # Or else a bias bans them, and leaves other spellings.
@@ -143,7 +144,7 @@ class OutputProcessor:
         return Choice(offer, logits, adjusted, sampler.bias, self._settings.temperature, room)
 
     def _guess(self, choice: Choice, room: int) -> Guess | None:
-        if (favourite := choice.favourite()) is None:
+        if (favourite := choice.favourite) is None:
             return None
         forced = self._forced_after(favourite.tokens)
         if forced is None or len(favourite.tokens + forced) >= room:

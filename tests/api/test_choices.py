@@ -176,6 +176,23 @@ def test_an_object_of_clear_choices_takes_a_step_for_each_and_no_token_twice(
     assert_like_cold(engine, whole, after)
 
 
+def test_a_favourite_that_lost_is_not_guessed_again_under_the_same_salt(open_engine, monkeypatch):
+    """If later tokens are expected to cost nothing, the long value looks best, and always loses."""
+    monkeypatch.setattr("llamakv.output.choice._UNREAD_LOSS", 0)
+    engine = open_engine(reply_format={}, speculation=False)
+    schema = {"type": "object", "required": [*"ab"], "additionalProperties": False}
+    schema["properties"] = {"a": {"enum": ["QJKXVWJKXV", "ZV"]}, "b": {"type": "boolean"}}
+    options = {"schema": schema, "temperature": 0, "logit_bias": {ord("Q"): 6, ord("t"): 60}}
+
+    def steps(salt):
+        before = engine.stats().steps
+        assert engine.complete([65], cache_salt=salt, **options).result().parsed["a"] == "ZV"
+        return engine.stats().steps - before
+
+    first = steps("one")
+    assert steps("one") < steps("two") == first
+
+
 def test_a_number_ends_where_the_model_wants_something_that_is_forbidden(engine):
     one, two, zero, comma = (engine.tokenize(text)[-1] for text in "120,")
     schema = {"properties": {"total": {"type": "integer"}}, "required": ["total"]}

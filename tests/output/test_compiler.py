@@ -21,6 +21,7 @@ def constraints():
         {"schema": {"enum": [1, 2]}, "thinking": False},
         {"regex": "a"},
         {"regex": "b"},
+        {"regex": "b", "cache_salt": "other"},
         {"grammar": 'root ::= "a"'},
         {"grammar": 'root ::= "b"'},
         {"choices": ["a", "b"]},
