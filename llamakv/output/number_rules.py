@@ -26,6 +26,8 @@ _BOUNDS = {
 """The side of each on which the values lie, and whether it is one of them."""
 _MINUS = {1: "", -1: "-"}
 _ANY_FRACTION = r"(\.[0-9]+)?"
+_MANTISSA = f"[1-9]{_ANY_FRACTION}"
+_EXPONENT = "[+-]?([0-2]?[0-9]{1,2}|30[0-7])"
 
 
 def is_range(node: Node) -> bool:
@@ -36,20 +38,18 @@ def is_range(node: Node) -> bool:
 
 
 def in_range(node: Node) -> str:
-    """As a lexeme. It has an exponent only where that cannot take it out of the range."""
-    bounds = {key: Decimal(repr(node[key])) for key in _BOUNDS if key in node}
-    fraction, power = _ANY_FRACTION, ""
+    """As a lexeme. Before an exponent it takes only a mantissa from 1 to under 10."""
+    parts = [f"/-?((0|[1-9][0-9]*){_ANY_FRACTION}|{_MANTISSA}[eE]{_EXPONENT})/"]
     if "multipleOf" in node:
-        fraction = rf"(\.[0-9]{{1,{_decimals(node['multipleOf'])}}})?"
-    elif not any(bounds.values()):
-        power = "([eE][+-]?[0-9]{1,2})?"
-    parts = [f"/-?(0|[1-9][0-9]*){fraction}{power}/", rf"~/-0(\.0+)?{power}/"]
-    for key, bound in bounds.items():
-        side, inclusive = _BOUNDS[key]
+        parts = [rf"/-?(0|[1-9][0-9]*)(\.[0-9]{{1,{_decimals(node['multipleOf'])}}})?/"]
+    if node.get("minimum") == 0:  # Or a model that wants any negative number would write -0.
+        parts.append("~/-.*/")
+    for key in filter(node.__contains__, _BOUNDS):
+        (side, inclusive), bound = _BOUNDS[key], Decimal(repr(node[key]))
         if side * bound > 0 or not (bound or inclusive):
-            parts.append(f"/{_MINUS[side]}{_beyond(bound, or_equal=inclusive)}{power}/")
+            parts.append(f"/{_MINUS[side]}{_beyond(abs(bound), or_equal=inclusive)}/")
         else:  # Zero is within it, so the numbers that are not are easier to tell.
-            parts.append(f"~/{_MINUS[-side]}{_beyond(bound, or_equal=not inclusive)}{power}/")
+            parts.append(f"~/{_MINUS[-side]}{_beyond(abs(bound), or_equal=not inclusive)}/")
     return " & ".join(parts)
 
 
@@ -60,16 +60,34 @@ def _decimals(step: float) -> int:
 
 
 def _beyond(bound: Decimal, *, or_equal: bool) -> str:
-    """A regex for the numbers without a sign that are further from zero."""
-    whole, _, fraction = f"{abs(bound):f}".partition(".")
+    """A regex for the numbers without a sign that are above it, in either notation."""
+    plain = _plainly_beyond(bound, or_equal=or_equal)
+    if not bound:
+        return f"({plain}|{_MANTISSA}[eE].*)"
+    power = bound.adjusted()
+    mantissa = _plainly_beyond(bound.scaleb(-power), or_equal=or_equal)
+    if power < 0:
+        same = f"-0*{-power}"
+        higher = f"[+]?[0-9]+|-0*({'|'.join(map(str, range(-power)))})"
+    else:
+        same = f"[+]?0*{power}" if power else "[+-]?0+"
+        higher = f"[+]?0*{_wholes_above(str(power))}"
+    return f"({plain}|{mantissa}[eE]{same}|{_MANTISSA}[eE]({higher}))"
+
+
+def _plainly_beyond(bound: Decimal, *, or_equal: bool) -> str:
+    whole, _, fraction = f"{bound:f}".partition(".")
     fraction = fraction.rstrip("0")
-    wholes = [f"{start}[0-9]{{{left}}}" for start, left in _higher(whole)]
-    wholes.append(f"[1-9][0-9]{{{len(whole)},}}")
     fractions = [start for start, _ in _higher(fraction)] + [f"{fraction}0*[1-9]"]
-    ways = [f"({'|'.join(wholes)}){_ANY_FRACTION}", rf"{whole}\.({'|'.join(fractions)})[0-9]*"]
+    ways = [f"{_wholes_above(whole)}{_ANY_FRACTION}", rf"{whole}\.({'|'.join(fractions)})[0-9]*"]
     if or_equal:
         ways.append(rf"{whole}\.{fraction}0*" if fraction else rf"{whole}(\.0+)?")
     return f"({'|'.join(ways)})"
+
+
+def _wholes_above(digits: str) -> str:
+    as_long = [f"{start}[0-9]{{{left}}}" for start, left in _higher(digits)]
+    return f"({'|'.join([*as_long, f'[1-9][0-9]{{{len(digits)},}}'])})"
 
 
 def _higher(digits: str) -> Iterator[tuple[str, int]]:

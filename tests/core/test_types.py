@@ -1,6 +1,7 @@
 """A type's grammar allows the usual spellings of its values, and none that pydantic refuses."""
 
 import json
+from datetime import time, timedelta
 from decimal import Decimal
 from typing import Annotated, Literal
 
@@ -27,11 +28,15 @@ Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
 Money = Annotated[Decimal, Field(max_digits=5, decimal_places=2)]
 UUID = "123e4567-e89b-{}2d3-a456-426614174000"
 CASES = [
-    (Decimal, [12.5, "-0.123456789012345678901"], ["$12.50", "", "NaN"]),
+    (Decimal, [12.5, "-0.123456789012345678901", "1.5E+3"], ["$12.50", "", "NaN"]),
     (Money, [999.99, "-999.90"], [1000, 0.125, "1000", "0.125"]),
     (Annotated[Money, Field(gt=0, lt=10**6)], [0.01, 999], [0, "0", 1000]),
     (Annotated[Decimal, Field(decimal_places=0)], [12, "12"], [1.5, "1.5"]),
     (Annotated[Decimal, Field(ge=0, le=100)], [99.5], [100.5, "100.5"]),
+    (Annotated[Decimal, Field(ge=0)], [1.5, "1.123456789012345678"], [-1, "-1"]),
+    (Annotated[int | float, Field(ge=0, lt=10)], [0, 9.5], [-1, 10, 10.5]),
+    (time, ["09:00:00", "09:00:00Z"], ["25:00:00"]),
+    (timedelta, ["PT1H30S", "P1Y2D", "PT2.5H", "-PT5M", "P2W", "P1.5D"], ["P", "PT1.5H2M", "P1H"]),
     (NaiveDatetime, ["2024-05-03T15:00:00"], ["2024-05-03T15:00:00Z", "tomorrow"]),
     (UUID4, [UUID.format(4)], [UUID.format(1), "an id"]),
     (HttpUrl, ["https://example.com/a?b=c", "http://example.com"], ["ftp://example.com", "a:b"]),

@@ -1,4 +1,4 @@
-"""A bounded number may be written in any plain way that is within its bounds, and in no other."""
+"""A bounded number may be written in any usual way that is within its bounds, and in no other."""
 
 import itertools
 import json
@@ -25,6 +25,12 @@ NUMBERS = [
     for whole in (0, 1, 9, 10, 89, 90, 91, 99, 100, 101, 1000)
     for fraction in ("", ".0", ".00001", ".01", ".010", ".5", ".50", ".51", ".9", ".99", ".991")
 ]
+SCIENTIFIC = [
+    f"{sign}{mantissa}{power}"
+    for sign in ("", "-")
+    for mantissa in ("1", "1.0", "1.5", "5", "9", "9.99", "9.991")
+    for power in ("e-120", "e-6", "e-05", "E-2", "e-1", "e-0", "e0", "e1", "e+02", "e3", "e100")
+]
 
 
 def accepted(keywords, texts):
@@ -37,7 +43,7 @@ def accepted(keywords, texts):
 
 def fits(text, keywords):
     value = Fraction(text)
-    return (value or text[0] != "-") and all(
+    return not (text[0] == "-" and keywords.get("minimum") == 0) and all(
         HOLDS[key](value, Fraction(str(bound))) for key, bound in keywords.items()
     )
 
@@ -47,20 +53,14 @@ def fits(text, keywords):
 def test_exactly_the_numbers_within_the_bounds_can_be_written(lower, upper):
     ranges = [{lower: low, upper: high} for low, high in itertools.combinations(EDGES, 2)]
     for keywords in ranges + [{key: edge} for key in (lower, upper) for edge in EDGES]:
-        assert accepted(keywords, NUMBERS) == [t for t in NUMBERS if fits(t, keywords)], keywords
+        texts = NUMBERS + SCIENTIFIC
+        assert accepted(keywords, texts) == [t for t in texts if fits(t, keywords)], keywords
 
 
 def test_a_step_of_cents_allows_two_decimals():
     keywords = {"exclusiveMinimum": 0, "maximum": 9.99, "multipleOf": 0.01}
     wanted = [text for text in NUMBERS if fits(text, keywords) and not text.endswith(".010")]
     assert accepted(keywords, NUMBERS) == wanted
-
-
-def test_an_exponent_is_allowed_where_only_the_sign_is_bounded():
-    texts = ["1e-5", "6.02e+23", "0e5", "0.0e-1", "-1e-5"]
-    assert accepted({"exclusiveMinimum": 0}, texts) == texts[:2]
-    assert accepted({"maximum": 0}, texts) == texts[2:]
-    assert accepted({"minimum": 0, "maximum": 1}, texts) == []
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -25,9 +25,10 @@ class Describer(GenerateJsonSchema):
     ordered_dict_schema = counter_schema = frozendict_schema = dict_schema
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
-        """A string keeps more digits than a number does, but cannot be held to bounds."""
+        """A string keeps more digits than a number, but of bounds it can be held only to a sign."""
         number: JsonSchemaValue = super().decimal_schema(schema)["anyOf"][0]
-        is_bounded = len(number) > 1
+        is_unsigned = 0 in (schema.get("ge"), schema.get("gt"))
+        is_bounded = len(number) > 1 + is_unsigned
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
         whole, fraction = "[0-9]+", r"(\.[0-9]+)?"
         if places is not None:
@@ -38,14 +39,20 @@ class Describer(GenerateJsonSchema):
             for key, limit in (("exclusiveMinimum", -(10**room)), ("exclusiveMaximum", 10**room)):
                 number[key] = (min if limit > 0 else max)(limit, number.get(key, limit))
             whole = f"[0-9]{{1,{room}}}" if room else "0"
-        text = {"type": "string", "pattern": f"^-?{whole}{fraction}$"}
+        sign = "" if is_unsigned else "-?"
+        power = "([eE][+-]?[0-9]+)?" if digits is None and places is None else ""
+        text = {"type": "string", "pattern": f"^{sign}{whole}{fraction}{power}$"}
         return number if is_bounded else {"anyOf": [number, text]}
 
     def datetime_schema(self, schema: Any) -> JsonSchemaValue:
         return _local_if_naive(super().datetime_schema(schema), schema)
 
     def time_schema(self, schema: Any) -> JsonSchemaValue:
-        return _local_if_naive(super().time_schema(schema), schema)
+        """People seldom give a time of day a zone, and a model that must have one invents it."""
+        described = super().time_schema(schema)
+        if schema.get("tz_constraint") is None and "format" in described:
+            return {"anyOf": [described | {"format": "time-local"}, described]}
+        return _local_if_naive(described, schema)
 
     def url_schema(self, schema: Any) -> JsonSchemaValue:
         described = super().url_schema(schema)

@@ -27,6 +27,8 @@ _ONE = (
 _LISTS = ("prefixItems", "allOf", "anyOf", "oneOf")
 _MAPS = ("properties", "patternProperties", "dependentSchemas")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_PYDANTIC_BOUNDS = dict(zip(("ge", "le", "gt", "lt", "multiple_of"), _BOUNDS, strict=True))
+"""It leaves its own names in the schema of a union, such as `int | float`."""
 _COUNTS = tuple(
     edge + what for what in ("Length", "Items", "Properties", "Contains") for edge in ("min", "max")
 )
@@ -149,13 +151,14 @@ class _Modernizer:
 
 
 def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
-    """What older drafts and OpenAPI spell otherwise."""
+    """What older drafts, OpenAPI and pydantic spell otherwise."""
     schema = dict(schema)
     if isinstance(schema.get("items"), list):
         schema |= {"prefixItems": schema["items"], "items": schema.get("additionalItems")}
     for bound in ("minimum", "maximum"):
         if schema.get(key := f"exclusive{bound.title()}") is True:
             schema[key] = schema.pop(bound, None)
+    schema = {_PYDANTIC_BOUNDS.get(key, key): value for key, value in schema.items()}
     if isinstance(needs := schema.get("dependencies"), dict):
         lists = {k: [v] if isinstance(v, str) else v for k, v in needs.items()}
         schema["dependentRequired"] = {k: v for k, v in lists.items() if isinstance(v, list)}

@@ -1,9 +1,7 @@
 """The values of `format` that a grammar holds a string to. Any other is a note to the reader."""
 
-BUILT_IN = (
-    "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
-)  # fmt: skip
-"""Those that llguidance knows."""
+BUILT_IN = ("date-time", "time", "date", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+"""Those that are left to llguidance. Its `duration` would turn PT1H30S into PT1H30M."""
 
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]+)?"
@@ -11,7 +9,19 @@ _ZONE = "([Zz]|[+-][0-9]{2}:[0-9]{2})"
 _HEX = "[0-9a-fA-F]"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 
+
+def _amounts(units: str) -> str:
+    """Of one or more of these, in order. The last may have a fraction."""
+    ways = (rf"{_whole(units[:n])}[0-9]+(\.[0-9]+)?{unit}" for n, unit in enumerate(units))
+    return f"({'|'.join(ways)})"
+
+
+def _whole(units: str) -> str:
+    return "".join(f"([0-9]+{unit})?" for unit in units)
+
+
 REGEXES = {
+    "duration": f"-?P({_amounts('YMWD')}|{_whole('YMWD')}T{_amounts('HMS')})",
     "date": _DATE,
     "time": f"{_TIME}{_ZONE}",
     "date-time": f"{_DATE}[Tt]{_TIME}{_ZONE}",
