@@ -217,6 +217,7 @@ class ChatEncoder:
         replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         sampled = {}
         rewritten = {}
+        earlier = []
         salt = settings.cache_salt
         unknown = [histories[n] for n in replies if settings.cache and not known.get(n)]
         recalled = self._replies.recall(salt, unknown)
@@ -224,6 +225,7 @@ class ChatEncoder:
             message = messages[n]
             if not (ids := known.get(n) or recalled.get(histories[n])):
                 continue
+            earlier.append((histories[n], ids))
             if self.capabilities.format.text_openers or message.keys() & {
                 "tool_calls",
                 "reasoning_content",
@@ -231,10 +233,9 @@ class ChatEncoder:
                 rewritten[n] = ids
             elif message["content"]:
                 sampled[n] = align(self._tokenizer, ids, message["content"])
-        if known or not (settings.cache and histories):
+        if not (settings.cache and histories):
             return sampled, rewritten, None
-        after = next(reversed(recalled), None)
-        return sampled, rewritten, self._replies.expect(salt, histories[-1], after)
+        return sampled, rewritten, self._replies.expect(salt, histories[-1], earlier[-2:])
 
     def _respell(self, tokens: list[int], starts: dict[int, int], n: int, ids: list[int]) -> None:
         """Put message `n` into the ids that it was sampled in. It lies between its neighbours."""

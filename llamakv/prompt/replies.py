@@ -54,18 +54,35 @@ class RecentReplies:
                 self._ids.keep(salt, history, ids, lambda: True)
         return {history: ids.tolist() for history, ids in found.items() if ids}
 
-    def expect(self, salt: str | None, history: bytes, after: bytes | None) -> Remember:
-        """What to call with the reply to this history, whose last known reply is at `after`."""
+    def expect(
+        self, salt: str | None, history: bytes, earlier: list[tuple[bytes, list[int]]]
+    ) -> Remember:
+        """What to call with the reply to this history. `earlier` are its last known replies.
+
+        The last of those is kept too if it is new, as when a conversation has cut or resumed it.
+        """
+        *_, before, after = None, None, *(digest for digest, _ in earlier)
 
         def remember(
             message: Mapping[str, Any], ids: list[int], wanted: Callable[[], bool]
         ) -> None:
-            whole = chain(history, message)
-            self._ids.keep(salt, whole, array("i", ids), wanted)
-            if self.lasting is not None and wanted():
-                self.lasting.write(salt, whole, after, ids)
+            if after is not None and not self._ids.find(salt, after):
+                self._keep(salt, after, before, earlier[-1][1], wanted)
+            self._keep(salt, chain(history, message), after, ids, wanted)
 
         return remember
 
     def forget(self, scope: Scope) -> None:
         self._ids.forget(scope)
+
+    def _keep(
+        self,
+        salt: str | None,
+        history: bytes,
+        after: bytes | None,
+        ids: list[int],
+        wanted: Callable[[], bool],
+    ) -> None:
+        self._ids.keep(salt, history, array("i", ids), wanted)
+        if self.lasting is not None and wanted():
+            self.lasting.write(salt, history, after, ids)

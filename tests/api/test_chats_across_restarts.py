@@ -4,8 +4,9 @@ import pytest
 
 from llamakv.cache.tiers.disk import DiskStore
 from llamakv.cache.tiers.keys import end_of, is_checkpoint
-from tests.api.test_reuse import say
+from tests.api.test_reuse import END, say
 from tests.api.test_tiers import SYSTEM, Own, computed, tier  # noqa: F401
+from tests.engines import forcing
 from tests.prompt.test_chat import QWEN3, real_template, user
 
 UNUSUAL = "hello the user"
@@ -118,6 +119,28 @@ def test_replies_in_unusual_tokens_are_reused_by_another_engine(
         if before is not None:
             assert (result.cache.tier, result.usage.cached_tokens) == (name, before - 1)
         before = result.usage.total_tokens
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+@pytest.mark.parametrize("change", ["none", "truncated", "resumed"])
+def test_so_are_a_conversations_replies(open_engine, tiny_model, tmp_path, kind, change):
+    def unusual():
+        return {"logits_processor": forcing([*UNUSUAL.encode(), END])}
+
+    def next_turn(engine):
+        return computed(engine.conversation(messages).send("More", **unusual()).result())
+
+    with open_engine(tiny_model(kind), cache_dir=tmp_path) as engine:
+        chat = engine.conversation()
+        (first := chat.send("One", **unusual())).result()
+        if change == "truncated":
+            first.truncate(10)
+        if change == "resumed":
+            chat.resume(**unusual()).result()
+        for text in ("Two", "Three"):
+            chat.send(text, **unusual()).result()
+        messages = chat.messages
+    assert next_turn(open_engine(tiny_model(kind), cache_dir=tmp_path)) < 25
 
 
 def test_stored_ids_stay_within_their_salt_and_go_with_its_reset(open_engine):
