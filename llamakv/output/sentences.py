@@ -12,6 +12,9 @@ _LIST_MARKER = re.compile(r"(?:[#>*+•-]+\s+)*(?:[*_]*\d{1,3}[.)][*_]*\s+)?")
 _CLAUSE_END = re.compile(r"[,;:](?=\s)|[\uff0c\uff1b\uff1a\u3001\u2014]")
 # These end a sentence whatever follows, so there is no need to wait for the next word.
 _FINAL = ("\u3002", "\uff01", "\uff1f")
+_SMILEY = re.compile(r"(?<!\S)[:;]-?[()]")
+_OPENING_MARKS = re.compile(r"\s+[*_`'\u2018]+\Z")
+_CLOSING_MARKS = re.compile(r"[*_`]*(?=\s)")
 _PAIRS = ("()", "\u201c\u201d", "\u00ab\u00bb", "\u300c\u300d", "\u300e\u300f", "\uff08\uff09")
 
 
@@ -66,13 +69,23 @@ class Sentences:
             return 0
         from sentencex import segment  # Most programs never need its tables.
 
-        end = start
+        line = _SMILEY.sub(lambda found: "#" * len(found[0]), line)  # Its bracket has no partner.
+        passed = start
         for sentence in segment(self._language, line[start:]):
-            end = line.index(sentence, end) + len(sentence)
+            passed = line.index(sentence, passed) + len(sentence)
+            end = _with_own_marks(line, passed)
             followed = any(character.isalnum() for character in line[end:])
             if (followed or line[:end].endswith(_FINAL)) and not _is_open(line[start:end]):
                 return end
         return 0
+
+
+def _with_own_marks(line: str, end: int) -> int:
+    """sentencex takes the marks that open the next sentence, and leaves those that close this."""
+    if opening := _OPENING_MARKS.search(line, 0, end):
+        return opening.start()
+    closing = _CLOSING_MARKS.match(line, end)
+    return closing.end() if closing else end
 
 
 def _is_open(text: str) -> bool:

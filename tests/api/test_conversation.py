@@ -272,6 +272,13 @@ def test_a_turn_tokenizes_only_what_is_new(engine, monkeypatch):
     assert 0 < sum(sizes) < 100
 
 
+def test_a_reply_that_was_cut_inside_a_character_resumes_with_that_character(engine):
+    chat = engine.conversation()
+    chat.send("a", max_tokens=3, logits_processor=forcing([*"a🦙".encode()])).result()
+    chat.resume(max_tokens=5, logits_processor=forcing([*"🦙b".encode()])).result()
+    assert chat.messages[-1] == assistant("a🦙b")
+
+
 def test_a_reply_in_parts_can_be_resumed(engine):
     chat = engine.conversation([user("a"), assistant([{"type": "text", "text": "Mars"}])])
     chat.resume(**saying(" is red.")).result()

@@ -23,6 +23,10 @@ def split(text, size, **options):
         'A 5" nail is long.| Use it.',
         "你好。|他说「走吧。好。」|然后走了！|再见",  # noqa: RUF001
         "Wait... what?!| Fine.",
+        "**Step one.**| Mix the flour.| *Really?*| Yes.| **Bake** it.",
+        "Open it.| `ls` lists files.",
+        "That is James' book.| 'Hello,' he said.",
+        "Sorry :( That is sad.| Try again.| Good luck :) Bye.",
     ],
 )
 def test_sentences_end_where_a_speaker_would_pause(marked, size):

@@ -94,7 +94,8 @@ class History(abc.ABC):
             *asked, last = self._settle() or [Entry({})]
             if last.message.get("role") != "assistant" or not asked:
                 raise InvalidRequestError("The history does not end in a reply. Use send().")
-            text = normalize([last.message], None)[0]["content"]
+            # A reply that was cut inside a character writes that one again.
+            text = normalize([last.message], None)[0]["content"].removesuffix("\ufffd")
             if text != last.message.get("content"):
                 last = replace(last, message={**last.message, "content": text})
             return self._start(asked, last, self._settings(options))
