@@ -46,7 +46,7 @@ def read_rows(
     text = decode(data, str(path))
     if path.suffix.lower() == ".json" and (items := _json_list(path, text)) is not None:
         return {n: _instructed(_as_prompt(item), instruction) for n, item in enumerate(items, 1)}
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson")
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     lines = text.split("\n")
     if not is_json and len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
         # Excel saves tab-separated text as .txt.
@@ -71,9 +71,22 @@ def _json_list(path: Path, text: str) -> list[Any] | None:
         raise UsageError(f"{path} is not JSON: {error}. Correct it there.") from None
     if isinstance(value, list) and value:
         return value
+    if _is_by_columns(value):
+        raise UsageError(
+            f"{path} has a table by its columns. Save the rows as one JSON list, as pandas does "
+            "with orient='records'."
+        )
     if isinstance(value, list) or "\n" in text.strip():
         raise UsageError(f"{path} has no list of rows at its top. Save the rows as one JSON list.")
     return None
+
+
+def _is_by_columns(value: object) -> bool:
+    """As pandas saves a table by default: each column's cells, under the rows' numbers."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    return bool(columns) and all(
+        isinstance(cells, dict) and cells and all(map(str.isdigit, cells)) for cells in columns
+    )
 
 
 def _from_json(line: str, where: str) -> Prompt:
@@ -188,7 +201,8 @@ def answer_each(engine: "llamakv.BlockingEngine", rows: dict[int, Prompt], journ
 def _record(row: "llamakv.Row", typed: bool) -> dict[str, Any]:
     if row.result is None:
         partial = {"text": row.error.result.text} if isinstance(row.error, OutputError) else {}
-        return {"error": reworded(str(row.error), "terminal"), **partial}
+        cause = str(row.error).encode(errors="replace").decode()  # It may quote half a character.
+        return {"error": reworded(cause, "terminal"), **partial}
     cut = {"cut_off": True} if row.result.finish_reason == "length" else {}
     return {"result": row.result.parsed if typed else row.result.text, **cut}
 
