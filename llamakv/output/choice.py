@@ -8,7 +8,7 @@ import math
 import operator
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 
 import numpy as np
 
@@ -31,6 +31,9 @@ _NEWEST_SHARE = 0.25
 """Of a value's usual logprob, the part that is from its latest score."""
 _FAVOURITE_SHARE = 0.4
 
+UsualScores = MutableMapping[bytes, float]
+"""The logprob that each value has had after its first token, in a salt's earlier choices."""
+
 
 class Choice(Lookahead):
     """The values of an offer, of which at most `room` tokens are looked at.
@@ -46,9 +49,11 @@ class Choice(Lookahead):
         bias: Mapping[int, float],
         temperature: float,
         room: int,
+        usual: UsualScores,
     ) -> None:
         super().__init__(tokens[:room] for tokens in offer.tokens)
         self.offer = offer
+        self._usual = usual
         self.adjusted = adjusted
         self._margin = _NEGLIGIBLE * temperature
         self._known = [0.0] * len(self.branches)
@@ -65,7 +70,6 @@ class Choice(Lookahead):
             self._elsewhere = log_total(adjusted[offer.others]) - self.root.total
         self._stems = stems(self.branches)
         self.favourite = self._favourite()
-        """The value that will probably win, if there is one."""
         self._wanted: tuple[int, list[Branch]] = (0, [])
 
     def read(self, node: Node, logits: Logits) -> None:
@@ -91,7 +95,7 @@ class Choice(Lookahead):
 
     def learn(self) -> None:
         """Let later choices among these values find their favourite by this one's scores."""
-        usual = self.offer.usual
+        usual = self._usual
         for rest, branch, known in zip(self.offer.rests, self.branches, self._known, strict=True):
             if branch.tokens and branch.is_scored and known > -math.inf:
                 later = known - branch.nodes[1].logprob
@@ -103,8 +107,8 @@ class Choice(Lookahead):
         return iter(self._wanted[1])
 
     def _favourite(self) -> Branch | None:
-        """For when only first tokens have been read."""
-        usual = self.offer.usual
+        """The likely winner, as far as first tokens and usual scores tell."""
+        usual = self._usual
         values = [
             self._estimate(n, 0 if rest in usual else -_UNREAD_LOSS) + usual.get(rest, 0)
             for n, rest in enumerate(self.offer.rests)

@@ -5,15 +5,16 @@ import re
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
 
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import CONSTRAINTS, Settings
 from llamakv.core.reply_format import ReplyFormat
-from llamakv.core.schema import MOST_CHARACTERS
+from llamakv.core.schema import MOST_CHARACTERS, Schema
 from llamakv.core.threads import spawn
+from llamakv.core.tools import Tool
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.output.grammar import answer_grammar, call_grammar
 from llamakv.output.listed import ListedValues
@@ -27,6 +28,8 @@ PLAIN = ReplyFormat(call_openers=(), call_separators=(), call_closer="")
 """For text that goes through no template."""
 _REMEMBERED_TEXTS = 1024
 _REMEMBERED_GRAMMARS = 32
+_CONSTRAINING = (*CONSTRAINTS, "tools", "tool_choice", "parallel_tool_calls", "thinking")
+"""The options that grammars are made from. They see no other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +77,7 @@ class Compiler:
         self._lock = threading.Lock()
 
     def close(self) -> None:
-        """Free llguidance's tokenizer now. It takes 24 MB for a vocabulary of 49,000."""
+        """Free the grammars and llguidance's tokenizer, which takes 24 MB for 49,000 tokens."""
         with self._lock:
             self._recent.clear()
         self._matcher.cache_clear()
@@ -86,11 +89,12 @@ class Compiler:
         tokens = tuple(self.tokens(closer))
         if not (settings.constrained or settings.callable_tools):
             return Grammars(closer=tokens)
-        key = form, settings.cache_salt, _constraints(settings)  # Values learn from their replies.
+        constraints = {name: getattr(settings, name) for name in _CONSTRAINING}
+        key = form, *map(_as_key, constraints.values())
         with self._lock:
             grammars = self._recent.get(key)
         if grammars is None:
-            grammars = self._new_grammars(form, settings, tokens)
+            grammars = self._new_grammars(form, Settings(**constraints), tokens)
             with self._lock:
                 self._recent[key] = grammars
         return grammars
@@ -168,18 +172,17 @@ def fault_of(matcher: "LLMatcher") -> str:
     return error
 
 
-def _constraints(settings: Settings) -> Hashable:
-    """All that grammars are made from. Unlike `settings`, it keeps no tool's function alive."""
-    return (
-        settings.schema and settings.schema.text,
-        settings.regex,
-        settings.grammar,
-        tuple(settings.choices or ()),
-        tuple((tool.name, tool.schema.text) for tool in settings.tools),
-        settings.tool_choice,
-        settings.parallel_tool_calls,
-        settings.thinking is False,
-    )
+def _as_key(option: Any) -> Hashable:
+    """An option's value, in a form that keeps no type and no tool's function alive."""
+    match option:
+        case Schema():
+            return option.text
+        case Tool():
+            return option.name, option.schema.text
+        case tuple() | list():
+            return tuple(map(_as_key, option))
+    key: Hashable = option
+    return key
 
 
 def _tokenize(

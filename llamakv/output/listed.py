@@ -8,7 +8,7 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from llamakv.core.options import Settings
@@ -40,18 +40,15 @@ class Offer:
     """The same, as the tokenizer spells it."""
     others: list[int]
     """The allowed tokens that go on with no value: they end one, or begin something else."""
-    usual: dict[bytes, float] = field(default_factory=dict)
-    """The logprob that each rest has had after its first token, in the choices before this one."""
 
 
 class ListedValues:
-    """All choices, enums and constants of some constraints. One salt's requests share it."""
+    """All choices, enums and constants of some constraints. Requests share it."""
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, spelling: Spelling) -> None:
         self._values = sorted({text.encode(errors="replace") for text in _listed(settings)})
         self._vocabulary = vocabulary
         self._spelling = spelling
-        self._usual: dict[bytes, float] = {}
         self._longest = max(map(len, self._values), default=0)
         starts = sum(map(len, self._values)) + _DELIMITING_TOKENS
         self.most_tokens = min(starts, int(vocabulary.size * _FREE_SHARE))
@@ -95,7 +92,7 @@ class ListedValues:
                 others.append(token)
         if has_empty and others:  # Any text begins with it, so only the tokens that close it count.
             valid.pop(rests[0], None)
-        return Offer(list(valid), list(valid.values()), others, self._usual)
+        return Offer(list(valid), list(valid.values()), others)
 
 
 def _listed(settings: Settings) -> Iterator[str]:

@@ -129,7 +129,8 @@ def whole_logprobs(logprobs: list[float], stems: Mapping[int, int]) -> list[floa
     for n, stem in stems.items():
         if logprobs[n] > -math.inf:
             shares[stem] -= math.exp(logprobs[n] - logprobs[stem])
-    return [own + math.log(max(n, _LEAST_SHARE)) for own, n in zip(logprobs, shares, strict=True)]
+    pairs = zip(logprobs, shares, strict=True)
+    return [logprob + math.log(max(share, _LEAST_SHARE)) for logprob, share in pairs]
 
 
 def _goes_further(node: Node) -> bool:

@@ -18,7 +18,7 @@ from llamakv.core.reply_format import ReplyFormat
 from llamakv.core.results import FinishReason, Logprob
 from llamakv.core.vocabulary import Vocabulary
 from llamakv.native.sampling import Draws, Logits
-from llamakv.output.choice import Choice
+from llamakv.output.choice import Choice, UsualScores
 from llamakv.output.compiler import PLAIN, Grammars
 from llamakv.output.guide import Guide
 from llamakv.output.listed import Offer
@@ -50,6 +50,7 @@ class OutputProcessor:
         markers: Mapping[str, int] | None = None,
         section: Section = "start",
         grammars: Grammars | None = None,
+        usual: UsualScores | None = None,
     ) -> None:
         for token in settings.logit_bias:
             if not 0 <= token < vocabulary.size:
@@ -76,6 +77,7 @@ class OutputProcessor:
         self._next_logprobs: Logits | None = None
         """Of the token that waits for the lookahead."""
         self._context = context
+        self._usual: UsualScores = {} if usual is None else usual
         self._emitted = 0
         self._opening = [] if settings.stop else self._forced_after([]) or []
 
@@ -141,7 +143,8 @@ class OutputProcessor:
     def _choice(self, offer: Offer, logits: Logits, tokens: list[int]) -> Choice:
         sampler, room = self._sampler, max(1, self._context - len(tokens))
         adjusted = sampler.adjust(logits.copy(), tokens)
-        return Choice(offer, logits, adjusted, sampler.bias, self._settings.temperature, room)
+        temperature = self._settings.temperature
+        return Choice(offer, logits, adjusted, sampler.bias, temperature, room, self._usual)
 
     def _guess(self, choice: Choice, room: int) -> Guess | None:
         if (favourite := choice.favourite) is None:

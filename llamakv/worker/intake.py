@@ -107,7 +107,7 @@ class Intake:
             if len(self._control) >= _MAX_CONTROL:
                 raise BusyError(f"{_MAX_CONTROL} resets and calls are waiting. Await those first.")
             if isinstance(command, Reset):
-                command.done.add_done_callback(lambda _: self._session.forget_media(command.scope))
+                command.done.add_done_callback(lambda _: self._session.forget(command.scope))
             self._control.add(command.done)
             command.done.add_done_callback(self._control.discard)
             self._arrivals.add(command)
@@ -248,7 +248,7 @@ class Intake:
     def _forget(self, request: Request) -> None:
         self._requests.pop(request, None)
         if request.spec.lineage.is_reset:
-            self._session.forget_media(request.settings.cache_salt)
+            self._session.forget(request.settings.cache_salt)
 
 
 def _stage_for(characters: int) -> _Stage:

@@ -1,11 +1,18 @@
 """Give a request all that the worker needs: adapters, prompt, grammars and sampler."""
 
+import functools
+
+from cachetools import LRUCache
+
 from llamakv.core.errors import InvalidRequestError
+from llamakv.output.choice import UsualScores
 from llamakv.output.compiler import PLAIN
 from llamakv.output.processor import OutputProcessor
 from llamakv.output.scoring import ScoreProcessor
 from llamakv.worker.request.state import Request
 from llamakv.worker.session import Session
+
+_VALUES_WITH_SCORES = 1024
 
 
 def compiles(request: Request) -> bool:
@@ -50,5 +57,14 @@ def prepare(session: Session, request: Request) -> None:
         markers=session.compiler.markers,
         section=prompt.section,
         grammars=grammars,
+        usual=_usual_scores(session, request) if grammars and grammars.values else None,
     )
     request.prepare(prompt, output, context, adapters, adapter_digest)
+
+
+def _usual_scores(session: Session, request: Request) -> UsualScores:
+    def may_keep() -> bool:
+        return request.settings.cache and not request.spec.lineage.is_reset
+
+    new = functools.partial(LRUCache[bytes, float], _VALUES_WITH_SCORES)
+    return session.usual_scores.get(request.salt, (), new, may_keep)

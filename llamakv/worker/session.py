@@ -10,11 +10,13 @@ from llamakv.cache.pool import Pool
 from llamakv.core.config import EngineConfig
 from llamakv.core.options import Scope
 from llamakv.core.progress import LoadMonitor
+from llamakv.core.recent import Recent
 from llamakv.core.stats import RequestStats, Stats, TierStats
 from llamakv.models.companions import check_companions, companion_bytes, find_projector
 from llamakv.models.info import model_info
 from llamakv.models.locate import explaining_layout, saved_options
 from llamakv.native.scratch import ScratchContexts
+from llamakv.output.choice import UsualScores
 from llamakv.output.compiler import Compiler
 from llamakv.prompt.builder import PromptBuilder
 from llamakv.prompt.template.render import ChatTemplate
@@ -38,6 +40,7 @@ from llamakv.worker.tiering.stores import Stores
 from llamakv.worker.tiering.tiers import Tiers
 
 _TIDY_EVERY_TOKENS = 256
+_SALTS_WITH_SCORES = 64
 _WORTH_RELEASING_BYTES = 256 << 20
 
 
@@ -87,6 +90,7 @@ class Session:
         encode = functools.partial(self.prompts.tokenizer.encode_plain, leading_space=False)
         self.compiler = Compiler(model.vocabulary, self.prompts.reply_format, encode)
         cleanup.callback(self.compiler.close)
+        self.usual_scores = Recent[UsualScores](_SALTS_WITH_SCORES, lambda _: 1)
         pool = Pool(context.memory, sizes.n_ctx, sizes.n_seq_max)
         ram, lasting = self.stores.tiers(loaded, monitor.check)
         self.tiers = Tiers(pool, context.states, ram, lasting, wake, self.stores.unused(loaded))
@@ -128,8 +132,9 @@ class Session:
             media=self.media.kinds,
         )
 
-    def forget_media(self, scope: Scope) -> None:
-        """May be called from any thread."""
+    def forget(self, scope: Scope) -> None:
+        """Clear the media and the scores that are kept for a salt. Any thread may call it."""
+        self.usual_scores.forget(scope)
         self.media.layouts.forget(scope)
         if self.encoder is not None:
             self.encoder.recent.forget(scope)

@@ -191,6 +191,8 @@ def test_a_favourite_that_lost_is_not_guessed_again_under_the_same_salt(open_eng
 
     first = steps("one")
     assert steps("one") < steps("two") == first
+    engine.reset(cache_salt="one")
+    assert steps("one") == first
 
 
 def test_a_number_ends_where_the_model_wants_something_that_is_forbidden(engine):

@@ -21,7 +21,6 @@ def constraints():
         {"schema": {"enum": [1, 2]}, "thinking": False},
         {"regex": "a"},
         {"regex": "b"},
-        {"regex": "b", "cache_salt": "other"},
         {"grammar": 'root ::= "a"'},
         {"grammar": 'root ::= "b"'},
         {"choices": ["a", "b"]},
@@ -44,7 +43,7 @@ def test_only_a_change_of_constraint_makes_new_grammars():
     made = [grammars(speaker, **options) for options in constraints()]
     assert all(a is not b for a, b in itertools.combinations(made, 2))
     for first, options in zip(made, constraints(), strict=True):
-        assert grammars(speaker, **options, temperature=0, max_tokens=5) is first
+        assert grammars(speaker, **options, temperature=0, cache_salt="other") is first
 
 
 def test_kept_grammars_do_not_keep_a_tools_function_alive():

@@ -126,7 +126,7 @@ def test_values_that_are_left_unscored_keep_about_their_share(wasted):
     """The model is as likely to write any of 10,000 codes. So many other tokens compete."""
     codes = [[int(digit) for digit in f"{n:04}"] for n in range(10_000)]
     logits = np.zeros(10 + wasted, np.float32)
-    choice = Choice(Offer(list(map(bytes, codes)), codes, []), logits, logits, {}, 1, 100)
+    choice = Choice(Offer(list(map(bytes, codes)), codes, []), logits, logits, {}, 1, 100, {})
     while (branch := next(choice.wanted(), None)) is not None:
         for node in branch.nodes[1:-1]:
             choice.read(node, logits)
@@ -149,14 +149,16 @@ def test_the_likeliest_value_wins_though_values_begin_with_one_another(seed):
     def parent(tokens):
         return next((tokens[:-n] for n in range(1, len(tokens)) if tokens[:-n] in values), None)
 
+    usual = {}
     for _ in range(30):
         rows.clear()
         values = sorted({tuple(rng.integers(0, 2, rng.integers(1, 4)).tolist()) for _ in range(6)})
         offer = Offer(list(map(bytes, values)), list(map(list, values)), [])
-        choice = Choice(offer, rows[()], rows[()], {}, 0, 100)
+        choice = Choice(offer, rows[()], rows[()], {}, 0, 100, usual)
         while (branch := next(choice.wanted(), None)) is not None:
             for n, node in enumerate(branch.nodes[1:-1], 1):
                 choice.read(node, rows[tuple(branch.tokens[:n])])
+        choice.learn()
         own = [
             probability(value) - sum(probability(v) for v in values if parent(v) == value)
             for value in values
