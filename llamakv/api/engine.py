@@ -190,6 +190,7 @@ class Engine:
                 'score("", [text]).'
             )
         given: Any = prompt
+        _check_any_prompt(prompt)
         if _is_messages(prompt):
             _check_for_messages(add_bos, parse_special)
             return self._chat(given, options, settings)
@@ -616,10 +617,7 @@ def start_classify(
 def scored_prompt(
     prompt: Any, options: Mapping[str, Any], add_bos: bool = True, parse_special: bool = True
 ) -> ChatInput | TextInput:
-    if not (_is_messages(prompt) or is_collection(prompt)):
-        raise InvalidRequestError(
-            f"Got {type(prompt).__name__}. Pass text, a list of messages, or a list of token ids."
-        )
+    _check_any_prompt(prompt)
     if not _is_messages(prompt):
         return TextInput(check_completion(prompt, options), add_bos, parse_special)
     _check_for_messages(add_bos, parse_special)
@@ -634,6 +632,13 @@ def _unbounded(settings: Settings) -> Settings:
 
 def _is_messages(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _check_any_prompt(prompt: object) -> None:
+    if not is_collection(prompt):
+        raise InvalidRequestError(
+            f"Got {type(prompt).__name__}. Pass text, a list of messages, or a list of token ids."
+        )
 
 
 def _check_for_messages(add_bos: bool, parse_special: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from enum import Enum
 from typing import Any, TypeVar
 
 from llamakv.api.reply import Reply
@@ -105,7 +106,7 @@ def check_continuations(given: Iterable[str | Iterable[int]]) -> tuple[str | lis
 
 
 def check_labels(given: Iterable[str]) -> tuple[str | list[int], ...]:
-    labels = _listed(given, "labels")
+    labels = [each.value if isinstance(each, Enum) else each for each in _listed(given, "labels")]
     seen = set()
     for label in labels:
         if not isinstance(label, str) or not label:
@@ -113,7 +114,7 @@ def check_labels(given: Iterable[str]) -> tuple[str | list[int], ...]:
         if label in seen:
             raise InvalidRequestError(f"The label {label!r:.40} is given twice. Pass each once.")
         seen.add(label)
-    return check_continuations(map(str.__str__, labels))  # Of an enum's member, its value.
+    return check_continuations(labels)
 
 
 def _listed(given: Iterable[T], name: str) -> list[T]:

@@ -153,7 +153,7 @@ def test_output_that_is_cut_or_invalid_raises_with_the_result(engine):
     with pytest.raises(OutputError, match="cut off after 5 tokens") as cut:
         list(engine.chat("a", schema=Order, max_tokens=5))
     assert (cut.value.result.finish_reason, len(cut.value.result.token_ids)) == ("length", 5)
-    with pytest.raises(OutputError, match="Raise max_tokens or max_context"):
+    with pytest.raises(OutputError, match="max_context or n_ctx"):
         engine.complete("a", schema=Order, max_context=16).result()
     with pytest.raises(OutputError, match="refused on llamakv-run"):
         engine.chat("a", schema=Picky, logprobs=True).result()

@@ -246,8 +246,9 @@ def test_a_model_with_mtp_layers_scores_and_chooses(open_engine, tmp_path, layou
 
 
 @pytest.mark.parametrize("collect", [list, set, iter, lambda members: members])
-def test_an_enums_members_stand_for_their_values(engine, collect):
-    answer = enum.Enum("Answer", {"YES": "Yes", "NO": "No"}, type=str)
+@pytest.mark.parametrize("base", [str, None])
+def test_an_enums_members_stand_for_their_values(engine, collect, base):
+    answer = enum.Enum("Answer", {"YES": "Yes", "NO": "No"}, type=base)
     assert set(engine.classify("Is it so?", collect(answer)).probabilities) == {"Yes", "No"}
     rows = engine.map(["Is it so?", "Is it?"], choices=collect(answer), thinking=False)
     assert {row.error or row.result.text for row in rows} <= {"Yes", "No"}

@@ -208,10 +208,12 @@ def test_a_cut_call_is_not_passed_off_and_max_steps_returns_the_last_calls(engin
 
 def test_arrays_and_their_numbers_reach_the_model_whole(engine):
     def measure():
-        return {"mean": np.float32(1.5), "ok": np.bool_(True), "all": np.arange(2)}
+        day = np.datetime64("2024-01-01", "ns")
+        return {"mean": np.float32(0.1), "ok": np.bool_(True), "all": np.arange(2), "day": day}
 
     result = engine.chat("a", tools=[measure], **script(call("measure"), "Ok.")).result()
-    assert json.loads(told(result)[0]) == {"mean": 1.5, "ok": True, "all": [0, 1]}
+    day = "2024-01-01T00:00:00.000000000"
+    assert json.loads(told(result)[0]) == {"mean": 0.1, "ok": True, "all": [0, 1], "day": day}
 
 
 def test_a_tool_whose_own_task_is_cancelled_has_not_timed_out(engine):

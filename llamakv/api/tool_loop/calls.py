@@ -1,6 +1,5 @@
 """Run one round's tool calls together, and say what the model is to be told."""
 
-import copy
 import functools
 import logging
 import queue
@@ -56,7 +55,7 @@ def results(
     deadline = time.monotonic() + settings.tool_timeout
     ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
     running: dict[Future[Any], ToolCall] = {}
-    cause: BaseException = CancelledError("something that the tool awaited was cancelled")
+    passed_timeout = None
     try:
         for call in calls:
             span = parent.tool(call)
@@ -69,21 +68,22 @@ def results(
                 future = ended.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 if time.monotonic() > deadline:
-                    limit = f"{settings.tool_timeout:g} seconds"
-                    cause = TimeoutError(f"the tool was stopped, as it may take {limit}")
+                    passed_timeout = settings.tool_timeout
                     for late in list(running):
                         late.cancel()
                 continue
-            yield _result(running.pop(future), future, cause)
+            yield _result(running.pop(future), future, passed_timeout)
     finally:
         for future in running:
             future.cancel()
 
 
-def _result(call: ToolCall, future: Future[Any], if_cancelled: BaseException) -> ToolResult:
+def _result(call: ToolCall, future: Future[Any], passed_timeout: float | None) -> ToolResult:
     try:
+        if future.cancelled() and passed_timeout is None:
+            raise CancelledError("something that the tool awaited was cancelled")
         if future.cancelled():
-            raise copy.copy(if_cancelled)
+            raise TimeoutError(f"the tool was stopped, as it may take {passed_timeout:g} seconds")
         value = future.result()
         text = (
             value
@@ -98,8 +98,16 @@ def _result(call: ToolCall, future: Future[Any], if_cancelled: BaseException) ->
 
 
 def _plain(value: Any) -> Any:
-    """An array's text would leave out its middle, and make its numbers strings."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    """Numpy's numbers and arrays as Python's, and anything else as text.
+
+    An array's text would leave out its middle. A pandas Series as a list would lose its labels.
+    """
+    import numpy as np
+
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biufUO":
+        return str(value)
+    # Through text, a float32's 0.1 does not become 0.10000000149011612.
+    return (value.astype(str).astype(float) if value.dtype.kind == "f" else value).tolist()
 
 
 def describe(error: BaseException) -> str:

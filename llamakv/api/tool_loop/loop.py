@@ -286,10 +286,10 @@ class ToolLoop:
             return result
         # A server also says "length" of whole JSON that fails validation.
         if reason == "length" and settings.constrained and not _is_whole_json(settings, text):
-            context = "max_context" if settings.max_context else "n_ctx"
+            limits = "max_tokens, max_context" if settings.max_context else "max_tokens"
             return OutputError(
                 f"The output was cut off after {result.usage.completion_tokens:,} tokens. Raise "
-                f"max_tokens or {context}, or bound the constraint's strings, lists and repeats.",
+                f"{limits} or n_ctx, or bound the constraint's strings, lists and repeats.",
                 result,
             )
         if settings.schema is None:
@@ -315,7 +315,7 @@ class ToolLoop:
 
 
 def _is_whole_json(settings: Settings, text: str) -> bool:
-    """A number could have gone on."""
+    """Whether it is a schema's answer that has ended. A bare number could have gone on."""
     try:
         return settings.schema is not None and type(from_json(text)) not in (int, float)
     except ValueError:

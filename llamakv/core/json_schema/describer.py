@@ -26,6 +26,8 @@ class Describer(GenerateJsonSchema):
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         """A string keeps more digits than a number, but of bounds it can be held only to a sign."""
+        if self.mode != "validation":
+            return super().decimal_schema(schema)
         number: JsonSchemaValue = super().decimal_schema(schema)["anyOf"][0]
         is_unsigned = 0 in (schema.get("ge"), schema.get("gt"))
         is_bounded = len(number) > 1 + is_unsigned
@@ -57,7 +59,7 @@ class Describer(GenerateJsonSchema):
     def url_schema(self, schema: Any) -> JsonSchemaValue:
         described = super().url_schema(schema)
         if schemes := schema.get("allowed_schemes"):
-            described["pattern"] = f"^({'|'.join(map(re.escape, schemes))})://"
+            described["pattern"] = f"^({'|'.join(map(re.escape, schemes))}):"
         return described
 
     def _target(self, schema: JsonSchemaValue) -> JsonSchemaValue:

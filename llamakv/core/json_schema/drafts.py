@@ -151,7 +151,7 @@ class _Modernizer:
 
 
 def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
-    """What older drafts, OpenAPI and pydantic spell otherwise."""
+    """What older drafts and pydantic spell otherwise."""
     schema = dict(schema)
     if isinstance(schema.get("items"), list):
         schema |= {"prefixItems": schema["items"], "items": schema.get("additionalItems")}
@@ -170,9 +170,6 @@ def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
         ]
         if marked:
             schema["required"] = [*_strings(schema.get("required")), *marked]
-    # A union's members leave a tag that has a default optional, though none can be told without it.
-    if isinstance(tag := schema.get("discriminator"), dict):
-        schema["required"] = _strings([*_strings(schema.get("required")), tag.get("propertyName")])
     return schema
 
 
@@ -199,6 +196,8 @@ def _plain_keyword(key: str, value: Any) -> dict[str, Any]:
         return {key: _strings(value)}
     if key == "dependentRequired" and isinstance(value, dict) and value:
         return {key: {name: _strings(needed) for name, needed in value.items()}}
+    if key == "discriminator" and isinstance(value, dict):
+        return {key: str(value.get("propertyName"))}
     kept = (
         key in ("const", "default")
         or (key == "enum" and isinstance(value, list))

@@ -47,7 +47,7 @@ class _Flattener:
                 own[key] = self.flat(value, inside)
             elif key == "const":
                 own["enum"] = [value]
-            elif key != "$defs" and value is not None:
+            elif key not in ("$defs", "discriminator") and value is not None:
                 own[key] = value
         for part in parts:
             own = _merged(own, part)

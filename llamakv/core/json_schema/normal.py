@@ -255,7 +255,10 @@ class _Normalizer:
     def _object(self, parts: Parts) -> dict[str, Any] | None:
         parts = [self._with_names(part) for part in parts]
         listed = list(dict.fromkeys(key for part in parts for key in part.get("properties", ())))
-        required = list(dict.fromkeys(key for part in parts for key in part.get("required", ())))
+        # Pydantic leaves a union's tag optional if it has a default, and then refuses its absence.
+        tags = [part["discriminator"] for part in parts if part.get("discriminator") in listed]
+        stated = (key for part in parts for key in part.get("required", ()))
+        required = list(dict.fromkeys([*stated, *tags]))
         conditional = self._conditional(parts)
         keys = list(dict.fromkeys([*listed, *required, *conditional]))
         if len(keys) > _MOST_PROPERTIES:

@@ -29,7 +29,7 @@ def string_keywords(parts: list[dict[str, Any]], loosen: Loosen) -> dict[str, An
     for name in (part.get("format") for part in parts):
         if name in formats.BUILT_IN:
             keywords.setdefault("format", name)
-        elif name in formats.REGEXES:
+        elif name in formats.REGEXES:  # It gives way to a pattern, which is the more particular.
             keywords.setdefault("pattern", patterns.read(f"^{formats.REGEXES[name]}$").whole)
     return keywords
 
