@@ -38,7 +38,10 @@ def is_range(node: Node) -> bool:
 
 
 def in_range(node: Node) -> str:
-    """As a lexeme. Before an exponent it takes only a mantissa from 1 to under 10."""
+    """As a lexeme. An exponent may follow a mantissa from 1 to under 10 that is in the range too.
+
+    With any mantissa, a model that wants 8.5 for a number up to 1 could begin it, and never end.
+    """
     parts = [f"/-?((0|[1-9][0-9]*){_ANY_FRACTION}|{_MANTISSA}[eE]{_EXPONENT})/"]
     if "multipleOf" in node:
         parts = [rf"/-?(0|[1-9][0-9]*)(\.[0-9]{{1,{_decimals(node['multipleOf'])}}})?/"]
@@ -46,10 +49,12 @@ def in_range(node: Node) -> str:
         parts.append("~/-.*/")
     for key in filter(node.__contains__, _BOUNDS):
         (side, inclusive), bound = _BOUNDS[key], Decimal(repr(node[key]))
-        if side * bound > 0 or not (bound or inclusive):
-            parts.append(f"/{_MINUS[side]}{_beyond(abs(bound), or_equal=inclusive)}/")
-        else:  # Zero is within it, so the numbers that are not are easier to tell.
-            parts.append(f"~/{_MINUS[-side]}{_beyond(abs(bound), or_equal=not inclusive)}/")
+        negation = ""
+        if side * bound < 0 or (inclusive and not bound):  # Zero is within, so tell what is not.
+            negation, side, inclusive = "~", -side, not inclusive
+        by_mantissa = f"{_plainly_beyond(abs(bound), or_equal=inclusive)}([eE].*)?"
+        for regex in (_beyond(abs(bound), or_equal=inclusive), by_mantissa):
+            parts.append(f"{negation}/{_MINUS[side]}{regex}/")
     return " & ".join(parts)
 
 

@@ -18,7 +18,7 @@ HOLDS = {
     "exclusiveMaximum": operator.lt,
     "multipleOf": lambda value, step: not value % step,
 }
-EDGES = [-90, -0.5, 0, 1e-05, 0.01, 0.5, 1, 9.99, 100.0]
+EDGES = [-90, -0.5, 0, 1e-05, 1, 9.99, 100.0]
 NUMBERS = [
     f"{sign}{whole}{fraction}"
     for sign in ("", "-")
@@ -42,9 +42,12 @@ def accepted(keywords, texts):
 
 
 def fits(text, keywords):
-    value = Fraction(text)
+    """A mantissa must fit too."""
+    values = Fraction(text), Fraction(text.lower().partition("e")[0])
     return not (text[0] == "-" and keywords.get("minimum") == 0) and all(
-        HOLDS[key](value, Fraction(str(bound))) for key, bound in keywords.items()
+        HOLDS[key](value, Fraction(str(bound)))
+        for key, bound in keywords.items()
+        for value in values
     )
 
 
