@@ -46,7 +46,9 @@ def read_rows(
     text = decode(data, str(path))
     if path.suffix.lower() == ".json" and (items := _json_list(path, text)) is not None:
         return {n: _instructed(_as_prompt(item), instruction) for n, item in enumerate(items, 1)}
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson") or (
+        path.suffix.lower() == ".json" and _starts_with_json(text)
+    )
     lines = text.split("\n")
     if not is_json and len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
         # Excel saves tab-separated text as .txt.
@@ -71,22 +73,22 @@ def _json_list(path: Path, text: str) -> list[Any] | None:
         raise UsageError(f"{path} is not JSON: {error}. Correct it there.") from None
     if isinstance(value, list) and value:
         return value
-    if _is_by_columns(value):
-        raise UsageError(
-            f"{path} has a table by its columns. Save the rows as one JSON list, as pandas does "
-            "with orient='records'."
-        )
     if isinstance(value, list) or "\n" in text.strip():
         raise UsageError(f"{path} has no list of rows at its top. Save the rows as one JSON list.")
+    if isinstance(value, dict) and all(isinstance(part, dict | list) for part in value.values()):
+        streams.report(
+            f"{path} is read as one row. If it is a table, save its rows as one JSON list, as "
+            "pandas does with orient='records'."
+        )
     return None
 
 
-def _is_by_columns(value: object) -> bool:
-    """As pandas saves a table by default: each column's cells, under the rows' numbers."""
-    columns = list(value.values()) if isinstance(value, dict) else []
-    return bool(columns) and all(
-        isinstance(cells, dict) and cells and all(map(str.isdigit, cells)) for cells in columns
-    )
+def _starts_with_json(text: str) -> bool:
+    try:
+        json.loads(text.lstrip().partition("\n")[0])
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _from_json(line: str, where: str) -> Prompt:

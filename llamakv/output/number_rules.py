@@ -27,7 +27,8 @@ _BOUNDS = {
 _MINUS = {1: "", -1: "-"}
 _ANY_FRACTION = r"(\.[0-9]+)?"
 _MANTISSA = f"[1-9]{_ANY_FRACTION}"
-_EXPONENT = "[+-]?([0-2]?[0-9]{1,2}|30[0-7])"
+_WHOLE = "(0|[1-9][0-9]*)"
+_EXPONENT = "[eE][+-]?([0-2]?[0-9]{1,2}|30[0-7])"
 
 
 def is_range(node: Node) -> bool:
@@ -38,24 +39,29 @@ def is_range(node: Node) -> bool:
 
 
 def in_range(node: Node) -> str:
-    """As a lexeme. An exponent may follow a mantissa from 1 to under 10 that is in the range too.
-
-    With any mantissa, a model that wants 8.5 for a number up to 1 could begin it, and never end.
-    """
-    parts = [f"/-?((0|[1-9][0-9]*){_ANY_FRACTION}|{_MANTISSA}[eE]{_EXPONENT})/"]
+    """As a lexeme."""
+    bounds = {key: Decimal(repr(node[key])) for key in _BOUNDS if key in node}
     if "multipleOf" in node:
-        parts = [rf"/-?(0|[1-9][0-9]*)(\.[0-9]{{1,{_decimals(node['multipleOf'])}}})?/"]
-    if node.get("minimum") == 0:  # Or a model that wants any negative number would write -0.
-        parts.append("~/-.*/")
-    for key in filter(node.__contains__, _BOUNDS):
-        (side, inclusive), bound = _BOUNDS[key], Decimal(repr(node[key]))
-        negation = ""
-        if side * bound < 0 or (inclusive and not bound):  # Zero is within, so tell what is not.
-            negation, side, inclusive = "~", -side, not inclusive
-        by_mantissa = f"{_plainly_beyond(abs(bound), or_equal=inclusive)}([eE].*)?"
-        for regex in (_beyond(abs(bound), or_equal=inclusive), by_mantissa):
-            parts.append(f"{negation}/{_MINUS[side]}{regex}/")
-    return " & ".join(parts)
+        spelling = rf"{_WHOLE}(\.[0-9]{{1,{_decimals(node['multipleOf'])}}})?"
+    elif any(bounds.values()):  # Other mantissas would be hard to compare with a bound.
+        spelling = f"({_WHOLE}{_ANY_FRACTION}|{_MANTISSA}{_EXPONENT})"
+    else:
+        spelling = f"{_WHOLE}{_ANY_FRACTION}({_EXPONENT})?"
+    # A model that wants any negative number must not be left with -0.
+    sign = "" if node.get("minimum") == 0 else "-?"
+    sides = (_within(bound, *_BOUNDS[key]) for key, bound in bounds.items())
+    return " & ".join([f"/{sign}{spelling}/", *sides])
+
+
+def _within(bound: Decimal, side: int, inclusive: bool) -> str:
+    """The numbers on one side of a bound, whose mantissa is there too.
+
+    Without that, a model that wants 8.5 for a number up to 1 could begin it, and never end.
+    """
+    if side * bound > 0 or not (bound or inclusive):
+        return " & ".join(f"/{_MINUS[side]}{r}/" for r in _beyond(abs(bound), inclusive))
+    # Zero is among them, so the others are easier to tell.
+    return " & ".join(f"~/{_MINUS[-side]}{r}/" for r in _beyond(abs(bound), not inclusive))
 
 
 def _decimals(step: float) -> int:
@@ -64,11 +70,12 @@ def _decimals(step: float) -> int:
     return len(found[1]) if found else 0
 
 
-def _beyond(bound: Decimal, *, or_equal: bool) -> str:
-    """A regex for the numbers without a sign that are above it, in either notation."""
+def _beyond(bound: Decimal, or_equal: bool) -> Iterator[str]:
+    """Regexes for the numbers without a sign that are above it: by mantissa, and by value."""
     plain = _plainly_beyond(bound, or_equal=or_equal)
+    yield f"{plain}([eE].*)?"
     if not bound:
-        return f"({plain}|{_MANTISSA}[eE].*)"
+        return
     power = bound.adjusted()
     mantissa = _plainly_beyond(bound.scaleb(-power), or_equal=or_equal)
     if power < 0:
@@ -77,7 +84,7 @@ def _beyond(bound: Decimal, *, or_equal: bool) -> str:
     else:
         same = f"[+]?0*{power}" if power else "[+-]?0+"
         higher = f"[+]?0*{_wholes_above(str(power))}"
-    return f"({plain}|{mantissa}[eE]{same}|{_MANTISSA}[eE]({higher}))"
+    yield f"({plain}|{mantissa}[eE]{same}|{_MANTISSA}[eE]({higher}))"
 
 
 def _plainly_beyond(bound: Decimal, *, or_equal: bool) -> str:

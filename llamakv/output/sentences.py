@@ -12,9 +12,9 @@ _LIST_MARKER = re.compile(r"(?:[#>*+•-]+\s+)*(?:[*_]*\d{1,3}[.)][*_]*\s+)?")
 _CLAUSE_END = re.compile(r"[,;:](?=\s)|[\uff0c\uff1b\uff1a\u3001\u2014]")
 # These end a sentence whatever follows, so there is no need to wait for the next word.
 _FINAL = ("\u3002", "\uff01", "\uff1f")
-_SMILEY = re.compile(r"(?<!\S)[:;]-?[()]")
+_FROWN = re.compile(r"(?<!\S)[:;]-?\(")
 _OPENING_MARKS = re.compile(r"\s+[*_`'\u2018]+\Z")
-_CLOSING_MARKS = re.compile(r"[*_`]*(?=\s)")
+_CLOSING_MARKS = re.compile(r"(?<=[.!?])[*_`]+(?=\s)")
 _PAIRS = ("()", "\u201c\u201d", "\u00ab\u00bb", "\u300c\u300d", "\u300e\u300f", "\uff08\uff09")
 
 
@@ -69,7 +69,7 @@ class Sentences:
             return 0
         from sentencex import segment  # Most programs never need its tables.
 
-        line = _SMILEY.sub(lambda found: "#" * len(found[0]), line)  # Its bracket has no partner.
+        line = _FROWN.sub(lambda found: "#" * len(found[0]), line)  # Its bracket has no partner.
         passed = start
         for sentence in segment(self._language, line[start:]):
             passed = line.index(sentence, passed) + len(sentence)

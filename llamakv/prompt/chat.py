@@ -17,7 +17,7 @@ from llamakv.output.parser import Section
 from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.media.parts import PLACEHOLDER
 from llamakv.prompt.prompt import Ending, Memo
-from llamakv.prompt.replies import RecentReplies, Remember, chain
+from llamakv.prompt.replies import KnownReply, RecentReplies, Remember, chain
 from llamakv.prompt.sampled import Sampled, align, respell
 from llamakv.prompt.template.capabilities import Capabilities
 from llamakv.prompt.template.losses import log_losses
@@ -115,6 +115,7 @@ class ChatEncoder:
         section: Section = "reasoning" if text.rstrip().endswith(openers) else "start"
         continued: list[int] = []
         if begun is not None:
+            remember = None  # What follows is only a part of a reply.
             continued, section = self._start_of(
                 begun, (known or {}).get(len(messages), []), section
             )
@@ -217,7 +218,7 @@ class ChatEncoder:
         replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         sampled = {}
         rewritten = {}
-        earlier = []
+        previous: KnownReply | None = None
         salt = settings.cache_salt
         unknown = [histories[n] for n in replies if settings.cache and not known.get(n)]
         recalled = self._replies.recall(salt, unknown)
@@ -225,7 +226,6 @@ class ChatEncoder:
             message = messages[n]
             if not (ids := known.get(n) or recalled.get(histories[n])):
                 continue
-            earlier.append((histories[n], ids))
             if self.capabilities.format.text_openers or message.keys() & {
                 "tool_calls",
                 "reasoning_content",
@@ -233,9 +233,12 @@ class ChatEncoder:
                 rewritten[n] = ids
             elif message["content"]:
                 sampled[n] = align(self._tokenizer, ids, message["content"])
+            # The ids beyond these may spell text that has been cut or edited out.
+            matching = sampled[n].ids if n in sampled else []
+            previous = KnownReply(histories[n], previous.history if previous else None, matching)
         if not (settings.cache and histories):
             return sampled, rewritten, None
-        return sampled, rewritten, self._replies.expect(salt, histories[-1], earlier[-2:])
+        return sampled, rewritten, self._replies.expect(salt, histories[-1], previous)
 
     def _respell(self, tokens: list[int], starts: dict[int, int], n: int, ids: list[int]) -> None:
         """Put message `n` into the ids that it was sampled in. It lies between its neighbours."""

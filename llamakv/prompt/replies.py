@@ -7,7 +7,7 @@ reply again, when it comes back as history, would miss the cache from there on.
 import hashlib
 from array import array
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from llamakv.core.options import Scope
 from llamakv.core.recent import Recent
@@ -24,6 +24,14 @@ def chain(history: bytes, message: Mapping[str, Any]) -> bytes:
     calls = [call.get("id") for call in message.get("tool_calls", ())]
     text = f"{message['role']}{calls}\n{message['content']}"
     return hashlib.sha256(history + text.encode(errors="replace")).digest()
+
+
+class KnownReply(NamedTuple):
+    """A reply's ids, with the digests of the histories that it and the reply before it end."""
+
+    history: bytes
+    after: bytes | None
+    ids: list[int]
 
 
 class LastingReplies(Protocol):
@@ -54,35 +62,26 @@ class RecentReplies:
                 self._ids.keep(salt, history, ids, lambda: True)
         return {history: ids.tolist() for history, ids in found.items() if ids}
 
-    def expect(
-        self, salt: str | None, history: bytes, earlier: list[tuple[bytes, list[int]]]
-    ) -> Remember:
-        """What to call with the reply to this history. `earlier` are its last known replies.
+    def expect(self, salt: str | None, history: bytes, previous: KnownReply | None) -> Remember:
+        """What to call with the reply to this history.
 
-        The last of those is kept too if it is new, as when a conversation has cut or resumed it.
+        Its `previous` reply is kept then too if it is new, as when a conversation has cut it.
         """
-        *_, before, after = None, None, *(digest for digest, _ in earlier)
+
+        def keep(reply: KnownReply, wanted: Callable[[], bool]) -> None:
+            self._ids.keep(salt, reply.history, array("i", reply.ids), wanted)
+            if self.lasting is not None and wanted():
+                self.lasting.write(salt, *reply)
 
         def remember(
             message: Mapping[str, Any], ids: list[int], wanted: Callable[[], bool]
         ) -> None:
-            if after is not None and not self._ids.find(salt, after):
-                self._keep(salt, after, before, earlier[-1][1], wanted)
-            self._keep(salt, chain(history, message), after, ids, wanted)
+            if previous and previous.ids and self._ids.find(salt, previous.history) is None:
+                keep(previous, wanted)
+            after = previous.history if previous else None
+            keep(KnownReply(chain(history, message), after, ids), wanted)
 
         return remember
 
     def forget(self, scope: Scope) -> None:
         self._ids.forget(scope)
-
-    def _keep(
-        self,
-        salt: str | None,
-        history: bytes,
-        after: bytes | None,
-        ids: list[int],
-        wanted: Callable[[], bool],
-    ) -> None:
-        self._ids.keep(salt, history, array("i", ids), wanted)
-        if self.lasting is not None and wanted():
-            self.lasting.write(salt, history, after, ids)

@@ -4,6 +4,7 @@ import pytest
 
 from llamakv.cache.tiers.disk import DiskStore
 from llamakv.cache.tiers.keys import end_of, is_checkpoint
+from llamakv.worker.tiering.replies import StoredReplies
 from tests.api.test_reuse import END, say
 from tests.api.test_tiers import SYSTEM, Own, computed, tier  # noqa: F401
 from tests.engines import forcing
@@ -123,7 +124,9 @@ def test_replies_in_unusual_tokens_are_reused_by_another_engine(
 
 @pytest.mark.parametrize("kind", ["llama", "qwen35"])
 @pytest.mark.parametrize("change", ["none", "truncated", "resumed"])
-def test_so_are_a_conversations_replies(open_engine, tiny_model, tmp_path, kind, change):
+def test_a_conversations_replies_are_reused_after_a_restart(
+    open_engine, tiny_model, tmp_path, kind, change
+):
     def unusual():
         return {"logits_processor": forcing([*UNUSUAL.encode(), END])}
 
@@ -158,6 +161,21 @@ def test_stored_ids_stay_within_their_salt_and_go_with_its_reset(open_engine):
         engine.reset(cache_salt="c")
         say(engine, history[:1], UNUSUAL, cache_salt="d", cache=False)
     assert length("c") == length("d") == usual
+
+
+@pytest.mark.parametrize("change", ["edited", "truncated"])
+def test_text_that_was_taken_out_of_a_reply_is_not_stored_again(open_engine, monkeypatch, change):
+    engine, written = open_engine(cache_store=Own()), []
+    chat = engine.conversation(cache_salt="a")
+    (reply := chat.send("Hi", logits_processor=forcing([*b"My PIN is 4711", END]))).result()
+    if change == "edited":
+        chat.messages = [user("Hi"), {"role": "assistant", "content": "My PI[removed]"}]
+    else:
+        reply.truncate(5)
+    engine.reset(cache_salt="a")
+    monkeypatch.setattr(StoredReplies, "write", lambda *given: written.append(given[-1]))
+    chat.send("More", logits_processor=forcing([*b"ok", END])).result()
+    assert written == [[*b"My PI"], [*b"ok", END]]
 
 
 def test_a_tier_that_hangs_on_stored_ids_costs_a_recompute(open_engine, monkeypatch):

@@ -119,12 +119,13 @@ def test_a_json_file_gives_its_records_however_it_is_laid_out(tmp_path):
             read_rows(path, "")
 
 
-def test_json_as_pandas_saves_it_is_read_by_rows_or_refused(tmp_path):
+def test_json_as_pandas_saves_it_is_read_by_rows_or_with_a_warning(tmp_path, capsys):
     (path := tmp_path / "a.json").write_text('{"text":"a\\/\\u00e9"}\n{"text":"b"}\n')
     assert read_rows(path, "") == {1: '{"text": "a/é"}', 2: '{"text": "b"}'}
     path.write_text('{"text":{"0":"a","1":"b"}}')
-    with pytest.raises(UsageError, match="orient='records'"):
-        read_rows(path, "")
+    assert (len(read_rows(path, "")), "orient='records'" in capsys.readouterr().err) == (1, True)
+    path.write_text("plain\nlines")
+    assert read_rows(path, "") == {1: "plain", 2: "lines"}
 
 
 def test_a_record_is_one_row_named_by_its_first_line(tmp_path):

@@ -43,12 +43,17 @@ CASES = [
     (Annotated[Decimal, Field(decimal_places=0)], [12, "12"], [1.5, "1.5"]),
     (Annotated[Decimal, Field(ge=0, le=100)], [99.5], [100.5, "100.5"]),
     (Annotated[Decimal, Field(ge=0)], [1.5, "1.50"], [-1, "-1"]),
+    (Annotated[Decimal, Field(gt=0, decimal_places=2)], [0.5], [0, "0.00"]),
     (Annotated[int | float, Field(ge=0, lt=10)], [0, 9.5], [-1, 10, 10.5]),
     (time, ["09:00:00", "09:00:00Z"], ["25:00:00"]),
     (timedelta, ["PT1H30S", "P1Y2D", "PT2.5H", "-PT5M", "P2W", "P1.5D"], ["P", "PT1.5H2M", "P1H"]),
     (NaiveDatetime, ["2024-05-03T15:00:00"], ["2024-05-03T15:00:00Z", "tomorrow"]),
     (UUID4, [UUID.format(4)], [UUID.format(1), "an id"]),
-    (HttpUrl, ["https://example.com/a?b=c", "http://example.com"], ["ftp://example.com", "a:b"]),
+    (
+        HttpUrl,
+        ["https://example.com/a?b=c", "http://example.com"],
+        ["ftp://example.com", "a:b", "http:"],
+    ),
     (Annotated[AnyUrl, UrlConstraints(allowed_schemes=["tel"])], ["tel:+123"], ["http://a.b"]),
     (Pet, [{"kind": "cat", "lives": 9}, {"kind": "dog"}], [{"lives": 9}, {}]),
     (Pet | None, [{"kind": "dog"}, None], [{}]),
@@ -89,6 +94,16 @@ def test_their_values_arrive_as_arguments(name):
 @pytest.mark.parametrize("kind", [Decimal, Annotated[Decimal, Field(gt=0, decimal_places=20)]])
 def test_a_decimal_can_have_more_digits_than_a_float(kind):
     assert allows(kind, "1.12345678901234567891")
+
+
+def test_pydantics_names_for_bounds_yield_to_a_schemas_own():
+    assert not allows({"anyOf": [{"type": "integer"}], "minimum": 5, "ge": 1}, 2)
+    assert allows({"type": "integer", "lt": 3}, 4)
+
+
+def test_a_duration_is_one_even_under_a_pattern():
+    schema = {"type": "string", "format": "duration", "pattern": "^P"}
+    assert [allows(schema, text) for text in ("P1D", "Pizza")] == [True, False]
 
 
 def test_a_clients_own_schema_of_a_tagged_union_needs_its_tag_too():

@@ -66,6 +66,13 @@ def test_a_step_of_cents_allows_two_decimals():
     assert accepted(keywords, NUMBERS) == wanted
 
 
+def test_any_mantissa_will_do_where_only_the_sign_is_bounded():
+    texts = ["12e3", "0.5e-3", "0e5", "-0.0e-1", "-25e1"]
+    assert accepted({"exclusiveMinimum": 0}, texts) == texts[:2]
+    assert accepted({"maximum": 0}, texts) == texts[2:]
+    assert accepted({"minimum": 0, "maximum": 100}, texts) == []
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_price_that_ends_in_a_zero_ends_in_an_answer_and_in_a_call(name):
     speaker, schema = model(name, True), one({"type": "number", "exclusiveMinimum": 0})

@@ -24,6 +24,7 @@ def split(text, size, **options):
         "你好。|他说「走吧。好。」|然后走了！|再见",  # noqa: RUF001
         "Wait... what?!| Fine.",
         "**Step one.**| Mix the flour.| *Really?*| Yes.| **Bake** it.",
+        "It is (see note :) fine.| Next one.| * And more.",
         "Open it.| `ls` lists files.",
         "That is James' book.| 'Hello,' he said.",
         "Sorry :( That is sad.| Try again.| Good luck :) Bye.",

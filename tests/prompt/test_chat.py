@@ -190,6 +190,6 @@ def test_remembered_replies_are_bounded(monkeypatch):
     monkeypatch.setattr("llamakv.prompt.replies._MOST_IDS", 400)
     replies = RecentReplies()
     for text in "abc":
-        replies.expect(None, b"", [])(assistant(text), [1] * 100, lambda: True)
+        replies.expect(None, b"", None)(assistant(text), [1] * 100, lambda: True)
     histories = [chain(b"", assistant(text)) for text in "abc"]
     assert replies.recall(None, histories) == {history: [1] * 100 for history in histories[1:]}

@@ -55,7 +55,6 @@ def results(
     deadline = time.monotonic() + settings.tool_timeout
     ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
     running: dict[Future[Any], ToolCall] = {}
-    passed_timeout = None
     try:
         for call in calls:
             span = parent.tool(call)
@@ -68,22 +67,22 @@ def results(
                 future = ended.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 if time.monotonic() > deadline:
-                    passed_timeout = settings.tool_timeout
                     for late in list(running):
                         late.cancel()
                 continue
-            yield _result(running.pop(future), future, passed_timeout)
+            is_late = time.monotonic() > deadline
+            yield _result(running.pop(future), future, settings.tool_timeout, is_late=is_late)
     finally:
         for future in running:
             future.cancel()
 
 
-def _result(call: ToolCall, future: Future[Any], passed_timeout: float | None) -> ToolResult:
+def _result(call: ToolCall, future: Future[Any], timeout: float, *, is_late: bool) -> ToolResult:
     try:
-        if future.cancelled() and passed_timeout is None:
-            raise CancelledError("something that the tool awaited was cancelled")
         if future.cancelled():
-            raise TimeoutError(f"the tool was stopped, as it may take {passed_timeout:g} seconds")
+            if is_late:
+                raise TimeoutError(f"the tool was stopped, as it may take {timeout:g} seconds")
+            raise CancelledError("something that the tool awaited was cancelled")
         value = future.result()
         text = (
             value
@@ -98,16 +97,18 @@ def _result(call: ToolCall, future: Future[Any], passed_timeout: float | None) -
 
 
 def _plain(value: Any) -> Any:
-    """Numpy's numbers and arrays as Python's, and anything else as text.
+    """A table as a dict, an array as a list, and anything else as text.
 
-    An array's text would leave out its middle. A pandas Series as a list would lose its labels.
+    As text, a long table or array would lose its middle.
     """
-    import numpy as np
-
-    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biufUO":
-        return str(value)
-    # Through text, a float32's 0.1 does not become 0.10000000149011612.
-    return (value.astype(str).astype(float) if value.dtype.kind == "f" else value).tolist()
+    if hasattr(value, "keys") and hasattr(value, "to_dict"):
+        return value.to_dict()
+    match getattr(getattr(value, "dtype", None), "kind", None):
+        case "f":  # Through text, a float32's 0.1 does not become 0.10000000149011612.
+            value = value.astype(str).astype(float)
+        case "M" | "m" | "c":  # Dates would become counts of nanoseconds.
+            value = value.astype(str)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def describe(error: BaseException) -> str:

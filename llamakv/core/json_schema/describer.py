@@ -1,7 +1,9 @@
 """Describe a type as pydantic does, and add what it checks but leaves out of its JSON Schema."""
 
 import re
+import sys
 from typing import Any
+from urllib.parse import uses_netloc
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
@@ -25,13 +27,14 @@ class Describer(GenerateJsonSchema):
     ordered_dict_schema = counter_schema = frozendict_schema = dict_schema
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
-        """A string keeps more digits than a number, but of bounds it can be held only to a sign."""
+        """A string can be held to no bound but a sign. It stays where a float would lose digits."""
         if self.mode != "validation":
             return super().decimal_schema(schema)
         number: JsonSchemaValue = super().decimal_schema(schema)["anyOf"][0]
-        is_unsigned = 0 in (schema.get("ge"), schema.get("gt"))
-        is_bounded = len(number) > 1 + is_unsigned
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
+        is_unsigned = schema.get("ge") == 0
+        is_bounded = len(number) > 1 + is_unsigned
+        is_long = max(digits or 0, places or 0) > sys.float_info.dig
         whole, fraction = "[0-9]+", r"(\.[0-9]+)?"
         if places is not None:
             number.setdefault("multipleOf", 1 / 10**places)
@@ -44,7 +47,7 @@ class Describer(GenerateJsonSchema):
         sign = "" if is_unsigned else "-?"
         power = "([eE][+-]?[0-9]+)?" if digits is None and places is None else ""
         text = {"type": "string", "pattern": f"^{sign}{whole}{fraction}{power}$"}
-        return number if is_bounded else {"anyOf": [number, text]}
+        return number if is_bounded and not is_long else {"anyOf": [number, text]}
 
     def datetime_schema(self, schema: Any) -> JsonSchemaValue:
         return _local_if_naive(super().datetime_schema(schema), schema)
@@ -59,7 +62,9 @@ class Describer(GenerateJsonSchema):
     def url_schema(self, schema: Any) -> JsonSchemaValue:
         described = super().url_schema(schema)
         if schemes := schema.get("allowed_schemes"):
-            described["pattern"] = f"^({'|'.join(map(re.escape, schemes))}):"
+            with_host = schemes if schema.get("host_required") else uses_netloc
+            starts = (re.escape(name) + ("://" if name in with_host else ":") for name in schemes)
+            described["pattern"] = f"^({'|'.join(starts)})"
         return described
 
     def _target(self, schema: JsonSchemaValue) -> JsonSchemaValue:

@@ -158,7 +158,10 @@ def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
     for bound in ("minimum", "maximum"):
         if schema.get(key := f"exclusive{bound.title()}") is True:
             schema[key] = schema.pop(bound, None)
-    schema = {_PYDANTIC_BOUNDS.get(key, key): value for key, value in schema.items()}
+    if "anyOf" in schema:
+        schema = {
+            key: schema[own] for own, key in _PYDANTIC_BOUNDS.items() if own in schema
+        } | schema
     if isinstance(needs := schema.get("dependencies"), dict):
         lists = {k: [v] if isinstance(v, str) else v for k, v in needs.items()}
         schema["dependentRequired"] = {k: v for k, v in lists.items() if isinstance(v, list)}

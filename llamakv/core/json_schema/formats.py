@@ -1,7 +1,18 @@
 """The values of `format` that a grammar holds a string to. Any other is a note to the reader."""
 
-BUILT_IN = ("date-time", "time", "date", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-"""Those that are left to llguidance. Its `duration` would turn PT1H30S into PT1H30M."""
+BUILT_IN = (
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+)
+"""Those that llguidance knows."""
 
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]+)?"
@@ -36,3 +47,6 @@ REGEXES = {
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
 }
 """For the others, and for strings outside JSON, where llguidance's own are out of reach."""
+
+AS_PATTERNS = {"duration", *REGEXES.keys() - BUILT_IN}
+"""They are read as a `pattern`, if there is none. llguidance's would turn PT1H30S into PT1H30M."""

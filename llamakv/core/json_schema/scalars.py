@@ -26,11 +26,11 @@ def string_keywords(parts: list[dict[str, Any]], loosen: Loosen) -> dict[str, An
         if "pattern" in keywords or not pattern.exact:
             loosen(f"a part of the pattern {source!r:.60}")
         keywords.setdefault("pattern", pattern.whole)
-    for name in (part.get("format") for part in parts):
-        if name in formats.BUILT_IN:
+    for name in dict.fromkeys(part["format"] for part in parts if "format" in part):
+        if name in formats.AS_PATTERNS and "pattern" not in keywords:
+            keywords["pattern"] = patterns.read(f"^{formats.REGEXES[name]}$").whole
+        elif name in formats.BUILT_IN:
             keywords.setdefault("format", name)
-        elif name in formats.REGEXES:  # It gives way to a pattern, which is the more particular.
-            keywords.setdefault("pattern", patterns.read(f"^{formats.REGEXES[name]}$").whole)
     return keywords
 
 
