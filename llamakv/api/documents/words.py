@@ -9,7 +9,7 @@ from typing import Protocol
 
 import regex
 
-SCHEME = f"1 {unicodedata.unidata_version}"
+SCHEME = f"2 {unicodedata.unidata_version}"
 """Covers all that turns text into terms. A row can be deleted only by giving the same terms."""
 
 Hit = tuple[int, int]
@@ -33,6 +33,9 @@ _UNSPACED = regex.compile(
     r"&&[\p{L}\p{M}]]+",
     regex.VERSION1,
 )
+# FTS5 takes accents only off Latin letters, and not the strokes of these.
+_PLAINER = str.maketrans("łøđ\u0451", "lod\u0435", "\xad")
+_OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Greek}\p{Arabic}\p{Hebrew}])\p{Mn}+")
 
 
 class Searchable(Protocol):
@@ -124,6 +127,8 @@ def _terms(text: str) -> str:
     if text.isascii():
         return text
     plain = unicodedata.normalize("NFKC", text.encode(errors="replace").decode())
+    plain = unicodedata.normalize("NFD", plain.casefold().translate(_PLAINER))
+    plain = unicodedata.normalize("NFC", _OPTIONAL_MARKS.sub("", plain))
     return _UNSPACED.sub(lambda run: _pairs(run[0]), plain)
 
 

@@ -93,6 +93,12 @@ def test_words_are_found_in_any_script_and_spelling(shared):
         "ПЧЁЛЫ": "Там живут пчёлы.",
         "cafe": "Le cafe\u0301 est ouvert.",
         "offices": "The o\ufb03ce is shut.",
+        "reimbursement": "Ask for reim\xadbursement.",
+        "ΟΔΟΣ": "Αυτή είναι η οδός.",
+        "HAUPTSTRASSE": "Sie wohnt in der Hauptstraße.",
+        "елка": "Ёлка стоит в углу.",
+        "Lodz": "Łódź leży w Polsce.",
+        "الكتاب": "قَرَأْتُ الْكِتَابَ",
     }
     docs = searched(shared, texts={f"{n}": text for n, text in enumerate(cases.values())})
     assert [found(docs, question) for question in cases] == [[f"{n}"] for n in range(len(cases))]

@@ -15,12 +15,14 @@ from llamakv.host.isolation import run_isolated
 _MOST_ARGUMENT_CHARACTERS = 24_000  # Windows takes 32,767 in a command.
 _LISTED_PAGES = 10
 # PDFium joins a word that was broken over two lines, and leaves a mark for the hyphen.
-_BROKEN_WORD = re.compile("[\x02\ufffe\xad]")
+_BREAK = "\ufffe"
+_BROKEN_WORD = re.compile(rf"\b(\w+){_BREAK}(?=(\w*))")
 # Glyphs of a font that does not say which characters they are.
 _UNMAPPED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]")
 # Ligatures, and the bullets of Word's symbol fonts.
 _SPELLED = str.maketrans({"\ufb00": "ff", "\ufb01": "fi", "\ufb02": "fl"})
 _SPELLED |= str.maketrans({"\ufb03": "ffi", "\ufb04": "ffl", "\uf0b7": "-", "\uf0a7": "-"})
+_SPELLED |= str.maketrans({"\x02": _BREAK, "\xad": ""})
 _ARABIC_WORD = re.compile("[\u0621-\u064a]{4}")
 _pdfium = threading.Lock()
 
@@ -80,9 +82,26 @@ def read_pdf(source: str | bytes) -> Reading:
             f"has no text that can be copied on page {', '.join(lost[:_LISTED_PAGES])}{more}. "
             "If that is a scan, run OCR on it."
         )
-    return Reading(
-        "".join(f"{text or ''}\n\f" for text in pages), warning=" It ".join(warnings) or None
-    )
+    whole = _unbroken("".join(f"{text or ''}\n\f" for text in pages))
+    return Reading(whole, warning=" It ".join(warnings) or None)
+
+
+def _unbroken(text: str) -> str:
+    """Keep a hyphen at a line's end where it belongs to the word, as in re-sign.
+
+    The word's other uses tell. Without any, it goes as most of the document's broken words do.
+    """
+    lowered = text.lower()
+    words = set(re.findall(r"\w+", lowered))
+    pairs = set(re.findall(r"\b(\w+)-(?=(\w+))", lowered))
+
+    def vote(found: re.Match[str]) -> int:
+        start, end = found[1].lower(), found[2].lower()
+        return (start + end in words) - ((start, end) in pairs)
+
+    usual = sum(map(vote, _BROKEN_WORD.finditer(text)))
+    text = _BROKEN_WORD.sub(lambda found: found[1] + "-" * ((vote(found) or usual) <= 0), text)
+    return text.replace(_BREAK, "-")
 
 
 def _page(pdf: Any, number: int) -> str | None:
@@ -95,7 +114,7 @@ def _page(pdf: Any, number: int) -> str | None:
                 page.flatten()
         with contextlib.closing(pdf[number]) as page:
             raw_text = page.get_textpage().get_text_range()
-            text = _BROKEN_WORD.sub("", raw_text).replace("\r\n", "\n").replace("\r", "\n")
+            text = raw_text.replace("\r\n", "\n").replace("\r", "\n")
             text, unmapped = _UNMAPPED.subn("\ufffd", text.translate(_SPELLED))
             text = text.strip()
             if 2 * unmapped > len(text):

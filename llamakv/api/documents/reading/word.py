@@ -8,20 +8,24 @@ from typing import Any
 
 from llamakv.api.documents.extra import needed_for
 from llamakv.api.documents.reading.outcome import Reading
+from llamakv.api.documents.reading.word_marks import (
+    MATH,
+    Element,
+    W,
+    equation_part,
+    form_field,
+    symbol,
+)
 
 _MOST_UNZIPPED = 1 << 30
 _MOST_XML = 128 << 20
-_W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(wordprocessingml|officeDocument)/")
-_MATH_TEXT = "{http://schemas.openxmlformats.org/officeDocument/2006/math}t"
 # A text box is stored twice, the second time for old programs.
 _FALLBACK = "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback"
-_UNSEEN = {_FALLBACK, *(_W + name for name in ("del", "moveFrom", "pPr", "rPr", "rt"))}
+_UNSEEN = {_FALLBACK, *(W + name for name in ("del", "moveFrom", "pPr", "rPr", "rt"))}
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _NOTES = ("footnote", "endnote")
-
-Element = Any
-"""An lxml element."""
+_EMBEDS = "embeds another document, which is not read. Open it in Word, and save it again"
 
 
 def read_word(data: bytes) -> Reading:
@@ -47,14 +51,16 @@ def read_word(data: bytes) -> Reading:
         kind = relation.reltype.rpartition("/")[2]
         if kind in ("styles", "header", "footer", "footnotes", "endnotes"):
             parts.setdefault(kind, []).append(parse(relation.target_part))
-    reader = _Reader(parts.get("styles", []))
-    blocks = [*reader.margins(parts.get("header", [])), *reader.blocks(parse(main))]
+    reader, body = _Reader(parts.get("styles", [])), parse(main)
+    blocks = [*reader.margins(parts.get("header", [])), *reader.blocks(body)]
     for kind in _NOTES:
         blocks += reader.notes(kind, parts.get(f"{kind}s", []))
     blocks += reader.margins(parts.get("footer", []))
+    # Report generators embed HTML, which Word converts when it opens the file.
+    unread = _EMBEDS if body.find(f".//{W}altChunk") is not None else None
     if not blocks:
-        return Reading(fault="it has no text. If it holds scans, run OCR on them")
-    return Reading("\n\n".join(blocks))
+        return Reading(fault=f"it {unread or 'has no text. If it holds scans, run OCR on them'}")
+    return Reading("\n\n".join(blocks), warning=unread and f"{unread}.")
 
 
 class _Reader:
@@ -62,16 +68,16 @@ class _Reader:
 
     def __init__(self, styles: list[Element]) -> None:
         self._markers: dict[str, str] = {}
-        for style in (style for part in styles for style in part.iter(f"{_W}style")):
+        for style in (style for part in styles for style in part.iter(f"{W}style")):
             # Ids are in the language of the user's Word. Names are in English.
             if level := re.fullmatch("heading ([1-6])", _value(style, "name").lower()):
-                self._markers[style.get(f"{_W}styleId")] = "#" * int(level[1]) + " "
+                self._markers[style.get(f"{W}styleId")] = "#" * int(level[1]) + " "
             elif _is_listed(style):
-                self._markers[style.get(f"{_W}styleId")] = "- "
+                self._markers[style.get(f"{W}styleId")] = "- "
 
     def blocks(self, parent: Element) -> list[str]:
         found = _outermost(parent, "p", "tbl")
-        texts = (self._paragraph(e) if e.tag == f"{_W}p" else self._table(e) for e in found)
+        texts = (self._paragraph(e) if e.tag == f"{W}p" else self._table(e) for e in found)
         return [text for text in texts if text]
 
     def margins(self, parts: list[Element]) -> list[str]:
@@ -80,7 +86,7 @@ class _Reader:
         return [block for block in blocks if not block.isdigit()]
 
     def notes(self, kind: str, parts: list[Element]) -> Iterator[str]:
-        for note in (note for part in parts for note in part.iter(_W + kind)):
+        for note in (note for part in parts for note in part.iter(W + kind)):
             if text := " ".join(self.blocks(note)):
                 yield f"{_note_mark(kind, note)}: {text}"
 
@@ -91,9 +97,13 @@ class _Reader:
 
     def _inline(self, parent: Element) -> Iterator[str]:
         for child in parent.iterchildren("*"):
-            name = child.tag.removeprefix(_W)
-            if name == "t" or child.tag == _MATH_TEXT:
+            name = child.tag.removeprefix(W)
+            if name == "t" or child.tag == f"{MATH}t":
                 yield _formatted(child)
+            elif child.tag.startswith(MATH):
+                yield equation_part(child, lambda part: "".join(self._inline(part)))
+            elif name in ("sym", "ffData"):
+                yield (symbol if name == "sym" else form_field)(child)
             elif name in _CHARACTERS:
                 yield _CHARACTERS[name]
             elif name.removesuffix("Reference") in _NOTES:
@@ -106,11 +116,10 @@ class _Reader:
     def _table(self, table: Element) -> str:
         lines = []
         for row in _outermost(table, "tr"):
-            cells = []
+            cells = [""] * _columns(row, "trPr", "gridBefore")
             for cell in _outermost(row, "tc"):
-                span = _value(cell, "tcPr", "gridSpan")
                 cells.append(" ".join(self.blocks(cell)))
-                cells += [""] * (int(span) - 1 if re.fullmatch("[0-9]{1,2}", span) else 0)
+                cells += [""] * (_columns(cell, "tcPr", "gridSpan") - 1)
             if any(cells):
                 lines.append(" | ".join(cells).strip())
         return "\n".join(lines)
@@ -119,15 +128,20 @@ class _Reader:
 def _outermost(parent: Element, *names: str) -> Iterator[Element]:
     """The elements of these names, through whatever wraps them, such as content controls."""
     for child in parent.iterchildren("*"):
-        if child.tag.removeprefix(_W) in names:
+        if child.tag.removeprefix(W) in names:
             yield child
         elif child.tag not in _UNSEEN:
             yield from _outermost(child, *names)
 
 
 def _value(element: Element, *path: str) -> str:
-    found = element.find("/".join(_W + name for name in path))
-    return "" if found is None else str(found.get(f"{_W}val", ""))
+    found = element.find("/".join(W + name for name in path))
+    return "" if found is None else str(found.get(f"{W}val", ""))
+
+
+def _columns(element: Element, *path: str) -> int:
+    count = _value(element, *path)
+    return int(count) if re.fullmatch("[0-9]{1,2}", count) else 0
 
 
 def _is_listed(element: Element) -> bool:
@@ -137,14 +151,14 @@ def _is_listed(element: Element) -> bool:
 def _formatted(element: Element) -> str:
     """A run's text, with the formatting that changes its meaning."""
     text = str(element.text or "")
-    if (properties := element.getparent().find(f"{_W}rPr")) is None:
+    if (properties := element.getparent().find(f"{W}rPr")) is None:
         return text
     if _value(properties, "vertAlign") == "superscript" and re.fullmatch(r"[-\u2212]?\d+", text):
         text = f"^{text}"
-    strikes = properties.iterchildren(f"{_W}strike", f"{_W}dstrike")
-    is_struck = any(strike.get(f"{_W}val") not in ("0", "false", "off") for strike in strikes)
+    strikes = properties.iterchildren(f"{W}strike", f"{W}dstrike")
+    is_struck = any(strike.get(f"{W}val") not in ("0", "false", "off") for strike in strikes)
     return f"~~{text}~~" if is_struck else text
 
 
 def _note_mark(kind: str, element: Element) -> str:
-    return f"[{kind} {element.get(f'{_W}id')}]"
+    return f"[{kind} {element.get(f'{W}id')}]"

@@ -1,0 +1,78 @@
+"""What Word stores as elements and not as text: equations, symbols and old form fields."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+Element = Any
+"""An lxml element."""
+
+W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+MATH = "{http://schemas.openxmlformats.org/officeDocument/2006/math}"
+_LEADS = {"num": "", "den": "/", "sup": "^", "sub": "_"}
+_OFF = ("0", "false", "off")
+_SYMBOLS = {
+    "Symbol": {
+        **dict(enumerate("αβχδεφγηιϕκλμνοπθρστυϖωξψζ", ord("a"))),
+        **{0x44: "Δ", 0x53: "Σ", 0x57: "Ω", 0x2D: "-", 0xA3: "≤", 0xB3: "≥", 0xB9: "≠"},
+        **{0xAE: "→", 0xB0: "°", 0xB1: "±", 0xB4: "\u00d7", 0xB8: "÷", 0xBB: "≈"},
+    },
+    "Wingdings": {0xA8: "☐", 0xE0: "→", 0xFB: "✗", 0xFC: "✓", 0xFD: "☒", 0xFE: "☑"},
+}
+"""These fonts have codes of their own. Only the usual ones are listed."""
+
+
+def symbol(element: Element) -> str:
+    """U+FFFD if it is not known, since 5 μg must not become 5 g."""
+    code = element.get(f"{W}char", "")[-2:]
+    known = _SYMBOLS.get(element.get(f"{W}font"), {})
+    return known.get(int(code, 16) if re.fullmatch("[0-9A-Fa-f]{2}", code) else 0, "\ufffd")
+
+
+def form_field(data: Element) -> str:
+    """A check box, or what a drop-down list is set to. A text field's value is ordinary text."""
+    if (box := data.find(f"{W}checkBox")) is not None:
+        state = _setting(box, f"{W}checked", f"{W}default")
+        return "☐" if state in (None, *_OFF) else "☒"
+    entries = [str(entry.get(f"{W}val", "")) for entry in data.iter(f"{W}listEntry")]
+    chosen = _setting(data, f"{W}ddList/{W}result", f"{W}ddList/{W}default") or "0"
+    return next((entry for n, entry in enumerate(entries) if str(n) == chosen), "")
+
+
+def equation_part(part: Element, text_of: Callable[[Element], str]) -> str:
+    """As it would be typed on one line. `text_of` gives what an element holds."""
+    name = part.tag.removeprefix(MATH)
+    if name == "d":
+        opener, closer = (_character(part, f"{side}Chr") for side in ("beg", "end"))
+        inside = ", ".join(map(text_of, part.iterchildren(f"{MATH}e")))
+        return f"{'(' if opener is None else opener}{inside}{')' if closer is None else closer}"
+    text = text_of(part)
+    if name in _LEADS:
+        return text and _LEADS[name] + _grouped(text)
+    match name, part.getparent().tag.removeprefix(MATH):
+        case "f", _:
+            return f"({text})"
+        case "nary", _:
+            return (_character(part, "chr") or "∫") + text
+        case "deg", _:
+            return text and f"[{text}]"
+        case "e", "rad":
+            return "√" + _grouped(text)
+        case "e", "nary":
+            return " " + text
+    return text
+
+
+def _grouped(text: str) -> str:
+    return text if re.fullmatch(r"[0-9.]+|\w", text) else f"({text})"
+
+
+def _character(part: Element, name: str) -> str | None:
+    found = part.find(f"{part.tag}Pr/{MATH}{name}")
+    return None if found is None else str(found.get(f"{MATH}val", ""))
+
+
+def _setting(parent: Element, *paths: str) -> str | None:
+    """The value of the first of these that is there. It is empty if that states none."""
+    found = (element for path in paths for element in parent.iterfind(path))
+    return next((str(element.get(f"{W}val", "")) for element in found), None)
