@@ -115,10 +115,10 @@ class ChatEncoder:
         section: Section = "reasoning" if text.rstrip().endswith(openers) else "start"
         continued: list[int] = []
         if begun is not None:
-            remember = None  # What follows is only a part of a reply.
             continued, section = self._start_of(
                 begun, (known or {}).get(len(messages), []), section
             )
+            remember = _going_on(remember, begun, continued)
         return Rendered(text, roles, sampled, rewritten, remember, continued, section)
 
     def log_losses(self, messages: list[dict[str, Any]], settings: Settings) -> None:
@@ -330,3 +330,14 @@ def _mark(message: dict[str, Any], n: int) -> dict[str, Any]:
     if not (body := content.lstrip()):
         return message
     return {**message, "content": f"{content[: -len(body)]}{ESCAPE}#{n};{body}"}
+
+
+def _going_on(
+    remember: Remember | None, begun: dict[str, Any], start: list[int]
+) -> Remember | None:
+    """For the rest of a reply, which will come back as history together with its `start`."""
+    if remember is None:
+        return None
+    return lambda rest, ids, wanted: remember(
+        {**rest, "content": begun["content"] + rest["content"]}, start + ids, wanted
+    )

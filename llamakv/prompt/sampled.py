@@ -15,6 +15,7 @@ _BEFORE_SPACE = (b"", b"{", b"[", b",", b":", b">", b"\xff")
 _JSON_SPACE = re.compile(
     rb"(?<=[{\[,:])\s+|(?<!\s)\s++(?=[}\]])|(?<=[>\xff])\s++(?=[<\xff{\[])|(?<=[}\]])\s++(?=[<\xff])"
 )
+_TRAILING_ZEROS = re.compile(rb"(\.[0-9]{1,20}?)(0{1,20})(?=[\s,}\]<\xfe\xff])")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +96,11 @@ def _match(
 
 
 def _unspaced(pieces: list[bytes]) -> list[bytes]:
-    """Each without the whitespace that stands beside JSON's punctuation, or between tags."""
+    """Each without the whitespace that stands beside JSON's punctuation, or between tags.
+
+    A number's last zeros go too, since a template writes 19.90 as 19.9.
+    """
     text = _JSON_SPACE.sub(lambda space: b"\xfe" * len(space[0]), b"".join(pieces))
+    text = _TRAILING_ZEROS.sub(lambda found: found[1] + b"\xfe" * len(found[2]), text)
     ends = pairwise([0, *accumulate(map(len, pieces))])
     return [text[start:end].replace(b"\xfe", b"") for start, end in ends]

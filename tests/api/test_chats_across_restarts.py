@@ -146,6 +146,13 @@ def test_a_conversations_replies_are_reused_after_a_restart(
     assert next_turn(open_engine(tiny_model(kind), cache_dir=tmp_path)) < 25
 
 
+def test_a_reply_that_went_on_from_a_given_start_is_reused_whole(open_engine):
+    engine, begun = open_engine(), {"role": "assistant", "content": "hel"}
+    first = say(engine, [user("Hi"), begun], UNUSUAL[3:], continue_final_message=True)
+    history = [user("Hi"), {"role": "assistant", "content": UNUSUAL}, user("More")]
+    assert say(engine, history, "ok").usage.cached_tokens == first.usage.total_tokens - 1
+
+
 def test_stored_ids_stay_within_their_salt_and_go_with_its_reset(open_engine):
     store, history = Own(), []
     with open_engine(cache_store=store) as engine:
