@@ -164,7 +164,10 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     skip_special_tokens: bool | None
     """Leave control tokens out of the text."""
     logprobs: bool | None
-    """Report each token's log-probability, before any bias, penalty or temperature."""
+    """Report each token's log-probability, before any bias, penalty or temperature.
+
+    A token that ends the reply is among them.
+    """
     top_logprobs: Annotated[int, Field(ge=0, le=100)] | None
     """Report this many alternatives with each, up to 100."""
     adapter: str | Mapping[str, Scale] | None

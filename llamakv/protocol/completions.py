@@ -118,7 +118,7 @@ class _CompletionWriter(ChoiceWriter):
 
     def _logprobs(self, index: int, entries: Sequence[Logprob]) -> Json:
         as_ids = self._extras.tokens_as_ids
-        lengths = (len(entry.token) for entry in entries)
+        lengths = map(_characters, entries)
         *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
         return {
             "tokens": [token_name(entry, as_ids) for entry in entries],
@@ -193,7 +193,12 @@ def _alternatives(entry: Logprob, as_ids: bool) -> dict[str, float]:
     return shaped
 
 
+def _characters(entry: Logprob) -> int:
+    """How many begin in a token."""
+    return sum(byte >> 6 != 2 for byte in entry.bytes)
+
+
 def _offsets(text: str, entries: Sequence[Logprob]) -> list[int]:
     """Counted from the end, because a start token and its space are not in the text."""
-    lengths = [sum(byte >> 6 != 2 for byte in entry.bytes) for entry in entries[1:]]
+    lengths = list(map(_characters, entries[1:]))
     return [0, *reversed([max(0, len(text) - rest) for rest in accumulate(reversed(lengths))])]

@@ -129,6 +129,13 @@ async def test_scores_and_verdicts_are_the_same(local, remote):
         await remote.score("a", ["b"], temperature=0)
 
 
+@pytest.mark.parametrize("count", [0, 1])
+async def test_a_completion_has_only_the_alternatives_that_were_asked_for(remote, count):
+    options = {"logprobs": True, "top_logprobs": count, "logit_bias": {65: 100}, "max_tokens": 2}
+    result = await remote.complete("a", **options)
+    assert [len(entry.top_logprobs) for entry in result.logprobs] == [count] * 2
+
+
 async def test_whole_json_that_fails_validation_is_not_called_cut_off(remote):
     twice = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
     with pytest.raises(OutputError, match="non-unique"):

@@ -61,6 +61,14 @@ def test_an_echo_has_the_prompts_logprobs_and_then_the_replys(http, served):
     assert shaped["text_offset"][len(ids)] == len(prompt)
 
 
+def test_offsets_count_a_character_of_several_tokens_once(http):
+    answer = complete(
+        http, prompt="a", echo=False, max_tokens=9, grammar='root ::= "🦙" [xy]'
+    ).json()
+    [choice] = answer["choices"]
+    assert choice["logprobs"]["text_offset"][4:5] == [1]
+
+
 def test_prompts_that_start_alike_are_computed_once(http, served):
     start = random_tokens(60)
     prompts = [[*start, 65, 66], [*start, 67, 68], [70]]

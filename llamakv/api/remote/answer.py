@@ -144,7 +144,9 @@ class Answer:
         entries = choice.logprobs.entries() if choice.logprobs else []
         given = choice.token_ids or []
         logprobs = [
-            logprob_of(e, given[n] if len(given) == len(entries) else -1)
+            logprob_of(
+                e, given[n] if len(given) == len(entries) else -1, self._settings.top_logprobs
+            )
             for n, e in enumerate(entries)
         ]
         self.token_ids += given or [entry.token_id for entry in logprobs if entry.token_id >= 0]

@@ -99,12 +99,13 @@ class Chunk(BaseModel):
     error: Any = None
 
 
-def logprob_of(entry: Token, token_id: int = -1) -> Logprob:
+def logprob_of(entry: Token, token_id: int = -1, most: int | None = None) -> Logprob:
+    """`most` limits the alternatives, to which text completions add the token itself."""
     named = re.fullmatch(r"token_id:([0-9]{1,9})", entry.token)
     own = entry.id if entry.id is not None else int(named[1]) if named else token_id
     data = bytes(n & 255 for n in entry.data) if entry.data else entry.token.encode()
-    top = tuple(logprob_of(other) for other in entry.top_logprobs or ())
-    return Logprob(own, entry.token, entry.logprob or 0.0, top, data)
+    top = sorted(map(logprob_of, entry.top_logprobs or ()), key=lambda other: -other.logprob)
+    return Logprob(own, entry.token, entry.logprob or 0.0, tuple(top[:most]), data)
 
 
 def is_llamakv(listing: bytes) -> bool:
