@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -99,9 +99,10 @@ def make_engine_config(flags: Mapping[str, Any], *, on_disk: bool = True) -> Eng
 
 def _parameter(name: str) -> inspect.Parameter:
     kinds = dict(_kinds(_TYPES[name]))
+    is_list = Sequence in kinds or Collection in kinds
     parsed: Any = str
     metavar = None
-    if Sequence in kinds:
+    if is_list:
         parsed = list[str]
         metavar = "TEXT"
     elif Mapping in kinds:
@@ -122,7 +123,7 @@ def _parameter(name: str) -> inspect.Parameter:
         show_default=False,
         negative=None if parsed is bool else (),
         # `--stop ---` is a stop string, and `--stop "[1]"` is no list.
-        allow_leading_hyphen=str in kinds or Sequence in kinds,
+        allow_leading_hyphen=str in kinds or is_list,
         json_list=False,
         json_dict=False,
     )

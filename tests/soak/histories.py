@@ -91,7 +91,7 @@ async def resume(scene, dice):
         if before and before[-1]["role"] == "assistant" and "tool_calls" not in before[-1]:
             result = await read(scene, dice, chat.resume(**dice.options()))
             *start, last = chat.messages
-            whole = before[-1]["content"] + result.text
+            whole = before[-1]["content"].removesuffix("\ufffd") + result.text
             expect((start, last["content"]) == (before[:-1], whole), "It goes on", before, last)
 
 
