@@ -47,7 +47,7 @@ def read_rows(
     if path.suffix.lower() == ".json" and (items := _json_list(path, text)) is not None:
         return {n: _instructed(_as_prompt(item), instruction) for n, item in enumerate(items, 1)}
     is_json = path.suffix.lower() in (".jsonl", ".ndjson") or (
-        path.suffix.lower() == ".json" and _starts_with_json(text)
+        path.suffix.lower() == ".json" and text.lstrip().startswith(("{", "["))
     )
     lines = text.split("\n")
     if not is_json and len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
@@ -75,20 +75,13 @@ def _json_list(path: Path, text: str) -> list[Any] | None:
         return value
     if isinstance(value, list) or "\n" in text.strip():
         raise UsageError(f"{path} has no list of rows at its top. Save the rows as one JSON list.")
-    if isinstance(value, dict) and all(isinstance(part, dict | list) for part in value.values()):
+    parts = value.values() if isinstance(value, dict) and "messages" not in value else ()
+    if parts and all(isinstance(part, dict | list) for part in parts):
         streams.report(
             f"{path} is read as one row. If it is a table, save its rows as one JSON list, as "
             "pandas does with orient='records'."
         )
     return None
-
-
-def _starts_with_json(text: str) -> bool:
-    try:
-        json.loads(text.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _from_json(line: str, where: str) -> Prompt:

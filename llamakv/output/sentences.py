@@ -14,7 +14,7 @@ _CLAUSE_END = re.compile(r"[,;:](?=\s)|[\uff0c\uff1b\uff1a\u3001\u2014]")
 _FINAL = ("\u3002", "\uff01", "\uff1f")
 _FROWN = re.compile(r"(?<!\S)[:;]-?\(")
 _OPENING_MARKS = re.compile(r"\s+[*_`'\u2018]+\Z")
-_CLOSING_MARKS = re.compile(r"(?<=[.!?])[*_`]+(?=\s)")
+_CLOSING_MARKS = re.compile(rf"(?<=[^\s{''.join(_FINAL)}])[*_`]+(?=\s)")
 _PAIRS = ("()", "\u201c\u201d", "\u00ab\u00bb", "\u300c\u300d", "\u300e\u300f", "\uff08\uff09")
 
 

@@ -112,8 +112,8 @@ def _next_prompt(
             checkpoints = short.checkpoints and tuple(
                 stop - head + base for stop in short.checkpoints if stop > head
             )
-            # No other request has the short history, so its reply's ids would never be found.
             marks = drops.marks[:first] + marks
+            # No other request has the short history, so its reply's ids would never be found.
             prompt = replace(short, marks=marks, checkpoints=checkpoints, remember=None)
             return prompt.through(token_map)
     # After a change further back the drops are forgotten, and the policy chooses anew.

@@ -71,7 +71,7 @@ class RecentReplies:
         def keep(reply: KnownReply, wanted: Callable[[], bool]) -> None:
             self._ids.keep(salt, reply.history, array("i", reply.ids), wanted)
             if self.lasting is not None and wanted():
-                self.lasting.write(salt, *reply)
+                self.lasting.write(salt, reply.history, reply.after, reply.ids)
 
         def remember(
             message: Mapping[str, Any], ids: list[int], wanted: Callable[[], bool]

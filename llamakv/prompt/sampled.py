@@ -15,7 +15,8 @@ _BEFORE_SPACE = (b"", b"{", b"[", b",", b":", b">", b"\xff")
 _JSON_SPACE = re.compile(
     rb"(?<=[{\[,:])\s+|(?<!\s)\s++(?=[}\]])|(?<=[>\xff])\s++(?=[<\xff{\[])|(?<=[}\]])\s++(?=[<\xff])"
 )
-_TRAILING_ZEROS = re.compile(rb"(\.[0-9]{1,20}?)(0{1,20})(?=[\s,}\]<\xfe\xff])")
+_TRAILING_ZEROS = re.compile(rb'((?<!\\)":\xfe?-?[0-9]+\.[0-9]{1,20}?)(0{1,20})(?=[,}\xfe])')
+"""Only of a JSON member's number. In text, 3.10 is not 3.1."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -207,26 +207,30 @@ def test_a_cut_call_is_not_passed_off_and_max_steps_returns_the_last_calls(engin
 
 
 def test_results_are_put_in_their_calls_order(engine):
-    def tokens(*ids):
+    def order(*ids):
         calls = [{"id": n, "function": {"name": "add", "arguments": {"a": n}}} for n in "ab"]
         asked = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": calls}]
         results = [{"role": "tool", "tool_call_id": n, "content": f"It is {n}"} for n in ids]
-        return engine.tokenize([*asked, *results], tools=[add])
+        prompt = engine.detokenize(engine.tokenize([*asked, *results], tools=[add]))
+        return [after[0] for after in prompt.split("It is ")[1:]]
 
-    assert tokens("b", "a") == tokens("a", "b")
-    assert tokens("z", "a") != tokens("a", "z")
+    assert order("b", "a") == ["a", "b"]
+    assert order("z", "a") == ["z", "a"]
 
 
 def test_a_call_is_reused_though_the_template_drops_a_numbers_last_zero(engine):
     def buy(price: float, note: str):
         return "Bought"
 
-    written = call("buy", price=19.97, note="a long note " * 5).replace("19.97", "19.90")
+    written = call("buy", price=19.97, note="python: 3.10, a note " * 3).replace("19.97", "19.90")
     first = engine.chat("a", tools=[buy], max_steps=1, **script(written, "Ok.")).result()
     result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "Bought"}
     history = [{"role": "user", "content": "a"}, *first.messages, result]
     usage = engine.chat(history, tools=[buy], max_tokens=1).result().usage
     assert usage.cached_tokens > first.usage.total_tokens - 20
+    function = history[1]["tool_calls"][0]["function"]
+    function["arguments"] = function["arguments"].replace("3.10", "3.1")
+    assert "python: 3.1, a" in engine.detokenize(engine.tokenize(history, tools=[buy]))
 
 
 def test_arrays_and_their_numbers_reach_the_model_whole(engine):

@@ -25,6 +25,7 @@ def split(text, size, **options):
         "Wait... what?!| Fine.",
         "**Step one.**| Mix the flour.| *Really?*| Yes.| **Bake** it.",
         "It is (see note :) fine.| Next one.| * And more.",
+        '**"Stop now."**| Then go on.',
         "Open it.| `ls` lists files.",
         "That is James' book.| 'Hello,' he said.",
         "Sorry :( That is sad.| Try again.| Good luck :) Bye.",

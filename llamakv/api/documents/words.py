@@ -33,6 +33,7 @@ _UNSPACED = regex.compile(
     r"&&[\p{L}\p{M}]]+",
     regex.VERSION1,
 )
+_HYPHENATED = regex.compile(r"\b(\p{L}++)-(?=(\p{Ll}+))")
 # FTS5 takes accents only off Latin letters, and not the strokes of these.
 _PLAINER = str.maketrans("łøđ\u0451", "lod\u0435", "\xad")
 _OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Greek}\p{Arabic}\p{Hebrew}])\p{Mn}+")
@@ -124,6 +125,8 @@ def _rows(number: int, document: Searchable) -> Iterator[tuple[int, str]]:
 
 
 def _terms(text: str) -> str:
+    # A PDF may not tell whether a hyphen only breaks a word, so the whole word is a term too.
+    text = " ".join([text, *(start + end for start, end in _HYPHENATED.findall(text))])
     if text.isascii():
         return text
     plain = unicodedata.normalize("NFKC", text.encode(errors="replace").decode())

@@ -98,14 +98,14 @@ def _result(call: ToolCall, future: Future[Any], timeout: float, *, is_late: boo
 
 def _plain(value: Any) -> Any:
     """An array as a list, and anything else as text. `str` would leave out a long one's middle."""
-    if hasattr(type(value), "to_string") and hasattr(value, "keys"):  # A table keeps its labels.
-        return value.to_string()
+    if not hasattr(type(value), "tolist") or hasattr(value, "keys"):  # A Series has labels.
+        return str(value)
     match getattr(getattr(value, "dtype", None), "kind", None):
         case "f":  # Through text, a float32's 0.1 does not become 0.10000000149011612.
             value = value.astype(str).astype(float)
         case "M" | "m" | "c":  # Dates would become counts of nanoseconds.
             value = value.astype(str)
-    return value.tolist() if hasattr(type(value), "tolist") else str(value)
+    return value.tolist()
 
 
 def describe(error: BaseException) -> str:

@@ -49,4 +49,4 @@ REGEXES = {
 """For the others, and for strings outside JSON, where llguidance's own are out of reach."""
 
 AS_PATTERNS = {"duration", *REGEXES.keys() - BUILT_IN}
-"""They are read as a `pattern`, if there is none. llguidance's would turn PT1H30S into PT1H30M."""
+"""Read as a `pattern`, if there is none. llguidance's duration would make PT1H30S PT1H30M."""

@@ -49,13 +49,22 @@ SUM = '<m:naryPr><m:chr m:val="∑"/></m:naryPr>'
         ),
         (
             m("oMath", m("d", m("e", "a+b")), m("d", SQUARE, m("e", "0"), m("e", "1"))),
-            "(a+b)[0, 1]",
+            "(a+b)[0|1]",
         ),
         (m("oMath", m("nary", SUM, m("sub", "i=1"), m("sup", "n"), m("e", "i"))), "∑_(i=1)^n i"),
         (
             symbol("Symbol", "F06D") + symbol("Wingdings", "F0FC") + symbol("Other", "F0"),
             "μ✓\ufffd",
         ),
+        (m("oMath", m("m", m("mr", m("e", "1"), m("e", "2")), m("mr", m("e", "3")))), "[1 2][3]"),
+        (
+            m(
+                "oMath",
+                m("f", '<m:fPr><m:type m:val="noBar"/></m:fPr>', m("num", "n"), m("den", "k")),
+            ),
+            "(n above k)",
+        ),
+        (m("oMath", "x", m("f", m("num", "<w:del><m:r><m:t>1</m:t></m:r></w:del>"))), "x"),
         (field('<w:checkBox><w:default w:val="0"/><w:checked/></w:checkBox>'), "☒"),
         (field('<w:checkBox><w:default w:val="1"/><w:checked w:val="0"/></w:checkBox>'), "☐"),
         (field(f'<w:ddList><w:result w:val="1"/>{PLANS}</w:ddList>'), "Gold"),
@@ -87,12 +96,10 @@ def test_a_document_that_is_embedded_in_words_is_not_lost_silently():
             "Name<input value=Ada><input type=password value=x><input type=hidden value=y>",
             "Name Ada",
         ),
-        ("<input type=radio checked>Yes <input type=radio>No", "☒ Yes No"),
+        ("<input type=radio checked>Yes <input type=radio>No", "☒ Yes ☐ No"),
         ("<select><option>Basic<option selected>Gold</select>", "Basic\n☒ Gold"),
-        (
-            "<img alt=Logo><table><tr><td>SSO<td><img alt=Yes><a><img alt=Next></a></table>",
-            "SSO | Yes",
-        ),
+        ("<ol class=loweralpha><li>a</ol><ol type=i><li>b</ol>", "- a\n\n- b"),
+        ("<math><msup><!-- x --><mi>x</mi><mn>2</mn></msup>", "x^2"),
         ('<?xml version="1.0"?><title/><p>One</p><script src="a.js"/><p>Two</p>', "One\n\nTwo"),
     ],
 )

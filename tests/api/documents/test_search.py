@@ -94,6 +94,7 @@ def test_words_are_found_in_any_script_and_spelling(shared):
         "cafe": "Le cafe\u0301 est ouvert.",
         "offices": "The o\ufb03ce is shut.",
         "reimbursement": "Ask for reim\xadbursement.",
+        "accommodation": "Book accommo-dation early.",
         "ΟΔΟΣ": "Αυτή είναι η οδός.",
         "HAUPTSTRASSE": "Sie wohnt in der Hauptstraße.",
         "елка": "Ёлка стоит в углу.",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from llamakv.api.documents.extra import needed_for
+from llamakv.api.documents.reading.html_marks import entered, item_marker, math_mark
 from llamakv.api.documents.reading.outcome import Reading
 from llamakv.core.decoding import decode_text
 from llamakv.core.errors import InvalidRequestError
@@ -24,11 +25,6 @@ _EMPTY_ROW = re.compile(r"^\|( \|)*(\n|$)", re.MULTILINE)
 _XML = re.compile(rb"<\?xml |xmlns=.http://www.w3.org/1999/xhtml")
 # An HTML parser would take the rest of the page for the content of such an element.
 _SELF_CLOSED = re.compile(rb"<(script|style|title|textarea|iframe)(\s[^<>]*)?/>")
-_MATH_LEADS = {"mfrac": ("", "/"), "msup": ("", "^"), "msub": ("", "_"), "msubsup": ("", "_", "^")}
-_MATH_LEADS |= {"mroot": ("", " to the root ")}
-"""What goes before each child of these."""
-_MATH_BRACKETS = {"mfrac": "(", "msqrt": "√("}
-_TYPED_INPUTS = {"text", "email", "tel", "url", "number", "date", "time", "datetime-local"}
 _DECLARES_ENCODING = re.compile(rb"<meta[^>]+charset\s*=\s*[\"']?(?!utf)\w", re.IGNORECASE)
 
 
@@ -140,7 +136,7 @@ def _text_of(body: "LexborNode") -> str:
         tag = node.tag or ""
         if node.is_text_node:
             writer.write(node.text_content or "")
-        elif mark := _math_mark(node, is_entering):
+        elif tag.startswith("m") and (mark := math_mark(node, is_entering)):
             writer.write(mark)
         elif tag in ("s", "del", "strike"):
             writer.write("~~")
@@ -166,12 +162,9 @@ def _text_of(body: "LexborNode") -> str:
         elif tag in ("td", "th") and tables:
             tables[-1].begin_cell(writer, node)
         elif tag == "li":
-            writer.part(1, _item_marker(node, numbers))
+            writer.part(1, item_marker(node, numbers))
         elif tag == "input":
-            writer.write(_entered(node))
-        elif tag == "img" and tables and node.parent and node.parent.tag != "a":
-            # Such as a tick that stands for a cell's "Yes". Links are mostly logos and arrows.
-            writer.write(f" {node.attributes.get('alt') or ''} ")
+            writer.write(entered(node))
         elif tag == "option":
             writer.part(1, "☒ " * ("selected" in node.attributes))
         elif tag == "sup":  # Or 10 squared would read as 102.
@@ -183,46 +176,6 @@ def _text_of(body: "LexborNode") -> str:
         elif tag in _BLOCKS:
             writer.part(1 if tables else 2)
     return _EMPTY_ROW.sub("", "".join(writer.pieces)).strip()
-
-
-def _item_marker(item: "LexborNode", numbers: dict[int, int]) -> str:
-    """`numbers` has the next one of each list. Lists of letters, and reversed ones, get dashes."""
-    parent = item.parent
-    if parent is None or parent.tag != "ol" or "reversed" in parent.attributes:
-        return "- "
-    if parent.attributes.get("type") not in (None, "1"):
-        return "- "
-    stated = (
-        item.attributes.get("value"),
-        numbers.get(parent.mem_id),
-        parent.attributes.get("start"),
-    )
-    number = next((int(n) for n in map(str, stated) if re.fullmatch("[0-9]{1,9}", n)), 1)
-    numbers[parent.mem_id] = number + 1
-    return f"{number}. "
-
-
-def _entered(field: "LexborNode") -> str:
-    """What an `input` was saved with."""
-    given = field.attributes
-    if (given.get("type") or "text").lower() in _TYPED_INPUTS:
-        return f" {value} " if (value := given.get("value")) else ""
-    return " ☒ " * ("checked" in given)
-
-
-def _math_mark(node: "LexborNode", is_entering: bool) -> str:
-    """What MathML's layout says at one end of an element. Without it, a half would read as 12."""
-    leads = _MATH_LEADS.get((node.parent and node.parent.tag) or "", ())
-    opener = _MATH_BRACKETS.get(node.tag or "", "")
-    if leads and not opener and node.tag not in ("mi", "mn", "mo", "mtext"):
-        opener = "("
-    if not is_entering:
-        return ")" * bool(opener)
-    siblings = node.parent.iter() if leads and node.parent else ()
-    own = (
-        lead for lead, other in zip(leads, siblings, strict=False) if other.mem_id == node.mem_id
-    )
-    return next(own, "") + opener
 
 
 def _walk(root: "LexborNode") -> Iterator[tuple["LexborNode", bool]]:

@@ -100,8 +100,12 @@ def _unbroken(text: str) -> str:
         return (start + end in words) - ((start, end) in pairs)
 
     usual = sum(map(vote, _BROKEN_WORD.finditer(text)))
-    text = _BROKEN_WORD.sub(lambda found: found[1] + "-" * ((vote(found) or usual) <= 0), text)
-    return text.replace(_BREAK, "-")
+
+    def mended(found: re.Match[str]) -> str:
+        is_one_word = (vote(found) or usual) > 0
+        return found[1] if is_one_word else f"{found[1]}-"
+
+    return _BROKEN_WORD.sub(mended, text).replace(_BREAK, "-")
 
 
 def _page(pdf: Any, number: int) -> str | None:

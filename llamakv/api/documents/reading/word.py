@@ -10,6 +10,7 @@ from llamakv.api.documents.extra import needed_for
 from llamakv.api.documents.reading.outcome import Reading
 from llamakv.api.documents.reading.word_marks import (
     MATH,
+    OFF,
     Element,
     W,
     equation_part,
@@ -156,7 +157,7 @@ def _formatted(element: Element) -> str:
     if _value(properties, "vertAlign") == "superscript" and re.fullmatch(r"[-\u2212]?\d+", text):
         text = f"^{text}"
     strikes = properties.iterchildren(f"{W}strike", f"{W}dstrike")
-    is_struck = any(strike.get(f"{W}val") not in ("0", "false", "off") for strike in strikes)
+    is_struck = any(strike.get(f"{W}val") not in OFF for strike in strikes)
     return f"~~{text}~~" if is_struck else text
 
 

@@ -10,7 +10,7 @@ Element = Any
 W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 MATH = "{http://schemas.openxmlformats.org/officeDocument/2006/math}"
 _LEADS = {"num": "", "den": "/", "sup": "^", "sub": "_"}
-_OFF = ("0", "false", "off")
+OFF = ("0", "false", "off")
 _SYMBOLS = {
     "Symbol": {
         **dict(enumerate("αβχδεφγηιϕκλμνοπθρστυϖωξψζ", ord("a"))),
@@ -33,7 +33,7 @@ def form_field(data: Element) -> str:
     """A check box, or what a drop-down list is set to. A text field's value is ordinary text."""
     if (box := data.find(f"{W}checkBox")) is not None:
         state = _setting(box, f"{W}checked", f"{W}default")
-        return "☐" if state in (None, *_OFF) else "☒"
+        return "☐" if state in (None, *OFF) else "☒"
     entries = [str(entry.get(f"{W}val", "")) for entry in data.iter(f"{W}listEntry")]
     chosen = _setting(data, f"{W}ddList/{W}result", f"{W}ddList/{W}default") or "0"
     return next((entry for n, entry in enumerate(entries) if str(n) == chosen), "")
@@ -43,22 +43,25 @@ def equation_part(part: Element, text_of: Callable[[Element], str]) -> str:
     """As it would be typed on one line. `text_of` gives what an element holds."""
     name = part.tag.removeprefix(MATH)
     if name == "d":
-        opener, closer = (_character(part, f"{side}Chr") for side in ("beg", "end"))
-        inside = ", ".join(map(text_of, part.iterchildren(f"{MATH}e")))
-        return f"{'(' if opener is None else opener}{inside}{')' if closer is None else closer}"
-    text = text_of(part)
-    if name in _LEADS:
-        return text and _LEADS[name] + _grouped(text)
+        items = filter(None, map(text_of, part.iterchildren(f"{MATH}e")))
+        inside = _property(part, "sepChr", "|").join(items)
+        return inside and _property(part, "begChr", "(") + inside + _property(part, "endChr", ")")
+    if not (text := text_of(part)):  # As when a tracked change has deleted it.
+        return ""
     match name, part.getparent().tag.removeprefix(MATH):
+        case "den", _ if _property(part.getparent(), "type", "bar") == "noBar":
+            return f" above {text}"
+        case _ if name in _LEADS:
+            return _LEADS[name] + _grouped(text)
         case "f", _:
             return f"({text})"
         case "nary", _:
-            return (_character(part, "chr") or "∫") + text
-        case "deg", _:
-            return text and f"[{text}]"
+            return _property(part, "chr", "∫") + text
+        case "deg" | "mr", _:
+            return f"[{text.strip()}]"
         case "e", "rad":
             return "√" + _grouped(text)
-        case "e", "nary":
+        case "e", "nary" | "mr" | "eqArr":
             return " " + text
     return text
 
@@ -67,9 +70,9 @@ def _grouped(text: str) -> str:
     return text if re.fullmatch(r"[0-9.]+|\w", text) else f"({text})"
 
 
-def _character(part: Element, name: str) -> str | None:
+def _property(part: Element, name: str, default: str) -> str:
     found = part.find(f"{part.tag}Pr/{MATH}{name}")
-    return None if found is None else str(found.get(f"{MATH}val", ""))
+    return default if found is None else str(found.get(f"{MATH}val", ""))
 
 
 def _setting(parent: Element, *paths: str) -> str | None:
