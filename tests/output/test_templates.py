@@ -118,6 +118,9 @@ def test_a_history_of_calls_loses_nothing(name):
     assert [
         w for w in ("Tells the weather", "Wait.", "Oslo", "Rome", "snow", "heat") if w not in text
     ] == []
+    assert text.index("Wait.") < text.index("snow")
+    without_first = model(name, True).render([*history[:2], history[3]], tools=TOOLS)
+    assert without_first.index("Rome") < without_first.index("heat")
     for unanswered in (history, history[:2]):
         assert "Never mind" in model(name, True).render(
             [*unanswered, {"role": "user", "content": "Never mind"}], tools=TOOLS

@@ -145,9 +145,9 @@ class Capabilities:
         return self._spliced(text, messages) if "text spliced" in self._quirks else text
 
     def _spliced(self, text: str, messages: Messages) -> str:
-        """Mistral's templates have no place for text beside calls. It goes where it was said."""
+        """Some templates have no place for text before calls. It goes where it was said."""
         opener = "".join(self.format.call_openers[:1]).partition("{name}")[0]
-        said = (m["content"] for m in messages if m.get("tool_calls") and m["content"])
+        said = (message[_SPLICE] for message in messages if _SPLICE in message)
         *parts, last = text.split(_SPLICE)
         cuts = (part.rpartition(opener or "\0") for part in parts)
         return "".join(a + next(said, "") + b + c for a, b, c in cuts) + last
@@ -163,8 +163,9 @@ class Capabilities:
                 adapted += first
             elif message["role"] == "tool":
                 own = message.get("tool_call_id", "")
-                if waiting and adapted[-1]["role"] == "tool":
-                    adapted.append(waiting.pop(0))
+                due = _calls_due(waiting, adapted[-1], self._id(own)) if waiting else 0
+                adapted += waiting[:due]
+                del waiting[:due]
                 adapted.append(
                     {"name": names.get(own, ""), **message, "tool_call_id": self._id(own)}
                 )
@@ -202,6 +203,7 @@ class Capabilities:
             lead, message["content"] = [{"role": "assistant", "content": message["content"]}], ""
         elif message["content"] and "text spliced" in quirks:
             calls[0]["function"]["name"] = _SPLICE + calls[0]["function"]["name"]
+            message |= {_SPLICE: message["content"], "content": ""}
         if "one call" not in quirks:
             return [*lead, message], []
         later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
@@ -288,8 +290,19 @@ class Capabilities:
         needs("text apart", *answered, shows=f"{TEXT} Qzva")
         if TEXT not in (self._try(_ASKED, *answered) or TEXT):
             self._quirks.add("text spliced")
+        told = self._try(_ASKED, answered[0], {**result, "content": THOUGHT}) or ""
+        if told.find(TEXT) > told.find(THOUGHT) >= 0:  # Gemma 4's would end the turn with it.
+            self._quirks.add("text spliced")
         needs("answer first", calling(one), result, _ASKED)
         return "native"
+
+
+def _calls_due(waiting: Messages, last: dict[str, Any], answered: str) -> int:
+    """How many waiting calls go before a result, for it to follow its own. Some may have none."""
+    ids = [message["tool_calls"][0]["id"] for message in waiting]
+    if any(call["id"] == answered for call in last.get("tool_calls", ())):
+        return 0
+    return ids.index(answered) + 1 if answered in ids else int(last["role"] == "tool")
 
 
 def _is_about_tools(message: Mapping[str, Any]) -> bool:
