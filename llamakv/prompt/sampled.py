@@ -1,11 +1,13 @@
 """Match the ids that a reply was sampled in against the text that has come back as history."""
 
 import codecs
+import json
 import re
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 from llamakv.cache.spans import FIRST_CELL
 from llamakv.prompt.tokenizer import Tokenizer
@@ -57,8 +59,10 @@ def align(tokenizer: Tokenizer, ids: list[int], content: str, *, exact: bool = F
     return Sampled(ids[:count], leading, escaped)
 
 
-def respell(tokenizer: Tokenizer, tokens: list[int], ids: list[int]) -> list[int]:
-    """`tokens`, with `ids` in place of those that spell the same reply, as far as they do.
+def respell(
+    tokenizer: Tokenizer, tokens: list[int], ids: list[int], message: Mapping[str, Any]
+) -> list[int]:
+    """`tokens`, with `ids` in place of those that spell `message` alike, as far as they do.
 
     This is for replies that the template writes anew: those with reasoning or calls.
     """
@@ -70,8 +74,17 @@ def respell(tokenizer: Tokenizer, tokens: list[int], ids: list[int]) -> list[int
     )
     start, end, count = _match(written, said)
     if count < len(ids) - 1:  # A model may space a call's JSON otherwise than its template does.
-        loose = _match(_unspaced(written), _unspaced(said), _BEFORE_SPACE)
-        start, end, count = loose if loose[2] > count else (start, end, count)
+        content = message["content"].strip().encode(errors="replace")
+        first, last, more = _match(
+            _unspaced(written, content), _unspaced(said, content), _BEFORE_SPACE
+        )
+        before, after = (
+            b"".join(written),
+            b"".join([*written[:first], *said[:more], *written[last:]]),
+        )
+        # Inside a string, a difference is an edit.
+        if more > count and all(after.count(s) >= before.count(s) for s in _strings(message)):
+            start, end, count = first, last, more
     if not count or count < min(_SURELY_THE_REPLY, len(ids) // 2):
         return tokens
     return [*tokens[:start], *ids[:count], *tokens[end:]]
@@ -96,12 +109,32 @@ def _match(
     return places[at], bisect_left(ends, at + said_ends[count]), count
 
 
-def _unspaced(pieces: list[bytes]) -> list[bytes]:
-    """Each without the whitespace that stands beside JSON's punctuation, or between tags.
+def _strings(message: Mapping[str, Any]) -> Iterator[bytes]:
+    """Its text and the strings among its arguments, in each way that templates write them."""
+    values = [message["content"].strip()]
+    values += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+    for value in values:
+        if isinstance(value, str):
+            quoted = (json.dumps(value, ensure_ascii=only) for only in (True, False))
+            yield from (text.encode(errors="replace") for text in (value, *quoted) if text.strip())
+        elif isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+
+
+def _unspaced(pieces: list[bytes], content: bytes) -> list[bytes]:
+    """Each without the whitespace beside JSON's punctuation, between tags, or after `content`.
 
     A number's last zeros go too, since a template writes 19.90 as 19.9.
     """
-    text = _JSON_SPACE.sub(lambda space: b"\xfe" * len(space[0]), b"".join(pieces))
+    text = b"".join(pieces)
+    if content:  # A model may leave a blank line before its call, where a template has one break.
+        gap = re.compile(rb"(?<=%s)\s+(?=[<\xff])" % re.escape(content[-_SURELY_THE_REPLY:]))
+        text = gap.sub(_hidden, text)
+    text = _JSON_SPACE.sub(_hidden, text)
     text = _TRAILING_ZEROS.sub(lambda found: found[1] + b"\xfe" * len(found[2]), text)
     ends = pairwise([0, *accumulate(map(len, pieces))])
     return [text[start:end].replace(b"\xfe", b"") for start, end in ends]
+
+
+def _hidden(found: re.Match[bytes]) -> bytes:
+    return b"\xfe" * len(found[0])

@@ -25,6 +25,7 @@ from llamakv import (
 from llamakv.core.tools import checked_tools
 from tests.engines import saying, until
 from tests.output.templates import FOLDER
+from tests.prompt.test_chat import QWEN3, real_template
 
 USER = contextvars.ContextVar("user")
 
@@ -231,6 +232,27 @@ def test_a_call_is_reused_though_the_template_drops_a_numbers_last_zero(engine):
     function = history[1]["tool_calls"][0]["function"]
     function["arguments"] = function["arguments"].replace("3.10", "3.1")
     assert "python: 3.1, a" in engine.detokenize(engine.tokenize(history, tools=[buy]))
+
+
+@pytest.mark.parametrize(("said", "edited"), [("-d,-f1", "-d, -f1"), ("[ 2]", "[2]")])
+def test_an_argument_that_is_edited_only_in_its_spaces_reaches_the_model(engine, said, edited):
+    def run(command: str): ...
+
+    written = call("run", command=said)
+    first = engine.chat("a", tools=[run], max_steps=1, **script(written, "Ok.")).result()
+    history = [{"role": "user", "content": "a"}, *first.messages]
+    history[1]["tool_calls"][0]["function"]["arguments"] = json.dumps({"command": edited})
+    assert f'"{edited}"' in engine.detokenize(engine.tokenize(history, tools=[run]))
+
+
+def test_a_blank_line_before_a_call_does_not_have_it_computed_again(open_engine):
+    engine = open_engine(chat_template=real_template(QWEN3))
+    written = f"<think>\nHm\n</think>\n\nLet me see.\n\n{call('add', a=2)}"
+    first = engine.chat("a", tools=[add], max_steps=1, **script(written, "Ok.")).result()
+    result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "3"}
+    history = [{"role": "user", "content": "a"}, *first.messages, result]
+    usage = engine.chat(history, tools=[add], max_tokens=1).result().usage
+    assert usage.cached_tokens > first.usage.total_tokens - 20
 
 
 def test_arrays_and_their_numbers_reach_the_model_whole(engine):
