@@ -18,7 +18,7 @@ from llamakv.prompt.markers import ESCAPE
 from llamakv.prompt.media.parts import PLACEHOLDER
 from llamakv.prompt.prompt import Ending, Memo
 from llamakv.prompt.replies import KnownReply, RecentReplies, Remember, chain
-from llamakv.prompt.sampled import Sampled, align, respell
+from llamakv.prompt.sampled import Rewritten, Sampled, align, respell
 from llamakv.prompt.template.capabilities import Capabilities
 from llamakv.prompt.template.losses import log_losses
 from llamakv.prompt.template.render import ChatTemplate
@@ -30,9 +30,6 @@ _END = f"{ESCAPE}#;"
 _SCHEMA_LEAD = "Answer with JSON that fits this JSON Schema:"
 _RESERVED = {"messages", "bos_token", "eos_token"}
 
-Rewritten = dict[int, tuple[dict[str, Any], list[int]]]
-"""The replies of which the template writes more than the content, with their ids."""
-
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
@@ -41,7 +38,7 @@ class Rendered:
     text: str
     roles: list[str]
     sampled: dict[int, Sampled]
-    rewritten: Rewritten
+    rewritten: dict[int, Rewritten]
     remember: Remember | None
     continued: list[int]
     """The start of the reply, if it goes on from an unfinished one."""
@@ -172,8 +169,8 @@ class ChatEncoder:
                 starts.setdefault(n, len(tokens))
                 text = text[cut:] + following
         tokens += tokenize(text, first=not tokens)
-        for n, (message, ids) in rendered.rewritten.items():
-            self._respell(tokens, starts, n, message, ids)
+        for n, rewritten in rendered.rewritten.items():
+            self._respell(tokens, starts, n, rewritten)
         tokens += rendered.continued
         whole = self._tokenizer.with_one_bos(tokens)
         shift = len(whole) - len(tokens)
@@ -213,7 +210,7 @@ class ChatEncoder:
         messages: list[dict[str, Any]],
         settings: Settings,
         known: Mapping[int, list[int]] | None,
-    ) -> tuple[dict[int, Sampled], Rewritten, Remember | None]:
+    ) -> tuple[dict[int, Sampled], dict[int, Rewritten], Remember | None]:
         """The ids that earlier replies were sampled in, and where to leave those of the next."""
         histories = list(accumulate(messages, chain, initial=b""))[1:]
         known = known or {}
@@ -232,7 +229,7 @@ class ChatEncoder:
                 "tool_calls",
                 "reasoning_content",
             }:
-                rewritten[n] = message, ids
+                rewritten[n] = Rewritten(message, ids, self.capabilities.format, settings.tools)
             elif message["content"]:
                 sampled[n] = align(self._tokenizer, ids, message["content"])
             # The ids beyond these may spell text that has been cut or edited out.
@@ -242,20 +239,13 @@ class ChatEncoder:
             return sampled, rewritten, None
         return sampled, rewritten, self._replies.expect(salt, histories[-1], previous)
 
-    def _respell(
-        self,
-        tokens: list[int],
-        starts: dict[int, int],
-        n: int,
-        message: dict[str, Any],
-        ids: list[int],
-    ) -> None:
+    def _respell(self, tokens: list[int], starts: dict[int, int], n: int, reply: Rewritten) -> None:
         """Put message `n` into the ids that it was sampled in. It lies between its neighbours."""
         start = next((starts[m] for m in range(n - 1, -1, -1) if m in starts), 0)
         later = [m for m, at in starts.items() if m > n and at > start]
         end = min((starts[m] for m in later), default=len(tokens))
         before = len(tokens)
-        tokens[start:end] = respell(self._tokenizer, tokens[start:end], ids, message)
+        tokens[start:end] = respell(self._tokenizer, tokens[start:end], reply)
         starts |= {m: starts[m] + len(tokens) - before for m in later}
 
     def _start_of(
@@ -278,7 +268,9 @@ class ChatEncoder:
         sampled = align(self._tokenizer, [] if lead else ids, content, exact=True)
         rest = lead + escape(content, control_only=True)[len(sampled.escaped) :]
         tokens = sampled.ids + self._tokenizer.encode_marked(rest, escaped=True, first=False)
-        return (respell(self._tokenizer, tokens, ids, message) if lead and ids else tokens), section
+        if lead and ids:
+            tokens = respell(self._tokenizer, tokens, Rewritten(message, ids, form, ()))
+        return tokens, section
 
     def _safe_cut(self, text: str) -> int:
         """A place near the end at which the text can be cut without changing its tokens."""

@@ -4,13 +4,13 @@ import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from llamakv.core.errors import DEEPEST, InvalidRequestError, too_deep
 from llamakv.core.results import Source
 from llamakv.prompt.media.parts import PARTS, Part, join, rejoin
+from llamakv.prompt.pairing import in_calls_order
 
 Message = Mapping[str, Any]
 """An OpenAI-shaped message: a mapping with `role` and `content`."""
@@ -76,7 +76,7 @@ def normalize(prompt: str | Sequence[Message], system: str | None) -> list[dict[
     if not prompt:
         raise InvalidRequestError("The prompt is empty. Pass some text, or at least one message.")
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    messages = _in_calls_order([_message(message, n) for n, message in enumerate(given)])
+    messages = in_calls_order([_message(message, n) for n, message in enumerate(given)])
     if system is not None and not has_system(messages):
         messages.insert(0, {"role": "system", "content": system})
     return messages
@@ -85,19 +85,6 @@ def normalize(prompt: str | Sequence[Message], system: str | None) -> list[dict[
 def has_system(prompt: object) -> bool:
     first = prompt[0] if isinstance(prompt, list) and prompt else None
     return isinstance(first, Mapping) and first.get("role") in ("system", "developer")
-
-
-def _in_calls_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Most templates write no ids, so a model can match a result to its call only by position."""
-    ordered: list[dict[str, Any]] = []
-    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        run = list(group)
-        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
-        places = {call["id"]: n for n, call in enumerate(calls) if "id" in call}
-        if len(places) == len(calls) and all(m.get("tool_call_id") in places for m in run):
-            run.sort(key=lambda message: places[message["tool_call_id"]])
-        ordered += run
-    return ordered
 
 
 def _message(message: object, n: int) -> dict[str, Any]:

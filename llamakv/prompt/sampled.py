@@ -1,15 +1,18 @@
 """Match the ids that a reply was sampled in against the text that has come back as history."""
 
 import codecs
-import json
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
 from llamakv.cache.spans import FIRST_CELL
+from llamakv.core.reply_format import ReplyFormat
+from llamakv.core.results import ToolCall
+from llamakv.core.tools import Tool
+from llamakv.output.parser import Parser, Section
 from llamakv.prompt.tokenizer import Tokenizer
 
 _SURELY_THE_REPLY = 8
@@ -17,8 +20,7 @@ _BEFORE_SPACE = (b"", b"{", b"[", b",", b":", b">", b"\xff")
 _JSON_SPACE = re.compile(
     rb"(?<=[{\[,:])\s+|(?<!\s)\s++(?=[}\]])|(?<=[>\xff])\s++(?=[<\xff{\[])|(?<=[}\]])\s++(?=[<\xff])"
 )
-_TRAILING_ZEROS = re.compile(rb'((?<!\\)":\xfe?-?[0-9]+\.[0-9]{1,20}?)(0{1,20})(?=[,}\xfe])')
-"""Only of a JSON member's number. In text, 3.10 is not 3.1."""
+_TRAILING_ZEROS = re.compile(rb"(\.[0-9]{1,20}?)(0{1,20})(?=[\s,}\]<\xfe\xff])")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +61,44 @@ def align(tokenizer: Tokenizer, ids: list[int], content: str, *, exact: bool = F
     return Sampled(ids[:count], leading, escaped)
 
 
-def respell(
-    tokenizer: Tokenizer, tokens: list[int], ids: list[int], message: Mapping[str, Any]
-) -> list[int]:
-    """`tokens`, with `ids` in place of those that spell `message` alike, as far as they do.
+@dataclass(frozen=True, slots=True)
+class Rewritten:
+    """An earlier reply that the template writes anew, such as one with reasoning or calls."""
 
-    This is for replies that the template writes anew: those with reasoning or calls.
-    """
+    message: Mapping[str, Any]
+    ids: list[int]
+    form: ReplyFormat
+    tools: Sequence[Tool]
+
+    def is_edited(self, tokenizer: Tokenizer) -> bool:
+        """Whether the ids read as another message. Dropping its reasoning is no edit."""
+        vocabulary = tokenizer.vocabulary
+        ids = [token for token in self.ids if token not in vocabulary.end_of_generation]
+        text = tokenizer.decode(ids, skip_special_tokens=False)
+        markers = map(vocabulary.piece, sorted(vocabulary.control.intersection(ids)))
+        stray = tuple(marker.decode(errors="replace") for marker in markers if marker)
+        sections: tuple[Section, ...] = ("start", "reasoning")  # The prompt may have opened it.
+        parsers = (Parser(self.form, self.tools, section, stray=stray) for section in sections)
+        return not any(self._is_read_by(parser, text) for parser in parsers)
+
+    def _is_read_by(self, parser: Parser, text: str) -> bool:
+        parts = parser.push(text) + parser.finish(cut=False)
+        thought, content = (
+            "".join(part[1] for part in parts if isinstance(part, tuple) and part[0] == kind)
+            for kind in ("reasoning", "text")
+        )
+        calls = (call["function"] for call in self.message.get("tool_calls", ()))
+        return (
+            self.message["content"].strip() == content.strip()
+            and self.message.get("reasoning_content", "").strip() in ("", thought.strip())
+            and [(call["name"], call["arguments"]) for call in calls]
+            == [(part.name, part.arguments) for part in parts if isinstance(part, ToolCall)]
+        )
+
+
+def respell(tokenizer: Tokenizer, tokens: list[int], reply: Rewritten) -> list[int]:
+    """`tokens`, with the reply's ids in place of those that spell it alike, as far as they do."""
+    ids = reply.ids
     markers, piece = tokenizer.markers.ids, tokenizer.vocabulary.piece
     # A marker must not match the text that spells it.
     written, said = (
@@ -74,16 +107,11 @@ def respell(
     )
     start, end, count = _match(written, said)
     if count < len(ids) - 1:  # A model may space a call's JSON otherwise than its template does.
-        content = message["content"].strip().encode(errors="replace")
+        content = reply.message["content"].strip().encode(errors="replace")
         first, last, more = _match(
             _unspaced(written, content), _unspaced(said, content), _BEFORE_SPACE
         )
-        before, after = (
-            b"".join(written),
-            b"".join([*written[:first], *said[:more], *written[last:]]),
-        )
-        # Inside a string, a difference is an edit.
-        if more > count and all(after.count(s) >= before.count(s) for s in _strings(message)):
+        if more > count and not reply.is_edited(tokenizer):
             start, end, count = first, last, more
     if not count or count < min(_SURELY_THE_REPLY, len(ids) // 2):
         return tokens
@@ -107,18 +135,6 @@ def _match(
     if at not in places or not count:
         return 0, 0, 0
     return places[at], bisect_left(ends, at + said_ends[count]), count
-
-
-def _strings(message: Mapping[str, Any]) -> Iterator[bytes]:
-    """Its text and the strings among its arguments, in each way that templates write them."""
-    values = [message["content"].strip()]
-    values += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
-    for value in values:
-        if isinstance(value, str):
-            quoted = (json.dumps(value, ensure_ascii=only) for only in (True, False))
-            yield from (text.encode(errors="replace") for text in (value, *quoted) if text.strip())
-        elif isinstance(value, dict | list):
-            values += value.values() if isinstance(value, dict) else value
 
 
 def _unspaced(pieces: list[bytes], content: bytes) -> list[bytes]:

@@ -120,13 +120,41 @@ def test_a_history_of_calls_loses_nothing(name):
     ] == []
     assert text.index("Wait.") < text.index("snow")
     without_first = model(name, True).render([*history[:2], history[3]], tools=TOOLS)
-    assert without_first.index("Rome") < without_first.index("heat")
+    assert without_first == text.replace("snow", "No result.")
     for unanswered in (history, history[:2]):
         assert "Never mind" in model(name, True).render(
             [*unanswered, {"role": "user", "content": "Never mind"}], tools=TOOLS
         )
     history[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Osl'
     assert "Osl" in model(name, True).render(history, tools=TOOLS)
+
+
+@pytest.mark.parametrize("name", CHAT)
+def test_each_rounds_text_stands_with_its_own_call(name):
+    history = [{"role": "user", "content": "Go."}]
+    for n in range(3):
+        history.append(calling(("get_weather", {"city": f"City{n}"}), content=f"Said{n}"))
+        history.append({"role": "tool", "tool_call_id": "abcdefgh0", "content": f"Told{n}"})
+    text = model(name, True).render(history, tools=TOOLS)
+    rounds = [sorted(re.findall("(?:Said|City)[0-9]", part)) for part in text.split("Told")]
+    assert rounds == [*([f"City{n}", f"Said{n}"] for n in range(3)), []]
+
+
+@pytest.mark.parametrize("name", CHAT)
+@pytest.mark.parametrize("sign", [{}, {"tool_call_id": ""}, {"tool_call_id": "same"}])
+def test_results_without_ids_of_their_own_go_by_name_or_by_order(name, sign):
+    def render(ids, *results):
+        reply = calling(("get_weather", {"city": "Oslo"}), ("get_time", {}))
+        for call, own in zip(reply["tool_calls"], ids, strict=True):
+            call["id"] = own
+        told = [{"role": "tool", **result} for result in results]
+        return model(name, True).render([{"role": "user", "content": "Go."}, reply, *told])
+
+    ids, same = ["call_0", "call_1"], [sign.get("tool_call_id")] * 2
+    snow, noon = {"content": "snow"}, {"content": "noon"}
+    wanted = render(ids, snow | {"tool_call_id": ids[0]}, noon | {"tool_call_id": ids[1]})
+    assert render([own or "" for own in same], snow | sign, noon | sign) == wanted
+    assert render(ids, noon | {"name": "get_time"}, snow) == wanted
 
 
 @pytest.mark.parametrize("name", CHAT)

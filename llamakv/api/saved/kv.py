@@ -67,7 +67,7 @@ async def restore(
         return outcome, None
     cause = "it was saved with another model, other KV settings or another llama.cpp"
     if await has_same_model(port, file):
-        cause = "its KV is damaged, or was made with another chat template or other options"
+        cause = "its KV is damaged, or was made with another chat template, release or options"
     message = "Rebuilt %d tokens of %s from its text, because %s. Save it again."
     _logger.warning(message, computed, file.path, cause)
     return outcome, cause

@@ -13,6 +13,7 @@ from llamakv.core.reply_format import ReplyFormat, ToolSupport
 from llamakv.core.tools import Tool
 from llamakv.output.writing import write_calls
 from llamakv.prompt.markers import ESCAPE
+from llamakv.prompt.pairing import paired
 from llamakv.prompt.template import listing, roles
 from llamakv.prompt.template.budget import Exhausted
 from llamakv.prompt.template.effort import effort_variables
@@ -21,7 +22,8 @@ from llamakv.prompt.template.habits import known_calls
 from llamakv.prompt.template.probing import NAME, QUESTION, TEXT, THOUGHT, TOOLS, Probe, calling
 from llamakv.prompt.template.render import ChatTemplate
 
-_SPLICE = f"{ESCAPE}@;"
+_SPLICE = f"{ESCAPE}@"
+_SPLICES = re.compile(f"({_SPLICE}[0-9]+;)")
 _ASKED = {"role": "user", "content": QUESTION}
 
 
@@ -81,8 +83,10 @@ class Capabilities:
             )
 
     def render(self, messages: Messages, tools: list[Any], variables: Mapping[str, Any]) -> str:
-        if self.tool_support == "generic" and any(map(_is_about_tools, messages)):
-            messages = with_calls_as_text(messages, self.format)
+        if any(map(_is_about_tools, messages)):
+            messages = paired(messages)
+            if self.tool_support == "generic":
+                messages = with_calls_as_text(messages, self.format)
         if tools and self._lists_no_tools:
             messages, tools = with_tools_listed(messages, tools, self.format), []
         regular = roles.is_regular(messages)
@@ -147,10 +151,14 @@ class Capabilities:
     def _spliced(self, text: str, messages: Messages) -> str:
         """Some templates have no place for text before calls. It goes where it was said."""
         opener = "".join(self.format.call_openers[:1]).partition("{name}")[0]
-        said = (message[_SPLICE] for message in messages if _SPLICE in message)
-        *parts, last = text.split(_SPLICE)
-        cuts = (part.rpartition(opener or "\0") for part in parts)
-        return "".join(a + next(said, "") + b + c for a, b, c in cuts) + last
+        said = dict(message[_SPLICE] for message in messages if _SPLICE in message)
+        *parts, last = _SPLICES.split(text)
+        pieces = []
+        for part, mark in zip(parts[::2], parts[1::2], strict=True):
+            before, found, after = part.rpartition(opener or "\0")
+            # A template may write the name again, with the call's result.
+            pieces += [before, said.pop(mark, ""), found, after]
+        return "".join(pieces) + last
 
     def _adapted(self, messages: Messages) -> Messages:
         adapted: Messages = []
@@ -159,13 +167,12 @@ class Capabilities:
         for message in messages:
             if message["role"] == "assistant":
                 adapted += waiting
-                first, waiting = self._assistant(message, names)
+                first, waiting = self._assistant(message, len(adapted), names)
                 adapted += first
             elif message["role"] == "tool":
                 own = message.get("tool_call_id", "")
-                due = _calls_due(waiting, adapted[-1], self._id(own)) if waiting else 0
-                adapted += waiting[:due]
-                del waiting[:due]
+                if waiting and adapted[-1]["role"] == "tool":
+                    adapted.append(waiting.pop(0))
                 adapted.append(
                     {"name": names.get(own, ""), **message, "tool_call_id": self._id(own)}
                 )
@@ -178,7 +185,7 @@ class Capabilities:
         return adapted + waiting
 
     def _assistant(
-        self, message: dict[str, Any], names: dict[Any, str]
+        self, message: dict[str, Any], place: int, names: dict[Any, str]
     ) -> tuple[Messages, Messages]:
         """The message, and any calls of it that must each wait for the result before."""
         quirks = self._quirks
@@ -202,8 +209,9 @@ class Capabilities:
         if message["content"] and "text apart" in quirks:
             lead, message["content"] = [{"role": "assistant", "content": message["content"]}], ""
         elif message["content"] and "text spliced" in quirks:
-            calls[0]["function"]["name"] = _SPLICE + calls[0]["function"]["name"]
-            message |= {_SPLICE: message["content"], "content": ""}
+            mark = f"{_SPLICE}{place};"
+            calls[0]["function"]["name"] = mark + calls[0]["function"]["name"]
+            message |= {_SPLICE: (mark, message["content"]), "content": ""}
         if "one call" not in quirks:
             return [*lead, message], []
         later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
@@ -295,14 +303,6 @@ class Capabilities:
             self._quirks.add("text spliced")
         needs("answer first", calling(one), result, _ASKED)
         return "native"
-
-
-def _calls_due(waiting: Messages, last: dict[str, Any], answered: str) -> int:
-    """How many waiting calls go before a result, for it to follow its own. Some may have none."""
-    ids = [message["tool_calls"][0]["id"] for message in waiting]
-    if any(call["id"] == answered for call in last.get("tool_calls", ())):
-        return 0
-    return ids.index(answered) + 1 if answered in ids else int(last["role"] == "tool")
 
 
 def _is_about_tools(message: Mapping[str, Any]) -> bool:
