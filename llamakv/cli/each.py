@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from llamakv.core.audience import reworded
 from llamakv.core.errors import OutputError
 from llamakv.core.waiting import block
 
+_STARTS_AS_JSON = re.compile(r'\s*([{\[]|/[/*]|".*"\r?$)', re.MULTILINE)
 _MOST_BYTES = 1 << 30
 Prompt = str | list[Any]
 
@@ -47,7 +49,7 @@ def read_rows(
     if path.suffix.lower() == ".json" and (items := _json_list(path, text)) is not None:
         return {n: _instructed(_as_prompt(item), instruction) for n, item in enumerate(items, 1)}
     is_json = path.suffix.lower() in (".jsonl", ".ndjson") or (
-        path.suffix.lower() == ".json" and text.lstrip().startswith(("{", "["))
+        path.suffix.lower() == ".json" and _STARTS_AS_JSON.match(text) is not None
     )
     lines = text.split("\n")
     if not is_json and len(lines) > 1 and all("\t" in line.strip() for line in lines[:2]):
@@ -76,7 +78,8 @@ def _json_list(path: Path, text: str) -> list[Any] | None:
     if isinstance(value, list) or "\n" in text.strip():
         raise UsageError(f"{path} has no list of rows at its top. Save the rows as one JSON list.")
     parts = value.values() if isinstance(value, dict) and "messages" not in value else ()
-    if parts and all(isinstance(part, dict | list) for part in parts):
+    has_records = any(isinstance(part, list) and dict in map(type, part) for part in parts)
+    if has_records or (parts and all(isinstance(part, dict | list) for part in parts)):
         streams.report(
             f"{path} is read as one row. If it is a table, save its rows as one JSON list, as "
             "pandas does with orient='records'."

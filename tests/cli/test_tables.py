@@ -124,6 +124,13 @@ def test_json_as_pandas_saves_it_is_read_by_rows_or_with_a_warning(tmp_path, cap
     assert read_rows(path, "") == {1: '{"text": "a/é"}', 2: '{"text": "b"}'}
     path.write_text('{"text":{"0":"a","1":"b"}}')
     assert (len(read_rows(path, "")), "orient='records'" in capsys.readouterr().err) == (1, True)
+    path.write_text('{"total":2,"items":[{"a":1},{"a":2}]}')
+    assert (len(read_rows(path, "")), "one JSON list" in capsys.readouterr().err) == (1, True)
+    path.write_text('"a"\n"\\u00e9"\n')
+    assert read_rows(path, "") == {1: "a", 2: "é"}
+    path.write_text('// Rows\n[\n"a"\n]')
+    with pytest.raises(UsageError, match=r"Line 1 .* is not JSON"):
+        read_rows(path, "")
     path.write_text("plain\nlines")
     assert read_rows(path, "") == {1: "plain", 2: "lines"}
 

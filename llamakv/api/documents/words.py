@@ -9,7 +9,7 @@ from typing import Protocol
 
 import regex
 
-SCHEME = f"2 {unicodedata.unidata_version}"
+SCHEME = f"3 {unicodedata.unidata_version}"
 """Covers all that turns text into terms. A row can be deleted only by giving the same terms."""
 
 Hit = tuple[int, int]
@@ -33,7 +33,7 @@ _UNSPACED = regex.compile(
     r"&&[\p{L}\p{M}]]+",
     regex.VERSION1,
 )
-_HYPHENATED = regex.compile(r"\b(\p{L}++)-(?=(\p{Ll}+))")
+_HYPHENATED = regex.compile(r"\b(\p{L}++)-(?=(\p{L}+))")
 # FTS5 takes accents only off Latin letters, and not the strokes of these.
 _PLAINER = str.maketrans("łøđ\u0451", "lod\u0435", "\xad")
 _OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Greek}\p{Arabic}\p{Hebrew}])\p{Mn}+")

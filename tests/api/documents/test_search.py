@@ -95,6 +95,8 @@ def test_words_are_found_in_any_script_and_spelling(shared):
         "offices": "The o\ufb03ce is shut.",
         "reimbursement": "Ask for reim\xadbursement.",
         "accommodation": "Book accommo-dation early.",
+        "indemnification": "INDEM-NIFICATION applies.",
+        "wifi": "Join the Wi-Fi.",
         "ΟΔΟΣ": "Αυτή είναι η οδός.",
         "HAUPTSTRASSE": "Sie wohnt in der Hauptstraße.",
         "елка": "Ёлка стоит в углу.",

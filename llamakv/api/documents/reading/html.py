@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from llamakv.api.documents.extra import needed_for
-from llamakv.api.documents.reading.html_marks import entered, item_marker, math_mark
+from llamakv.api.documents.reading.html_marks import EXPONENT, entered, item_marker, math_mark
 from llamakv.api.documents.reading.outcome import Reading
 from llamakv.core.decoding import decode_text
 from llamakv.core.errors import InvalidRequestError
@@ -168,7 +168,7 @@ def _text_of(body: "LexborNode") -> str:
         elif tag == "option":
             writer.part(1, "☒ " * ("selected" in node.attributes))
         elif tag == "sup":  # Or 10 squared would read as 102.
-            writer.write("^" * bool(re.fullmatch(r"[-\u2212]?\d+", node.text())))
+            writer.write("^" * bool(EXPONENT.fullmatch(node.text().strip())))
         elif _HEADING.fullmatch(tag):
             writer.part(2, "#" * int(tag[1]) + " ")
         elif tag in _LINES:

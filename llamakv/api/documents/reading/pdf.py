@@ -102,7 +102,10 @@ def _unbroken(text: str) -> str:
     usual = sum(map(vote, _BROKEN_WORD.finditer(text)))
 
     def mended(found: re.Match[str]) -> str:
-        is_one_word = (vote(found) or usual) > 0
+        seam = found[1][-1] + found[2][:1]
+        # Not COVID-19, nor Jean-Paul.
+        may_be_one = seam.isalpha() and not (seam[0].islower() and seam[1:].isupper())
+        is_one_word = (vote(found) or (usual if may_be_one else 0)) > 0
         return found[1] if is_one_word else f"{found[1]}-"
 
     return _BROKEN_WORD.sub(mended, text).replace(_BREAK, "-")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llamakv.api.documents.extra import needed_for
+from llamakv.api.documents.reading.html_marks import EXPONENT
 from llamakv.api.documents.reading.outcome import Reading
 from llamakv.api.documents.reading.word_marks import (
     MATH,
@@ -15,6 +16,7 @@ from llamakv.api.documents.reading.word_marks import (
     W,
     equation_part,
     form_field,
+    in_font,
     symbol,
 )
 
@@ -152,13 +154,21 @@ def _is_listed(element: Element) -> bool:
 def _formatted(element: Element) -> str:
     """A run's text, with the formatting that changes its meaning."""
     text = str(element.text or "")
-    if (properties := element.getparent().find(f"{W}rPr")) is None:
+    run = element.getparent()
+    if (properties := run.find(f"{W}rPr")) is None:
         return text
-    if _value(properties, "vertAlign") == "superscript" and re.fullmatch(r"[-\u2212]?\d+", text):
-        text = f"^{text}"
+    if (fonts := properties.find(f"{W}rFonts")) is not None:
+        text = in_font(text, fonts.get(f"{W}ascii", ""))
+    if _is_raised(run) and EXPONENT.fullmatch(text):
+        before = next(run.itersiblings(f"{W}r", preceding=True), None)
+        text = text if before is not None and _is_raised(before) else f"^{text}"
     strikes = properties.iterchildren(f"{W}strike", f"{W}dstrike")
     is_struck = any(strike.get(f"{W}val") not in OFF for strike in strikes)
     return f"~~{text}~~" if is_struck else text
+
+
+def _is_raised(run: Element) -> bool:
+    return _value(run, "rPr", "vertAlign") == "superscript"
 
 
 def _note_mark(kind: str, element: Element) -> str:

@@ -14,12 +14,15 @@ OFF = ("0", "false", "off")
 _SYMBOLS = {
     "Symbol": {
         **dict(enumerate("αβχδεφγηιϕκλμνοπθρστυϖωξψζ", ord("a"))),
-        **{0x44: "Δ", 0x53: "Σ", 0x57: "Ω", 0x2D: "-", 0xA3: "≤", 0xB3: "≥", 0xB9: "≠"},
+        **dict(enumerate("ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ", ord("A"))),
+        **{ord(same): same for same in " !#%&()*+,-./0123456789:;<=>?[]_{|}"},
+        **{0xA2: "'", 0xA5: "∞", 0xB7: "•", 0xD7: "·", 0xA3: "≤", 0xB3: "≥", 0xB9: "≠"},
         **{0xAE: "→", 0xB0: "°", 0xB1: "±", 0xB4: "\u00d7", 0xB8: "÷", 0xBB: "≈"},
     },
-    "Wingdings": {0xA8: "☐", 0xE0: "→", 0xFB: "✗", 0xFC: "✓", 0xFD: "☒", 0xFE: "☑"},
+    "Wingdings": {0x20: " ", 0xA8: "☐", 0xE0: "→", 0xFB: "✗", 0xFC: "✓", 0xFD: "☒", 0xFE: "☑"},
 }
 """These fonts have codes of their own. Only the usual ones are listed."""
+_CODED = re.compile("[\x20-\xff\uf020-\uf0ff]")
 
 
 def symbol(element: Element) -> str:
@@ -27,6 +30,13 @@ def symbol(element: Element) -> str:
     code = element.get(f"{W}char", "")[-2:]
     known = _SYMBOLS.get(element.get(f"{W}font"), {})
     return known.get(int(code, 16) if re.fullmatch("[0-9A-Fa-f]{2}", code) else 0, "\ufffd")
+
+
+def in_font(text: str, font: str) -> str:
+    """What a run's text shows. In Symbol, an m is a μ, and so is U+F06D."""
+    if (known := _SYMBOLS.get(font)) is None:
+        return text
+    return _CODED.sub(lambda found: known.get(ord(found[0]) & 0xFF, "\ufffd"), text)
 
 
 def form_field(data: Element) -> str:
@@ -61,13 +71,28 @@ def equation_part(part: Element, text_of: Callable[[Element], str]) -> str:
             return f"[{text.strip()}]"
         case "e", "rad":
             return "√" + _grouped(text)
-        case "e", "nary" | "mr" | "eqArr":
+        case "e", "nary" | "mr" | "eqArr" | "func":
             return " " + text
+        case "lim", limit:
+            return ("_" if limit == "limLow" else "^") + _grouped(text)
+        case "acc", _:
+            return _grouped(text) + _property(part, "chr", "\u0302")
+        case "bar", _:
+            return _grouped(text) + "\u0305"
+        case "oMath", "oMathPara":
+            return text + "\n"
+        case "sSub" | "sSup" | "sSubSup" | "rad", _ if _precedes_digit(part):
+            return text + " "
     return text
 
 
 def _grouped(text: str) -> str:
     return text if re.fullmatch(r"[0-9.]+|\w", text) else f"({text})"
+
+
+def _precedes_digit(part: Element) -> bool:
+    following = part.getnext()
+    return following is not None and str(following.findtext(f".//{MATH}t"))[:1].isdigit()
 
 
 def _property(part: Element, name: str, default: str) -> str:
