@@ -3,7 +3,7 @@
 Most templates write no ids, so a model can match a result to its call only by position.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +11,7 @@ from llamakv.prompt.template.generic import Messages
 
 Call = dict[str, Any]
 
-_NO_RESULT = "No result."
+_NO_RESULT = "No result yet."
 
 
 def in_calls_order(messages: Messages) -> Messages:
@@ -26,7 +26,7 @@ def paired(messages: Messages) -> Messages:
     whole: Messages = []
     for before, placed in _rounds(messages):
         whole += before
-        given = calls = before[-1].get("tool_calls", []) if before else []
+        calls = before[-1].get("tool_calls", []) if before else []
         if len({call.get("id", "") for call in calls}) < len(calls):
             calls = [{**call, "id": f"call_{n}"} for n, call in enumerate(calls)]
             whole[-1] = {**whole[-1], "tool_calls": calls}
@@ -39,10 +39,7 @@ def paired(messages: Messages) -> Messages:
                 {"role": "tool", "tool_call_id": call.get("id", ""), "content": _NO_RESULT}
                 for call in calls[due:place]
             ]
-            is_own = result.get("tool_call_id", "") in ("", given[place].get("id"))
-            whole.append(
-                result | {"tool_call_id": calls[place].get("id", "")} if is_own else result
-            )
+            whole.append(result | {"tool_call_id": calls[place].get("id", "")})
             due = place + 1
     return whole
 
@@ -60,21 +57,24 @@ def _rounds(messages: Messages) -> Iterator[tuple[Messages, list[tuple[int, dict
 
 
 def _places(calls: list[Call], results: Messages) -> list[int]:
-    """By id, or else by the tool's name, or else in order. A result too many goes last."""
-    signs: list[tuple[Callable[[Call], object], str]] = [
-        (lambda call: call.get("id") or None, "tool_call_id"),
-        (lambda call: call["function"]["name"], "name"),
-    ]
-    places = [len(calls)] * len(results)
-    for sign_of, key in signs:
-        taken = set(places)
+    """By id, or else by the tool's name, or else in order.
+
+    If some result is for none of these calls, all are placed after them, and stay as they came.
+    """
+    places: dict[int, int] = {}
+
+    def match(signs: Sequence[object], key: str) -> None:
         free: dict[object, list[int]] = {}
-        for place in reversed(range(len(calls))):
-            if place not in taken:
-                free.setdefault(sign_of(calls[place]), []).append(place)
+        for place in sorted(set(range(len(calls))).difference(places.values()), reverse=True):
+            free.setdefault(signs[place], []).append(place)
         for n, result in enumerate(results):
-            sign = result.get(key)
-            if places[n] == len(calls) and isinstance(sign, str) and free.get(sign):
+            if n not in places and isinstance(sign := result.get(key), str) and free.get(sign):
                 places[n] = free[sign].pop()
-    rest = iter(sorted(set(range(len(calls))).difference(places)))
-    return [next(rest, place) if place == len(calls) else place for place in places]
+
+    match([call.get("id") or None for call in calls], "tool_call_id")
+    with_ids = sum(bool(result.get("tool_call_id")) for result in results)
+    if len(results) > len(calls) or with_ids > len(places):
+        return [len(calls)] * len(results)
+    match([call["function"]["name"] for call in calls], "name")
+    rest = iter(sorted(set(range(len(calls))).difference(places.values())))
+    return [places[n] if n in places else next(rest) for n in range(len(results))]

@@ -216,7 +216,7 @@ def test_results_are_put_in_their_calls_order(engine):
         return [after[0] for after in prompt.split("It is ")[1:]]
 
     assert order("b", "a") == ["a", "b"]
-    assert order("z", "a") == ["a", "z"]
+    assert order("z", "a") == ["z", "a"]
 
 
 def test_a_call_is_reused_though_the_template_drops_a_numbers_last_zero(engine):

@@ -120,7 +120,7 @@ def test_a_history_of_calls_loses_nothing(name):
     ] == []
     assert text.index("Wait.") < text.index("snow")
     without_first = model(name, True).render([*history[:2], history[3]], tools=TOOLS)
-    assert without_first == text.replace("snow", "No result.")
+    assert without_first == text.replace("snow", "No result yet.")
     for unanswered in (history, history[:2]):
         assert "Never mind" in model(name, True).render(
             [*unanswered, {"role": "user", "content": "Never mind"}], tools=TOOLS
@@ -155,6 +155,19 @@ def test_results_without_ids_of_their_own_go_by_name_or_by_order(name, sign):
     wanted = render(ids, snow | {"tool_call_id": ids[0]}, noon | {"tool_call_id": ids[1]})
     assert render([own or "" for own in same], snow | sign, noon | sign) == wanted
     assert render(ids, noon | {"name": "get_time"}, snow) == wanted
+
+
+@pytest.mark.parametrize("ids", [("a", "b"), ("", "")])
+def test_results_keep_their_order_after_calls_that_have_a_message_each(ids):
+    history = [{"role": "user", "content": "Go."}]
+    for own in ids:
+        history.append(calling(("get_weather", {"city": "Oslo"})))
+        history[-1]["tool_calls"][0]["id"] = own
+    history += [
+        {"role": "tool", "tool_call_id": own, "content": f"Told{n}"} for n, own in enumerate(ids)
+    ]
+    text = model("Qwen-Qwen3-0.6B", True).render(history, tools=TOOLS)
+    assert re.findall("Told.|No result", text) == ["Told0", "Told1"]
 
 
 @pytest.mark.parametrize("name", CHAT)

@@ -32,6 +32,8 @@ def math_mark(node: "LexborNode", is_entering: bool) -> str:
     leads = _LEADS.get(parent.tag or "", ())
     if parent.attributes.get("linethickness") in ("0", "0px", "0em"):
         leads = ("", " above ")
+    if parent.tag in ("mover", "munder") and node.tag == "mo":  # An accent, such as a mean's bar.
+        leads = ()
     opener = _OPENERS.get(node.tag or "", "(" if leads and node.tag not in _ATOMS else "")
     closer = ")" if opener else ""
     if node.tag == "mfenced":

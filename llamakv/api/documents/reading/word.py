@@ -27,6 +27,9 @@ _STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(wordprocessingml|officeDoc
 _FALLBACK = "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback"
 _UNSEEN = {_FALLBACK, *(W + name for name in ("del", "moveFrom", "pPr", "rPr", "rt"))}
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+# One exponent may be several runs. These mark each raised run, and XML cannot hold them.
+_UP, _DOWN = "\x01", "\x02"
+_RAISED = re.compile(f"(?:{_UP}[^{_UP}{_DOWN}]*{_DOWN})+|[{_UP}{_DOWN}]")
 _NOTES = ("footnote", "endnote")
 _EMBEDS = "embeds another document, which is not read. Open it in Word, and save it again"
 
@@ -94,7 +97,8 @@ class _Reader:
                 yield f"{_note_mark(kind, note)}: {text}"
 
     def _paragraph(self, paragraph: Element) -> str:
-        text = "".join(self._inline(paragraph)).replace("~~~~", "").strip()
+        text = _RAISED.sub(_with_caret, "".join(self._inline(paragraph)))
+        text = text.replace("~~~~", "").strip()
         marker = self._markers.get(_value(paragraph, "pPr", "pStyle"), "- " * _is_listed(paragraph))
         return text and marker + text
 
@@ -113,6 +117,8 @@ class _Reader:
                 yield _note_mark(name.removesuffix("Reference"), child)
             elif name == "txbxContent":
                 yield "\n" + "\n".join(self.blocks(child)) + "\n"
+            elif name == "r" and _value(child, "rPr", "vertAlign") == "superscript":
+                yield from (_UP, *self._inline(child), _DOWN)
             elif child.tag not in _UNSEEN:
                 yield from self._inline(child)
 
@@ -154,21 +160,18 @@ def _is_listed(element: Element) -> bool:
 def _formatted(element: Element) -> str:
     """A run's text, with the formatting that changes its meaning."""
     text = str(element.text or "")
-    run = element.getparent()
-    if (properties := run.find(f"{W}rPr")) is None:
+    if (properties := element.getparent().find(f"{W}rPr")) is None:
         return text
     if (fonts := properties.find(f"{W}rFonts")) is not None:
         text = in_font(text, fonts.get(f"{W}ascii", ""))
-    if _is_raised(run) and EXPONENT.fullmatch(text):
-        before = next(run.itersiblings(f"{W}r", preceding=True), None)
-        text = text if before is not None and _is_raised(before) else f"^{text}"
     strikes = properties.iterchildren(f"{W}strike", f"{W}dstrike")
     is_struck = any(strike.get(f"{W}val") not in OFF for strike in strikes)
     return f"~~{text}~~" if is_struck else text
 
 
-def _is_raised(run: Element) -> bool:
-    return _value(run, "rPr", "vertAlign") == "superscript"
+def _with_caret(raised: re.Match[str]) -> str:
+    text = raised[0].replace(_UP, "").replace(_DOWN, "")
+    return f"^{text}" if EXPONENT.fullmatch(text.partition("[")[0].strip("~ ")) else text
 
 
 def _note_mark(kind: str, element: Element) -> str:

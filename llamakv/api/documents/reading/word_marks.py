@@ -22,7 +22,7 @@ _SYMBOLS = {
     "Wingdings": {0x20: " ", 0xA8: "☐", 0xE0: "→", 0xFB: "✗", 0xFC: "✓", 0xFD: "☒", 0xFE: "☑"},
 }
 """These fonts have codes of their own. Only the usual ones are listed."""
-_CODED = re.compile("[\x20-\xff\uf020-\uf0ff]")
+_CODED = re.compile("[ -}\uf020-\uf0ff]")
 
 
 def symbol(element: Element) -> str:
@@ -36,7 +36,10 @@ def in_font(text: str, font: str) -> str:
     """What a run's text shows. In Symbol, an m is a μ, and so is U+F06D."""
     if (known := _SYMBOLS.get(font)) is None:
         return text
-    return _CODED.sub(lambda found: known.get(ord(found[0]) & 0xFF, "\ufffd"), text)
+    return _CODED.sub(
+        lambda found: known.get(ord(found[0]) & 0xFF, found[0] if found[0] < "~" else "\ufffd"),
+        text,
+    )
 
 
 def form_field(data: Element) -> str:
