@@ -202,13 +202,14 @@ def rounds_weights(driver: Driver, kind: Type, tokens: int) -> bool:
     """Whether so wide a step rounds them: to bytes in blocks of 256, and otherwise to bfloat16."""
     block = GGML_QUANT_SIZES[kind][0]
     if driver.has_tiles:
-        return tokens >= {1: 12, 32: 40, 256: 20}[block]
+        return tokens >= (24 if block == 32 else 12)
     return driver.has_vnni and block == 256 and kind != Type.IQ4_XS and tokens >= 64
 
 
 def rotates(driver: Driver, kind: Type, tokens: int, columns: int) -> bool:
     """Whether such a step rotates weights and inputs, and then rounds each 256 of them to bytes."""
-    return driver.has_vnni and kind in ROTATED_TYPES and tokens >= 96 and columns % 256 == 0
+    wide = tokens >= 128 if driver.has_tiles else driver.has_vnni and tokens >= 96
+    return wide and kind in ROTATED_TYPES and columns % 256 == 0
 
 
 def rotated_variance(weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:

@@ -3,7 +3,13 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.native.kernels.driver import Driver, Op, Tensor
-from tests.native.kernels.problems import WEIGHT_TYPES, Weights, check_product, exact_inputs
+from tests.native.kernels.problems import (
+    WEIGHT_TYPES,
+    Weights,
+    check_product,
+    exact_inputs,
+    multiply,
+)
 
 ROWS, COLUMNS = 70, 256
 
@@ -55,6 +61,16 @@ def test_generated_routes_match_float64(driver: Driver, shared: bool) -> None:
     ):
         ids = routed(tokens, experts, used, seed)
         Mixture(Type.Q4_K, experts, ids, shared=shared).check(driver, threads=[1, 2, 3, 7][seed])
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q4_K], ids=lambda kind: kind.name)
+def test_each_part_of_a_busy_experts_tokens_is_multiplied_as_a_step_of_its_size(driver, kind):
+    mixture = Mixture(kind, 1, np.zeros((130, 1)))
+    mixture.inputs = np.random.default_rng(0).standard_normal(mixture.inputs.shape, "f4")
+    node = mixture.node(driver)
+    assert driver.run(node) == [True]
+    half = multiply(driver, mixture.weights, mixture.inputs[:65, 0])
+    np.testing.assert_array_equal(driver.read(node)[:65, 0], half)
 
 
 def test_an_empty_slot_gets_zeros(driver: Driver) -> None:

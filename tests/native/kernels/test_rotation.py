@@ -11,7 +11,7 @@ from tests.native.kernels.problems import (
 )
 
 pytestmark = pytest.mark.parametrize("kind", ROTATED_TYPES, ids=lambda kind: kind.name)
-TOKENS = 96
+TOKENS = 128
 
 
 def test_a_wide_step_adds_only_the_noise_of_rounding(driver, kind):

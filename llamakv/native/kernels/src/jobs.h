@@ -113,6 +113,7 @@ struct Multiplier {
     // All the panels meet this much of the inputs before any meets the next, so that it stays
     // cached.
     int64_t cached_bytes = 2 << 20;
+    const Multiplier* otherwise = nullptr;  // A wide one for fewer tokens, and for any matrix.
 };
 
 // How one type of weights is packed. A panel is a few rows, and is stored block after block.

@@ -50,13 +50,7 @@ void round_blocks(const char* panel, int64_t blocks, Block* to) {
             if constexpr (kJoined<Panel> > 1) {
                 to->scales[half] = rotation::to_bytes(from, half, keep);
             } else {
-                to->scales[half] = from->byte_scale(half);
-                const Floats inverse = 1.0f / to->scales[half];
-                ROLLED
-                for (int s = 0; s < 8; s++) {
-                    from->bytes(s, half, inverse,
-                                [&](int step, Ints four) { keep(s, step, four); });
-                }
+                to->scales[half] = from->to_bytes(half, keep);
             }
         }
     }

@@ -74,44 +74,48 @@ struct PanelK {
         }
     }
 
-    // The scale under which a row's weights fit bytes. Its steps are about a quarter of those in
-    // Q6_K's coarsest group, and a 16th of Q4_K's.
-    INLINE Floats byte_scale(int half) const {
-        Floats most = splat(1e-30f);
-        for (int g = 0; g < kGroups; g++) {
-            const Floats scale = factor(g, half), minimum = this->minimum(g, half);
-            const Floats lowest = scale * float(Code::kLeast) - minimum;
-            const Floats highest = scale * float(Code::kMost) - minimum;
-            most = max(most, max(abs(lowest), abs(highest)));
-        }
-        // Rounding the factors in `bytes` may add half a step, so one is kept spare.
-        return most * (1.0f / 126);
-    }
-
-    // Calls take(step, four) with a strip's weights times `inverse`, rounded to bytes.
+    // Calls take(strip, step, four) with half of the rows rounded to signed bytes, and returns
+    // their scale. Its steps are about a quarter of those in Q6_K's coarsest group, and a 16th of
+    // Q4_K's.
     template <class Take>
-    INLINE void bytes(int strip, int half, Floats inverse, Take take) const {
-        // The arithmetic is on 16-bit halves, with eight bits of fraction. It may wrap on the way.
-        typedef uint16_t Words __attribute__((vector_size(sizeof(Ints))));
-        const Floats unit = inverse * 256.0f;
-        // Levels are read as unsigned, so signed ones get the bias that they have with VNNI.
-        constexpr int kBias = Code::kLeast + Code::kZero < 0 ? 128 : 0;
+    INLINE Floats to_bytes(int half, Take take) const {
+        Floats factors[kGroups], minimums[kGroups], most = splat(1e-30f);
         UNROLL
-        for (int part = 0; part < kStripGroups; part++) {
-            const int g = strip * kStripGroups + part;
-            const Ints scale = round_to_int(factor(g, half) * unit);
-            const Ints shift =
-                128 - scale * (Code::kZero + kBias) - round_to_int(minimum(g, half) * unit);
-            const Words times = Words(twice(scale)), plus = Words(twice(shift));
-            UNROLL
-            for (int step = part * kSteps; step < (part + 1) * kSteps; step++) {
-                const Words levels =
-                    Words(strips_[strip].levels(step, half)) ^ uint16_t(kBias * 0x101);
-                const Words even = (levels & 255) * times + plus,
-                            odd = (levels >> 8) * times + plus;
-                take(step, Ints(even >> 8) | (Ints(odd) & int32_t(0xff00ff00)));
+        for (int g = 0; g < kGroups; g++) {
+            factors[g] = factor(g, half), minimums[g] = minimum(g, half);
+            if constexpr (kHasMins) {
+                static_assert(Code::kLeast == 0);
+                const Floats highest = factors[g] * float(Code::kMost) - minimums[g];
+                most = max(most, max(abs(minimums[g]), abs(highest)));
+            } else {
+                most = max(most, abs(factors[g] * float(std::max(-Code::kLeast, Code::kMost))));
             }
         }
+        // Rounding the factors may add half a step, so one is kept spare.
+        const Floats own = most * (1.0f / 126), unit = 256.0f / own;
+        // The arithmetic is on 16-bit halves, with eight bits of fraction. It may wrap on the way.
+        typedef uint16_t Words __attribute__((vector_size(sizeof(Ints))));
+        // Levels are read as unsigned, so signed ones get the bias that they have with VNNI.
+        constexpr int kBias = Code::kLeast + Code::kZero < 0 ? 128 : 0;
+        ROLLED
+        for (unsigned s = 0; s < kStrips; s++) {
+            UNROLL
+            for (int part = 0; part < kStripGroups; part++) {
+                const int g = s * kStripGroups + part;
+                const Words times = Words(twice(round_to_int(factors[g] * unit)));
+                Words plus = 128 - times * uint16_t(Code::kZero + kBias);
+                if constexpr (kHasMins) plus -= Words(twice(round_to_int(minimums[g] * unit)));
+                UNROLL
+                for (int step = part * kSteps; step < (part + 1) * kSteps; step++) {
+                    const Words levels =
+                        Words(strips_[s].levels(step, half)) ^ uint16_t(kBias * 0x101);
+                    const Words even = (levels & 255) * times + plus,
+                                odd = (levels >> 8) * times + plus;
+                    take(s, step, high_bytes(Ints(even), Ints(odd)));
+                }
+            }
+        }
+        return own;
     }
 
   private:

@@ -13,6 +13,10 @@ constexpr int kColumns = 256;
 constexpr int kOrder = 16;                  // So many columns are mixed,
 constexpr int kStride = kColumns / kOrder;  // and they lie so far apart.
 
+// Q8_0 would lose a bit or two, and IQ4_NL raises SmolLM2-135M's perplexity by 0.2 to 0.5%.
+template <class Block>
+constexpr bool kSuits = Encoding<Block>::kTopLevel < 128;
+
 // Not normalized: it makes a product kOrder times as large.
 template <class Vector>
 INLINE void hadamard(Vector (&x)[kOrder]) {

@@ -17,8 +17,6 @@ INLINE Ints to_bfloat_pairs(Floats low, Floats high) {
     return high_halves(rounded(low), rounded(high));
 }
 
-constexpr int kChunkStrips = 16;  // Of 32 columns. Two unpacked chunks nearly fit the L1 cache.
-
 // Streamed left operands pass through the L1 cache without pushing the right ones out.
 enum class Operands { kBfloats, kStreamedBfloats, kStreamedBytes };
 
@@ -41,7 +39,7 @@ struct Square {
         if (kTall) tile_store<2>(sums[2]), tile_store<3>(sums[3]);
     }
 
-    // A load waits for the last product that read its tile, so they alternate.
+    // Alternating the loads with the products is up to a tenth slower on Sapphire Rapids.
     template <Operands kKind = Operands::kBfloats>
     static INLINE void add(const void* left0, const void* left1, const void* right0,
                            const void* right1, int64_t left_stride = sizeof(Ints)) {
@@ -49,11 +47,11 @@ struct Square {
         constexpr bool kBytes = kKind == Operands::kStreamedBytes;
         kStream ? tile_stream<4>(left0, left_stride) : tile_load<4>(left0);
         tile_load<6>(right0);
-        tile_dot<0, 4, 6, kBytes>();
         tile_load<7>(right1);
+        if (kTall) kStream ? tile_stream<5>(left1, left_stride) : tile_load<5>(left1);
+        tile_dot<0, 4, 6, kBytes>();
         tile_dot<1, 4, 7, kBytes>();
         if (!kTall) return;
-        kStream ? tile_stream<5>(left1, left_stride) : tile_load<5>(left1);
         tile_dot<2, 5, 6, kBytes>();
         tile_dot<3, 5, 7, kBytes>();
     }

@@ -22,30 +22,32 @@ struct InBfloat {
         }
     };
 
-    struct Chunk {
-        Tile tiles[kChunkStrips * 32 / Input::kValues][2];
+    static constexpr int kColumns = 32, kSteps = kColumns / Input::kValues, kBatches = 256 / kLanes;
+
+    struct Block {
+        Tile tiles[kSteps][2];
     };
 
-    template <class Panel>
-    static INLINE void unpack(const Panel& block, int, Chunk& to, int place) {
+    template <class Panel, class Between>
+    static INLINE void unpack(const Panel* from, Block& to, Between between) {
         for (int half = 0; half < 2; half++) {
-            block.weights(half, [&](int pair, Floats even, Floats odd) {
-                to.tiles[16 / kLanes * place + pair / kLanes][half][pair % kLanes] =
-                    to_bfloat_pairs(even, odd);
+            between();
+            from->weights(half, [&](int pair, Floats even, Floats odd) {
+                to.tiles[pair / kLanes][half][pair % kLanes] = to_bfloat_pairs(even, odd);
             });
         }
     }
 
-    static constexpr int steps(int strips) { return strips * 32 / Input::kValues; }
-
     template <bool kTall, class Between>
-    INLINE void add(const char* inputs, int64_t batch_bytes, const Chunk& weights, int strips,
+    INLINE void add(const Input* inputs, int64_t batch, const Block* weights, int blocks,
                     Tile* sums, bool first, Between between) {
         first ? Square<kTall>::zero() : Square<kTall>::load(sums);
-        for (int step = 0; step < steps(strips); step++, inputs += sizeof(Tile)) {
-            Square<kTall>::template add<Operands::kStreamedBfloats>(
-                inputs, inputs + batch_bytes, weights.tiles[step][0], weights.tiles[step][1]);
-            between();
+        for (const Block* end = weights + blocks; weights < end; weights++) {
+            for (int step = 0; step < kSteps; step++, inputs += kLanes) {
+                Square<kTall>::template add<Operands::kStreamedBfloats>(
+                    inputs, inputs + batch, weights->tiles[step][0], weights->tiles[step][1]);
+                between();
+            }
         }
         Square<kTall>::store(sums);
     }

@@ -1,13 +1,13 @@
 // Multiplies packed weights on tiles.
 //
-// A panel's weights are unpacked a chunk of columns at a time, into the L1 cache, and all the
-// tokens run through that chunk. The next chunk is unpacked meanwhile, so that vectors and tiles
-// work at once. A Precision says what the tiles multiply:
+// A panel's weights are unpacked a chunk of columns at a time, and all the tokens run through that
+// chunk. A Precision says what the tiles multiply:
 //
-//   Input, Chunk                  a block of one token's inputs, and a panel's unpacked chunk
-//   unpack(block, strip, to, i)   unpacks 32 columns of a panel's block, as strip i of the chunk
-//   add<kTall>(...)               adds a chunk's product with two batches of inputs to their sums,
-//                                 and calls between() after each of steps(strips) steps
+//   Input, Block                  some of one token's inputs, and kColumns of a panel, unpacked
+//   unpack(from, to, between)     fills a Block, and calls between() for each half of 32 columns
+//   add<kTall>(...)               adds some Blocks' product with two batches of inputs to their
+//                                 sums, and calls between() after each of a Block's kSteps
+//   kBatches                      the most batches whose inputs the L2 cache holds
 #pragma once
 
 #include <new>
@@ -18,30 +18,35 @@
 
 namespace llamakv::ISA::TILES {
 
+constexpr int kLead = 512;  // Bytes by which unpacking prefetches, as a narrow step does.
+
 template <class Precision>
 class TileMatmul {
-    using Unpacked = typename Precision::Chunk;
+    using Block = typename Precision::Block;
+    using Input = typename Precision::Input;
 
   public:
     struct Unpacker {
-        int64_t block_strips, block_bytes;
-        void (*unpack)(const char* panel, int64_t strip, Unpacked& to);
+        int64_t block_bytes;
+        void (*unpack)(const char* from, int blocks, Block* to, bool prefetches);
     };
 
-    static constexpr int kPanels = 16, kBatches = 16;
+    static constexpr int kPanels = 16;
 
     TileMatmul(const Product& product, const Unpacker& unpacker)
         : product_(product),
           unpacker_(unpacker),
-          strips_(product.inputs.blocks * Precision::Input::kValues / 32),
-          strip_bytes_(unpacker.block_bytes / unpacker.block_strips),
-          panel_bytes_(strips_ / unpacker.block_strips * unpacker.block_bytes),
+          blocks_(product.inputs.blocks * Input::kValues / Precision::kColumns),
           panels_(divide_up(product.rows.size(), kPanelRows)),
           squares_(divide_up(product.batches.size(), 2)),
-          // Few tokens stay in the cache anyway, so the weights can be read in order.
-          group_(squares_ <= 2 ? 1 : kPanels),
-          batch_bytes_(kLanes * product.inputs.token_bytes()),
-          inputs_(product.inputs.data + product.batches.begin * batch_bytes_) {
+          few_(squares_ <= kFewSquares),
+          length_(few_                     ? kNearBlocks
+                  : blocks_ <= kMostBlocks ? blocks_
+                                           : kSharedBlocks),
+          group_(few_ || length_ == blocks_ ? 1 : kPanels),
+          batch_(kLanes * product.inputs.blocks),
+          inputs_(reinterpret_cast<const Input*>(product.inputs.data) +
+                  product.batches.begin * batch_) {
         const int64_t first = product.batches.begin * kLanes;
         tokens_ = smaller(product.batches.end * kLanes, product.inputs.tokens) - first;
         for (int64_t t = 0; t < tokens_; t++) results_[t] = product.result(first + t);
@@ -49,86 +54,106 @@ class TileMatmul {
 
     void run() {
         const TileScope scope;
-        Chunk chunk{0, 0};
-        next_ = chunk, later_ = after(next_);
-        for (done_ = 0; done_ < length(next_);) unpack_strip(unpacked_[0]);
-        for (int side = 0; chunk.panel < panels_; side ^= 1, chunk = next_) {
-            next_ = later_, later_ = after(later_);
-            done_ = owed_ = 0;
+        if (few_) start_stream<Fetch::kStaggered>(product_.panels, kLead);
+        for (Chunk chunk{0, 0}, next; chunk.panel < panels_; chunk = next) {
+            next = after(chunk);
+            unpacker_.unpack(packed(chunk), length(chunk), unpacked_, few_);
             for (int square = 0; square < squares_; square++) {
-                2 * square + 1 < product_.batches.size() ? multiply<true>(chunk, square, side)
-                                                         : multiply<false>(chunk, square, side);
+                2 * square + 1 < product_.batches.size() ? multiply<true>(chunk, next, square)
+                                                         : multiply<false>(chunk, next, square);
             }
         }
     }
 
   private:
-    static constexpr int64_t kStripInputBytes =
-        32 * kLanes * sizeof(typename Precision::Input) / Precision::Input::kValues;
-    // Each panel of a group fetches its share of the inputs' next chunk, and each step its part.
-    static constexpr int64_t kShareBytes = kChunkStrips * kStripInputBytes / kPanels;
-    static constexpr int64_t kStepBytes = kShareBytes / Precision::steps(kChunkStrips);
+    // Few tokens take short chunks, which stay in the L1 cache. For more, a whole row saves putting
+    // the sums aside. Longer rows are cut so that a group of panels shares a chunk of the inputs.
+    static constexpr int kFewSquares = 2;
+    static constexpr int kNearBlocks = (9 << 10) / sizeof(Block);
+    static constexpr int kMostBlocks = (66 << 10) / sizeof(Block);
+    static constexpr int kSharedBlocks = 512 / Precision::kColumns;
+    static constexpr int kBlockInputs = kLanes * Precision::kColumns / Input::kValues;
 
     struct Chunk {
-        int64_t panel, strip;
+        int64_t panel, block;
+    };
+
+    // Prefetches some bytes in equal parts.
+    struct Spread {
+        const char* next;
+        int lines;
+
+        Spread(const void* start, int64_t bytes, int parts)
+            : next(static_cast<const char*>(start)),
+              lines((unsigned(bytes) + 64 * parts - 1) / unsigned(64 * parts)) {}
+
+        INLINE void step() {
+            for (int i = 0; i < lines; i++, next += 64) prefetch(next);
+        }
     };
 
     // All the panels of a group meet a chunk of the inputs while it is in the L2 cache.
     Chunk after(Chunk chunk) const {
-        const int64_t first = chunk.panel / group_ * group_;
-        if (chunk.panel >= panels_) return chunk;
+        const int64_t first = chunk.panel - place(chunk);
         if (chunk.panel + 1 < smaller(first + group_, panels_))
-            return {chunk.panel + 1, chunk.strip};
-        if (chunk.strip + kChunkStrips < strips_) return {first, chunk.strip + kChunkStrips};
+            return {chunk.panel + 1, chunk.block};
+        if (chunk.block + length_ < blocks_) return {first, chunk.block + length_};
         return {chunk.panel + 1, 0};
     }
 
-    int length(Chunk chunk) const {
-        return chunk.panel < panels_ ? smaller<int64_t>(kChunkStrips, strips_ - chunk.strip) : 0;
-    }
+    int64_t place(Chunk chunk) const { return chunk.panel & (group_ - 1); }
+    int length(Chunk chunk) const { return smaller(length_, blocks_ - chunk.block); }
 
-    // Unpacks one more strip of the next chunk, and fetches one of the chunk after it.
-    INLINE void unpack_strip(Unpacked& to) {
-        const char* fetch =
-            product_.panels + later_.panel * panel_bytes_ + (later_.strip + done_) * strip_bytes_;
-        for (int64_t at = 0; at < strip_bytes_; at += 64) prefetch(fetch + at);
-        unpacker_.unpack(product_.panels + next_.panel * panel_bytes_, next_.strip + done_++, to);
+    const char* packed(Chunk chunk) const {
+        return product_.panels + (chunk.panel * blocks_ + chunk.block) * unpacker_.block_bytes;
     }
 
     template <bool kTall>
-    INLINE void multiply(Chunk chunk, int square, int side) {
-        const int strips = length(chunk), steps = Precision::steps(strips);
-        const int next_strips = length(next_), all_steps = steps * squares_;
-        const bool last = chunk.strip + strips == strips_;
+    INLINE void multiply(Chunk chunk, Chunk next, int square) {
+        const int blocks = length(chunk), steps = blocks * Precision::kSteps;
+        const bool last = chunk.block + blocks == blocks_;
         const int64_t row = product_.rows.begin + chunk.panel * kPanelRows;
         float* const* results = results_ + 2 * kLanes * square;
         const int tokens = smaller<int64_t>(2 * kLanes, tokens_ - 2 * kLanes * square);
-        const char* batch = inputs_ + 2 * square * batch_bytes_;
-        const char* fetch = batch + (last ? 0 : chunk.strip + strips) * kStripInputBytes +
-                            chunk.panel % kPanels * kShareBytes;
-        int step = 0, fetched = 0;
-        auto between = [&]() __attribute__((always_inline)) {
-            for (int at = 0; group_ > 1 && at < kStepBytes; at += 64) {
-                prefetch(fetch + step * kStepBytes + at);
-                prefetch(fetch + step * kStepBytes + at + batch_bytes_);
-            }
-            for (owed_ += next_strips; owed_ >= all_steps; owed_ -= all_steps) {
-                unpack_strip(unpacked_[side ^ 1]);
-            }
-            // Each token's results lie far from the last's, where the CPU will not look.
-            for (step++; last && fetched * steps < tokens * step; fetched++) {
+        const Input* inputs = inputs_ + 2 * square * batch_;
+        Tile* sums = sums_[length_ == blocks_ ? 0 : place(chunk) * squares_ + square];
+        auto add = [&](auto between) __attribute__((always_inline)) {
+            precision_.template add<kTall>(inputs + chunk.block * kBlockInputs, batch_, unpacked_,
+                                           blocks, sums, chunk.block == 0, between);
+        };
+        // Each token's results lie far from the last's, where the CPU will not look.
+        const int wanted = last ? tokens : 0;
+        int fetched = 0;
+        auto fetch_results = [&](int count) __attribute__((always_inline)) {
+            for (; count && fetched < wanted; count--, fetched++) {
                 for (int at = 0; at < kPanelRows; at += 16) prefetch(results[fetched] + row + at);
             }
         };
-        Tile* sums = sums_[chunk.panel % group_ * squares_ + square];
-        precision_.template add<kTall>(batch + chunk.strip * kStripInputBytes, batch_bytes_,
-                                       unpacked_[side], strips, sums, chunk.strip == 0, between);
+        if (few_) {
+            add([&] { fetch_results(kLanes / 2); });
+        } else {
+            // Each square fetches its share of the next weights, and each panel of a group its
+            // share of the next inputs.
+            const int64_t share = length(next) * unpacker_.block_bytes / squares_;
+            const int64_t part = group_ > 1 ? length_ * kBlockInputs / kPanels : 0;
+            const Input* later =
+                inputs + (last ? 0 : chunk.block + blocks) * kBlockInputs + place(chunk) * part;
+            Spread weights(packed(next) + share * square, share, steps),
+                upper(later, part * sizeof(Input), steps),
+                lower(later + batch_, part * sizeof(Input), steps);
+            const int each = divide_up(wanted, steps);
+            add([&]() __attribute__((always_inline)) {
+                weights.step(), upper.step(), lower.step();
+                fetch_results(each);
+            });
+        }
         if (last) write_results(sums, results, tokens, row);
     }
 
-    INLINE void write_results(const Tile* sums, float* const* results, int tokens, int64_t row) {
+    INLINE void write_results(const Tile* sums, float* const* results, unsigned tokens,
+                              int64_t row) {
         const int64_t rows = product_.rows.end - row;
-        for (int t = 0; t < tokens; t++) {
+        for (unsigned t = 0; t < tokens; t++) {
             const Tile* pair = sums + t / kLanes * 2;
             if (rows >= kPanelRows) {
                 store(results[t] + row, pair[0][t % kLanes]);
@@ -142,43 +167,84 @@ class TileMatmul {
 
     const Product& product_;
     const Unpacker& unpacker_;
-    const int64_t strips_, strip_bytes_, panel_bytes_, panels_, squares_, group_, batch_bytes_;
-    const char* const inputs_;
+    const int64_t blocks_, panels_, squares_;
+    const bool few_;  // Their inputs stay cached anyway, so the weights can be read in order.
+    const int64_t length_, group_, batch_;
+    const Input* const inputs_;
     int64_t tokens_;
-    Chunk next_, later_;
-    int done_, owed_;  // Strips of next_ that are unpacked, and the progress toward one more.
-    float* results_[kBatches * kLanes];
+    float* results_[Precision::kBatches * kLanes];
     Precision precision_;
-    Unpacked unpacked_[2];
-    Tile sums_[kPanels * kBatches / 2][4];
+    Block unpacked_[kMostBlocks];
+    Tile sums_[kPanels * Precision::kBatches / 2][4];
 };
 
-template <class Panel>
-struct OnTiles {
-    static constexpr int kBlockStrips = Panel::Input::kValues / 32;
-    static constexpr bool kFloats = std::is_same_v<typename Panel::Input, ActivationsFloat>;
-    using Precision = std::conditional_t<(kBlockStrips > 1), InBytes, InBfloat>;
+template <class Panel, class Precision, class Input = typename Precision::Input>
+struct InPrecision {
     using Matmul = TileMatmul<Precision>;
-    // Measured. With fewer tokens, unpacking costs more than it saves over this panel's vectors.
-    static constexpr int kMinTokens = kFloats ? 12 : kBlockStrips > 1 ? 20 : 40;
+    static constexpr int kJoined = Precision::kColumns / Panel::Input::kValues;
+    static constexpr int kBlockBytes = kJoined * sizeof(Panel);
 
-    static void unpack(const char* panel, int64_t index, typename Precision::Chunk& to) {
-        const uint64_t strip = index;
-        const Panel& block = reinterpret_cast<const Panel*>(panel)[strip / kBlockStrips];
-        Precision::unpack(block, strip % kBlockStrips, to, strip % kChunkStrips);
+    static void unpack(const char* from, int blocks, typename Precision::Block* to,
+                       bool prefetches) {
+        constexpr int kPart = kBlockBytes / (Precision::kColumns / 16);
+        const char* ahead = from + kLead;
+        auto prefetch_part = [&]() __attribute__((always_inline)) {
+            if (!prefetches) return;
+            UNROLL
+            for (int at = 0; at < kPart; at += 64) prefetch<Fetch::kStaggered>(ahead + at);
+            ahead += kPart;
+        };
+        for (int b = 0; b < blocks; b++) {
+            Precision::unpack(reinterpret_cast<const Panel*>(from) + b * kJoined, to[b],
+                              prefetch_part);
+        }
     }
 
     static void run(const Product& product, char* workspace) {
-        static constexpr typename Matmul::Unpacker kUnpacker{kBlockStrips, sizeof(Panel), unpack};
+        static constexpr typename Matmul::Unpacker kUnpacker{kBlockBytes, unpack};
         (new (workspace) Matmul(product, kUnpacker))->run();
     }
 
-    static constexpr Multiplier kValue{&kFormOf<typename Precision::Input, kLanes, true>,
-                                       kMinTokens,
-                                       Matmul::kPanels,
-                                       Matmul::kBatches,
-                                       sizeof(Matmul),
-                                       run};
+    static constexpr Multiplier from(int tokens, const Multiplier* otherwise = nullptr) {
+        return {&kFormOf<Input, kLanes, true>,
+                tokens,
+                Matmul::kPanels,
+                Precision::kBatches,
+                sizeof(Matmul),
+                run,
+                INT32_MAX,
+                otherwise};
+    }
+};
+
+// With fewer tokens than these, unpacking costs more than it saves on Sapphire Rapids.
+template <class Panel>
+struct OnTiles;
+
+template <class Block>
+struct OnTiles<PanelK<Block>> {
+    static constexpr Multiplier kValue = InPrecision<PanelK<Block>, InBytes>::from(12);
+};
+
+template <class Block>
+struct OnTiles<PanelFloat<Block>> {
+    static constexpr Multiplier kValue = InPrecision<PanelFloat<Block>, InBfloat>::from(12);
+};
+
+template <class Block>
+struct OnTiles<Panel32<Block>> {
+    static constexpr Multiplier kInBfloat = InPrecision<Panel32<Block>, InBfloat>::from(24);
+
+    static constexpr Multiplier widest() {
+        if constexpr (rotation::kSuits<Block>) {
+            using Input = rotation::Rotated<InBytes::Input>;
+            return InPrecision<Panel32<Block>, InBytes, Input>::from(128, &kInBfloat);
+        } else {
+            return kInBfloat;
+        }
+    }
+
+    static constexpr Multiplier kValue = widest();
 };
 
 }  // namespace llamakv::ISA::TILES

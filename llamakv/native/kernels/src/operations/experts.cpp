@@ -93,7 +93,7 @@ class Experts : public Operation {
 
     // An expert gets each token at most once, so a narrow step needs only one multiplier.
     static const Multiplier& multiplier(const Plan& plan, const Tensor& node, bool wide) {
-        return plan.weights->multiplier(wide ? node.ne[2] : 1);
+        return plan.weights->expert_multiplier(wide ? node.ne[2] : 1);
     }
 
     static void group_by_expert(const Tensor& node, const Groups& groups) {

@@ -21,11 +21,11 @@ bool gives_logits(const Tensor& tensor) {
     return name == "output.weight" || name == "token_embd.weight";
 }
 
-const Multiplier& wide_multiplier(const Tensor& tensor, const MatmulKernels& kernels) {
+const Multiplier& widest_multiplier(const Tensor& tensor, const MatmulKernels& kernels) {
     const Multiplier& wide = *kernels.wide(tensor.type);
     const int block = wide.form->block_values;
-    const bool suits = tensor.ne[0] % block == 0 && !(block == 256 && gives_logits(tensor));
-    return suits ? wide : *kernels.narrow(tensor.type);
+    if (tensor.ne[0] % block == 0 && !(block == 256 && gives_logits(tensor))) return wide;
+    return wide.otherwise ? *wide.otherwise : *kernels.narrow(tensor.type);
 }
 
 }  // namespace
@@ -34,11 +34,16 @@ Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels)
     : tensor_(tensor),
       packing_(*kernels.packing(tensor.type)),
       narrow_(*kernels.narrow(tensor.type)),
-      wide_(wide_multiplier(tensor, kernels)),
+      widest_(widest_multiplier(tensor, kernels)),
+      wide_(widest_.otherwise ? *widest_.otherwise : widest_),
       panels_(divide_up(tensor.ne[1], packing_.panel_rows)),
       panel_bytes_(tensor.ne[0] / packing_.block_values * packing_.block_bytes) {}
 
 const Multiplier& Weights::multiplier(int64_t tokens) const {
+    return tokens >= widest_.min_tokens ? widest_ : expert_multiplier(tokens);
+}
+
+const Multiplier& Weights::expert_multiplier(int64_t tokens) const {
     return tokens >= wide_.min_tokens ? wide_ : narrow_;
 }
 
@@ -52,8 +57,9 @@ int64_t Weights::least_panels(const Multiplier& multiplier, int64_t tokens) cons
 }
 
 size_t Weights::workspace_bytes() const {
-    return whole_lines(std::max(narrow_.workspace_bytes, wide_.workspace_bytes)) +
-           whole_lines(copy_ ? 0 : kPanelsAtOnce * panel_bytes_);
+    const size_t most =
+        std::max({narrow_.workspace_bytes, wide_.workspace_bytes, widest_.workspace_bytes});
+    return whole_lines(most) + whole_lines(copy_ ? 0 : kPanelsAtOnce * panel_bytes_);
 }
 
 Range Weights::rows_of(Range panels) const {

@@ -17,6 +17,8 @@ class Weights {
     int64_t panels() const { return panels_; }
     bool has_copy() const { return copy_; }
     const Multiplier& multiplier(int64_t tokens) const;
+    // An expert gets few of a step's tokens at a time, so of two wide ones it takes the narrower.
+    const Multiplier& expert_multiplier(int64_t tokens) const;
     Inputs inputs(const Multiplier& multiplier, int64_t tokens, char* data = nullptr) const;
     // A product of fewer is not worth handing to a thread.
     int64_t least_panels(const Multiplier& multiplier, int64_t tokens) const;
@@ -39,7 +41,7 @@ class Weights {
 
     const Tensor& tensor_;
     const Packing& packing_;
-    const Multiplier &narrow_, &wide_;
+    const Multiplier &narrow_, &widest_, &wide_;
     const int64_t panels_;
     const size_t panel_bytes_;
     char* copy_ = nullptr;

@@ -85,10 +85,13 @@ INLINE Ints move_byte(Ints x, int top) {
 
 // The high halves of each lane of `low` and `high`, as a 16-bit pair.
 INLINE Ints high_halves(Ints low, Ints high) { return (low >> 16 & 0xffff) | (high & -0x10000); }
-#endif
+
+// Likewise the high bytes of each 16-bit half.
+INLINE Ints high_bytes(Ints low, Ints high) { return (low >> 8 & 0xff00ff) | (high & ~0xff00ff); }
 
 // The low half of each lane, in both halves.
 INLINE Ints twice(Ints x) { return high_halves(shift_left(x, 16), shift_left(x, 16)); }
+#endif
 
 template <class Pick, int... kIndices>
 INLINE Floats shuffle(Floats a, Floats b, Pick pick, std::integer_sequence<int, kIndices...>) {

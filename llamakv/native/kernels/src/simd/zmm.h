@@ -46,7 +46,7 @@ INLINE Ints look_up(const void* table, Ints x) {
     return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(x)));
 }
 
-// Single instructions for two functions of vector.h.
+// Single instructions for some functions of vector.h.
 constexpr Ints kLaneStarts = Ints{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101;
 template <int kFrom, int kTo>
 INLINE Ints move_byte(Ints x, int top) {
@@ -57,6 +57,13 @@ INLINE Ints move_byte(Ints x, int top) {
 INLINE Ints high_halves(Ints low, Ints high) {
     const __m512i picks = __m512i(kLaneStarts + 0x0302);
     return Ints(_mm512_mask_shuffle_epi8(__m512i(high), 0x3333333333333333u, __m512i(low), picks));
+}
+INLINE Ints high_bytes(Ints low, Ints high) {
+    const __m512i picks = __m512i(kLaneStarts + 0x030001);
+    return Ints(_mm512_mask_shuffle_epi8(__m512i(high), 0x5555555555555555u, __m512i(low), picks));
+}
+INLINE Ints twice(Ints x) {
+    return Ints(_mm512_shuffle_epi8(__m512i(x), __m512i(kLaneStarts + 0x01000100)));
 }
 
 constexpr Ints kZipLow{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
