@@ -107,6 +107,7 @@ add_library(hook OBJECT
   ${source}/operations/matmul.cpp
   ${source}/operations/norm.cpp
   ${source}/operations/row_scale.cpp
+  ${source}/operations/sort.cpp
   ${source}/operations/weights.cpp
   ${source}/placement.cpp
   ${source}/takeovers.cpp

@@ -42,8 +42,9 @@ _WIDTH = _HEAD = _HIDDEN = 64
 
 def write_tiny(kind, path, **options):
     """Write a model of one of the `KINDS` or `_POSITIONS`, or of experts."""
-    weights, build = Weights(), (_BUILDERS | _POSITIONS | {"experts": _experts})[kind]
-    kind = "llama" if kind in ("longrope", "experts") else kind
+    mixtures = {"experts": _experts, "many_experts": lambda weights: _experts(weights, 32)}
+    weights, build = Weights(), (_BUILDERS | _POSITIONS | mixtures)[kind]
+    kind = "llama" if kind in ("longrope", *mixtures) else kind
     # Small embeddings leave the logits to the layers, and so to the context.
     weights.normal("token_embd.weight", (len(TOKENS), _WIDTH), 0.5)
     weights.matrix("output", len(TOKENS), _WIDTH, gain=2)
@@ -147,15 +148,15 @@ def _llama(weights):
     return {"block_count": 2}
 
 
-def _experts(weights):
+def _experts(weights, count=6):
     """Its router goes by the token alone, so that rounding changes no route."""
     weights.attention("blk.0")
     weights.fill("blk.0.attn_output.weight", (_WIDTH, _HEAD), 0)
     weights.norm("blk.0.ffn_norm")
-    weights.matrix("blk.0.ffn_gate_inp", 6, _WIDTH)
+    weights.matrix("blk.0.ffn_gate_inp", count, _WIDTH)
     for name in ("gate", "up", "down"):
-        weights.normal(f"blk.0.ffn_{name}_exps.weight", (6, _HIDDEN, _WIDTH), _WIDTH**-0.5)
-    return {"block_count": 1, "expert_count": 6, "expert_used_count": 2}
+        weights.normal(f"blk.0.ffn_{name}_exps.weight", (count, _HIDDEN, _WIDTH), _WIDTH**-0.5)
+    return {"block_count": 1, "expert_count": count, "expert_used_count": 2}
 
 
 def _gemma3(weights):

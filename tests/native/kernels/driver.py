@@ -22,6 +22,7 @@ class Op(IntEnum):
     CPY = 33
     VIEW = 36
     GET_ROWS = 39
+    ARGSORT = 66
     FLASH_ATTN_EXT = 71
     SSM_CONV = 73
     GATED_DELTA_NET = 83

@@ -144,6 +144,13 @@ def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: 
         assert set(ours.kernels.running()) == labels(host_isa, *running)
 
 
+def test_a_router_picks_the_same_experts_with_our_sort(host_isa, tmp_path):
+    path = write_tiny("many_experts", tmp_path / "tiny.gguf")
+    with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
+        assert distance(converse(ours), converse(theirs)) < 0.02
+    assert labels(host_isa, "sort") <= set(ours.kernels.running())
+
+
 def test_a_library_from_clang_loads_and_matches_llama_cpp(host_isa: str, tiny: Path) -> None:
     library = binding.load(Path(build("kernels-clang", "llamakv_kernels")))
     for name, limit in ("qwen35", 0.02), ("experts-Q8_0", rounding_limit(host_isa)):

@@ -26,6 +26,7 @@ namespace llamakv {
     X(Permute, 37, "PERMUTE")               \
     X(Transpose, 38, "TRANSPOSE")           \
     X(GetRows, 39, "GET_ROWS")              \
+    X(ArgSort, 66, "ARGSORT")               \
     X(FlashAttention, 71, "FLASH_ATTN_EXT") \
     X(Convolution, 73, "SSM_CONV")          \
     X(DeltaNet, 83, "GATED_DELTA_NET")      \
@@ -102,6 +103,7 @@ struct ScaleParams {
     float scale, bias;
 };
 constexpr int32_t kSilu = 10;
+constexpr int32_t kDescending = 1;  // GGML_SORT_ORDER_DESC
 
 // An Op::DeltaNet node's sources. Its first parameter is how many states it keeps.
 enum DeltaSource { kDeltaQueries, kDeltaKeys, kDeltaValues, kLogDecays, kRates, kStates };

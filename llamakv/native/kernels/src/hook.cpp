@@ -25,6 +25,7 @@ const struct {
     {Op::Mul, "norm", make_norm_weights},
     {Op::Scale, "norm", make_norm_scale},
     {Op::Mul, "row_scale", make_row_scale},
+    {Op::ArgSort, "sort", make_sort},
 };
 
 }  // namespace

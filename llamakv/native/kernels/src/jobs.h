@@ -161,6 +161,8 @@ struct NormJob {
     const float* weights;  // May be null.
 };
 
+constexpr int kMaxSorted = 512;  // The sort's time grows with the square of a row's length.
+
 // Kernels on rows of floats.
 struct FloatKernels {
     void (*delta_net)(const DeltaNetJob&, const Worker&);
@@ -170,6 +172,7 @@ struct FloatKernels {
     void (*convolve)(const ConvolutionJob&, const Worker&);
     void (*normalize)(const NormJob&, const Worker&);
     void (*scale_rows)(const Tensor& node, const Worker&);
+    void (*sort_rows)(const Tensor& node, const Worker&);
 };
 
 }  // namespace llamakv

@@ -170,6 +170,11 @@ class Verifier {
                    call<Tensor*>("ggml_silu", context_, input)->op_params[0] == kSilu &&
                    scale.scale == 2 && scale.bias == 3,
                "its norms and activations");
+        // Picking the largest few is a view of a descending sort.
+        const Tensor* sort = call<Tensor*>("ggml_argsort_top_k", context_, input, 2)->view_src;
+        expect(sort && sort->op == Op::ArgSort && sort->type == Type::I32 &&
+                   sort->op_params[0] == kDescending,
+               "its sort");
     }
 
     void check_custom() {

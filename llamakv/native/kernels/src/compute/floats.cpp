@@ -3,11 +3,12 @@
 #include "delta_net.h"
 #include "norm.h"
 #include "row_scale.h"
+#include "sort.h"
 
 namespace llamakv::ISA {
 
 extern const FloatKernels float_kernels;
 const FloatKernels float_kernels{delta_net, gather_columns, join_columns, copy_columns,
-                                 convolve,  normalize,      scale_rows};
+                                 convolve,  normalize,      scale_rows,   sort_rows};
 
 }  // namespace llamakv::ISA

@@ -49,6 +49,6 @@ std::unique_ptr<Operation> make(Shared& shared) {
 extern const Make make_attention, make_matmul, make_lookup, make_experts;
 extern const Make make_delta_net, make_state_copy;
 extern const Make make_column_join, make_column_copy, make_convolution, make_convolution_silu;
-extern const Make make_norm, make_norm_weights, make_norm_scale, make_row_scale;
+extern const Make make_norm, make_norm_weights, make_norm_scale, make_row_scale, make_sort;
 
 }  // namespace llamakv
