@@ -226,14 +226,20 @@ def rotated_variance(weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
 
 
 def check_product(
-    driver: Driver, kind: Type, weights: np.ndarray, inputs: np.ndarray, result: np.ndarray
+    driver: Driver,
+    kind: Type,
+    weights: np.ndarray,
+    inputs: np.ndarray,
+    result: np.ndarray,
+    *,
+    may_rotate: bool = True,
 ) -> None:
     """For inputs that quantize exactly, which leaves only float32's rounding.
 
     Where the weights are rounded too, their errors are independent, and add up as their squares.
     """
     slack = 1e-6 * np.abs(inputs) @ np.abs(weights).T
-    if rotates(driver, kind, inputs[..., 0].size, inputs.shape[-1]):
+    if may_rotate and rotates(driver, kind, inputs[..., 0].size, inputs.shape[-1]):
         slack += 6 * np.sqrt(rotated_variance(weights, inputs))
     elif rounds_weights(driver, kind, inputs[..., 0].size):
         errors = BFLOAT_ERROR * weights

@@ -38,7 +38,14 @@ class Mixture:
         inputs = np.broadcast_to(self.inputs, (*self.ids.shape, COLUMNS))
         for expert, matrix in enumerate(np.split(self.weights.exact, self.experts)):
             picks = self.ids == expert
-            check_product(driver, self.weights.kind, matrix, inputs[picks], result[picks])
+            check_product(
+                driver,
+                self.weights.kind,
+                matrix,
+                inputs[picks],
+                result[picks],
+                may_rotate=not driver.has_tiles,
+            )
         assert not result[self.ids < 0].any()
         return result
 

@@ -15,7 +15,7 @@ constexpr int kStride = kColumns / kOrder;  // and they lie so far apart.
 
 // Q8_0 would lose a bit or two, and IQ4_NL raises SmolLM2-135M's perplexity by 0.2 to 0.5%.
 template <class Block>
-constexpr bool kSuits = Encoding<Block>::kTopLevel < 128;
+constexpr bool kSuits = !std::is_same_v<Block, BlockQ8_0> && !std::is_same_v<Block, BlockIQ4_NL>;
 
 // Not normalized: it makes a product kOrder times as large.
 template <class Vector>

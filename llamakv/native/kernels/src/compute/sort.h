@@ -27,6 +27,7 @@ inline void sort_rows(const Tensor& node, const Worker& worker) {
             const Ints own = load<Ints>(keys + first);
             Ints places{};  // A comparison that holds gives -1.
             for (int i = 0; i < first; i++) places -= keys[i] >= own;
+            // Earlier lanes win ties. No key is INT32_MIN, so one can be taken off.
             for (int i = 0; i < kLanes; i++) places -= keys[first + i] > own + (i < lanes);
             for (int i = first + kLanes; i < size; i++) places -= keys[i] > own;
             for (int i = 0; i < kLanes; i++) to[places[i]] = first + i;

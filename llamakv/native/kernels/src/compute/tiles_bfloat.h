@@ -22,6 +22,7 @@ struct InBfloat {
         }
     };
 
+    // AMX takes a Block in one step, and a narrower model of it in several.
     static constexpr int kColumns = 32, kSteps = kColumns / Input::kValues, kBatches = 256 / kLanes;
 
     struct Block {

@@ -65,7 +65,7 @@ struct InBytes {
                         (fresh ? Floats{} : to[kLanes]) + to_floats(dots[kLanes]) * (right * own);
                 }
             };
-            first&& b == 0 ? all(Count<1>{}) : all(Count<0>{});
+            (first && b == 0) ? all(Count<1>{}) : all(Count<0>{});
         };
         for (int b = 0; b < blocks; b++) {
             Square<kTall>::zero();

@@ -217,7 +217,8 @@ struct InPrecision {
     }
 };
 
-// With fewer tokens than these, unpacking costs more than it saves on Sapphire Rapids.
+// Each multiplier starts at about the tokens from which it wins on Sapphire Rapids: over vectors,
+// or for rotated bytes over bfloat16.
 template <class Panel>
 struct OnTiles;
 

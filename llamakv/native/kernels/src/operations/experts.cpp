@@ -93,7 +93,7 @@ class Experts : public Operation {
 
     // An expert gets each token at most once, so a narrow step needs only one multiplier.
     static const Multiplier& multiplier(const Plan& plan, const Tensor& node, bool wide) {
-        return plan.weights->expert_multiplier(wide ? node.ne[2] : 1);
+        return plan.weights->multiplier_for_few(wide ? node.ne[2] : 1);
     }
 
     static void group_by_expert(const Tensor& node, const Groups& groups) {
@@ -155,9 +155,9 @@ class Experts : public Operation {
         for (int64_t part = 0; part < parts; part++) {
             const Range picks = all.part(part, parts);
             const Multiplier &narrow = multiplier(plan, node, false),
-                             &widest = multiplier(plan, node, true);
-            const bool wide = &widest != &narrow && picks.size() >= widest.min_tokens;
-            const Multiplier& chosen = wide ? widest : narrow;
+                             &wider = multiplier(plan, node, true);
+            const bool wide = &wider != &narrow && picks.size() >= wider.min_tokens;
+            const Multiplier& chosen = wide ? wider : narrow;
             const Inputs inputs = weights.inputs(chosen, picks.size(), own);
             for_each_token(inputs, {0, picks.size()}, [&](int64_t i, char* to, size_t stride) {
                 const size_t at = groups.input_rows[picks.begin + i] * inputs.token_bytes();

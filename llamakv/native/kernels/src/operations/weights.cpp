@@ -40,10 +40,10 @@ Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels)
       panel_bytes_(tensor.ne[0] / packing_.block_values * packing_.block_bytes) {}
 
 const Multiplier& Weights::multiplier(int64_t tokens) const {
-    return tokens >= widest_.min_tokens ? widest_ : expert_multiplier(tokens);
+    return tokens >= widest_.min_tokens ? widest_ : multiplier_for_few(tokens);
 }
 
-const Multiplier& Weights::expert_multiplier(int64_t tokens) const {
+const Multiplier& Weights::multiplier_for_few(int64_t tokens) const {
     return tokens >= wide_.min_tokens ? wide_ : narrow_;
 }
 

@@ -17,8 +17,8 @@ class Weights {
     int64_t panels() const { return panels_; }
     bool has_copy() const { return copy_; }
     const Multiplier& multiplier(int64_t tokens) const;
-    // An expert gets few of a step's tokens at a time, so of two wide ones it takes the narrower.
-    const Multiplier& expert_multiplier(int64_t tokens) const;
+    // Of two wide ones, never the widest. That suits an expert, which takes its tokens in parts.
+    const Multiplier& multiplier_for_few(int64_t tokens) const;
     Inputs inputs(const Multiplier& multiplier, int64_t tokens, char* data = nullptr) const;
     // A product of fewer is not worth handing to a thread.
     int64_t least_panels(const Multiplier& multiplier, int64_t tokens) const;
