@@ -55,7 +55,13 @@ def test_rows_that_end_inside_a_block_are_left(driver: Driver) -> None:
 
 @pytest.mark.parametrize(
     ("rows", "columns", "tokens", "threads"),
-    [(1100, 2304, 130, 1), (40, 768, 600, 1), (70, 8192, 280, 2), (20, 256, 99, 14)],
+    [
+        (1100, 768, 300, 1),
+        (1100, 2304, 130, 1),
+        (40, 768, 600, 1),
+        (70, 8192, 280, 2),
+        (20, 256, 99, 14),
+    ],
 )
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q8_0], ids=lambda kind: kind.name)
 def test_a_product_is_cut_by_rows_columns_and_tokens(

@@ -31,7 +31,7 @@ def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
         )
 
 
-@pytest.mark.parametrize("tokens", [2, 40, 130])
+@pytest.mark.parametrize("tokens", [2, 40, 100, 130])
 def test_long_rows_match_float64(driver: Driver, kind: Type, tokens: int) -> None:
     weights, inputs = Weights(kind, 33, 28672), exact_inputs(tokens, 28672)
     weights.check(driver, inputs, multiply(driver, weights, inputs))
@@ -119,6 +119,8 @@ def test_only_rounded_weights_set_a_wide_step_apart(driver: Driver, kind: Type) 
     inputs = np.random.default_rng(0).standard_normal((161, 512), "f4")
     together = multiply(driver, weights, inputs, threads=3)
     np.testing.assert_array_equal(multiply(driver, weights, inputs[30:159]), together[30:159])
+    if rotates(driver, kind, 97, 512) == rotates(driver, kind, 161, 512):
+        np.testing.assert_array_equal(multiply(driver, weights, inputs[30:127]), together[30:127])
     alone = multiply(driver, weights, inputs[4:5])
     for tokens in (11, 12, 23, 24, 63, 64, 95, 96):
         same = np.array_equal(alone, multiply(driver, weights, inputs[:tokens])[4:5])

@@ -47,11 +47,7 @@ void round_blocks(const char* panel, int64_t blocks, Block* to) {
             auto keep = [&](int strip, int step, Ints four) {
                 to->strips[strip].bytes[step][half] = four ^ int32_t(kByteBias * 0x01010101u);
             };
-            if constexpr (kJoined<Panel> > 1) {
-                to->scales[half] = rotation::to_bytes(from, half, keep);
-            } else {
-                to->scales[half] = from->to_bytes(half, keep);
-            }
+            to->scales[half] = round_to_bytes(from, half, keep);
         }
     }
 }

@@ -112,3 +112,17 @@ INLINE Floats to_bytes(const Panel* blocks, int half, Take take) {
 }
 
 }  // namespace llamakv::ISA::rotation
+
+namespace llamakv::ISA {
+
+// Rounds half of the rows of 256 columns to bytes, as `to_bytes` does. Shorter blocks are rotated.
+template <class Panel, class Take>
+INLINE Floats round_to_bytes(const Panel* blocks, int half, Take take) {
+    if constexpr (Panel::Input::kValues < rotation::kColumns) {
+        return rotation::to_bytes(blocks, half, take);
+    } else {
+        return blocks->to_bytes(half, take);
+    }
+}
+
+}  // namespace llamakv::ISA

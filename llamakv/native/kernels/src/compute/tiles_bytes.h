@@ -38,11 +38,7 @@ struct InBytes {
                 const unsigned row = 8 * strip + step;
                 to.tiles[row / kLanes][half][row % kLanes] = four;
             };
-            if constexpr (Panel::Input::kValues < kColumns) {
-                to.scales[half] = rotation::to_bytes(from, half, keep);
-            } else {
-                to.scales[half] = from->to_bytes(half, keep);
-            }
+            to.scales[half] = round_to_bytes(from, half, keep);
         }
     }
 

@@ -187,12 +187,9 @@ struct InPrecision {
     static void unpack(const char* from, int blocks, typename Precision::Block* to,
                        bool prefetches) {
         constexpr int kPart = kBlockBytes / (Precision::kColumns / 16);
-        const char* ahead = from + kLead;
+        Lookahead ahead{from + kLead, 64};
         auto prefetch_part = [&]() __attribute__((always_inline)) {
-            if (!prefetches) return;
-            UNROLL
-            for (int at = 0; at < kPart; at += 64) prefetch<Fetch::kStaggered>(ahead + at);
-            ahead += kPart;
+            if (prefetches) ahead.pass<kPart, Reading::kPacked, Fetch::kStaggered>();
         };
         for (int b = 0; b < blocks; b++) {
             Precision::unpack(reinterpret_cast<const Panel*>(from) + b * kJoined, to[b],
