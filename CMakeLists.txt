@@ -95,6 +95,7 @@ endif()
 
 add_library(hook OBJECT
   ${source}/api.cpp
+  ${source}/codebooks.cpp
   ${source}/hook.cpp
   ${source}/instruction_sets.cpp
   ${source}/memory.cpp

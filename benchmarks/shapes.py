@@ -6,7 +6,7 @@ embeddings dominate the residual stream, so a router's choice of experts varies 
 
 import functools
 from collections.abc import Callable
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,19 @@ _FILE_TYPES = {
 
 
 def quantize(matrix: NDArray[np.float32], kind: Type) -> NDArray[np.uint8]:
-    """With ggml, since the gguf package writes no K-quants."""
+    """With ggml, since the gguf package writes no K-quants.
+
+    For a type that must be told how important each column is, all are alike.
+    """
     from llamakv.native.library import ggml_function
 
     blocks = np.empty(gguf.quant_shape_to_byte_shape(matrix.shape, kind), np.uint8)
     arguments = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
     fill = ggml_function("ggml_quantize_chunk", c_size_t, *arguments)
-    fill(kind, matrix.ctypes.data, blocks.ctypes.data, 0, *matrix.shape, None)
+    ones = np.ones(matrix.shape[-1], np.float32)
+    must_know = ggml_function("ggml_quantize_requires_imatrix", c_bool, c_int)(kind)
+    importance = ones.ctypes.data if must_know else None
+    fill(kind, matrix.ctypes.data, blocks.ctypes.data, 0, *matrix.shape, importance)
     return blocks
 
 

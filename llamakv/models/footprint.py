@@ -138,7 +138,8 @@ def _leave_out(unused: Mapping[str, int], layers: list[Layer]) -> None:
 
 def _less(weights: Weights, size: int) -> Weights:
     left = max(weights.size - size, 0)
-    return Weights(left, min(weights.packable, left))
+    packable = min(weights.packable, left)
+    return Weights(left, packable, weights.growth * packable // max(weights.packable, 1))
 
 
 def _check_overrides(config: EngineConfig, dry: DryRun) -> None:

@@ -41,6 +41,8 @@ class Need:
     extra: int = 0
     experts: int = 0
     """The part of the weights and their packed copy that is experts."""
+    replaced: int = 0
+    """The file's pages that give way to the packed copy, and so are not counted."""
     paged: int = 0
     """Experts that are read from the file when they are used, and so not counted."""
 
@@ -86,11 +88,10 @@ class Plan:
     def pages(self) -> bool:
         return self.needs[0].paged > 0
 
-    def without_packing(self, config: EngineConfig) -> "Plan":
+    def without_packing(self) -> "Plan":
         """For when llama.cpp turns out to multiply. It never needs more."""
         ram, *gpus = self.needs
-        mapped = ram.packed if is_evictable(config) else 0
-        ram = replace(ram, weights=ram.weights + mapped, packed=0)
+        ram = replace(ram, weights=ram.weights + ram.replaced, packed=0, replaced=0)
         return replace(self, packs=False, needs=[ram, *gpus])
 
 
@@ -156,9 +157,10 @@ class Estimator:
         return Plan(sizes, layers, tuple(cpu_experts), packs, needs, pipelines and not cpu_experts)
 
     def _add(self, need: Need, weights: Weights, *, packs: bool) -> None:
-        packed = weights.packable if packs else 0
-        need.packed += packed
-        need.weights += weights.size - (packed if is_evictable(self.config) else 0)
+        replaced = weights.packable if packs and is_evictable(self.config) else 0
+        need.packed += weights.packable + weights.growth if packs else 0
+        need.replaced += replaced
+        need.weights += weights.size - replaced
 
     def _add_experts(self, need: Need, experts: Weights, *, packs: bool, pages: bool) -> None:
         if pages:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llamakv.core.config import Override
 from llamakv.core.gguf_header import read_header
 from llamakv.core.shards import shard_paths
-from llamakv.native.kernels.packing import is_packable
+from llamakv.native.kernels.packing import is_packable, packed_size
 from llamakv.native.model_params import EXPERTS
 from llamakv.native.sizes import Sizes
 from llamakv.native.tensors import sized_tensors
@@ -42,9 +42,13 @@ class Weights:
     size: int = 0
     packable: int = 0
     """The part that our kernels would copy."""
+    growth: int = 0
+    """How much larger than that part the copy is."""
 
     def __add__(self, other: "Weights") -> "Weights":
-        return Weights(self.size + other.size, self.packable + other.packable)
+        return Weights(
+            self.size + other.size, self.packable + other.packable, self.growth + other.growth
+        )
 
 
 @dataclass(slots=True)
@@ -138,10 +142,12 @@ def read_shape(path: Path, overrides: Mapping[str, Override] | None = None) -> S
     table, tied, layers = 0, 0, [Layer() for _ in range(blocks + 1)]
     by_type: Counter[int] = Counter()
     for name, (kind, size) in tensors.items():
-        weights, layer = Weights(size, size * is_packable(kind)), layers[layer_of(name, blocks)]
+        packable = size * is_packable(kind)
+        weights = Weights(size, packable, packed_size(kind, size) - packable)
+        layer = layers[layer_of(name, blocks)]
         if name == "token_embd.weight" and "output.weight" not in tensors:
             table, tied = table + size, size * generates
-            layer.dense += Weights(0, weights.packable * generates)
+            layer.dense += Weights(0, packable * generates, weights.growth * generates)
         elif is_table(name):
             table += size
             continue

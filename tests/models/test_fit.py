@@ -252,6 +252,15 @@ def test_a_packed_copy_counts_twice_unless_the_file_gives_way_and_is_dropped_fir
     assert (tight.packs, tight.sizes.n_ctx) == (False, 16384)
 
 
+def test_a_copy_that_is_larger_than_the_file_is_dropped_first_too():
+    shape = model([Layer(Weights(130 * MB, 130 * MB, 65 * MB), kv=Cost(per_cell=4096))] * 32)
+    roomy, plain = (plan(12, shape=shape, packs=packs) for packs in (True, False))
+    assert roomy.needs[0].total - plain.needs[0].total == 32 * 65 * MB
+    assert roomy.without_packing() == plain
+    tight = plan(8, shape=shape, packs=True)
+    assert (tight.packs, tight.sizes.n_ctx) == (False, 16384)
+
+
 @pytest.mark.parametrize(
     ("memory", "options", "message"),
     [

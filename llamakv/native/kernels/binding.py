@@ -4,7 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import os
-from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ _FILE = "libllamakv_kernels.so"
 _Lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "llamakv_supports": (c_bool, c_char_p),
-    "llamakv_multiplies": (c_bool, c_int),
+    "llamakv_packed_ratio": (c_double, c_int),
     "llamakv_verify": (c_char_p, _Lookup),
     "llamakv_create": (c_void_p, c_char_p, _Lookup),
     "llamakv_allow_packing": (None, c_void_p, c_size_t, c_size_t),

@@ -32,15 +32,12 @@ def choose(tensors: Sequence[Tensor], *, evictable: bool = True) -> Budgets:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
     # An accelerator, such as BLAS, multiplies wide steps from the file's own pages.
     evictable = evictable and not _has_accelerator()
-    matrices = experts = total = 0
-    for tensor in tensors:
-        total += tensor.size
-        if is_packable(tensor.kind):
-            experts += tensor.size if "_exps" in tensor.name else 0
-            matrices += 0 if "_exps" in tensor.name else tensor.size
-    ours = matrices + experts
+    total = sum(tensor.size for tensor in tensors)
+    ours = sum(tensor.size for tensor in tensors if is_packable(tensor.kind))
+    experts = sum(packed_size(t.kind, t.size) for t in tensors if "_exps" in t.name)
+    matrices = sum(packed_size(t.kind, t.size) for t in tensors if "_exps" not in t.name)
     room = int(free_memory() * _SHARE_OF_MEMORY)
-    if ours <= (budget := room - (total - ours if evictable else total)):
+    if matrices + experts <= (budget := room - (total - ours if evictable else total)):
         return Budgets(budget, budget, nearly_all=evictable and ours > 0.99 * total)
     # A step reads all the matrices but few of the experts, whose pages can come and go.
     if evictable and experts and matrices <= room // 2:
@@ -63,13 +60,22 @@ def never_packed(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-@functools.cache
 def is_packable(kind: int) -> bool:
     """Whether our kernels multiply weights of this ggml type."""
+    return _packed_ratio(kind) > 0
+
+
+def packed_size(kind: int, size: int) -> int:
+    """Of the copy of `size` bytes of such weights, or 0 if they get none."""
+    return round(size * _packed_ratio(kind))
+
+
+@functools.cache
+def _packed_ratio(kind: int) -> float:
     try:
-        return bool(binding.load().llamakv_multiplies(kind))
+        return float(binding.load().llamakv_packed_ratio(kind))
     except binding.Unavailable:
-        return False
+        return 0
 
 
 def _has_accelerator() -> bool:

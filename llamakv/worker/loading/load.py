@@ -158,7 +158,7 @@ def _load(
     survey = choose_code_path(path, shape, config, plan, monitor)
     code_path = survey.code_paths[0]
     if not code_path.packs:
-        plan = plan.without_packing(config)
+        plan = plan.without_packing()
     with contextlib.ExitStack() as undo:
         model = Model(
             path,

@@ -147,9 +147,9 @@ def test_an_instruction_set_that_fails_at_once_is_entered_only_by_a_child(
 
 def test_a_type_that_we_do_not_multiply_avoids_it_too(build, quantized):
     build.plant(AMX)
-    found = host(quantized(), draft_model=str(quantized("Q4_1")))
+    found = host(quantized(), draft_model=str(quantized("Q2_0")))
     assert_answers_with_one_warning(found, "SIGILL")
-    found = host(quantized("Q4_1"), trial_run=False)
+    found = host(quantized("Q2_0"), trial_run=False)
     assert_answers_with_one_warning(found, "SIGILL")
 
 

@@ -84,7 +84,7 @@ def test_ours_and_llama_cpps_are_timed_once_for_a_mix_of_types(timed):
 
 
 def test_experts_and_types_that_we_do_not_multiply_are_timed_too(timed):
-    found = look({Q.Q4_K.value: 1 << 30, Q.Q2_K.value: 1 << 30}, experts=True)
+    found = look({Q.Q4_K.value: 1 << 30, Q.IQ1_S.value: 1 << 30}, experts=True)
     assert found.crashes == []
     assert CodePath(usable_isas()[0], packs=True, repacks=True) in found.seconds
 

@@ -1,12 +1,13 @@
 """Talks to driver.cpp, which plays llama.cpp's part for one hook."""
 
+import functools
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Type
 
 
@@ -30,6 +31,12 @@ class Op(IntEnum):
 
 
 _COMPUTE, _ACCELERATED = 16, 7
+CODEBOOK_TYPES = [Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S]
+
+
+@functools.cache
+def _dequantized(kind: Type, blocks: bytes) -> np.ndarray:
+    return dequantize(np.frombuffer(blocks, "u1"), kind)
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,8 @@ class Driver:
         `transposed` swaps axes 0 and 1. `view` is a tensor and the byte at which this starts in it.
         `columns` keeps only so many of each row.
         """
+        if kind in CODEBOOK_TYPES:
+            assert self.read_codebooks()
         counts = [*reversed(shape), 1, 1, 1][:4]
         block, block_bytes = GGML_QUANT_SIZES[kind]
         strides = [block_bytes, counts[0] // block * block_bytes]
@@ -126,6 +135,19 @@ class Driver:
         self._send("count", attention.index)
         cells, pairs = self._numbers()
         return cells, pairs
+
+    def read_codebooks(self, factor: float = 1) -> bool:
+        """The gguf package stands in for ggml, with its weights times `factor`."""
+        self._send("codebooks")
+        while True:
+            function, count = self.process.stdout.readline().decode().split()
+            if function == "read":
+                return count == "1"
+            kind = Type[function.removeprefix("dequantize_row_").upper()]
+            self._send(size := int(count) // 256 * GGML_QUANT_SIZES[kind][1])
+            weights = _dequantized(kind, self.process.stdout.read(size)) * factor
+            self.process.stdin.write(weights.tobytes())
+            self.process.stdin.flush()
 
     def allow_packing(self, size: int, experts: int | None = None) -> None:
         self._send("budget", size, size if experts is None else experts)

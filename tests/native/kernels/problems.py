@@ -8,24 +8,28 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, dequantize, quantize
 from gguf import GGMLQuantizationType as Type
 
-from tests.native.kernels.driver import Driver, Op, Tensor
+from tests.native.kernels.driver import CODEBOOK_TYPES, Driver, Op, Tensor
 
 _SCALE_BYTES = {
     Type.F16: slice(None),
     Type.BF16: slice(None),
     Type.Q4_0: slice(2),
     Type.Q5_0: slice(2),
+    Type.Q4_1: slice(4),
+    Type.Q5_1: slice(4),
     Type.Q8_0: slice(2),
     Type.IQ4_NL: slice(2),
     Type.MXFP4: slice(1),
+    Type.Q2_K: slice(-4, None),
     Type.Q3_K: slice(-2, None),
     Type.Q4_K: slice(4),
     Type.Q5_K: slice(4),
     Type.Q6_K: slice(-2, None),
     Type.IQ4_XS: slice(2),
+    **dict.fromkeys(CODEBOOK_TYPES, slice(2)),
 }
 WEIGHT_TYPES = list(_SCALE_BYTES)
-ROTATED_TYPES = [Type.Q4_0, Type.Q5_0, Type.MXFP4]
+ROTATED_TYPES = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.MXFP4]
 BFLOAT_ERROR = 2.0**-8
 """The most that rounding to bfloat16 changes a number, relative to it."""
 
@@ -271,6 +275,9 @@ def input_steps(driver: Driver, kind: Type, inputs: np.ndarray) -> np.ndarray:
         twos = np.abs(inputs.reshape(-1, 2).sum(axis=1)).repeat(2)
         eights = sizes.reshape(-1, 4, 2, 2).sum(axis=(1, 3)).repeat(8) * 127 / 251
         sizes = np.max([sizes.ravel(), twos, eights], axis=0)
+    elif driver.has_paired_runs and kind.name.startswith("IQ2"):
+        eights = sizes.reshape(-1, 4, 2, 2).sum(axis=(1, 3)).repeat(8) * 127 / (32767 // 43 - 4)
+        sizes = np.maximum(sizes.ravel(), eights)
     return sizes.reshape(-1, span).max(axis=1).repeat(span).reshape(inputs.shape) / 127
 
 

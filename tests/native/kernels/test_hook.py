@@ -43,7 +43,7 @@ def test_other_weights_are_left(driver: Driver) -> None:
     inputs = driver.tensor(Type.F32, (2, 4, 256))
     nodes = [
         product(driver, driver.tensor(kind, shape, constant=True), inputs)
-        for kind, shape in [(Type.F32, (8, 256)), (Type.Q4_1, (8, 256)), (Type.Q8_0, (2, 8, 256))]
+        for kind, shape in [(Type.F32, (8, 256)), (Type.IQ1_S, (8, 256)), (Type.Q8_0, (2, 8, 256))]
     ]
     assert driver.run(*nodes) == [False] * 3
 
@@ -198,3 +198,7 @@ def test_tasks_that_span_parts_of_the_inputs_leave_no_result_out(driver, kind):
     node = product(driver, matrix, source, data=np.full((260, 130), np.nan, "f4"))
     assert driver.run(node, threads=1) == [True]
     weights.check(driver, inputs, driver.read(node))
+
+
+def test_a_codebook_with_other_sizes_is_refused(driver):
+    assert not driver.read_codebooks(factor=2)

@@ -12,16 +12,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFReader
 
 from benchmarks.perplexity import requantize
 from benchmarks.sdist import llama_cpp_source
 from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
+from llamakv.models.trial.stand_in import StandIn
 from llamakv.native.kernels import Kernels, binding, packing
 from llamakv.native.library import build_folder, ggml_function, lib
 from llamakv.native.quantize import quantize
 from llamakv.native.tensors import Tensor, tensors
 from tests.native.kernels.conftest import build, host_isas, run
+from tests.native.kernels.problems import WEIGHT_TYPES
 from tests.tiny_models import KINDS, write_tiny
 
 Run = tuple[int, Sequence[int]]
@@ -142,6 +145,18 @@ def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: 
             assert ours.kernels.running() == ()
             assert distance(converse(ours), converse(theirs)) < limit
         assert set(ours.kernels.running()) == labels(host_isa, *running)
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+def test_what_llama_cpp_quantizes_is_read_as_llama_cpp_reads_it(kind, tmp_path):
+    rng = np.random.default_rng(0)
+    with StandIn.with_each({}, experts=False).written() as floats:
+        for tensor in GGUFReader(floats, "r+").tensors:
+            tensor.data[:] = rng.normal(0, 1 / 16, tensor.data.shape) + (tensor.data.ndim == 1)
+        path = requantize(floats, tmp_path / "model.gguf", kind)
+    with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
+        assert distance(converse(ours), converse(theirs)) < 0.06
+    assert any(name.startswith("matmul") for name in ours.kernels.running())
 
 
 def test_a_router_picks_the_same_experts_with_our_sort(host_isa, tmp_path):
@@ -375,6 +390,13 @@ def test_weights_are_packed_only_if_the_copy_fits(
     assert packing.choose(tensors(path), evictable=False).budget == 0
     monkeypatch.setattr(packing, "free_memory", lambda: size // 2)
     assert packing.choose(tensors(path)).budget == 0
+
+
+def test_a_copy_counts_at_its_own_size(monkeypatch):
+    monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
+    for free, budget in (1400, 0), (1440, 1080):  # Ten blocks of 66 bytes take 106 each.
+        monkeypatch.setattr(packing, "free_memory", lambda free=free: free)
+        assert packing.choose([Tensor("q", Type.IQ2_XXS, 660, Path(), 0)]).budget == budget
 
 
 def test_experts_go_without_a_copy_first(monkeypatch: pytest.MonkeyPatch) -> None:

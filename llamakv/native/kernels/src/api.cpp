@@ -8,10 +8,12 @@ using namespace llamakv;
 
 bool llamakv_supports(const char* isa) { return find_instruction_set(isa).has_value(); }
 
-bool llamakv_multiplies(int type) {
-#define X(ours, number, name, weights) type == number ||
-    return LLAMAKV_WEIGHT_TYPES(X) false;
+double llamakv_packed_ratio(int type) {
+#define X(ours, number, name, weights) \
+    if (type == number) return double{kPackedBytes<Block##ours>} / sizeof(Block##ours);
+    LLAMAKV_WEIGHT_TYPES(X)
 #undef X
+    return 0;
 }
 
 const char* llamakv_verify(Lookup lookup) { return verify_layout(lookup); }

@@ -12,8 +12,8 @@ extern "C" {
 
 // Whether an instruction set, such as "avx2", is built in and this CPU claims to run it.
 bool llamakv_supports(const char* isa);
-// Whether the kernels multiply weights of this ggml type.
-bool llamakv_multiplies(int type);
+// A packed copy's size over that of weights of this ggml type. Zero if we do not multiply those.
+double llamakv_packed_ratio(int type);
 // Null if the loaded ggml has the layout that we expect, and otherwise what differs.
 const char* llamakv_verify(llamakv::Lookup lookup);
 // The state for one context, or null. `lookup` is used only during the call. This is the first to

@@ -50,6 +50,7 @@ class Verifier {
         check_delta_net();
         check_small_nodes();
         check_custom();
+        expect(read_codebooks(lookup_), "its codebooks");
     }
 
   private:

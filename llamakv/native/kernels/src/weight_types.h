@@ -5,21 +5,31 @@
 
 #include <cstdint>
 
+#include "codebooks.h"
+
 namespace llamakv {
 
 // Our name, ggml's number, ggml's name, and the weights in a block.
-#define LLAMAKV_WEIGHT_TYPES(X)  \
-    X(F16, 1, "f16", 32)         \
-    X(Q4_0, 2, "q4_0", 32)       \
-    X(Q5_0, 6, "q5_0", 32)       \
-    X(Q8_0, 8, "q8_0", 32)       \
-    X(Q3_K, 11, "q3_K", 256)     \
-    X(Q4_K, 12, "q4_K", 256)     \
-    X(Q5_K, 13, "q5_K", 256)     \
-    X(Q6_K, 14, "q6_K", 256)     \
-    X(IQ4_NL, 20, "iq4_nl", 32)  \
-    X(IQ4_XS, 23, "iq4_xs", 256) \
-    X(BF16, 30, "bf16", 32)      \
+#define LLAMAKV_WEIGHT_TYPES(X)    \
+    X(F16, 1, "f16", 32)           \
+    X(Q4_0, 2, "q4_0", 32)         \
+    X(Q4_1, 3, "q4_1", 32)         \
+    X(Q5_0, 6, "q5_0", 32)         \
+    X(Q5_1, 7, "q5_1", 32)         \
+    X(Q8_0, 8, "q8_0", 32)         \
+    X(Q2_K, 10, "q2_K", 256)       \
+    X(Q3_K, 11, "q3_K", 256)       \
+    X(Q4_K, 12, "q4_K", 256)       \
+    X(Q5_K, 13, "q5_K", 256)       \
+    X(Q6_K, 14, "q6_K", 256)       \
+    X(IQ2_XXS, 16, "iq2_xxs", 256) \
+    X(IQ2_XS, 17, "iq2_xs", 256)   \
+    X(IQ3_XXS, 18, "iq3_xxs", 256) \
+    X(IQ4_NL, 20, "iq4_nl", 32)    \
+    X(IQ3_S, 21, "iq3_s", 256)     \
+    X(IQ2_S, 22, "iq2_s", 256)     \
+    X(IQ4_XS, 23, "iq4_xs", 256)   \
+    X(BF16, 30, "bf16", 32)        \
     X(MXFP4, 39, "mxfp4", 32)
 
 enum class Type : int32_t {
@@ -50,9 +60,21 @@ struct BlockQ5_0 {
     Half scale;
     uint8_t high[4], low[16];
 };
+struct BlockQ4_1 {
+    Half scale, least;
+    uint8_t low[16];
+};
+struct BlockQ5_1 {
+    Half scale, least;
+    uint8_t high[4], low[16];
+};
 struct BlockQ8_0 {
     Half scale;
     int8_t values[32];
+};
+struct BlockQ2_K {
+    uint8_t groups[16], low[64];
+    Half scale, min_scale;
 };
 struct BlockQ3_K {
     uint8_t high[32], low[64], groups[12];
@@ -76,5 +98,45 @@ struct BlockIQ4_XS {
     uint16_t groups_high;
     uint8_t groups_low[4], low[128];
 };
+// `signs_and_group` is 7 bits for each eight weights, and then 4 for their group's scale.
+struct BlockIQ2_XXS {
+    using Book = TwoBitCodebook<256>;
+    Half scale;
+    struct {
+        uint8_t indices[4], signs_and_group[4];
+    } strips[8];
+};
+struct BlockIQ2_XS {
+    using Book = TwoBitCodebook<512>;
+    Half scale;
+    uint16_t indices_and_signs[32];
+    uint8_t groups[8];
+};
+struct BlockIQ2_S {
+    using Book = TwoBitCodebook<1024>;
+    Half scale;
+    uint8_t low[32], signs[32], high[8], groups[8];
+};
+struct BlockIQ3_XXS {
+    using Book = Codebook<256, 4, 2, 2, 6, 10, 14, 18, 22, 26, 31>;
+    Half scale;
+    uint8_t indices[64], signs_and_group[8][4];
+};
+struct BlockIQ3_S {
+    using Book = Codebook<512, 4, 1, 1, 3, 5, 7, 9, 11, 13, 15>;
+    Half scale;
+    uint8_t low[64], high[8], signs[32], groups[4];
+};
+
+// The bytes that a block takes in a packed copy, to within 4%. There each weight has its own code.
+template <class Block>
+constexpr int kPackedBytes = sizeof(Block);
+// clang-format off
+template <> constexpr inline int kPackedBytes<BlockIQ2_XXS> = 106;
+template <> constexpr inline int kPackedBytes<BlockIQ2_XS> = 114;
+template <> constexpr inline int kPackedBytes<BlockIQ2_S> = 114;
+template <> constexpr inline int kPackedBytes<BlockIQ3_XXS> = 138;
+template <> constexpr inline int kPackedBytes<BlockIQ3_S> = 138;
+// clang-format on
 
 }  // namespace llamakv

@@ -33,10 +33,11 @@ INLINE float full_range(const float* from) {
     return max_of(top);
 }
 
-// A range so wide that paired runs of 16 columns cannot overflow, whatever bytes the weights are.
-// Two neighbours then sum to at most 128, and the sizes of a 16-bit sum's eight values to 255.
-template <int kValues>
-INLINE float range_for_whole_bytes(const float* from) {
+// A range so wide that paired runs of 16 columns cannot overflow, for weights up to kMost in size.
+// For whole bytes, two neighbours then sum to at most 128, and the sizes of a 16-bit sum's eight
+// values to 255.
+template <int kValues, int kMost>
+INLINE float range_for_paired_runs(const float* from) {
     Floats top{};
     Quad most{};
     UNROLL
@@ -45,14 +46,15 @@ INLINE float range_for_whole_bytes(const float* from) {
         UNROLL
         for (int i = run; i < run + 16; i += kLanes) {
             const Floats x = load<Floats>(from + i);
-            top = max(top, max(abs(x), abs(add_neighbours(x))));
+            top = max(top, kMost > 64 ? max(abs(x), abs(add_neighbours(x))) : abs(x));
             sizes += abs(x);
         }
         const Quad sums = add_neighbours(fold(sizes));
         most = most > sums ? most : sums;
     }
     // Rounding may add a half to each of the eight.
-    const float eight = (most[0] > most[2] ? most[0] : most[2]) * (127.0f / (255 - 4));
+    const float eight =
+        (most[0] > most[2] ? most[0] : most[2]) * (127.0f / (INT16_MAX / kMost - 4));
     const float two = max_of(top);
     return two > eight ? two : eight;
 }
@@ -86,12 +88,15 @@ struct Activations {
     int32_t starts[kValues / kRun];  // A run that starts from this cancels what kZero adds to it.
 
     INLINE void fill(const float* from) {
-        constexpr bool kMayOverflow = kPairedRuns && kZero == kByteBias;
+        constexpr bool kMayOverflow = kPairedRuns && kZero > 32;
         float ranges[kValues / kSpan];
         UNROLL
         for (int at = 0; at < kValues; at += kSpan) {
-            ranges[at / kSpan] = kMayOverflow ? range_for_whole_bytes<kSpan>(from + at)
-                                              : full_range<kSpan>(from + at);
+            if constexpr (kMayOverflow) {
+                ranges[at / kSpan] = range_for_paired_runs<kSpan, kZero>(from + at);
+            } else {
+                ranges[at / kSpan] = full_range<kSpan>(from + at);
+            }
         }
         UNROLL
         for (int at = 0; at < kValues; at += kSpan) {
@@ -112,16 +117,31 @@ struct Activations {
     }
 };
 
-// For weights whose groups of 32 each have a minimum, which multiplies the group's sum.
+// For blocks of 32 weights with a minimum, which multiplies the sum of the rounded values.
+template <class Input>
+struct WithTotal : Input {
+    float total;
+
+    INLINE void fill(const float* from) {
+        Input::fill(from);
+        Ints sums{};
+        UNROLL
+        for (int i = 0; i < Input::kValues; i += kLanes) sums += load_bytes(this->values + i);
+        total = sum_of(to_floats(sums)) * this->scales[0];
+    }
+};
+
+// For blocks of 256 whose groups each have a minimum, which multiplies the group's sum.
+template <int kGroup>
 struct ActivationsWithSums {
     static constexpr int kValues = 256;
     int8_t values[kValues];
     float scales[1];
-    int16_t sums[8];
+    int16_t sums[kValues / kGroup];
 
     INLINE void fill(const float* from) {
         const float range = full_range<kValues>(from);
-        scales[0] = quantize<kValues, 32>(from, range, values, [&](int group, Quad four) {
+        scales[0] = quantize<kValues, kGroup>(from, range, values, [&](int group, Quad four) {
             const Quad both = add_neighbours(four);
             sums[group] = static_cast<int16_t>(static_cast<int>(both[0] + both[2]));
         });

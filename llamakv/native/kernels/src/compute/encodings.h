@@ -1,8 +1,9 @@
 // Decodes GGUF's quantized blocks to one form, in which weight i of group g is
 //
-//     scale * group_scales[g] * (level(codes[i]) - kZero) - min_scale * group_mins[g]
+//     scale * kUnit * group_scales[g] * (level(codes[i]) - kZero) - min_scale * group_mins[g]
 //
 // A code is its own level, unless the type has a table. A block of 32 is one group, of scale one.
+// If it has a minimum, that is the weight of level zero.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +14,7 @@ namespace llamakv::ISA {
 
 struct DecodedBlock {
     uint8_t codes[256];
-    int8_t group_scales[16], group_mins[8];
+    int8_t group_scales[16], group_mins[16];
     Half scale, min_scale;
 };
 
@@ -23,12 +24,13 @@ struct Linear {
     static constexpr int kTopLevel = (1 << kBits) - 1;
     static constexpr int kLeast = -kZero, kMost = kTopLevel - kZero;  // Of level - kZero.
     static constexpr bool kHasMins = kMins;
+    static constexpr float kUnit = 1;
 
     static INLINE Ints levels(Ints codes) { return codes; }
 };
 
-template <int kZeroLevel, int kTop, int... kValues>
-struct Tabled : Linear<4, kZeroLevel> {
+template <int kZeroLevel, int kTop, int kGroupWeights, int... kValues>
+struct Tabled : Linear<(sizeof...(kValues) > 8 ? 4 : 3), kZeroLevel, kGroupWeights> {
     static constexpr int kTopLevel = kTop;
     static constexpr int kLeast = std::min({kValues...}), kMost = std::max({kValues...});
     static constexpr uint8_t kTable[16] = {static_cast<uint8_t>(kValues + kZeroLevel)...};
@@ -36,23 +38,41 @@ struct Tabled : Linear<4, kZeroLevel> {
     static INLINE Ints levels(Ints codes) { return look_up(kTable, codes); }
 };
 
-using NonLinear = Tabled<kByteBias, 255,  //
+using NonLinear = Tabled<kByteBias, 255, 32,  //
                          -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
-using TwiceE2M1 = Tabled<12, 24, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
+using TwiceE2M1 = Tabled<12, 24, 32, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
+
+// A codebook's sizes, and then their negatives.
+template <class Book, int kGroupWeights>
+struct Signed;
+template <int kEntries, int kWidth, int kDivisor, int... kSizes, int kGroupWeights>
+struct Signed<Codebook<kEntries, kWidth, kDivisor, kSizes...>, kGroupWeights>
+    : Tabled<std::max({kSizes...}), 2 * std::max({kSizes...}), kGroupWeights, kSizes...,
+             -kSizes...> {
+    static constexpr float kUnit = 1.0f / kDivisor;
+};
 
 template <class Block>
 struct Encoding;
 // clang-format off
 template <> struct Encoding<BlockQ4_0> : Linear<4, 8> {};
 template <> struct Encoding<BlockQ5_0> : Linear<5, 16> {};
+template <> struct Encoding<BlockQ4_1> : Linear<4, 8, 32, true> {};
+template <> struct Encoding<BlockQ5_1> : Linear<5, 16, 32, true> {};
 template <> struct Encoding<BlockQ8_0> : Linear<8, kByteBias> {};
 template <> struct Encoding<BlockIQ4_NL> : NonLinear {};
 template <> struct Encoding<BlockMXFP4> : TwiceE2M1 {};
+template <> struct Encoding<BlockQ2_K> : Linear<2, 0, 16, true> {};
 template <> struct Encoding<BlockQ3_K> : Linear<3, 4, 16> {};
 template <> struct Encoding<BlockQ4_K> : Linear<4, 0, 32, true> {};
 template <> struct Encoding<BlockQ5_K> : Linear<5, 0, 32, true> {};
 template <> struct Encoding<BlockQ6_K> : Linear<6, 32, 16> {};
 template <> struct Encoding<BlockIQ4_XS> : NonLinear {};
+template <> struct Encoding<BlockIQ2_XXS> : Signed<BlockIQ2_XXS::Book, 32> {};
+template <> struct Encoding<BlockIQ2_XS> : Signed<BlockIQ2_XS::Book, 16> {};
+template <> struct Encoding<BlockIQ2_S> : Signed<BlockIQ2_S::Book, 16> {};
+template <> struct Encoding<BlockIQ3_XXS> : Signed<BlockIQ3_XXS::Book, 32> {};
+template <> struct Encoding<BlockIQ3_S> : Signed<BlockIQ3_S::Book, 32> {};
 // clang-format on
 
 INLINE void decode_nibbles(const uint8_t* bytes, uint8_t* codes) {
@@ -69,7 +89,12 @@ INLINE void decode(const BlockMXFP4& block, DecodedBlock& out) {
     decode_nibbles(block.low, out.codes);
 }
 
-INLINE void decode(const BlockQ5_0& block, DecodedBlock& out) {
+INLINE void decode(const BlockQ4_1& block, DecodedBlock& out) {
+    decode_nibbles(block.low, out.codes);
+}
+
+template <class Block>
+INLINE void decode_five_bits(const Block& block, DecodedBlock& out) {
     decode_nibbles(block.low, out.codes);
     const uint32_t high = load<uint32_t>(block.high);
     UNROLL
@@ -80,8 +105,25 @@ INLINE void decode(const BlockQ5_0& block, DecodedBlock& out) {
     }
 }
 
+INLINE void decode(const BlockQ5_0& block, DecodedBlock& out) { decode_five_bits(block, out); }
+INLINE void decode(const BlockQ5_1& block, DecodedBlock& out) { decode_five_bits(block, out); }
+
 INLINE void decode(const BlockQ8_0& block, DecodedBlock& out) {
     for (int i = 0; i < 32; i++) out.codes[i] = static_cast<uint8_t>(block.values[i] + kByteBias);
+}
+
+INLINE void decode(const BlockQ2_K& block, DecodedBlock& out) {
+    out.scale = block.scale;
+    out.min_scale = block.min_scale;
+    for (int g = 0; g < 16; g++) {
+        out.group_scales[g] = block.groups[g] & 15;
+        out.group_mins[g] = block.groups[g] >> 4;
+    }
+    UNROLL
+    for (int run = 0; run < 8; run++) {
+        const uint8_t* low = block.low + run / 4 * 32;
+        for (int i = 0; i < 32; i++) out.codes[32 * run + i] = low[i] >> run % 4 * 2 & 3;
+    }
 }
 
 INLINE void decode(const BlockQ3_K& block, DecodedBlock& out) {

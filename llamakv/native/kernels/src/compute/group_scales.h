@@ -35,6 +35,35 @@ class ByteScales {
     int8_t pairs_[kFirstMin + kGroups / 2][kPanelRows][2];
 };
 
+// Sixteen scales and sixteen minimums, in four bits each.
+class NibbleScales {
+  public:
+    INLINE void set_row(int row, const DecodedBlock& block) {
+        UNROLL
+        for (int g = 0; g < 16; g++) {
+            pairs_[g / 2][row][g % 2] =
+                static_cast<int8_t>(block.group_scales[g] | block.group_mins[g] << 4);
+        }
+    }
+
+    INLINE Ints scales(unsigned pair, int half) const { return both(pair, half) & kNibbles; }
+
+    INLINE Ints for_runs(unsigned g, int half) const {
+        return run_scale(scales(g / 2, half), g % 2);
+    }
+
+    INLINE Ints mins(unsigned pair, int half) const { return both(pair, half) >> 4 & kNibbles; }
+
+  private:
+    static constexpr int32_t kNibbles = 0x000f000f;
+
+    INLINE Ints both(unsigned pair, int half) const {
+        return load_byte_pairs(pairs_[pair][half * kLanes]);
+    }
+
+    int8_t pairs_[8][kPanelRows][2];
+};
+
 // Eight scales and eight minimums, in six bits each as in the file: a stream's time is its bytes.
 // Each half of a word has two of them, and four bits of the last minimums.
 class SixBitScales {

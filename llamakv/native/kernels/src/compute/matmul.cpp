@@ -9,6 +9,9 @@ namespace {
 
 template <class Panel>
 struct Packer {
+    static constexpr size_t kPlanned = kPanelRows * kPackedBytes<typename Panel::Source>;
+    static_assert(kPlanned <= sizeof(Panel) && sizeof(Panel) <= kPlanned * 1.04);
+
     static void pack(const char* first_row, size_t stride, int rows, int64_t blocks, char* to) {
         Panel* panel = reinterpret_cast<Panel*>(to);
         if (rows < kPanelRows) std::memset(to, 0, blocks * sizeof(Panel));

@@ -17,7 +17,7 @@
 #pragma once
 
 #include "activations.h"
-#include "encodings.h"
+#include "codebook_blocks.h"
 
 namespace llamakv::ISA {
 
@@ -158,7 +158,7 @@ INLINE decltype(auto) read(const Strip<Code>& packed, UnpackedStrip& unpacked) {
 }
 
 // The columns in a run: a whole group, unless that could overflow a 16-bit sum. Sixteen cannot.
-// Levels under 32 in size see to that themselves, and for whole bytes the activations do.
+// Levels up to 32 in size see to that themselves, and for larger ones the activations do.
 template <class Code>
 constexpr int kRunColumns =
     kPairedRuns && Code::kGroup / 2 * 127 * std::max(-Code::kLeast, Code::kMost) > INT16_MAX

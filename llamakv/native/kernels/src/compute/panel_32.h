@@ -1,4 +1,4 @@
-// Weights in blocks of 32 under one scale: Q4_0, Q5_0, Q8_0, IQ4_NL and MXFP4.
+// Weights in blocks of 32 under one scale: Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL and MXFP4.
 #pragma once
 
 #include "panel.h"
@@ -11,20 +11,28 @@ struct Panel32 {
     using Code = Encoding<Block>;
     // Shorter runs get scales of their own, which makes up for their activations' wider range.
     static constexpr int kRun = kRunColumns<Code>;
-    using Input = Activations<32, Code::kZero, kRun, kRun>;
+    using Bytes = Activations<32, Code::kZero, kRun, kRun>;
+    using Input = std::conditional_t<Code::kHasMins, WithTotal<Bytes>, Bytes>;
+    static_assert(kRun == 32 || !Code::kHasMins);
 
     INLINE void set_row(int row, const Source& source) {
         DecodedBlock block;
         decode(source, block);
         strip_.set_row(row, block.codes);
-        scales_[row] = source.scale;
+        scales_[0][row] = source.scale;
+        if constexpr (Code::kHasMins) scales_[1][row] = source.least;
     }
 
     INLINE void get_row(int row, float* to) const {
         int8_t levels[32];
         strip_.get_row(row, levels);
         const float own = scale(row / kLanes)[row % kLanes];
-        for (int i = 0; i < 32; i++) to[i] = own * levels[i];
+        if constexpr (Code::kHasMins) {
+            const float least = to_float(scales_[1][row]);
+            for (int i = 0; i < 32; i++) to[i] = own * (levels[i] + Code::kZero) + least;
+        } else {
+            for (int i = 0; i < 32; i++) to[i] = own * levels[i];
+        }
     }
 
     using Unpacked = UnpackedStrip;
@@ -52,18 +60,34 @@ struct Panel32 {
     }
 
     template <int kTokens>
-    INLINE void finish(const Input*, Totals<kTokens>&) const {}
+    INLINE void finish(const Input* inputs, Totals<kTokens>& totals) const {
+        if constexpr (Code::kHasMins) {
+            UNROLL
+            for (int half = 0; half < 2; half++) {
+                const Floats own = middle(half);
+                UNROLL
+                for (int t = 0; t < kTokens; t++) totals.sums[t][half] += own * inputs[t].total;
+            }
+        }
+    }
 
     template <class Take>
     INLINE void weights(int half, Take take) const {
-        strip_.weights(half, scale(half), take);
+        if constexpr (Code::kHasMins) {
+            const Floats own = middle(half);
+            strip_.weights(half, scale(half), [&](int pair, Floats even, Floats odd) {
+                take(pair, even + own, odd + own);
+            });
+        } else {
+            strip_.weights(half, scale(half), take);
+        }
     }
 
     INLINE Ints levels(int step, int half) const { return strip_.levels(step, half); }
 
     INLINE Floats scale(int half) const {
-        if constexpr (sizeof scales_[0] == sizeof(Half)) {
-            return load_halves(scales_ + half * kLanes);
+        if constexpr (sizeof(Block::scale) == sizeof(Half)) {
+            return load_halves(scales_[0] + half * kLanes);
         } else {
             // MXFP4's is an exponent. Its levels are doubled, so this is half of that power of two.
             const Ints bytes = load_bytes(reinterpret_cast<const int8_t*>(scales_) + half * kLanes);
@@ -71,9 +95,17 @@ struct Panel32 {
         }
     }
 
+    // The weight of level kZero.
+    INLINE Floats middle(int half) const {
+        if constexpr (Code::kHasMins) {
+            return load_halves(scales_[1] + half * kLanes) + scale(half) * float(Code::kZero);
+        }
+        return Floats{};
+    }
+
   private:
     Strip<Code> strip_;
-    decltype(Block::scale) scales_[kPanelRows];
+    decltype(Block::scale) scales_[1 + Code::kHasMins][kPanelRows];  // And then the minimums.
 };
 
 }  // namespace llamakv::ISA

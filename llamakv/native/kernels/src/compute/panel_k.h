@@ -1,4 +1,4 @@
-// Weights in blocks of 256, in groups with integer scales: Q3_K to Q6_K, and IQ4_XS.
+// Weights in blocks of 256, in groups with integer scales: Q2_K to Q6_K, and IQ2 to IQ4_XS.
 #pragma once
 
 #include <type_traits>
@@ -11,7 +11,7 @@ template <class Block>
 struct PanelK {
     using Source = Block;
     using Code = Encoding<Block>;
-    using Input = std::conditional_t<Code::kHasMins, ActivationsWithSums,
+    using Input = std::conditional_t<Code::kHasMins, ActivationsWithSums<Code::kGroup>,
                                      Activations<256, Code::kZero, kRunColumns<Code>, 256>>;
 
     INLINE void set_row(int row, const Source& source) {
@@ -124,7 +124,7 @@ struct PanelK {
     static constexpr int kStripGroups = kGroups / kStrips, kSteps = Code::kGroup / 4;
 
     INLINE Floats scale(int which, int half) const {
-        return load_halves(scales_[which] + half * kLanes);
+        return load_halves(scales_[which] + half * kLanes) * Code::kUnit;
     }
 
     static INLINE Floats of_group(Ints pair, int g) {
@@ -151,7 +151,9 @@ struct PanelK {
     }
 
     // Without VNNI, taking six bits apart costs wide steps as much as it saves a stream.
-    std::conditional_t<kHasMins && !kPairedRuns, SixBitScales, ByteScales<kGroups, kHasMins>>
+    using WithMins = std::conditional_t<kPairedRuns, ByteScales<8, true>, SixBitScales>;
+    std::conditional_t<kHasMins, std::conditional_t<kGroups == 16, NibbleScales, WithMins>,
+                       ByteScales<kGroups, false>>
         groups_;
     Half scales_[kHasMins ? 2 : 1][kPanelRows];
     Strip<Code> strips_[kStrips];

@@ -63,17 +63,24 @@ INLINE Floats to_bytes(const Panel* blocks, int half, Take take) {
     auto times = [](Words x, Ints pairs) { return Words(multiply_fractions(Ints(x), pairs)); };
     auto larger = [](Words a, Words b) { return a > b ? a : b; };
 
+    constexpr int kMostLevel = std::max(-Code::kLeast, Code::kMost);
     Floats largest = splat(1e-30f);
     UNROLL
-    for (int b = 0; b < kBlocks; b++) largest = max(largest, abs(blocks[b].scale(half)));
+    for (int b = 0; b < kBlocks; b++) {
+        Floats own = abs(blocks[b].scale(half));
+        if (Code::kHasMins) own += abs(blocks[b].middle(half)) * (1.0f / kMostLevel);
+        largest = max(largest, own);
+    }
     // A level takes the high byte of its word. Under this fraction, no sum of them overflows.
-    constexpr float kFraction = 127.0f / (kOrder * std::max(-Code::kLeast, Code::kMost));
+    constexpr float kFraction = 127.0f / (kOrder * kMostLevel);
     static_assert(kFraction < 1);
     const Floats unit = kFraction * 32768 / largest;
-    Ints fractions[kBlocks];
+    Ints fractions[kBlocks], middles[kBlocks];
     UNROLL
-    for (int b = 0; b < kBlocks; b++)
+    for (int b = 0; b < kBlocks; b++) {
         fractions[b] = twice(round_to_int(blocks[b].scale(half) * unit));
+        middles[b] = twice(round_to_int(blocks[b].middle(half) * (unit * (256.0f / 32768))));
+    }
 
     Words rotated[kSteps][2][kOrder], top{};
     ROLLED
@@ -86,6 +93,7 @@ INLINE Floats to_bytes(const Panel* blocks, int half, Take take) {
                 const Ints levels = blocks[i / kParts].levels(i % kParts * kSteps + step, half);
                 const Bits two = Bits(Bytes(levels) - uint8_t(Code::kZero));
                 x[i] = times(Words(odd ? two & 0xff00 : two << 8), fractions[i / kParts]);
+                if (Code::kHasMins) x[i] += Words(middles[i / kParts]);
             }
             hadamard(x);
             UNROLL

@@ -1,0 +1,26 @@
+// The IQ2 and IQ3 types store a few weights at a time, as their signs and an index into a table of
+// their sizes. The tables are llama.cpp's, so they are read from the library that is loaded.
+#pragma once
+
+#include <cstdint>
+
+namespace llamakv {
+
+// A size counts in a block's scale over kDivisor.
+template <int kEntryCount, int kEntryWidth, int kDivisor, int... kSizeList>
+struct Codebook {
+    static constexpr int kEntries = kEntryCount, kWidth = kEntryWidth;
+    static constexpr int kSizes[] = {kSizeList...};
+    static constexpr float kUnit = 1.0f / kDivisor;
+
+    static inline uint8_t entries[kEntries][kWidth];  // Places in kSizes.
+};
+
+template <int kEntries>
+using TwoBitCodebook = Codebook<kEntries, 8, 8, 8, 25, 43>;
+
+// Fills every codebook, from what ggml makes of a block for each entry. Only the first call does.
+// False if ggml has a size that we do not expect.
+bool read_codebooks(void* (*lookup)(const char* name));
+
+}  // namespace llamakv
