@@ -95,4 +95,5 @@ def test_neither_threads_nor_a_copy_change_a_bit(driver: Driver) -> None:
 
 def test_experts_without_a_copy_are_left_in_a_narrow_step(driver: Driver) -> None:
     driver.allow_packing(1 << 30, experts=0)
-    assert driver.run(Mixture(Type.Q4_K, 8, routed(2, 8, 2)).node(driver)) == [False]
+    assert driver.run(Mixture(Type.Q4_K, 8, routed(4, 8, 2)).node(driver)) == [False]
+    Mixture(Type.Q4_K, 8, routed(5, 8, 2)).check(driver)

@@ -79,10 +79,18 @@ def test_a_step_with_no_outputs_is_left(driver: Driver) -> None:
 
 
 def test_weights_beyond_the_budget_are_left_in_a_narrow_step(driver: Driver) -> None:
-    weights, inputs = Weights(Type.Q8_0, 64, 256), driver.tensor(Type.F32, (2, 256))
+    weights, inputs = Weights(Type.Q8_0, 64, 256), driver.tensor(Type.F32, (1, 256))
     driver.allow_packing(weights.stored.nbytes * 3 // 2)
     nodes = [product(driver, weights.tensor(driver), inputs) for _ in range(2)]
     assert driver.run(*nodes) == driver.run(*nodes) == [True, False]
+
+
+@pytest.mark.parametrize(("kind", "fewest"), [(Type.Q4_K, 2), (Type.IQ2_S, 3), (Type.F16, 8)])
+def test_the_more_packing_costs_the_more_tokens_it_takes(driver, kind, fewest):
+    driver.allow_packing(0)
+    weights = Weights(kind, 64, 256).tensor(driver)
+    inputs = [driver.tensor(Type.F32, (tokens, 256)) for tokens in (fewest - 1, fewest)]
+    assert driver.run(*(product(driver, weights, each) for each in inputs)) == [False, True]
 
 
 def test_other_attention_is_left(driver: Driver) -> None:

@@ -92,7 +92,10 @@ def test_a_wide_step_keeps_every_single_weight(
     weights = Weights(kind, 32, 256, byte=byte)
     error = multiply(driver, weights, np.eye(256, dtype="f4") * 127).T / 127 - weights.exact
     most = np.abs(weights.exact).max(axis=1, keepdims=True)
-    if kind in (Type.Q4_1, Type.Q5_1):  # A quantizer's blocks hold both their least and top level.
+    # A step is set by what a block's top level would weigh, and these may lack that level.
+    if kind == Type.IQ3_S and byte == 0:
+        most *= 15
+    elif kind in (Type.Q4_1, Type.Q5_1):
         top = Weights(kind, 32, 256, byte=0xFF).exact
         most = np.maximum(most, np.abs(top).max(axis=1, keepdims=True))
     exact = not rounds_weights(driver, kind, 256) and not rotates(driver, kind, 256, 256)

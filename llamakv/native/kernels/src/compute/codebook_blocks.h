@@ -36,8 +36,14 @@ INLINE int8_t odd_scale(unsigned nibble) { return static_cast<int8_t>(2 * (nibbl
 template <int kBytes>
 INLINE void decode_odd_scales(const uint8_t (&nibbles)[kBytes], DecodedBlock& out) {
     UNROLL
-    for (int g = 0; g < 2 * kBytes; g++)
-        out.group_scales[g] = odd_scale(nibbles[g / 2] >> g % 2 * 4);
+    for (int at = 0; at < kBytes; at += 4) {
+        // Each step moves half of the nibbles apart, until each has a byte.
+        uint64_t x = load<uint32_t>(nibbles + at);
+        x = (x | x << 16) & 0x0000ffff0000ffff;
+        x = (x | x << 8) & 0x00ff00ff00ff00ff;
+        x = (x | x << 4) & 0x0f0f0f0f0f0f0f0f;
+        store(out.group_scales + 2 * at, 2 * x + 0x0101010101010101);
+    }
 }
 
 INLINE void decode(const BlockIQ2_XXS& block, DecodedBlock& out) {

@@ -75,10 +75,18 @@ template <> struct Encoding<BlockIQ3_XXS> : Signed<BlockIQ3_XXS::Book, 32> {};
 template <> struct Encoding<BlockIQ3_S> : Signed<BlockIQ3_S::Book, 32> {};
 // clang-format on
 
+typedef uint8_t Sixteen __attribute__((vector_size(16)));
+
 INLINE void decode_nibbles(const uint8_t* bytes, uint8_t* codes) {
-    typedef uint8_t Bytes __attribute__((vector_size(16)));
-    store(codes, load<Bytes>(bytes) & 15);
-    store(codes + 16, load<Bytes>(bytes) >> 4);
+    typedef uint64_t Four __attribute__((vector_size(32)));
+    const uint64_t first = load<uint64_t>(bytes), second = load<uint64_t>(bytes + 8);
+    const Four both = Four{first, second, first, second} >> Four{0, 0, 4, 4} & 0x0f0f0f0f0f0f0f0f;
+    std::memcpy(codes, &both, sizeof both);
+}
+
+// Of Q2_K's or Q3_K's weights from `at` on.
+INLINE Sixteen two_bits(const uint8_t* low, int at) {
+    return load<Sixteen>(low + at / 128 * 32 + at % 32) >> at / 32 % 4 * 2 & 3;
 }
 
 INLINE void decode(const BlockQ4_0& block, DecodedBlock& out) {
@@ -95,13 +103,13 @@ INLINE void decode(const BlockQ4_1& block, DecodedBlock& out) {
 
 template <class Block>
 INLINE void decode_five_bits(const Block& block, DecodedBlock& out) {
-    decode_nibbles(block.low, out.codes);
-    const uint32_t high = load<uint32_t>(block.high);
+    typedef uint64_t Two __attribute__((vector_size(16)));
+    constexpr uint64_t kEach = 0x0101010101010101, kBits = 0x8040201008040201;
     UNROLL
-    for (int i = 0; i < 32; i += 4) {
-        // The product moves each of four bits to a byte of its own.
-        const uint32_t spread = (high >> i & 15) * 0x00204081 & 0x01010101;
-        store(out.codes + i, load<uint32_t>(out.codes + i) | spread << 4);
+    for (int half = 0; half < 2; half++) {
+        const Two copies{block.high[2 * half] * kEach, block.high[2 * half + 1] * kEach};
+        const Sixteen high = Sixteen(Sixteen(copies & kBits) != 0) & 16;
+        store(out.codes + 16 * half, (load<Sixteen>(block.low) >> 4 * half & 15) | high);
     }
 }
 
@@ -115,31 +123,25 @@ INLINE void decode(const BlockQ8_0& block, DecodedBlock& out) {
 INLINE void decode(const BlockQ2_K& block, DecodedBlock& out) {
     out.scale = block.scale;
     out.min_scale = block.min_scale;
-    for (int g = 0; g < 16; g++) {
-        out.group_scales[g] = block.groups[g] & 15;
-        out.group_mins[g] = block.groups[g] >> 4;
-    }
+    store(out.group_scales, load<Sixteen>(block.groups) & 15);
+    store(out.group_mins, load<Sixteen>(block.groups) >> 4);
     UNROLL
-    for (int run = 0; run < 8; run++) {
-        const uint8_t* low = block.low + run / 4 * 32;
-        for (int i = 0; i < 32; i++) out.codes[32 * run + i] = low[i] >> run % 4 * 2 & 3;
-    }
+    for (int at = 0; at < 256; at += 16) store(out.codes + at, two_bits(block.low, at));
 }
 
 INLINE void decode(const BlockQ3_K& block, DecodedBlock& out) {
     out.scale = block.scale;
     UNROLL
-    for (int g = 0; g < 16; g++) {
-        const int low = block.groups[g % 8] >> g / 8 * 4 & 15;
-        const int high = block.groups[8 + g % 4] >> g / 4 * 2 & 3;
-        out.group_scales[g] = static_cast<int8_t>((low | high << 4) - 32);
+    for (int g = 0; g < 16; g += 4) {
+        const uint32_t low = load<uint32_t>(block.groups + g % 8) >> g / 8 * 4 & 0x0f0f0f0f;
+        const uint32_t high = load<uint32_t>(block.groups + 8) >> g / 4 * 2 & 0x03030303;
+        // Takes 32 from each byte, with no borrow.
+        store(out.group_scales + g, ((low | high << 4) + 0x60606060) ^ 0x80808080);
     }
     UNROLL
-    for (int run = 0; run < 8; run++) {
-        const uint8_t* low = block.low + run / 4 * 32;
-        for (int i = 0; i < 32; i++) {
-            out.codes[32 * run + i] = (low[i] >> run % 4 * 2 & 3) | (block.high[i] >> run & 1) << 2;
-        }
+    for (int at = 0; at < 256; at += 16) {
+        const Sixteen high = load<Sixteen>(block.high + at % 32) >> at / 32 & 1;
+        store(out.codes + at, two_bits(block.low, at) | high << 2);
     }
 }
 

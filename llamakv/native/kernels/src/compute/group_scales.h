@@ -40,9 +40,10 @@ class NibbleScales {
   public:
     INLINE void set_row(int row, const DecodedBlock& block) {
         UNROLL
-        for (int g = 0; g < 16; g++) {
-            pairs_[g / 2][row][g % 2] =
-                static_cast<int8_t>(block.group_scales[g] | block.group_mins[g] << 4);
+        for (int g = 0; g < 16; g += 2) {
+            const int two =
+                load<uint16_t>(block.group_scales + g) | load<uint16_t>(block.group_mins + g) << 4;
+            store(pairs_[g / 2][row], static_cast<uint16_t>(two));
         }
     }
 

@@ -9,22 +9,25 @@ namespace {
 
 template <class Panel>
 struct Packer {
-    static constexpr size_t kPlanned = kPanelRows * kPackedBytes<typename Panel::Source>;
+    using Source = typename Panel::Source;
+    static constexpr size_t kPlanned = kPanelRows * kPackedBytes<Source>;
     static_assert(kPlanned <= sizeof(Panel) && sizeof(Panel) <= kPlanned * 1.04);
 
+    // A short panel repeats its last row.
     static void pack(const char* first_row, size_t stride, int rows, int64_t blocks, char* to) {
-        Panel* panel = reinterpret_cast<Panel*>(to);
-        if (rows < kPanelRows) std::memset(to, 0, blocks * sizeof(Panel));
         for (int64_t b = 0; b < blocks; b++) {
-            for (int row = 0; row < rows; row++) {
-                const char* source = first_row + row * stride + b * sizeof(typename Panel::Source);
+            auto source = [&](int row) -> const Source& {
                 // The CPU does not follow so many streams. This fetches the next panel, in order.
-                const size_t ahead = (b * rows + row) * sizeof(typename Panel::Source);
-                for (size_t at = 0; at < sizeof(typename Panel::Source); at += 64) {
+                const size_t ahead = (b * kPanelRows + row) * sizeof(Source);
+                for (size_t at = 0; at < sizeof(Source); at += 64) {
                     prefetch(first_row + rows * stride + ahead + at);
                 }
-                panel[b].set_row(row, *reinterpret_cast<const typename Panel::Source*>(source));
-            }
+                return reinterpret_cast<const Source*>(first_row +
+                                                       smaller(row, rows - 1) * stride)[b];
+            };
+            ROLLED
+            for (int half = 0; half < 2; half++)
+                reinterpret_cast<Panel*>(to)[b].set_rows(half, source);
         }
     }
 
@@ -34,8 +37,11 @@ struct Packer {
         }
     }
 
-    static constexpr Packing kValue{kPanelRows, Panel::Input::kValues, sizeof(Panel), pack,
-                                    read_row};
+    static constexpr bool kFloats = std::is_same_v<typename Panel::Input, ActivationsFloat>;
+    static constexpr bool kLooksUp = kPackedBytes<Source> > sizeof(Source);
+    static constexpr Packing kValue{kPanelRows,    Panel::Input::kValues,
+                                    sizeof(Panel), kFloats ? 8 : kLooksUp ? 3 : 2,
+                                    pack,          read_row};
 };
 
 // Multiplies one panel by one batch, and writes a panel's height of results for each token.

@@ -7,7 +7,7 @@
 // Each family of weight types has a struct for one block of columns of a panel, with:
 //
 //   Source, Input               the block in the file, and the activations that it multiplies
-//   set_row(row, source)        packs one row, losing nothing
+//   set_rows(half, source)      packs each row of a half from source(row), losing nothing
 //   get_row(row, to)            writes that row as floats
 //   multiply<kReading>(i, ...)  adds the product of part i, of kParts, and one Input for each token
 //   finish(inputs, totals)      after the last part, leaves all of that in the totals' sums
@@ -64,18 +64,40 @@ class Strip {
   public:
     static constexpr int kSteps = 8;
 
-    INLINE void set_row(int row, const uint8_t* codes) {
-        uint32_t words[Code::kBits] = {};
-        UNROLL
-        for (int step = 0; step < kSteps; step++) {
-            const uint32_t four = load<uint32_t>(codes + 4 * step);
-            words[step * kLow / 8] |= (four & mask(kLow)) << step * kLow % 8;
-            if constexpr (kHigh > 0) {
-                words[kLow + step * kHigh / 8] |= (four >> kLow & mask(kHigh)) << step * kHigh % 8;
+    // Fills half of the rows of kCount strips, from a block for each lane.
+    template <int kCount>
+    static INLINE void set_rows(Strip* strips, int half, const DecodedBlock (&blocks)[kLanes]) {
+        constexpr int kAtOnce = std::max(kLanes, kSteps);
+        constexpr int kStripsAtOnce = smaller(kCount, kAtOnce / kSteps);
+        ROLLED
+        for (int first = 0; first < kCount * kSteps; first += kAtOnce) {
+            Ints steps[kAtOnce / kLanes][kLanes];
+            UNROLL
+            for (int square = 0; square < kAtOnce / kLanes; square++) {
+                UNROLL
+                for (int i = 0; i < kLanes; i++) {
+                    steps[square][i] = load<Ints>(blocks[i].codes + 4 * (first + square * kLanes));
+                }
+                transpose(steps[square]);
+            }
+            UNROLL
+            for (int s = 0; s < kStripsAtOnce; s++) {
+                Ints words[Code::kBits] = {};
+                UNROLL
+                for (int step = 0; step < kSteps; step++) {
+                    const Ints four = steps[step / kLanes][(s * kSteps + step) % kLanes];
+                    words[step * kLow / 8] |=
+                        shift_left(four & int32_t(mask(kLow)), step * kLow % 8);
+                    if constexpr (kHigh > 0) {
+                        words[kLow + step * kHigh / 8] |=
+                            shift_left(four >> kLow & int32_t(mask(kHigh)), step * kHigh % 8);
+                    }
+                }
+                UNROLL
+                for (int w = 0; w < Code::kBits; w++)
+                    store(strips[first / kSteps + s].words_[w] + half * kLanes, words[w]);
             }
         }
-        UNROLL
-        for (int w = 0; w < Code::kBits; w++) words_[w][row] = words[w];
     }
 
     INLINE Ints levels(int step, int half) const {

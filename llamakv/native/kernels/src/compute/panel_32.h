@@ -15,12 +15,18 @@ struct Panel32 {
     using Input = std::conditional_t<Code::kHasMins, WithTotal<Bytes>, Bytes>;
     static_assert(kRun == 32 || !Code::kHasMins);
 
-    INLINE void set_row(int row, const Source& source) {
-        DecodedBlock block;
-        decode(source, block);
-        strip_.set_row(row, block.codes);
-        scales_[0][row] = source.scale;
-        if constexpr (Code::kHasMins) scales_[1][row] = source.least;
+    template <class Sources>
+    INLINE void set_rows(int half, Sources source) {
+        DecodedBlock blocks[kLanes];
+        ROLLED
+        for (int lane = 0; lane < kLanes; lane++) {
+            const int row = half * kLanes + lane;
+            const Source& block = source(row);
+            decode(block, blocks[lane]);
+            scales_[0][row] = block.scale;
+            if constexpr (Code::kHasMins) scales_[1][row] = block.least;
+        }
+        Strip<Code>::template set_rows<1>(&strip_, half, blocks);
     }
 
     INLINE void get_row(int row, float* to) const {

@@ -12,12 +12,28 @@ struct PanelFloat {
     using Source = Block;
     using Input = ActivationsFloat;
 
-    INLINE void set_row(int row, const Source& source) {
-        UNROLL
-        for (int pair = 0; pair < kPairs; pair++) {
-            for (int i = 0; i < 2; i++) {
-                values_[pair][kHalves ? i * kPanelRows + row : 2 * row + i] =
-                    source.values[2 * pair + i];
+    template <class Sources>
+    INLINE void set_rows(int half, Sources source) {
+        typedef uint16_t Words __attribute__((vector_size(2 * kLanes)));
+        const Source* rows[kLanes];
+        for (int lane = 0; lane < kLanes; lane++) rows[lane] = &source(half * kLanes + lane);
+        ROLLED
+        for (int first = 0; first < kPairs; first += kLanes) {
+            Ints pairs[kLanes];
+            UNROLL
+            for (int lane = 0; lane < kLanes; lane++)
+                pairs[lane] = load<Ints>(rows[lane]->values + 2 * first);
+            transpose(pairs);
+            UNROLL
+            for (int i = 0; i < kLanes; i++) {
+                uint16_t* to = values_[first + i];
+                if (kHalves) {
+                    store(to + half * kLanes, __builtin_convertvector(pairs[i], Words));
+                    store(to + kPanelRows + half * kLanes,
+                          __builtin_convertvector(pairs[i] >> 16, Words));
+                } else {
+                    store(to + 2 * half * kLanes, pairs[i]);
+                }
             }
         }
     }

@@ -14,13 +14,21 @@ struct PanelK {
     using Input = std::conditional_t<Code::kHasMins, ActivationsWithSums<Code::kGroup>,
                                      Activations<256, Code::kZero, kRunColumns<Code>, 256>>;
 
-    INLINE void set_row(int row, const Source& source) {
-        DecodedBlock block;
-        decode(source, block);
-        for (int s = 0; s < kStrips; s++) strips_[s].set_row(row, block.codes + 32 * s);
-        groups_.set_row(row, block);
-        scales_[0][row] = block.scale;
-        if constexpr (kHasMins) scales_[1][row] = block.min_scale;
+    template <class Sources>
+    INLINE void set_rows(int half, Sources source) {
+        DecodedBlock blocks[kLanes];
+        ROLLED
+        for (int lane = 0; lane < kLanes; lane++)
+            decode(source(half * kLanes + lane), blocks[lane]);
+        // A load would stall if it followed at once on the smaller stores that it spans.
+        ROLLED
+        for (int lane = 0; lane < kLanes; lane++) {
+            const int row = half * kLanes + lane;
+            groups_.set_row(row, blocks[lane]);
+            scales_[0][row] = blocks[lane].scale;
+            if constexpr (kHasMins) scales_[1][row] = blocks[lane].min_scale;
+        }
+        Strip<Code>::template set_rows<kStrips>(strips_, half, blocks);
     }
 
     INLINE void get_row(int row, float* to) const {

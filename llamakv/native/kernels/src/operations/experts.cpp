@@ -21,7 +21,9 @@ class Experts : public Operation {
     bool take(Tensor& node) override {
         const Tensor &matrices = *node.src[0], &input = *node.src[1];
         if (!is_plain_product(node) || !shared_.placement.is_weight(matrices)) return false;
-        Weights* weights = shared_.weights.find(matrices, node.rows() / matrices.ne[2]);
+        // A pick's expert has that token, and its share of the others.
+        const int64_t tokens_each = 1 + (node.ne[2] - 1) * node.ne[1] / matrices.ne[2];
+        Weights* weights = shared_.weights.find(matrices, tokens_each);
         if (!weights) return false;
         Plan plan{weights, {}, 0, 0, 0};
         size_t bytes = whole_lines(sizeof(int32_t) * (matrices.ne[2] + 2 + 2 * node.rows()));

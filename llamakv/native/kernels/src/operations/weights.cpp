@@ -9,8 +9,6 @@
 namespace llamakv {
 namespace {
 
-// Without a copy, packing is paid for in every step. With fewer tokens llama.cpp is faster.
-constexpr int64_t kTokensWorthPacking = 8;
 constexpr int64_t kPanelsAtOnce = 4;
 constexpr int64_t kLeastBytes = 64 << 10;  // Passing over them takes a few microseconds.
 
@@ -134,7 +132,7 @@ Weights* WeightStore::find(const Tensor& tensor, int64_t tokens) {
         budget -= bytes;
         copied_ += bytes;
     }
-    return weights.copy_ || tokens >= kTokensWorthPacking ? &weights : nullptr;
+    return weights.copy_ || tokens >= packing->min_tokens ? &weights : nullptr;
 }
 
 bool is_plain_product(const Tensor& node) {
