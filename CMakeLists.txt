@@ -99,6 +99,7 @@ add_library(hook OBJECT
   ${source}/hook.cpp
   ${source}/instruction_sets.cpp
   ${source}/memory.cpp
+  ${source}/operations/activation.cpp
   ${source}/operations/attention.cpp
   ${source}/operations/attention_plan.cpp
   ${source}/operations/convolution.cpp

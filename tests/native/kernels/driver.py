@@ -28,6 +28,7 @@ class Op(IntEnum):
     SSM_CONV = 73
     GATED_DELTA_NET = 83
     UNARY = 89
+    GLU = 98
 
 
 _COMPUTE, _ACCELERATED = 16, 7

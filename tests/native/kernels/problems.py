@@ -29,7 +29,9 @@ _SCALE_BYTES = {
     **dict.fromkeys(CODEBOOK_TYPES, slice(2)),
 }
 WEIGHT_TYPES = list(_SCALE_BYTES)
-ROTATED_TYPES = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.MXFP4]
+ROTATED_TYPES = [Type.Q4_0, Type.Q5_0, Type.MXFP4]
+BYTE_TYPES = [Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_XS]
+"""Those that may be rounded to bytes as they are."""
 BFLOAT_ERROR = 2.0**-8
 """The most that rounding to bfloat16 changes a number, relative to it."""
 
@@ -203,11 +205,10 @@ def block_of(kind: Type) -> int:
 
 
 def rounds_weights(driver: Driver, kind: Type, tokens: int) -> bool:
-    """Whether so wide a step rounds them: to bytes in blocks of 256, and otherwise to bfloat16."""
-    block = GGML_QUANT_SIZES[kind][0]
+    """Whether so wide a step rounds them: `BYTE_TYPES` to bytes, and others to bfloat16."""
     if driver.has_tiles:
-        return tokens >= (24 if block == 32 else 12)
-    return driver.has_vnni and block == 256 and kind != Type.IQ4_XS and tokens >= 64
+        return tokens >= (12 if kind in (*BYTE_TYPES, Type.F16, Type.BF16) else 24)
+    return driver.has_vnni and kind in BYTE_TYPES and kind != Type.IQ4_XS and tokens >= 64
 
 
 def rotates(driver: Driver, kind: Type, tokens: int, columns: int) -> bool:
@@ -247,7 +248,7 @@ def check_product(
         slack += 6 * np.sqrt(rotated_variance(weights, inputs))
     elif rounds_weights(driver, kind, inputs[..., 0].size):
         errors = BFLOAT_ERROR * weights
-        if block_of(kind) == 256:
+        if kind in BYTE_TYPES:
             blocks = np.abs(weights).reshape(len(weights), -1, 256)
             errors = blocks.max(axis=-1).repeat(256, axis=1) / 126
         slack += 3 * np.sqrt(inputs.astype("f8") ** 2 @ (errors**2).T)

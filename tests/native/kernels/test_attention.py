@@ -65,6 +65,17 @@ def test_every_small_row_count_matches_float64(driver: Driver, kind: Type, size:
         check(driver, Attention(causal(rows, 70), None, 1, 1, size, size, kind, kind, seed=rows))
 
 
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("tokens", [1, 13])
+@pytest.mark.parametrize(
+    "heads",
+    [(2, 4, 512, 512), (1, 20, 576, 512), (1, 3, 576, 576)],
+    ids=["gemma4", "latent", "largest"],
+)
+def test_the_largest_heads_match_float64(driver, kind, tokens, heads):
+    check(driver, Attention(causal(tokens, 70), None, *heads, kind, kind))
+
+
 @pytest.mark.parametrize("tokens", [1, 8, 24])
 def test_a_long_cache_is_split_and_merged(driver: Driver, tokens: int) -> None:
     check(driver, Attention(causal(tokens, 2100), kv_heads=1, has_sinks=True), threads=17)

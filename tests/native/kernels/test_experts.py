@@ -97,3 +97,23 @@ def test_experts_without_a_copy_are_left_in_a_narrow_step(driver: Driver) -> Non
     driver.allow_packing(1 << 30, experts=0)
     assert driver.run(Mixture(Type.Q4_K, 8, routed(4, 8, 2)).node(driver)) == [False]
     Mixture(Type.Q4_K, 8, routed(5, 8, 2)).check(driver)
+
+
+@pytest.mark.parametrize("kind", [Type.Q5_0, Type.Q4_K, Type.F16], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(("slices", "tokens"), [(1, 1), (3, 2), (1, 30), (2, 70)])
+def test_each_head_has_a_matrix_of_its_own(driver, kind, slices, tokens):
+    """Those are not experts, so they get a copy even if the experts do not."""
+    driver.allow_packing(1 << 30, experts=0)
+    heads = 5
+    weights = Weights(kind, heads * ROWS, COLUMNS)
+    inputs = exact_inputs(slices, tokens, heads, COLUMNS)
+    sources = [
+        driver.tensor(kind, (heads, ROWS, COLUMNS), weights.stored, constant=True),
+        driver.tensor(Type.F32, inputs.shape, inputs, swap_rows=True),
+    ]
+    node = driver.tensor(Type.F32, (slices, heads, tokens, ROWS), op=Op.MUL_MAT, sources=sources)
+    assert driver.run(node, threads=3) == [True]
+    result = driver.read(node)
+    for head, matrix in enumerate(np.split(weights.exact, heads)):
+        own = inputs[:, :, head], result[:, head]
+        check_product(driver, kind, matrix, *own, may_rotate=not driver.has_tiles)

@@ -40,7 +40,8 @@ def test_a_matmul_is_left(
 
 
 def test_other_weights_are_left(driver: Driver) -> None:
-    inputs = driver.tensor(Type.F32, (2, 4, 256))
+    """In the last, two heads share each matrix."""
+    inputs = driver.tensor(Type.F32, (4, 4, 256))
     nodes = [
         product(driver, driver.tensor(kind, shape, constant=True), inputs)
         for kind, shape in [(Type.F32, (8, 256)), (Type.IQ1_S, (8, 256)), (Type.Q8_0, (2, 8, 256))]
@@ -107,7 +108,7 @@ def test_other_attention_is_left(driver: Driver) -> None:
         plain.node(driver, plain.sources(driver, cache_buffer="GPU")),
         Attention(visible, np.zeros((1, 12), int)).node(driver),  # One cell, listed many times.
         Attention(visible, key_size=72).node(driver),
-        Attention(visible, value_size=512).node(driver),
+        Attention(visible, value_size=592).node(driver),
         Attention(visible, key_type=Type.Q4_0).node(driver),
     ]
     assert driver.run(*left, plain.node(driver)) == [False] * len(left) + [True]

@@ -125,10 +125,10 @@ def rounding_limit(isa: str) -> float:
 
 OPERATIONS = {
     "experts": ("attention", "norm", "row_scale"),
-    "gemma3": ("attention", "norm", "row_scale"),
+    "gemma3": ("attention", "norm", "row_scale", "activation"),
     "mamba": ("norm", "convolution"),
     "lfm2": ("attention", "norm", "convolution"),
-    "qwen35": ("attention", "norm", "convolution", "delta_net"),
+    "qwen35": ("attention", "norm", "convolution", "delta_net", "activation"),
 }
 
 

@@ -4,6 +4,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.native.kernels.driver import Driver, Op
 from tests.native.kernels.problems import (
+    BYTE_TYPES,
     WEIGHT_TYPES,
     Weights,
     block_of,
@@ -92,15 +93,9 @@ def test_a_wide_step_keeps_every_single_weight(
     weights = Weights(kind, 32, 256, byte=byte)
     error = multiply(driver, weights, np.eye(256, dtype="f4") * 127).T / 127 - weights.exact
     most = np.abs(weights.exact).max(axis=1, keepdims=True)
-    # A step is set by what a block's top level would weigh, and these may lack that level.
-    if kind == Type.IQ3_S and byte == 0:
-        most *= 15
-    elif kind in (Type.Q4_1, Type.Q5_1):
-        top = Weights(kind, 32, 256, byte=0xFF).exact
-        most = np.maximum(most, np.abs(top).max(axis=1, keepdims=True))
     exact = not rounds_weights(driver, kind, 256) and not rotates(driver, kind, 256, 256)
     assert np.all(np.abs(error) <= most * (1e-6 if exact else 0.02))
-    if block_of(kind) == 256 and byte is None:  # Rounding leaves 0.29 of a step, and cutting 0.58.
+    if kind in BYTE_TYPES and byte is None:  # Rounding leaves 0.29 of a step, and cutting 0.58.
         assert np.sqrt(np.mean((error / most * 126) ** 2)) < 0.4
 
 

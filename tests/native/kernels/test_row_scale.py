@@ -14,6 +14,14 @@ def test_each_row_is_multiplied_by_its_own_number(driver: Driver) -> None:
     np.testing.assert_array_equal(driver.read(node), rows * factors)
 
 
+def test_all_rows_may_share_one_number(driver):
+    rows = np.random.default_rng(0).standard_normal((5, 3, 48), "f4")
+    sources = floats(driver, rows), floats(driver, np.array([0.3]))
+    node = driver.tensor(Type.F32, rows.shape, op=Op.MUL, sources=sources)
+    assert driver.run(node, threads=4) == [True]
+    np.testing.assert_array_equal(driver.read(node), rows * np.float32(0.3))
+
+
 def test_other_multiplications_are_left(driver: Driver) -> None:
     def node(shape: tuple[int, ...], factors: tuple[int, ...], **options):
         sources = floats(driver, np.ones(shape)), floats(driver, np.ones(factors))

@@ -31,7 +31,8 @@ namespace llamakv {
     X(Convolution, 73, "SSM_CONV")          \
     X(DeltaNet, 83, "GATED_DELTA_NET")      \
     X(Unary, 89, "UNARY")                   \
-    X(Custom, 93, "CUSTOM")
+    X(Custom, 93, "CUSTOM")                 \
+    X(Gate, 98, "GLU")
 
 enum class Op : int32_t {
 #define X(op, number, name) op = number,
@@ -98,11 +99,19 @@ struct MulMatParams {
     int32_t sum_precision, hint, weight_precision, input_precision;
 };
 
-// An Op::Scale node's op_params. An Op::RmsNorm's are its epsilon, and an Op::Unary's its function.
+// An Op::Scale node's op_params. An Op::RmsNorm's are its epsilon.
 struct ScaleParams {
     float scale, bias;
 };
-constexpr int32_t kSilu = 10;
+
+// An Op::Gate node's op_params. An Op::Unary's are only its function.
+struct ActivationParams {
+    int32_t function, swapped;
+    float alpha, limit;
+};
+constexpr int32_t kTanh = 4, kSigmoid = 7, kSilu = 10;  // Of Op::Unary.
+constexpr int32_t kGeglu = 1, kSwigluOai = 3;           // Of Op::Gate.
+
 constexpr int32_t kDescending = 1;  // GGML_SORT_ORDER_DESC
 
 // An Op::DeltaNet node's sources. Its first parameter is how many states it keeps.

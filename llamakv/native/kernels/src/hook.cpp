@@ -13,6 +13,7 @@ const struct {
 } kOperations[] = {
     {Op::FlashAttention, "attention", make_attention},
     {Op::MulMat, "matmul", make_matmul},
+    {Op::MulMat, "matmul", make_head_matmul},
     {Op::GetRows, "matmul", make_lookup},
     {Op::MulMatId, "experts", make_experts},
     {Op::DeltaNet, "delta_net", make_delta_net},
@@ -25,6 +26,8 @@ const struct {
     {Op::Mul, "norm", make_norm_weights},
     {Op::Scale, "norm", make_norm_scale},
     {Op::Mul, "row_scale", make_row_scale},
+    {Op::Unary, "activation", make_activation},
+    {Op::Gate, "activation", make_activation},
     {Op::ArgSort, "sort", make_sort},
 };
 

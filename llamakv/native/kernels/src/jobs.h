@@ -9,8 +9,8 @@
 
 namespace llamakv {
 
-constexpr int kMaxHeadSize = 256;
-constexpr int kCellBlock = 32;  // Attention takes this many cells between softmax updates.
+constexpr int kMaxHeadSize = 576;  // The keys of multi-head latent attention.
+constexpr int kCellBlock = 32;     // Attention takes this many cells between softmax updates.
 
 // Some tokens attending to some cells. A token's result is the merge of its pieces' results.
 struct Piece {
@@ -140,6 +140,8 @@ struct TileKernels {
     size_t attention_workspace_bytes;
 };
 
+constexpr int kMaxStateSize = 256;  // Of a delta net's head.
+
 // Where a sequence's state is read and written. The two may be the same.
 struct StateMove {
     const float* from;
@@ -162,6 +164,16 @@ struct NormJob {
     const float* weights;  // May be null.
 };
 
+enum class Activation { kTanh, kSigmoid, kGatedGelu, kClampedSwiglu };
+
+struct ActivationJob {
+    const Tensor* node;
+    const Tensor* factors;  // What a gate multiplies.
+    Activation function;
+    float alpha, limit;
+    int64_t input_at, factors_at;  // The columns at which they start.
+};
+
 constexpr int kMaxSorted = 512;  // The sort's time grows with the square of a row's length.
 
 // Kernels on rows of floats.
@@ -172,6 +184,7 @@ struct FloatKernels {
     void (*copy_columns)(const Tensor& node, const Worker&);
     void (*convolve)(const ConvolutionJob&, const Worker&);
     void (*normalize)(const NormJob&, const Worker&);
+    void (*activate)(const ActivationJob&, const Worker&);
     void (*scale_rows)(const Tensor& node, const Worker&);
     void (*sort_rows)(const Tensor& node, const Worker&);
 };

@@ -49,6 +49,7 @@ class Verifier {
         check_attention();
         check_delta_net();
         check_small_nodes();
+        check_activations();
         check_custom();
         expect(read_codebooks(lookup_), "its codebooks");
     }
@@ -71,7 +72,7 @@ class Verifier {
     }
 
     void check_op(Op op, const char* name) {
-        // ggml_op_name does not check its range, but CUSTOM, our highest, has ops after it.
+        // ggml_op_name does not check its range, but GLU, our highest, has ops after it.
         expect(!std::strcmp(call<const char*>("ggml_op_name", op), name), "its op numbers");
     }
 
@@ -168,14 +169,27 @@ class Verifier {
         const auto scale =
             params_of<ScaleParams>(call<Tensor*>("ggml_scale_bias", context_, input, 2.0f, 3.0f));
         expect(params_of<float>(call<Tensor*>("ggml_rms_norm", context_, input, 0.5f)) == 0.5f &&
-                   call<Tensor*>("ggml_silu", context_, input)->op_params[0] == kSilu &&
                    scale.scale == 2 && scale.bias == 3,
-               "its norms and activations");
+               "its norms");
         // Picking the largest few is a view of a descending sort.
         const Tensor* sort = call<Tensor*>("ggml_argsort_top_k", context_, input, 2)->view_src;
         expect(sort && sort->op == Op::ArgSort && sort->type == Type::I32 &&
                    sort->op_params[0] == kDescending,
                "its sort");
+    }
+
+    void check_activations() {
+        Tensor* input = tensor(Type::F32, 4);
+        auto of = [&](const char* name, auto... more) {
+            return params_of<ActivationParams>(call<Tensor*>(name, context_, input, more...));
+        };
+        const ActivationParams halves = of("ggml_geglu_swapped"),
+                               clamped = of("ggml_swiglu_oai", input, 2.0f, 3.0f);
+        expect(of("ggml_silu").function == kSilu && of("ggml_tanh").function == kTanh &&
+                   of("ggml_sigmoid").function == kSigmoid && halves.function == kGeglu &&
+                   halves.swapped && clamped.function == kSwigluOai && !clamped.swapped &&
+                   clamped.alpha == 2 && clamped.limit == 3,
+               "its activations");
     }
 
     void check_custom() {
@@ -192,7 +206,7 @@ class Verifier {
 
     Lookup lookup_;
     void* context_ = nullptr;
-    alignas(64) char arena_[48 * 512];
+    alignas(64) char arena_[56 * 512];
 };
 
 }  // namespace

@@ -2,8 +2,7 @@
 // channel and a column for each token. Its input and its output have a row for each token.
 #pragma once
 
-#include "../jobs.h"
-#include "../simd/vector.h"
+#include "activation.h"
 
 namespace llamakv::ISA {
 
@@ -82,8 +81,6 @@ inline void copy_columns(const Tensor& node, const Worker& worker) {
         width == 4 ? keep_three_of_four<0>(from, to) : copy_channels<3>(from, width, to);
     });
 }
-
-INLINE Floats silu(Floats x) { return x / (1.0f + exp2(-max(x * kLog2E, splat(-126.0f)))); }
 
 // Appends the new tokens, which come transposed, to the columns that were kept.
 inline void join_columns(const Tensor& joined, const Worker& worker) {

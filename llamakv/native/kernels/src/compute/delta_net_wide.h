@@ -145,10 +145,10 @@ class WideDeltaNet {
     int64_t first_;  // The tokens in hand.
     int count_;
     // Their queries and keys. The padding keeps them from falling into the same few cache sets.
-    alignas(64) float probes_[2][kTokens][kMaxHeadSize + 16];
+    alignas(64) float probes_[2][kTokens][kMaxStateSize + 16];
     float kept_[kTokens], left_[kTokens];  // What is left of S at each, and of each at the last.
     float overlaps_[kTokens][kTokens + 1][2];  // Of token t's query and key with key s, decayed.
-    alignas(64) float spare_[kRows * kMaxHeadSize];
+    alignas(64) float spare_[kRows * kMaxStateSize];
 };
 
 }  // namespace llamakv::ISA

@@ -1,4 +1,5 @@
 // The kernels on rows of floats.
+#include "activation.h"
 #include "convolution.h"
 #include "delta_net.h"
 #include "norm.h"
@@ -8,7 +9,7 @@
 namespace llamakv::ISA {
 
 extern const FloatKernels float_kernels;
-const FloatKernels float_kernels{delta_net, gather_columns, join_columns, copy_columns,
-                                 convolve,  normalize,      scale_rows,   sort_rows};
+const FloatKernels float_kernels{delta_net, gather_columns, join_columns, copy_columns, convolve,
+                                 normalize, activate,       scale_rows,   sort_rows};
 
 }  // namespace llamakv::ISA

@@ -24,10 +24,9 @@ constexpr int64_t kNearInputBytes = 1280 << 10;
 
 // Whole bytes would overflow paired runs, and NEON is not timed. IQ4_XS would be faster, but
 // SmolLM2-135M's perplexity rises by 0.2 to 0.5%.
-template <class Panel>
-constexpr bool kSuits = kByteBias && !kPairedRuns && Panel::kUnpackable &&
-                        !std::is_same_v<typename Panel::Source, BlockIQ4_XS> &&
-                        rotation::kSuits<typename Panel::Source>;
+template <class Panel, class Block = typename Panel::Source>
+constexpr bool kSuits = kByteBias && !kPairedRuns && !std::is_same_v<Block, BlockIQ4_XS> &&
+                        (kRoundsWell<Block> || rotation::kSuits<Block>);
 
 // So many of a panel's blocks make one of bytes. Several are rotated first.
 template <class Panel>

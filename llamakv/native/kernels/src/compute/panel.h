@@ -13,11 +13,11 @@
 //   finish(inputs, totals)      after the last part, leaves all of that in the totals' sums
 //   Unpacked, kUnpackable       what one batch can leave for the next, and whether that saves work
 //   weights(half, take)         calls take(pair, even, odd) with each two of 32 columns, as floats;
-//                               blocks of 256 have `to_bytes` instead
+//                               blocks of 256 have `Part` and `to_bytes` instead
 #pragma once
 
-#include "activations.h"
 #include "codebook_blocks.h"
+#include "inputs.h"
 
 namespace llamakv::ISA {
 

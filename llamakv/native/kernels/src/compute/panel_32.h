@@ -101,15 +101,12 @@ struct Panel32 {
         }
     }
 
-    // The weight of level kZero.
+  private:
+    // The weight of level kZero, where there are minimums.
     INLINE Floats middle(int half) const {
-        if constexpr (Code::kHasMins) {
-            return load_halves(scales_[1] + half * kLanes) + scale(half) * float(Code::kZero);
-        }
-        return Floats{};
+        return load_halves(scales_[1] + half * kLanes) + scale(half) * float(Code::kZero);
     }
 
-  private:
     Strip<Code> strip_;
     decltype(Block::scale) scales_[1 + Code::kHasMins][kPanelRows];  // And then the minimums.
 };

@@ -7,6 +7,13 @@
 
 namespace llamakv::ISA {
 
+// The types that may be rounded to bytes. With fewer levels than theirs, many weights share one
+// rounding error, and SmolLM2-135M's perplexity moves by up to 4%.
+template <class Block>
+constexpr bool kRoundsWell = std::is_same_v<Block, BlockQ3_K> || std::is_same_v<Block, BlockQ4_K> ||
+                             std::is_same_v<Block, BlockQ5_K> || std::is_same_v<Block, BlockQ6_K> ||
+                             std::is_same_v<Block, BlockIQ4_XS>;
+
 template <class Block>
 struct PanelK {
     using Source = Block;
@@ -81,6 +88,26 @@ struct PanelK {
             }
         }
     }
+
+    // One strip, which gives its weights as a block of 32 does.
+    struct Part {
+        const PanelK& panel;
+        int s;
+
+        template <class Take>
+        INLINE void weights(int half, Take take) const {
+            Floats factors[kStripGroups], minimums[kStripGroups];
+            UNROLL
+            for (int g = 0; g < kStripGroups; g++) {
+                factors[g] = panel.factor(s * kStripGroups + g, half);
+                minimums[g] = panel.minimum(s * kStripGroups + g, half);
+            }
+            panel.strips_[s].weights(half, splat(1.0f), [&](int pair, Floats even, Floats odd) {
+                const int g = 2 * pair / Code::kGroup;
+                take(pair, even * factors[g] - minimums[g], odd * factors[g] - minimums[g]);
+            });
+        }
+    };
 
     // Calls take(strip, step, four) with half of the rows rounded to signed bytes, and returns
     // their scale. Its steps are about a quarter of those in Q6_K's coarsest group, and a 16th of

@@ -13,9 +13,10 @@ constexpr int kColumns = 256;
 constexpr int kOrder = 16;                  // So many columns are mixed,
 constexpr int kStride = kColumns / kOrder;  // and they lie so far apart.
 
-// Q8_0 would lose a bit or two, and IQ4_NL raises SmolLM2-135M's perplexity by 0.2 to 0.5%.
+// Q8_0 would lose a bit or two. IQ4_NL and Q5_1 raise SmolLM2-135M's perplexity by 0.2 to 0.5%.
 template <class Block>
-constexpr bool kSuits = !std::is_same_v<Block, BlockQ8_0> && !std::is_same_v<Block, BlockIQ4_NL>;
+constexpr bool kSuits = std::is_same_v<Block, BlockQ4_0> || std::is_same_v<Block, BlockQ5_0> ||
+                        std::is_same_v<Block, BlockMXFP4>;
 
 // Not normalized: it makes a product kOrder times as large.
 template <class Vector>
@@ -63,24 +64,17 @@ INLINE Floats to_bytes(const Panel* blocks, int half, Take take) {
     auto times = [](Words x, Ints pairs) { return Words(multiply_fractions(Ints(x), pairs)); };
     auto larger = [](Words a, Words b) { return a > b ? a : b; };
 
-    constexpr int kMostLevel = std::max(-Code::kLeast, Code::kMost);
     Floats largest = splat(1e-30f);
     UNROLL
-    for (int b = 0; b < kBlocks; b++) {
-        Floats own = abs(blocks[b].scale(half));
-        if (Code::kHasMins) own += abs(blocks[b].middle(half)) * (1.0f / kMostLevel);
-        largest = max(largest, own);
-    }
+    for (int b = 0; b < kBlocks; b++) largest = max(largest, abs(blocks[b].scale(half)));
     // A level takes the high byte of its word. Under this fraction, no sum of them overflows.
-    constexpr float kFraction = 127.0f / (kOrder * kMostLevel);
+    constexpr float kFraction = 127.0f / (kOrder * std::max(-Code::kLeast, Code::kMost));
     static_assert(kFraction < 1);
     const Floats unit = kFraction * 32768 / largest;
-    Ints fractions[kBlocks], middles[kBlocks];
+    Ints fractions[kBlocks];
     UNROLL
-    for (int b = 0; b < kBlocks; b++) {
+    for (int b = 0; b < kBlocks; b++)
         fractions[b] = twice(round_to_int(blocks[b].scale(half) * unit));
-        middles[b] = twice(round_to_int(blocks[b].middle(half) * (unit * (256.0f / 32768))));
-    }
 
     Words rotated[kSteps][2][kOrder], top{};
     ROLLED
@@ -93,7 +87,6 @@ INLINE Floats to_bytes(const Panel* blocks, int half, Take take) {
                 const Ints levels = blocks[i / kParts].levels(i % kParts * kSteps + step, half);
                 const Bits two = Bits(Bytes(levels) - uint8_t(Code::kZero));
                 x[i] = times(Words(odd ? two & 0xff00 : two << 8), fractions[i / kParts]);
-                if (Code::kHasMins) x[i] += Words(middles[i / kParts]);
             }
             hadamard(x);
             UNROLL

@@ -1,4 +1,4 @@
-// Multiplies each row by a number of its own.
+// Multiplies each row by a number, which may be the same for all.
 #pragma once
 
 #include "../jobs.h"
@@ -8,9 +8,11 @@ namespace llamakv::ISA {
 
 inline void scale_rows(const Tensor& node, const Worker& worker) {
     const int64_t size = node.ne[0];
+    const bool shared = node.src[1]->rows() == 1;
     const Range mine = worker.share(node.rows());
     for (int64_t row = mine.begin; row < mine.end; row++) {
-        const float *from = node.src[0]->row<float>(row), factor = *node.src[1]->row<float>(row);
+        const float* from = node.src[0]->row<float>(row);
+        const float factor = *node.src[1]->row<float>(shared ? 0 : row);
         float* to = node.row<float>(row);
         for (int64_t i = 0; i < size; i += kLanes) {
             prefetch(from + i + 1024);

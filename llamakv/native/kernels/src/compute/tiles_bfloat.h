@@ -1,5 +1,5 @@
-// Multiplication on tiles in bfloat16, for floats and for weights in blocks of 32. The sums stay
-// in the tiles for a whole chunk. tiles_matmul.h says what each member is for.
+// Multiplication on tiles in bfloat16, for the weights that are not rounded to bytes. The sums
+// stay in the tiles for a whole chunk. tiles_matmul.h says what each member is for.
 #pragma once
 
 #include "panel.h"

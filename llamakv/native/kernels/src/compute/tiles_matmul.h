@@ -28,7 +28,7 @@ class TileMatmul {
   public:
     struct Unpacker {
         int64_t block_bytes;
-        void (*unpack)(const char* from, int blocks, Block* to, bool prefetches);
+        void (*unpack)(const char* panels, int64_t first, int blocks, Block* to, bool prefetches);
     };
 
     static constexpr int kPanels = 16;
@@ -57,7 +57,7 @@ class TileMatmul {
         if (few_) start_stream<Fetch::kStaggered>(product_.panels, kLead);
         for (Chunk chunk{0, 0}, next; chunk.panel < panels_; chunk = next) {
             next = after(chunk);
-            unpacker_.unpack(packed(chunk), length(chunk), unpacked_, few_);
+            unpacker_.unpack(product_.panels, first_block(chunk), length(chunk), unpacked_, few_);
             for (int square = 0; square < squares_; square++) {
                 2 * square + 1 < product_.batches.size() ? multiply<true>(chunk, next, square)
                                                          : multiply<false>(chunk, next, square);
@@ -104,8 +104,10 @@ class TileMatmul {
     int64_t place(Chunk chunk) const { return chunk.panel & (group_ - 1); }
     int length(Chunk chunk) const { return smaller(length_, blocks_ - chunk.block); }
 
+    int64_t first_block(Chunk chunk) const { return chunk.panel * blocks_ + chunk.block; }
+
     const char* packed(Chunk chunk) const {
-        return product_.panels + (chunk.panel * blocks_ + chunk.block) * unpacker_.block_bytes;
+        return product_.panels + first_block(chunk) * unpacker_.block_bytes;
     }
 
     template <bool kTall>
@@ -181,19 +183,25 @@ class TileMatmul {
 template <class Panel, class Precision, class Input = typename Precision::Input>
 struct InPrecision {
     using Matmul = TileMatmul<Precision>;
+    // A Block is made from several of the panel's, or from a strip of one.
     static constexpr int kJoined = Precision::kColumns / Panel::Input::kValues;
-    static constexpr int kBlockBytes = kJoined * sizeof(Panel);
+    static constexpr int kBlockBytes = sizeof(Panel) * Precision::kColumns / Panel::Input::kValues;
 
-    static void unpack(const char* from, int blocks, typename Precision::Block* to,
+    static void unpack(const char* panels, int64_t first, int blocks, typename Precision::Block* to,
                        bool prefetches) {
         constexpr int kPart = kBlockBytes / (Precision::kColumns / 16);
-        Lookahead ahead{from + kLead, 64};
+        Lookahead ahead{panels + first * kBlockBytes + kLead, 64};
         auto prefetch_part = [&]() __attribute__((always_inline)) {
             if (prefetches) ahead.pass<kPart, Reading::kPacked, Fetch::kStaggered>();
         };
-        for (int b = 0; b < blocks; b++) {
-            Precision::unpack(reinterpret_cast<const Panel*>(from) + b * kJoined, to[b],
-                              prefetch_part);
+        const auto* from = reinterpret_cast<const Panel*>(panels);
+        for (int64_t b = first; b < first + blocks; b++, to++) {
+            if constexpr (kJoined > 0) {
+                Precision::unpack(from + b * kJoined, *to, prefetch_part);
+            } else {
+                const typename Panel::Part part{from[b / Panel::kParts], int(b % Panel::kParts)};
+                Precision::unpack(&part, *to, prefetch_part);
+            }
         }
     }
 
@@ -221,7 +229,9 @@ struct OnTiles;
 
 template <class Block>
 struct OnTiles<PanelK<Block>> {
-    static constexpr Multiplier kValue = InPrecision<PanelK<Block>, InBytes>::from(12);
+    static constexpr Multiplier kValue =
+        InPrecision<PanelK<Block>, std::conditional_t<kRoundsWell<Block>, InBytes, InBfloat>>::from(
+            kRoundsWell<Block> ? 12 : 24);
 };
 
 template <class Block>

@@ -18,7 +18,7 @@ class DeltaNet : public FloatOperation {
             if (!float_rows(*node.src[source])) return false;
         }
         const bool one_state = node.op_params[0] == 1, one_decay = node.src[kLogDecays]->ne[0] == 1;
-        const bool fits = values.ne[0] % kVectorFloats == 0 && values.ne[0] <= kMaxHeadSize;
+        const bool fits = values.ne[0] % kVectorFloats == 0 && values.ne[0] <= kMaxStateSize;
         if (!one_state || !one_decay || !fits || !on_cpu_alone(node)) return false;
         shared_.takeovers.take(node, this).plan<DeltaNetJob>() = {&node, nullptr};
         return true;

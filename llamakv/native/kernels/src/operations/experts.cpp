@@ -2,6 +2,8 @@
 //
 // Every input is converted once. The picks are then grouped by expert, so that its weights are read
 // once, by the multiplier that suits its number of tokens. Threads take stretches of equal cost.
+//
+// Latent attention has a matrix for each head. That is the same work, with every token picking all.
 #include <algorithm>
 
 #include "operation.h"
@@ -21,14 +23,23 @@ class Experts : public Operation {
     bool take(Tensor& node) override {
         const Tensor &matrices = *node.src[0], &input = *node.src[1];
         if (!is_plain_product(node) || !shared_.placement.is_weight(matrices)) return false;
-        // A pick's expert has that token, and its share of the others.
-        const int64_t tokens_each = 1 + (node.ne[2] - 1) * node.ne[1] / matrices.ne[2];
-        Weights* weights = shared_.weights.find(matrices, tokens_each);
+        const bool routed = node.op == Op::MulMatId;
+        if (!routed && (matrices.ne[2] == 1 || matrices.ne[2] != node.ne[2])) return false;
+        // An expert gets each token at most once. That of a pick has its share of the other tokens.
+        const int64_t tokens = routed ? node.ne[2] : node.ne[1] * node.ne[3];
+        const int64_t usual = routed ? 1 + (tokens - 1) * node.ne[1] / matrices.ne[2] : tokens;
+        Weights* weights = shared_.weights.find(matrices, usual, routed);
         if (!weights) return false;
-        Plan plan{weights, {}, 0, 0, 0};
+        Plan plan{
+            weights,
+            {&weights->multiplier_for_few(routed ? 1 : tokens), &weights->multiplier_for_few(tokens)},
+            {},
+            0,
+            0,
+            0};
         size_t bytes = whole_lines(sizeof(int32_t) * (matrices.ne[2] + 2 + 2 * node.rows()));
         for (int wide = 0; wide < 2; wide++) {
-            const Inputs gathered = weights->inputs(multiplier(plan, node, wide), kGatheredTokens);
+            const Inputs gathered = weights->inputs(*plan.multipliers[wide], kGatheredTokens);
             plan.converted_at[wide] = bytes;
             bytes += whole_lines(input.rows() * gathered.token_bytes());
             plan.gathered_bytes = std::max(plan.gathered_bytes, whole_lines(gathered.bytes()));
@@ -47,7 +58,8 @@ class Experts : public Operation {
         plan.weights->fill_copy(worker);
         auto* indices = reinterpret_cast<int32_t*>(shared_.workspaces.data());
         const Groups groups{indices, indices + experts + 2, indices + experts + 2 + node.rows()};
-        if (worker.index == 0) group_by_expert(node, groups);
+        if (worker.index == 0)
+            (task.op == Op::MulMatId ? group_by_expert : group_by_head)(node, groups);
         convert_inputs(plan, node, worker);
         worker.meet();
 
@@ -61,7 +73,7 @@ class Experts : public Operation {
         const int64_t panels = plan.weights->panels();
         all.end *= panels;
         const int64_t least =
-            plan.weights->least_panels(multiplier(plan, node, true), 1) * (kReadingCost + 1);
+            plan.weights->least_panels(*plan.multipliers[1], 1) * (kReadingCost + 1);
         worker.share_and_help(all.end, least, [&](Range stretch) {
             for (int64_t expert = 0, passed = 0; expert < experts && passed < stretch.end;
                  expert++) {
@@ -82,7 +94,9 @@ class Experts : public Operation {
     // Where things lie in the workspaces, after the groups.
     struct Plan {
         Weights* weights;
-        size_t converted_at[2];  // For the narrow multiplier and the wide one.
+        const Multiplier*
+            multipliers[2];      // The narrow one and the wide one, which may be the same.
+        size_t converted_at[2];  // For each of those.
         size_t workspaces_at, workspace_bytes, gathered_bytes;
     };
 
@@ -93,9 +107,14 @@ class Experts : public Operation {
         Range of(int64_t expert) const { return {starts[expert], starts[expert + 1]}; }
     };
 
-    // An expert gets each token at most once, so a narrow step needs only one multiplier.
-    static const Multiplier& multiplier(const Plan& plan, const Tensor& node, bool wide) {
-        return plan.weights->multiplier_for_few(wide ? node.ne[2] : 1);
+    static void group_by_head(const Tensor& node, const Groups& groups) {
+        const int64_t heads = node.ne[2], each = node.rows() / heads;
+        for (int64_t head = 0; head <= heads; head++) groups.starts[head] = head * each;
+        for (int64_t place = 0; place < node.rows(); place++) {
+            const int64_t head = place / each, slice = place % each / node.ne[1];
+            groups.result_rows[place] = groups.input_rows[place] =
+                (slice * heads + head) * node.ne[1] + place % node.ne[1];
+        }
     }
 
     static void group_by_expert(const Tensor& node, const Groups& groups) {
@@ -130,11 +149,11 @@ class Experts : public Operation {
 
     void convert_inputs(const Plan& plan, const Tensor& node, const Worker& worker) const {
         const Tensor& input = *node.src[1];
-        const int forms = &multiplier(plan, node, true) == &multiplier(plan, node, false) ? 1 : 2;
+        const int forms = plan.multipliers[0] == plan.multipliers[1] ? 1 : 2;
         const Range mine = worker.share(input.rows());
         for (int64_t row = mine.begin; row < mine.end; row++) {
             for (int wide = 0; wide < forms; wide++) {
-                const Inputs one = plan.weights->inputs(multiplier(plan, node, wide), 1);
+                const Inputs one = plan.weights->inputs(*plan.multipliers[wide], 1);
                 one.form->convert(input.row<float>(row), one.blocks,
                                   converted(plan, wide) + row * one.token_bytes(),
                                   one.form->block_bytes);
@@ -156,8 +175,7 @@ class Experts : public Operation {
         const bool uncached = shared_.weights.outgrow_caches(worker.count);
         for (int64_t part = 0; part < parts; part++) {
             const Range picks = all.part(part, parts);
-            const Multiplier &narrow = multiplier(plan, node, false),
-                             &wider = multiplier(plan, node, true);
+            const Multiplier &narrow = *plan.multipliers[0], &wider = *plan.multipliers[1];
             const bool wide = &wider != &narrow && picks.size() >= wider.min_tokens;
             const Multiplier& chosen = wide ? wider : narrow;
             const Inputs inputs = weights.inputs(chosen, picks.size(), own);
@@ -176,5 +194,6 @@ class Experts : public Operation {
 }  // namespace
 
 const Make make_experts = make<Experts>;
+const Make make_head_matmul = make<Experts>;
 
 }  // namespace llamakv

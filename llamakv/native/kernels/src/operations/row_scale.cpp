@@ -1,4 +1,4 @@
-// A multiplication of each row by a number of its own, as of an expert's output by its gate.
+// A multiplication of each row by one number, as of an expert's output by its gate.
 // llama.cpp repeats that number along the row by calling its loop once for every element.
 #include <algorithm>
 
@@ -13,9 +13,11 @@ class RowScale : public FloatOperation {
 
     bool take(Tensor& node) override {
         const Tensor& factors = *node.src[1];
-        if (factors.ne[0] != 1 || !std::equal(node.ne + 1, node.ne + 4, factors.ne + 1) ||
-            factors.type != Type::F32 || !float_rows(*node.src[0]) || !float_rows(node) ||
-            node.ne[0] % kVectorFloats || !on_cpu_alone(node)) {
+        const bool by_row =
+            factors.ne[0] == 1 && std::equal(node.ne + 1, node.ne + 4, factors.ne + 1);
+        if (!(by_row || elements(factors) == 1) || factors.type != Type::F32 ||
+            !float_rows(*node.src[0]) || !float_rows(node) || node.ne[0] % kVectorFloats ||
+            !on_cpu_alone(node)) {
             return false;
         }
         shared_.takeovers.take(node, this);

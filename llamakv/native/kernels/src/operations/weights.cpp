@@ -121,12 +121,12 @@ void WeightStore::allow_copies(size_t bytes, size_t expert_bytes) {
     expert_budget_ = expert_bytes;
 }
 
-Weights* WeightStore::find(const Tensor& tensor, int64_t tokens) {
+Weights* WeightStore::find(const Tensor& tensor, int64_t tokens, bool experts) {
     const Packing* packing = kernels_.packing(tensor.type);
     if (!packing || tensor.ne[0] % packing->block_values || tensor.ne[3] != 1) return nullptr;
     Weights& weights = weights_.try_emplace(key_of(tensor), tensor, kernels_).first->second;
     const size_t bytes = tensor.ne[2] * weights.panels_ * weights.panel_bytes_;
-    size_t& budget = tensor.ne[2] > 1 ? expert_budget_ : budget_;
+    size_t& budget = experts ? expert_budget_ : budget_;
     if (!weights.copy_ && bytes <= budget) {
         weights.copy_ = arena_.allocate(bytes);
         budget -= bytes;

@@ -9,7 +9,7 @@
 
 namespace llamakv {
 
-// One tensor of weights: a matrix, or one for each expert.
+// One tensor of weights: a matrix, or one for each expert or head.
 class Weights {
   public:
     Weights(const Tensor& tensor, const MatmulKernels& kernels);
@@ -54,7 +54,7 @@ class WeightStore {
 
     void allow_copies(size_t bytes, size_t expert_bytes);
     // For a product in which each matrix meets about this many tokens. Null if we should leave it.
-    Weights* find(const Tensor& tensor, int64_t tokens);
+    Weights* find(const Tensor& tensor, int64_t tokens, bool experts = false);
     // Null unless a product has left a copy of it.
     const Weights* copy_of(const Tensor& tensor) const;
     // Whether the copies are so large that these threads' caches keep none from step to step.

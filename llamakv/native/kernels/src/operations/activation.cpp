@@ -1,0 +1,49 @@
+// The activations that llama.cpp computes one number at a time. Its SiLU is on vectors already.
+#include <optional>
+
+#include "floats.h"
+
+namespace llamakv {
+namespace {
+
+class Activations : public FloatOperation {
+  public:
+    using FloatOperation::FloatOperation;
+
+    bool take(Tensor& node) override {
+        ActivationParams params;
+        std::memcpy(&params, node.op_params, sizeof params);
+        const Tensor* factors = node.src[1] ? node.src[1] : node.src[0];
+        const auto function = function_of(node.op, params.function);
+        if (!function || !float_rows(*node.src[0]) || !float_rows(*factors) || !float_rows(node) ||
+            node.ne[0] % kVectorFloats || !on_cpu_alone(node)) {
+            return false;
+        }
+        ActivationJob job{&node, factors, *function, params.alpha, params.limit, 0, 0};
+        // A gate with one source has its factors in the other half of each row.
+        if (node.op == Op::Gate && !node.src[1]) {
+            (params.swapped ? job.input_at : job.factors_at) = node.ne[0];
+        }
+        shared_.takeovers.take(node, this).plan<ActivationJob>() = job;
+        return true;
+    }
+
+    void run(Task& task, const Worker& worker) override {
+        kernels().activate(task.plan<ActivationJob>(), worker);
+    }
+
+  private:
+    static std::optional<Activation> function_of(Op op, int32_t number) {
+        if (op == Op::Unary && number == kTanh) return Activation::kTanh;
+        if (op == Op::Unary && number == kSigmoid) return Activation::kSigmoid;
+        if (op == Op::Gate && number == kGeglu) return Activation::kGatedGelu;
+        if (op == Op::Gate && number == kSwigluOai) return Activation::kClampedSwiglu;
+        return std::nullopt;
+    }
+};
+
+}  // namespace
+
+const Make make_activation = make<Activations>;
+
+}  // namespace llamakv

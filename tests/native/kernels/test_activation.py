@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from tests.native.kernels.driver import Op
+from tests.native.kernels.problems import floats
+
+TANH, SIGMOID, SILU = 4, 7, 10
+GEGLU, SWIGLU, SWIGLU_OAI = 1, 2, 3
+
+
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def gated_gelu(x, factors):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) * factors
+
+
+def clamped_swiglu(x, factors):
+    x = np.minimum(x, 7)
+    return x * sigmoid(1.702 * x) * (np.clip(factors, -7, 7) + 1)
+
+
+def numbers(*shape, seed=0):
+    """Of every size from a thousandth to a thousand."""
+    rng = np.random.default_rng(seed)
+    return (rng.standard_normal(shape) * 10 ** rng.uniform(-3, 3, shape)).astype("f4").astype("f8")
+
+
+def check(driver, op, params, sources, expected, threads=3):
+    node = driver.tensor(Type.F32, expected.shape, op=op, params=params, sources=sources)
+    assert driver.run(node, threads=threads) == [True]
+    result = driver.read(node)
+    np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-9)
+    assert not np.any((result != 0) & (np.abs(result) < np.finfo("f4").tiny))
+
+
+@pytest.mark.parametrize(("function", "answer"), [(TANH, np.tanh), (SIGMOID, sigmoid)])
+@pytest.mark.parametrize("shape", [(1, 1, 16), (1, 1, 1600), (2, 5, 48)])
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_a_function_matches_float64(driver, function, answer, shape, threads):
+    x = numbers(*shape)
+    x[0, 0, :3] = np.inf, -np.inf, np.nan
+    source = floats(driver, x.swapaxes(0, 1), swap_rows=True)
+    check(driver, Op.UNARY, (function,), (source,), answer(x), threads)
+
+
+@pytest.mark.parametrize(
+    ("function", "answer"), [(GEGLU, gated_gelu), (SWIGLU_OAI, clamped_swiglu)]
+)
+def test_a_gate_matches_float64_wherever_its_factors_are(driver, function, answer):
+    x, factors = numbers(2, 5, 48), numbers(2, 5, 48, seed=1)
+    for swapped, parts in (
+        (0, [x, factors]),
+        (0, [np.dstack([x, factors])]),
+        (1, [np.dstack([factors, x])]),
+    ):
+        sources = [floats(driver, part) for part in parts]
+        check(driver, Op.GLU, (function, swapped, 1.702, 7.0), sources, answer(x, factors))
+
+
+def test_other_activations_are_left(driver):
+    def node(op, function, size=16, kind=Type.F32, **options):
+        sources = [driver.tensor(kind, (2, size))] * (2 if op == Op.GLU else 1)
+        return driver.tensor(kind, (2, size), op=op, params=(function,), sources=sources, **options)
+
+    left = [
+        node(Op.UNARY, SILU),
+        node(Op.UNARY, GEGLU),
+        node(Op.GLU, SWIGLU),
+        node(Op.GLU, TANH),
+        node(Op.UNARY, TANH, size=24),
+        node(Op.UNARY, TANH, kind=Type.F16),
+        node(Op.UNARY, TANH, buffer="CUDA_Host"),
+    ]
+    assert driver.run(*left, node(Op.UNARY, TANH)) == [False] * len(left) + [True]
