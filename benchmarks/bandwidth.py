@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.bare import KERNEL_SOURCE, BareContext, compile_against_kernels, find_model
-from benchmarks.ceilings import ISA_FLAGS, Ceilings, Work
+from benchmarks.ceilings import ISA_FLAGS, Ceilings
 from benchmarks.servers import Served
+from benchmarks.work import Work
 from llamakv.host import usable_cores
 
 _DEPTH, _STEPS = 24, 5

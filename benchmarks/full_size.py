@@ -8,11 +8,12 @@ from pathlib import Path
 
 from benchmarks import headline, report, track
 from benchmarks.bare import BareContext
-from benchmarks.ceilings import Ceilings, Probe, Work
+from benchmarks.ceilings import Ceilings, Probe
 from benchmarks.races import FORK, OPENVINO, SERVED, SERVER, Entry, Race
 from benchmarks.runners import CALLERS, Runner
 from benchmarks.shapes import SHAPES, shaped_model
 from benchmarks.texts import Texts
+from benchmarks.work import Work
 from benchmarks.workloads import Sample, timed
 
 _PROMPT, _TURN, _STREAM, _EACH, _OPENING = 1024, 24, 48, 24, 4
@@ -73,10 +74,12 @@ _OPENVINOS = [
 ]
 _ANY_SERVER = (SERVER, _UNPACKED.column)
 _ANY_PEER = (*_ANY_SERVER, FORK, OPENVINO)
+_ONLY_TO_LEAD = ("dense-iq3_xxs", "dense-q2_k", "gemma-q4_k_m", "latent-q4_k_m")
+"""No margin is set for these."""
 
 
 def races_for(shape: str) -> list[Race]:
-    """openvino-genai loads neither IQ4_XS, nor experts, nor delta nets."""
+    """openvino-genai loads only dense Llamas, and few types of weights."""
     loads = shape in ("dense-q4_k_m", "dense-q4_0")
     peers = [*_SERVERS, *_FORKS, *(_OPENVINOS if loads else [])]
     first, dense = shape == "dense-q4_k_m", shape.startswith("dense")
@@ -86,6 +89,8 @@ def races_for(shape: str) -> list[Race]:
         "stream": {_ANY_SERVER: 1.4, _ANY_PEER: 1},
         "callers": {_ANY_SERVER: 1} if first else {_ANY_PEER: 1.8},
     }
+    if shape in _ONLY_TO_LEAD:
+        targets = {workload: {_ANY_PEER: 1} for workload in targets}
     return [
         Race(f"{shape}: prefill", prefill, _OURS, peers, targets["prefill"]),
         Race(f"{shape}: a turn", next_turn, _OURS, peers, targets["turn"], 3),

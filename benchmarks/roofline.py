@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.bare import WIDEST_STEP, BareContext, find_model
-from benchmarks.ceilings import Ceilings, Probe, Work
+from benchmarks.ceilings import Ceilings, Probe
+from benchmarks.work import Work
 from llamakv.host import usable_cores
 from llamakv.native.kernels import binding
 

@@ -21,6 +21,8 @@ _FILE_TYPES = {
     Type.Q4_K: gguf.LlamaFileType.MOSTLY_Q4_K_M,
     Type.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0,
     Type.IQ4_XS: gguf.LlamaFileType.MOSTLY_IQ4_XS,
+    Type.IQ3_XXS: gguf.LlamaFileType.MOSTLY_IQ3_XXS,
+    Type.Q2_K: gguf.LlamaFileType.MOSTLY_Q2_K,
 }
 
 
@@ -55,6 +57,7 @@ class _Writer:
         self._path, self._kind = path, kind
         self._real = gguf.GGUFReader(real)
         self.random = np.random.default_rng(0)
+        self.tokens = len(self._real.fields["tokenizer.ggml.tokens"].data)
 
     def begin(self, architecture: str, width: int, layers: int, keys: dict[str, Any]) -> None:
         self._file = gguf.GGUFWriter(self._path, architecture)
@@ -68,12 +71,11 @@ class _Writer:
         self._file.add_block_count(layers)
         self._file.add_layer_norm_rms_eps(1e-5)
         for key, value in keys.items():
-            whole = isinstance(value, int)
+            whole = type(value) is int
             kind = gguf.GGUFValueType.UINT32 if whole else gguf.GGUFValueType.get_type(value)
             self._file.add_key_value(f"{architecture}.{key}", value, kind)
-        tokens = len(self._real.fields["tokenizer.ggml.tokens"].data)
-        self.matrix("token_embd", tokens, width, scale=1)
-        self.matrix("output", tokens, width, kind=Type.Q6_K)
+        self.matrix("token_embd", self.tokens, width, scale=1)
+        self.matrix("output", self.tokens, width, kind=Type.Q6_K)
         self.norm("output_norm")
 
     def matrix(
@@ -199,12 +201,89 @@ def _hybrid(model: _Writer, *, layers: int = 24, shrink: int = 1) -> None:
         model.floats(f"blk.{layer}.ssm_a", np.full(states, -0.05))
 
 
+def _gemma(model: _Writer) -> None:
+    """Six layers of Gemma 4, at the default sizes in transformers. The last has no window."""
+    width, hidden, extra = 2304, 9216, 256
+    sliding = [True] * 5 + [False]
+    keys = {
+        "feed_forward_length": hidden,
+        "embedding_length_per_layer_input": extra,
+        "attention.sliding_window": 512,
+        "attention.sliding_window_pattern": sliding,
+        "attention.key_length_swa": 256,
+        "attention.value_length_swa": 256,
+        "rope.dimension_count": 512,
+        "rope.dimension_count_swa": 256,
+        "final_logit_softcapping": 30.0,
+    }
+    model.begin("gemma4", width, len(sliding), _heads(8, 4, 512) | keys)
+    model.matrix("per_layer_token_embd", model.tokens, extra * len(sliding))
+    model.matrix("per_layer_model_proj", extra * len(sliding), width, kind=Type.BF16)
+    model.norm("per_layer_proj_norm", extra)
+    model.norm("rope_freqs", 256)
+    for layer, slides in enumerate(sliding):
+        for name in ("attn", "post_attention", "ffn", "post_ffw", "post"):
+            model.norm(f"blk.{layer}.{name}_norm")
+        size = 256 if slides else 512
+        model.attention(layer, 8 * size, 4 * size)
+        model.head_norms(layer, size)
+        model.feed_forward(layer, hidden)
+        model.matrix(f"blk.{layer}.inp_gate", extra, width)
+        model.matrix(f"blk.{layer}.proj", width, extra)
+        model.norm(f"blk.{layer}.layer_output_scale", 1)
+
+
+def _latent(model: _Writer) -> None:
+    """Four of GLM-4.7-Flash's 47 layers: multi-head latent attention, and experts."""
+    width, hidden, heads = 2048, 1536, 20
+    keys = {
+        "attention.value_length": 512,
+        "attention.key_length_mla": 256,
+        "attention.value_length_mla": 256,
+        "attention.q_lora_rank": 768,
+        "attention.kv_lora_rank": 512,
+        "rope.dimension_count": 64,
+        "vocab_size": model.tokens,
+        "leading_dense_block_count": 0,
+        "feed_forward_length": 10240,
+        "expert_feed_forward_length": hidden,
+        "expert_count": 64,
+        "expert_used_count": 4,
+        "expert_shared_count": 1,
+        "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
+        "expert_weights_norm": True,
+        "expert_weights_scale": 1.8,
+    }
+    model.begin("deepseek2", width, 4, _heads(heads, 1, 576) | keys)
+    for layer in range(4):
+        block = f"blk.{layer}"
+        model.norm(f"{block}.attn_norm")
+        model.matrix(f"{block}.attn_q_a", 768, width)
+        model.norm(f"{block}.attn_q_a_norm", 768)
+        model.matrix(f"{block}.attn_q_b", heads * 256, 768)
+        model.matrix(f"{block}.attn_kv_a_mqa", 576, width)
+        model.norm(f"{block}.attn_kv_a_norm", 512)
+        model.matrix(f"{block}.attn_k_b", heads, 512, 192, kind=Type.Q5_0)
+        model.matrix(f"{block}.attn_v_b", heads, 256, 512)
+        model.matrix(f"{block}.attn_output", width, heads * 256)
+        model.norm(f"{block}.ffn_norm")
+        model.floats(f"{block}.ffn_gate_inp.weight", model.random.normal(0, 0.02, (64, width)))
+        model.feed_forward(layer, hidden, 64)
+        model.matrix(f"{block}.ffn_gate_shexp", hidden, width)
+        model.matrix(f"{block}.ffn_up_shexp", hidden, width)
+        model.matrix(f"{block}.ffn_down_shexp", width, hidden)
+
+
 SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
     "dense-q4_k_m": (_dense, Type.Q4_K),
     "dense-q4_0": (_dense, Type.Q4_0),
     "dense-iq4_xs": (_dense, Type.IQ4_XS),
     "experts-q4_k_m": (_experts, Type.Q4_K),
     "hybrid-q4_k_m": (_hybrid, Type.Q4_K),
+    "dense-iq3_xxs": (_dense, Type.IQ3_XXS),
+    "dense-q2_k": (_dense, Type.Q2_K),
+    "gemma-q4_k_m": (_gemma, Type.Q4_K),
+    "latent-q4_k_m": (_latent, Type.Q4_K),
 }
 _SMALL_SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
     "small-dense": (functools.partial(_dense, layers=2, shrink=4), Type.Q4_K),
