@@ -201,9 +201,9 @@ def _hybrid(model: _Writer, *, layers: int = 24, shrink: int = 1) -> None:
         model.floats(f"blk.{layer}.ssm_a", np.full(states, -0.05))
 
 
-def _gemma(model: _Writer) -> None:
+def _gemma(model: _Writer, *, shrink: int = 1) -> None:
     """Six layers of Gemma 4, at the default sizes in transformers. The last has no window."""
-    width, hidden, extra = 2304, 9216, 256
+    width, hidden, extra = 2304 // shrink, 9216 // shrink, 256
     sliding = [True] * 5 + [False]
     keys = {
         "feed_forward_length": hidden,
@@ -233,9 +233,9 @@ def _gemma(model: _Writer) -> None:
         model.norm(f"blk.{layer}.layer_output_scale", 1)
 
 
-def _latent(model: _Writer) -> None:
+def _latent(model: _Writer, *, width: int = 2048, hidden: int = 1536, experts: int = 64) -> None:
     """Four of GLM-4.7-Flash's 47 layers: multi-head latent attention, and experts."""
-    width, hidden, heads = 2048, 1536, 20
+    heads = 20
     keys = {
         "attention.value_length": 512,
         "attention.key_length_mla": 256,
@@ -247,7 +247,7 @@ def _latent(model: _Writer) -> None:
         "leading_dense_block_count": 0,
         "feed_forward_length": 10240,
         "expert_feed_forward_length": hidden,
-        "expert_count": 64,
+        "expert_count": experts,
         "expert_used_count": 4,
         "expert_shared_count": 1,
         "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
@@ -267,8 +267,8 @@ def _latent(model: _Writer) -> None:
         model.matrix(f"{block}.attn_v_b", heads, 256, 512)
         model.matrix(f"{block}.attn_output", width, heads * 256)
         model.norm(f"{block}.ffn_norm")
-        model.floats(f"{block}.ffn_gate_inp.weight", model.random.normal(0, 0.02, (64, width)))
-        model.feed_forward(layer, hidden, 64)
+        model.floats(f"{block}.ffn_gate_inp.weight", model.random.normal(0, 0.02, (experts, width)))
+        model.feed_forward(layer, hidden, experts)
         model.matrix(f"{block}.ffn_gate_shexp", hidden, width)
         model.matrix(f"{block}.ffn_up_shexp", hidden, width)
         model.matrix(f"{block}.ffn_down_shexp", width, hidden)
@@ -288,8 +288,10 @@ SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
 _SMALL_SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
     "small-dense": (functools.partial(_dense, layers=2, shrink=4), Type.Q4_K),
     "small-hybrid": (functools.partial(_hybrid, layers=4, shrink=2), Type.Q4_K),
+    "small-gemma": (functools.partial(_gemma, shrink=9), Type.IQ3_XXS),
+    "small-latent": (functools.partial(_latent, width=256, hidden=256, experts=4), Type.Q4_K),
 }
-"""For prompts so long that the others would take a CPU many minutes."""
+"""For tests, and for prompts so long that the others would take a CPU many minutes."""
 
 
 def shaped_model(name: str, real: Path) -> Path:
@@ -297,10 +299,13 @@ def shaped_model(name: str, real: Path) -> Path:
     path = CACHE / "shapes" / f"{name}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        add_layers, kind = (SHAPES | _SMALL_SHAPES)[name]
-        partial = path.with_suffix(".partial")
-        model = _Writer(partial, real, kind)
-        add_layers(model)
-        model.close()
-        partial.rename(path)
+        write_shape(name, real, path.with_suffix(".partial")).rename(path)
+    return path
+
+
+def write_shape(name: str, real: Path, path: Path) -> Path:
+    add_layers, kind = (SHAPES | _SMALL_SHAPES)[name]
+    model = _Writer(path, real, kind)
+    add_layers(model)
+    model.close()
     return path

@@ -63,7 +63,8 @@ class Work:
             # In latent attention, every head's key is the whole cell, and its value most of it.
             latent = width("attn_kv_a_mqa")
             latent_products = width("attn_v_b", 2) * (latent + width("attn_v_b", 0))
-            slides = isinstance(sliding, list) and sliding[index]
+            # Without a list, the file does not say which layers slide. All is the least work.
+            slides = sliding[index] if isinstance(sliding, list) else True
             return Layer(
                 shared_bytes=sum(t.n_bytes for name, t in own.items() if "_exps" not in name),
                 expert_bytes=sum(t.n_bytes for name, t in own.items() if "_exps" in name),
@@ -75,12 +76,15 @@ class Work:
                 ),
                 cell_bytes=2 * (latent or width("attn_k") + width("attn_v")),
                 cell_products=latent_products or 2 * width("attn_output", 0),
-                window=value(".sliding_window") if slides else math.inf,
+                window=(slides and value(".sliding_window")) or math.inf,
                 state_bytes=4 * width("ssm_out", 0) * value(".ssm.state_size"),
             )
 
         output = tensors.get("output.weight", tensors["token_embd.weight"])
-        return cls([*map(layer, range(value(".block_count")))], output.n_bytes, share)
+        if value(".shared_kv_layers"):
+            raise SystemExit("There is no floor for layers that share their cells.")
+        count = value(".block_count") - value(".nextn_predict_layers")
+        return cls([*map(layer, range(count))], output.n_bytes, share)
 
     def floor(self, ceilings: Ceilings, tokens: int, depth: int = 0, sequences: int = 1) -> float:
         """The fewest seconds for one step: to read its bytes or to multiply, whichever is longer.

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
+from llamakv.host import usable_cores
 from llamakv.models.plan import Estimator, Plan, is_evictable
+from llamakv.native.kernels.packing import MOST_THREADS_TO_EXPAND, SHARE_OF_MEMORY
 from llamakv.native.sizes import Sizes
 
 # Down to here a default context gives way, so that every layer stays on the GPU or in RAM.
@@ -26,10 +28,21 @@ def fit(estimator: Estimator, wanted: Sizes) -> Plan:
 def with_packing(estimator: Estimator, sizes: Sizes, layers: int, *, pages: bool = False) -> Plan:
     """A packed copy only buys speed, so it is there only if it fits."""
     if estimator.machine.packs and layers >= 0:
+        if _may_expand(estimator):
+            expanded = estimator.plan(sizes, layers, packs=True, expands=True, pages=pages)
+            ram = expanded.needs[0]
+            if expanded.fits and ram.weights + ram.packed <= SHARE_OF_MEMORY * ram.free:
+                return expanded
         packed = estimator.plan(sizes, layers, packs=True, pages=pages)
         if packed.fits:
             return packed
     return estimator.plan(sizes, layers, pages=pages)
+
+
+def _may_expand(estimator: Estimator) -> bool:
+    if not any(layer.weights.expandable for layer in estimator.shape.layers):
+        return False
+    return (estimator.config.n_threads or usable_cores()) <= MOST_THREADS_TO_EXPAND
 
 
 def windowed(estimator: Estimator, sizes: Sizes) -> list[Sizes]:

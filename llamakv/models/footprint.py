@@ -139,7 +139,10 @@ def _leave_out(unused: Mapping[str, int], layers: list[Layer]) -> None:
 def _less(weights: Weights, size: int) -> Weights:
     left = max(weights.size - size, 0)
     packable = min(weights.packable, left)
-    return Weights(left, packable, weights.growth * packable // max(weights.packable, 1))
+    expandable = min(weights.expandable, packable)
+    return Weights(
+        left, packable, expandable, weights.expanded * expandable // max(weights.expandable, 1)
+    )
 
 
 def _check_overrides(config: EngineConfig, dry: DryRun) -> None:

@@ -58,7 +58,8 @@ class _Growth:
 
     def allows(self, sizes: Sizes, share: float) -> bool:
         base, plan = self._base, self.plan(sizes)
-        if not plan.fits or plan.packs < base.packs or (plan.cpu_experts and not base.cpu_experts):
+        packs_less = (plan.packs, plan.expands) < (base.packs, base.expands)
+        if not plan.fits or packs_less or (plan.cpu_experts and not base.cpu_experts):
             return False
         ram, *gpus = plan.needs
         # Where some experts are in RAM anyway, the others fill whatever the context leaves.

@@ -79,6 +79,8 @@ class Plan:
     """RAM first, then each GPU."""
     pipelines: bool = False
     """Whether one GPU can start on the next part of a step while another has the last."""
+    expands: bool = False
+    """Whether it also packs the weights whose copy is much larger than they are."""
 
     @property
     def fits(self) -> bool:
@@ -92,7 +94,7 @@ class Plan:
         """For when llama.cpp turns out to multiply. It never needs more."""
         ram, *gpus = self.needs
         ram = replace(ram, weights=ram.weights + ram.replaced, packed=0, replaced=0)
-        return replace(self, packs=False, needs=[ram, *gpus])
+        return replace(self, packs=False, expands=False, needs=[ram, *gpus])
 
 
 def is_evictable(config: EngineConfig) -> bool:
@@ -114,7 +116,15 @@ class Estimator:
     extra: int = 0
     """The bytes of what will be loaded beside the model, such as a projector."""
 
-    def plan(self, sizes: Sizes, layers: int, *, packs: bool = False, pages: bool = False) -> Plan:
+    def plan(
+        self,
+        sizes: Sizes,
+        layers: int,
+        *,
+        packs: bool = False,
+        expands: bool = False,
+        pages: bool = False,
+    ) -> Plan:
         """With `layers` on the GPUs. Experts stay in RAM as far as a GPU has no room for them."""
         shape = self.shape
         ram = Need("RAM", self.machine.free_ram, _RAM_RESERVE, shape.table)
@@ -122,9 +132,13 @@ class Estimator:
         homes = [ram if gpu is None else gpus[gpu] for gpu in self._placement(layers)]
         used = [need for need in gpus if any(home is need for home in homes)]
         for layer, home in zip(shape.layers, homes, strict=True):
-            self._add(home, layer.dense, packs=packs and home is ram)
+            self._add(home, layer.dense, packs=packs and home is ram, expands=expands)
             self._add_experts(
-                home, layer.experts, packs=packs and home is ram, pages=pages and home is ram
+                home,
+                layer.experts,
+                packs=packs and home is ram,
+                expands=expands,
+                pages=pages and home is ram,
             )
             home.kv += shape.kv_bytes(layer, sizes)
         if homes[-1] is not ram:
@@ -145,7 +159,7 @@ class Estimator:
             if layer.experts.size and home is not ram and not home.fits:
                 home.weights -= layer.experts.size
                 home.experts -= layer.experts.size
-                self._add_experts(ram, layer.experts, packs=packs, pages=pages)
+                self._add_experts(ram, layer.experts, packs=packs, expands=expands, pages=pages)
                 cpu_experts.append(index)
 
         for gpu, need in zip(self.machine.gpus, gpus, strict=True):
@@ -154,19 +168,28 @@ class Estimator:
                 for part in ("weights", "kv", "buffers", "extra"):
                     setattr(ram, part, getattr(ram, part) + getattr(need, part))
         needs = [ram, *used]
-        return Plan(sizes, layers, tuple(cpu_experts), packs, needs, pipelines and not cpu_experts)
+        return Plan(
+            sizes, layers, tuple(cpu_experts), packs, needs, pipelines and not cpu_experts, expands
+        )
 
-    def _add(self, need: Need, weights: Weights, *, packs: bool) -> None:
-        replaced = weights.packable if packs and is_evictable(self.config) else 0
-        need.packed += weights.packable + weights.growth if packs else 0
-        need.replaced += replaced
-        need.weights += weights.size - replaced
+    def _add(self, need: Need, weights: Weights, *, packs: bool, expands: bool) -> None:
+        need.weights += weights.size
+        if not packs:
+            return
+        same_size = weights.packable - weights.expandable
+        need.packed += same_size + (weights.expanded if expands else 0)
+        if is_evictable(self.config):
+            replaced = weights.packable if expands else same_size
+            need.replaced += replaced
+            need.weights -= replaced
 
-    def _add_experts(self, need: Need, experts: Weights, *, packs: bool, pages: bool) -> None:
+    def _add_experts(
+        self, need: Need, experts: Weights, *, packs: bool, expands: bool, pages: bool
+    ) -> None:
         if pages:
             need.paged += experts.size
         else:
-            self._add(need, experts, packs=packs)
+            self._add(need, experts, packs=packs, expands=expands)
             need.experts += experts.size
 
     def _placement(self, layers: int) -> list[int | None]:

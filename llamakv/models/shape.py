@@ -3,14 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamakv.core.config import Override
 from llamakv.core.gguf_header import read_header
 from llamakv.core.shards import shard_paths
-from llamakv.native.kernels.packing import is_packable, packed_size
+from llamakv.native.kernels.packing import is_expanded, is_packable, packed_size
 from llamakv.native.model_params import EXPERTS
 from llamakv.native.sizes import Sizes
 from llamakv.native.tensors import sized_tensors
@@ -42,12 +42,23 @@ class Weights:
     size: int = 0
     packable: int = 0
     """The part that our kernels would copy."""
-    growth: int = 0
-    """How much larger than that part the copy is."""
+    expandable: int = 0
+    """Of that, the part whose copy would be much larger."""
+    expanded: int = 0
+    """The size of that part's copy."""
+
+    @classmethod
+    def of(cls, kind: int, size: int) -> "Weights":
+        if is_expanded(kind):
+            return cls(size, size, size, packed_size(kind, size))
+        return cls(size, size * is_packable(kind))
 
     def __add__(self, other: "Weights") -> "Weights":
         return Weights(
-            self.size + other.size, self.packable + other.packable, self.growth + other.growth
+            self.size + other.size,
+            self.packable + other.packable,
+            self.expandable + other.expandable,
+            self.expanded + other.expanded,
         )
 
 
@@ -142,12 +153,10 @@ def read_shape(path: Path, overrides: Mapping[str, Override] | None = None) -> S
     table, tied, layers = 0, 0, [Layer() for _ in range(blocks + 1)]
     by_type: Counter[int] = Counter()
     for name, (kind, size) in tensors.items():
-        packable = size * is_packable(kind)
-        weights = Weights(size, packable, packed_size(kind, size) - packable)
-        layer = layers[layer_of(name, blocks)]
+        weights, layer = Weights.of(kind, size), layers[layer_of(name, blocks)]
         if name == "token_embd.weight" and "output.weight" not in tensors:
             table, tied = table + size, size * generates
-            layer.dense += Weights(0, packable * generates, weights.growth * generates)
+            layer.dense += replace(weights, size=0) if generates else Weights()
         elif is_table(name):
             table += size
             continue

@@ -48,7 +48,7 @@ MIXTURE = model([Layer(Weights(32 * MB), Weights(500 * MB, 500 * MB), Cost(per_c
 
 def estimator(ram, *vram, shape=DENSE, shared=False, packs=False, extra=0, **options):
     gpus = [Gpu(f"GPU{n}", "", int(gb * GB), int(gb * GB), shared) for n, gb in enumerate(vram)]
-    config = make_config(make_config(None, options), {"n_threads": 1})
+    config = make_config(None, {"n_threads": 1} | options)
     return Estimator(shape, config, Machine(int(ram * GB), gpus, packs), extra)
 
 
@@ -252,13 +252,28 @@ def test_a_packed_copy_counts_twice_unless_the_file_gives_way_and_is_dropped_fir
     assert (tight.packs, tight.sizes.n_ctx) == (False, 16384)
 
 
-def test_a_copy_that_is_larger_than_the_file_is_dropped_first_too():
-    shape = model([Layer(Weights(130 * MB, 130 * MB, 65 * MB), kv=Cost(per_cell=4096))] * 32)
-    roomy, plain = (plan(12, shape=shape, packs=packs) for packs in (True, False))
-    assert roomy.needs[0].total - plain.needs[0].total == 32 * 65 * MB
+CODEBOOK_EXPERTS = model(
+    [Layer(Weights(25 * MB, 25 * MB), Weights(*[200 * MB] * 3, 320 * MB), Cost(per_cell=512))] * 40
+)
+
+
+@pytest.mark.parametrize(
+    ("ram", "threads", "packed"), [(6, 8, 1), (12, 8, 1), (18, 8, 1), (20, 8, 13.8), (64, 9, 1)]
+)
+def test_a_copy_is_larger_than_its_weights_only_with_spare_memory_and_few_threads(
+    ram, threads, packed
+):
+    chosen = plan(ram, shape=CODEBOOK_EXPERTS, packs=True, n_threads=threads)
+    assert chosen.needs[0].packed == round(packed * GB)
+    assert chosen.sizes.n_ctx >= 16384
+
+
+def test_an_expanded_copy_replaces_only_its_weights_pages():
+    roomy, plain = (
+        plan(32, shape=CODEBOOK_EXPERTS, packs=packs, n_ctx=512) for packs in (True, False)
+    )
+    assert roomy.needs[0].total - plain.needs[0].total == 40 * 120 * MB
     assert roomy.without_packing() == plain
-    tight = plan(8, shape=shape, packs=True)
-    assert (tight.packs, tight.sizes.n_ctx) == (False, 16384)
 
 
 @pytest.mark.parametrize(

@@ -55,14 +55,24 @@ class Kernels:
             return None
 
     def configure_model(
-        self, params: lib.llama_model_params, tensors: Sequence[Tensor], *, repacks: bool = False
+        self,
+        params: lib.llama_model_params,
+        tensors: Sequence[Tensor],
+        *,
+        repacks: bool = False,
+        expands: bool = True,
     ) -> None:
-        """Have the weights packed, except those that llama.cpp takes first if it `repacks`."""
+        """Have the weights packed, except those that llama.cpp takes first if it `repacks`.
+
+        `expands` allows copies that are much larger than their weights.
+        """
         mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
-        choice = packing.choose(tensors, evictable=params.load_mode in mapped)
+        choice = packing.choose(tensors, evictable=params.load_mode in mapped, expands=expands)
         self.packs_nearly_all = choice.nearly_all and not repacks
         params.use_extra_bufts = repacks
-        self._library.llamakv_allow_packing(self._open_hook(), choice.budget, choice.expert_budget)
+        self._library.llamakv_allow_packing(
+            self._open_hook(), choice.budget, choice.expert_budget, expands
+        )
 
     def configure_context(self, params: lib.llama_context_params) -> None:
         """Install the hook. It is C, so a decode never waits for the GIL."""

@@ -18,7 +18,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "llamakv_packed_ratio": (c_double, c_int),
     "llamakv_verify": (c_char_p, _Lookup),
     "llamakv_create": (c_void_p, c_char_p, _Lookup),
-    "llamakv_allow_packing": (None, c_void_p, c_size_t, c_size_t),
+    "llamakv_allow_packing": (None, c_void_p, c_size_t, c_size_t, c_bool),
     "llamakv_running": (c_char_p, c_void_p, c_size_t),
     "llamakv_destroy": (None, c_void_p),
 }

@@ -14,7 +14,13 @@ from llamakv.native.tensors import Tensor
 _logger = logging.getLogger("llamakv")
 
 _ACCELERATOR = 3  # GGML_BACKEND_DEVICE_TYPE_ACCEL
-_SHARE_OF_MEMORY = 0.75  # The rest is for the KV cache and the host program.
+SHARE_OF_MEMORY = 0.75
+"""The most that weights take with their copy. The rest is for the KV cache and the host program."""
+MOST_THREADS_TO_EXPAND = 8
+"""A copy that is larger than the weights saves a stream arithmetic, and costs it bandwidth.
+
+By estimate, that is a loss from about ten of Zen 5's cores on two channels of memory.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,15 +34,16 @@ class Budgets:
     """Whether so little of the file is still read that its pages are cheap to let go of."""
 
 
-def choose(tensors: Sequence[Tensor], *, evictable: bool = True) -> Budgets:
+def choose(tensors: Sequence[Tensor], *, evictable: bool = True, expands: bool = True) -> Budgets:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
     # An accelerator, such as BLAS, multiplies wide steps from the file's own pages.
     evictable = evictable and not _has_accelerator()
     total = sum(tensor.size for tensor in tensors)
-    ours = sum(tensor.size for tensor in tensors if is_packable(tensor.kind))
-    experts = sum(packed_size(t.kind, t.size) for t in tensors if "_exps" in t.name)
-    matrices = sum(packed_size(t.kind, t.size) for t in tensors if "_exps" not in t.name)
-    room = int(free_memory() * _SHARE_OF_MEMORY)
+    copied = [t for t in tensors if is_packable(t.kind) and (expands or not is_expanded(t.kind))]
+    ours = sum(tensor.size for tensor in copied)
+    experts = sum(packed_size(t.kind, t.size) for t in copied if "_exps" in t.name)
+    matrices = sum(packed_size(t.kind, t.size) for t in copied if "_exps" not in t.name)
+    room = int(free_memory() * SHARE_OF_MEMORY)
     if matrices + experts <= (budget := room - (total - ours if evictable else total)):
         return Budgets(budget, budget, nearly_all=evictable and ours > 0.99 * total)
     # A step reads all the matrices but few of the experts, whose pages can come and go.
@@ -63,6 +70,11 @@ def never_packed(tensors: Sequence[Tensor]) -> list[Tensor]:
 def is_packable(kind: int) -> bool:
     """Whether our kernels multiply weights of this ggml type."""
     return _packed_ratio(kind) > 0
+
+
+def is_expanded(kind: int) -> bool:
+    """Whether their copy is much larger than they are, as for the types that index a codebook."""
+    return _packed_ratio(kind) > 1
 
 
 def packed_size(kind: int, size: int) -> int:

@@ -168,6 +168,7 @@ def _load(
             code_path,
             generates=shape.generates,
             cpu_experts=plan.cpu_experts,
+            expands=plan.expands,
             mtp=mtp is not None and mtp.is_inside,
         )
         undo.callback(model.close)

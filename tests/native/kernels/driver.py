@@ -150,8 +150,8 @@ class Driver:
             self.process.stdin.write(weights.tobytes())
             self.process.stdin.flush()
 
-    def allow_packing(self, size: int, experts: int | None = None) -> None:
-        self._send("budget", size, size if experts is None else experts)
+    def allow_packing(self, size: int, experts: int | None = None, expands: bool = True) -> None:
+        self._send("budget", size, size if experts is None else experts, int(expands))
 
     def allow_new_memory(self, allowed: bool) -> None:
         self._send("memory", int(allowed))

@@ -60,6 +60,15 @@ def test_a_gate_matches_float64_wherever_its_factors_are(driver, function, answe
         check(driver, Op.GLU, (function, swapped, 1.702, 7.0), sources, answer(x, factors))
 
 
+def test_a_function_may_overwrite_its_input(driver):
+    source = floats(driver, x := numbers(3, 80))
+    node = driver.tensor(
+        Type.F32, x.shape, op=Op.UNARY, params=(TANH,), sources=(source,), view=(source, 0)
+    )
+    assert driver.run(node) == [True]
+    np.testing.assert_allclose(driver.read(source), np.tanh(x), rtol=1e-4)
+
+
 def test_other_activations_are_left(driver):
     def node(op, function, size=16, kind=Type.F32, **options):
         sources = [driver.tensor(kind, (2, size))] * (2 if op == Op.GLU else 1)

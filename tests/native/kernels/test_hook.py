@@ -94,6 +94,16 @@ def test_the_more_packing_costs_the_more_tokens_it_takes(driver, kind, fewest):
     assert driver.run(*(product(driver, weights, each) for each in inputs)) == [False, True]
 
 
+def test_only_codebook_types_need_leave_to_expand(driver):
+    driver.allow_packing(1 << 30, expands=False)
+    token = driver.tensor(Type.F32, (1, 256))
+    nodes = [
+        product(driver, Weights(kind, 64, 256).tensor(driver), token)
+        for kind in (Type.Q2_K, Type.IQ3_S)
+    ]
+    assert driver.run(*nodes) == [True, False]
+
+
 def test_other_attention_is_left(driver: Driver) -> None:
     visible = causal(2, 10)
     plain = Attention(visible)

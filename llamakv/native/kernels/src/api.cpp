@@ -27,8 +27,8 @@ Hook* llamakv_create(const char* isa, Lookup lookup) {
     }
 }
 
-void llamakv_allow_packing(Hook* hook, size_t bytes, size_t expert_bytes) {
-    hook->weights().allow_copies(bytes, expert_bytes);
+void llamakv_allow_packing(Hook* hook, size_t bytes, size_t expert_bytes, bool expanded) {
+    hook->weights().allow_copies(bytes, expert_bytes, expanded);
 }
 
 bool llamakv_on_node(Tensor* node, bool ask, void* hook) {

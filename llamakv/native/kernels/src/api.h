@@ -20,7 +20,8 @@ const char* llamakv_verify(llamakv::Lookup lookup);
 // run the instruction set, which must give a known product.
 llamakv::Hook* llamakv_create(const char* isa, llamakv::Lookup lookup);
 // Lets the hook keep this many bytes of packed weights, and of packed experts. It starts with none.
-void llamakv_allow_packing(llamakv::Hook* hook, size_t bytes, size_t expert_bytes);
+// Types whose ratio is over one get a copy only if it may be `expanded`.
+void llamakv_allow_packing(llamakv::Hook* hook, size_t bytes, size_t expert_bytes, bool expanded);
 // For llama_context_params.cb_eval, with the hook as its user data.
 bool llamakv_on_node(llamakv::Tensor* node, bool ask, void* hook);
 // See Hook::running. Safe from any thread.

@@ -120,6 +120,7 @@ struct Multiplier {
 struct Packing {
     int panel_rows, block_values;
     size_t block_bytes;
+    bool expands;    // Whether a copy is much larger than the weights.
     int min_tokens;  // For packing anew in every step. With fewer, llama.cpp is faster.
     void (*pack)(const char* first_row, size_t row_stride, int rows, int64_t blocks, char* panel);
     void (*read_row)(const char* panel, int row, int64_t blocks, float* to);

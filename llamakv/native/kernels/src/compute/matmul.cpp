@@ -37,11 +37,13 @@ struct Packer {
         }
     }
 
+    // llama.cpp multiplies floats well, and codebooks take the longest to pack.
     static constexpr bool kFloats = std::is_same_v<typename Panel::Input, ActivationsFloat>;
-    static constexpr bool kLooksUp = kPackedBytes<Source> > sizeof(Source);
-    static constexpr Packing kValue{kPanelRows,    Panel::Input::kValues,
-                                    sizeof(Panel), kFloats ? 8 : kLooksUp ? 3 : 2,
-                                    pack,          read_row};
+    static constexpr bool kExpands = kPackedBytes<Source> > sizeof(Source);
+    static constexpr int kFewestTokens = kFloats ? 8 : kExpands ? 3 : 2;
+
+    static constexpr Packing kValue{
+        kPanelRows, Panel::Input::kValues, sizeof(Panel), kExpands, kFewestTokens, pack, read_row};
 };
 
 // Multiplies one panel by one batch, and writes a panel's height of results for each token.

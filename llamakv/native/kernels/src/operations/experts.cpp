@@ -41,7 +41,8 @@ class Experts : public Operation {
         for (int wide = 0; wide < 2; wide++) {
             const Inputs gathered = weights->inputs(*plan.multipliers[wide], kGatheredTokens);
             plan.converted_at[wide] = bytes;
-            bytes += whole_lines(input.rows() * gathered.token_bytes());
+            if (routed && wide < forms(plan))
+                bytes += whole_lines(input.rows() * gathered.token_bytes());
             plan.gathered_bytes = std::max(plan.gathered_bytes, whole_lines(gathered.bytes()));
         }
         plan.workspaces_at = bytes;
@@ -57,10 +58,10 @@ class Experts : public Operation {
         const int64_t experts = node.src[0]->ne[2];
         plan.weights->fill_copy(worker);
         auto* indices = reinterpret_cast<int32_t*>(shared_.workspaces.data());
-        const Groups groups{indices, indices + experts + 2, indices + experts + 2 + node.rows()};
-        if (worker.index == 0)
-            (task.op == Op::MulMatId ? group_by_expert : group_by_head)(node, groups);
-        convert_inputs(plan, node, worker);
+        const Groups groups{indices, indices + experts + 2, indices + experts + 2 + node.rows(),
+                            task.op == Op::MulMatId};
+        if (worker.index == 0) (groups.routed ? group_by_expert : group_by_head)(node, groups);
+        if (groups.routed) convert_inputs(plan, node, worker);
         worker.meet();
 
         auto cost_of = [&](int64_t expert) {
@@ -103,9 +104,14 @@ class Experts : public Operation {
     // The picks in the order of their experts, each with its row of the result and of the input.
     struct Groups {
         int32_t *starts, *result_rows, *input_rows;
+        bool routed;  // Heads share no inputs, so each converts its own.
 
         Range of(int64_t expert) const { return {starts[expert], starts[expert + 1]}; }
     };
+
+    static int forms(const Plan& plan) {
+        return plan.multipliers[0] == plan.multipliers[1] ? 1 : 2;
+    }
 
     static void group_by_head(const Tensor& node, const Groups& groups) {
         const int64_t heads = node.ne[2], each = node.rows() / heads;
@@ -149,10 +155,9 @@ class Experts : public Operation {
 
     void convert_inputs(const Plan& plan, const Tensor& node, const Worker& worker) const {
         const Tensor& input = *node.src[1];
-        const int forms = plan.multipliers[0] == plan.multipliers[1] ? 1 : 2;
         const Range mine = worker.share(input.rows());
         for (int64_t row = mine.begin; row < mine.end; row++) {
-            for (int wide = 0; wide < forms; wide++) {
+            for (int wide = 0; wide < forms(plan); wide++) {
                 const Inputs one = plan.weights->inputs(*plan.multipliers[wide], 1);
                 one.form->convert(input.row<float>(row), one.blocks,
                                   converted(plan, wide) + row * one.token_bytes(),
@@ -180,8 +185,13 @@ class Experts : public Operation {
             const Multiplier& chosen = wide ? wider : narrow;
             const Inputs inputs = weights.inputs(chosen, picks.size(), own);
             for_each_token(inputs, {0, picks.size()}, [&](int64_t i, char* to, size_t stride) {
-                const size_t at = groups.input_rows[picks.begin + i] * inputs.token_bytes();
-                inputs.form->copy(converted(plan, wide) + at, inputs.blocks, to, stride);
+                const int64_t row = groups.input_rows[picks.begin + i];
+                if (groups.routed) {
+                    inputs.form->copy(converted(plan, wide) + row * inputs.token_bytes(),
+                                      inputs.blocks, to, stride);
+                } else {
+                    inputs.form->convert(node.src[1]->row<float>(row), inputs.blocks, to, stride);
+                }
             });
             const Range batches{0, inputs.batches()};
             const int32_t* rows = groups.result_rows + picks.begin;

@@ -116,9 +116,10 @@ const Weights* WeightStore::copy_of(const Tensor& tensor) const {
     return found != weights_.end() && found->second.filled_ ? &found->second : nullptr;
 }
 
-void WeightStore::allow_copies(size_t bytes, size_t expert_bytes) {
+void WeightStore::allow_copies(size_t bytes, size_t expert_bytes, bool expanded) {
     budget_ = bytes;
     expert_budget_ = expert_bytes;
+    expands_ = expanded;
 }
 
 Weights* WeightStore::find(const Tensor& tensor, int64_t tokens, bool experts) {
@@ -127,7 +128,7 @@ Weights* WeightStore::find(const Tensor& tensor, int64_t tokens, bool experts) {
     Weights& weights = weights_.try_emplace(key_of(tensor), tensor, kernels_).first->second;
     const size_t bytes = tensor.ne[2] * weights.panels_ * weights.panel_bytes_;
     size_t& budget = experts ? expert_budget_ : budget_;
-    if (!weights.copy_ && bytes <= budget) {
+    if (!weights.copy_ && bytes <= budget && (expands_ || !packing->expands)) {
         weights.copy_ = arena_.allocate(bytes);
         budget -= bytes;
         copied_ += bytes;

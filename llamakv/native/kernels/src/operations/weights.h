@@ -52,7 +52,7 @@ class WeightStore {
   public:
     explicit WeightStore(const MatmulKernels& kernels) : kernels_(kernels) {}
 
-    void allow_copies(size_t bytes, size_t expert_bytes);
+    void allow_copies(size_t bytes, size_t expert_bytes, bool expanded);
     // For a product in which each matrix meets about this many tokens. Null if we should leave it.
     Weights* find(const Tensor& tensor, int64_t tokens, bool experts = false);
     // Null unless a product has left a copy of it.
@@ -72,6 +72,7 @@ class WeightStore {
     std::map<Key, Weights> weights_;
     Arena arena_;
     size_t budget_ = 0, expert_budget_ = 0, copied_ = 0;
+    bool expands_ = false;
 };
 
 // Calls function(token, first block, stride) for those of the tokens that are in `wanted`.

@@ -1,0 +1,73 @@
+"""Whole graphs in the shapes of published models: which nodes are ours, and what they need."""
+
+import contextlib
+import ctypes
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks.bare import BareContext
+from benchmarks.ceilings import Ceilings
+from benchmarks.sdist import llama_cpp_source
+from benchmarks.shapes import write_shape
+from benchmarks.work import Work
+from llamakv.native.library import ggml_function, lib
+from tests.engines import worker_of
+from tests.native.kernels.test_llama_cpp import distance
+
+
+def written(name, folder):
+    return write_shape(
+        name, llama_cpp_source() / "models/ggml-vocab-starcoder.gguf", folder / "model.gguf"
+    )
+
+
+def logits(path, isa, **options):
+    tokens = np.random.default_rng(0).integers(5000, size=100).tolist()
+    with contextlib.closing(BareContext(path, isa, 1, **options)) as context:
+        return np.concatenate([context.logits(tokens[:count]).copy() for count in (40, 1, 3)])
+
+
+@pytest.mark.parametrize(("name", "routers"), [("small-gemma", 0), ("small-latent", 4)])
+def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, routers, tmp_path):
+    path, left, callbacks = written(name, tmp_path), [], []
+    describe = ggml_function("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)
+
+    def watch(params):
+        hook = type(params.cb_eval)(ctypes.cast(params.cb_eval, ctypes.c_void_p).value)
+
+        @lib.ggml_backend_sched_eval_callback
+        def on_node(node, ask, data):
+            wanted = hook(node, ask, data)
+            left.append(describe(node).decode())
+            return wanted
+
+        callbacks.append(on_node)
+        params.cb_eval = on_node
+
+    assert distance(logits(path, BareContext.best(), adjust=watch), logits(path, None)) < 0.03
+    assert not {"FLASH_ATTN_EXT", "MUL_MAT_ID", "GEGLU", "TANH"} & set(left)
+    assert left.count("MUL_MAT") == 3 * routers
+
+
+def test_an_engine_expands_codebook_types_only_for_few_threads(tmp_path, open_engine):
+    """All the matrices in its layers are of such a type."""
+    path, packed = written("small-gemma", tmp_path), []
+    for threads in (1, 9):
+        engine = open_engine(path, n_ctx=256, n_threads=threads, trial_run=False)
+        packed.append(worker_of(engine).session.loaded.plan.needs[0].packed)
+    heads = 5 * 256 + 512
+    weights = 256 * (6 * (3 * 1024 + 2 * 256) + (8 + 4 + 4 + 8) * heads)
+    assert packed[0] - packed[1] == weights // 256 * 138
+
+
+def test_a_floor_counts_windows_and_skips_the_last_feed_forward(tmp_path):
+    work, heads = Work.of(written("small-gemma", tmp_path)), 5 * 256 + 512
+    mixing, feed_forward = 256 * (24 * heads + 6 * 2 * 256), 3 * 256 * 1024
+    assert (
+        work.floor(Ceilings(math.inf, 1, math.inf), 10) == 10 * mixing + (5 * 10 + 1) * feed_forward
+    )
+    assert work.floor(Ceilings(math.inf, math.inf, 1), 1, 999) == 2 * 8 * (
+        5 * 256 * 512 + 512 * 1000
+    )
