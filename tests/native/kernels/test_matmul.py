@@ -93,6 +93,9 @@ def test_a_wide_step_keeps_every_single_weight(
     weights = Weights(kind, 32, 256, byte=byte)
     error = multiply(driver, weights, np.eye(256, dtype="f4") * 127).T / 127 - weights.exact
     most = np.abs(weights.exact).max(axis=1, keepdims=True)
+    if kind in (Type.Q4_1, Type.Q5_1):  # Floats round relative to a block's middle level.
+        top = Weights(kind, 32, 256, byte=0xFF).exact
+        most = np.maximum(most, np.abs(top).max(axis=1, keepdims=True))
     exact = not rounds_weights(driver, kind, 256) and not rotates(driver, kind, 256, 256)
     assert np.all(np.abs(error) <= most * (1e-6 if exact else 0.02))
     if kind in BYTE_TYPES and byte is None:  # Rounding leaves 0.29 of a step, and cutting 0.58.
