@@ -7,8 +7,8 @@
 
 namespace llamakv::ISA {
 
-// The types that may be rounded to bytes. With fewer levels than theirs, many weights share one
-// rounding error, and SmolLM2-135M's perplexity moves by up to 4%.
+// The types that may be rounded to bytes. In Q2_K and the IQ2 types, that takes SmolLM2-135M's
+// perplexity 2 to 4% from llama.cpp's. The IQ3 types have not been tried.
 template <class Block>
 constexpr bool kRoundsWell = std::is_same_v<Block, BlockQ3_K> || std::is_same_v<Block, BlockQ4_K> ||
                              std::is_same_v<Block, BlockQ5_K> || std::is_same_v<Block, BlockQ6_K> ||
