@@ -25,18 +25,13 @@ class Experts : public Operation {
         if (!is_plain_product(node) || !shared_.placement.is_weight(matrices)) return false;
         const bool routed = node.op == Op::MulMatId;
         if (!routed && (matrices.ne[2] == 1 || matrices.ne[2] != node.ne[2])) return false;
-        // An expert gets each token at most once. That of a pick has its share of the other tokens.
+        // An expert gets each token at most once. A picked one also has its share of the rest.
         const int64_t tokens = routed ? node.ne[2] : node.ne[1] * node.ne[3];
         const int64_t usual = routed ? 1 + (tokens - 1) * node.ne[1] / matrices.ne[2] : tokens;
         Weights* weights = shared_.weights.find(matrices, usual, routed);
         if (!weights) return false;
-        Plan plan{
-            weights,
-            {&weights->multiplier_for_few(routed ? 1 : tokens), &weights->multiplier_for_few(tokens)},
-            {},
-            0,
-            0,
-            0};
+        const Multiplier& narrow = weights->multiplier_for_few(routed ? 1 : tokens);
+        Plan plan{weights, {&narrow, &weights->multiplier_for_few(tokens)}, {}, 0, 0, 0};
         size_t bytes = whole_lines(sizeof(int32_t) * (matrices.ne[2] + 2 + 2 * node.rows()));
         for (int wide = 0; wide < 2; wide++) {
             const Inputs gathered = weights->inputs(*plan.multipliers[wide], kGatheredTokens);
@@ -95,9 +90,8 @@ class Experts : public Operation {
     // Where things lie in the workspaces, after the groups.
     struct Plan {
         Weights* weights;
-        const Multiplier*
-            multipliers[2];      // The narrow one and the wide one, which may be the same.
-        size_t converted_at[2];  // For each of those.
+        const Multiplier* multipliers[2];  // Narrow and wide. They may be the same.
+        size_t converted_at[2];            // For each of those.
         size_t workspaces_at, workspace_bytes, gathered_bytes;
     };
 
