@@ -88,7 +88,7 @@ def test_it_claims_our_matmul_only_where_that_runs(tiny_model, tmp_path):
     _, rows, _ = doctor(tiny_model())
     assert "and llama.cpp's matmul" in rows["Kernels"]
     assert "matmul" not in rows["Kernels used"]
-    for quant, least, most in (("Q8_0", 95, 100), ("Q2_0", 1, 50)):  # Its output stays in Q8_0.
+    for quant, least, most in (("Q8_0", 95, 100), ("Q2_0", 40, 60)):  # Its output stays in Q8_0.
         quantize(tiny_model(), tmp_path / f"{quant}.gguf", quant, 1)
         _, rows, _ = doctor(tmp_path / f"{quant}.gguf")
         assert rows["Kernels"].startswith("llamakv's attention and matmul")

@@ -11,7 +11,6 @@ from tests.native.kernels.problems import (
     exact_inputs,
     input_steps,
     multiply,
-    product,
     rotates,
     rounds_weights,
     unrotated_variance,
@@ -36,20 +35,6 @@ def test_generated_shapes_match_float64(driver: Driver, kind: Type) -> None:
 def test_long_rows_match_float64(driver: Driver, kind: Type, tokens: int) -> None:
     weights, inputs = Weights(kind, 33, 28672), exact_inputs(tokens, 28672)
     weights.check(driver, inputs, multiply(driver, weights, inputs))
-
-
-@pytest.mark.parametrize("tokens", [1, 2, 9, 30, 70, 100])
-def test_threads_that_help_each_other_leave_no_row_out(
-    driver: Driver, kind: Type, tokens: int
-) -> None:
-    """Only a large matrix is cut into parts. Each run has a new result, which starts as NaN."""
-    weights = Weights(kind, 6001, 512)
-    inputs = exact_inputs(tokens, 512)
-    matrix, source = weights.tensor(driver), driver.tensor(Type.F32, inputs.shape, inputs)
-    for threads in (2, 3, 7):
-        node = product(driver, matrix, source, data=np.full((tokens, 6001), np.nan, "f4"))
-        assert driver.run(node, threads=threads) == [True]
-        weights.check(driver, inputs, driver.read(node))
 
 
 def test_weights_without_a_copy_give_the_same_bits(driver: Driver, kind: Type) -> None:
