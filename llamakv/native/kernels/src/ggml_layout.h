@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "weight_types.h"
 
@@ -79,6 +80,13 @@ struct Tensor {
         return at<T>(i % ne[1], matrix % ne[2], matrix / ne[2]);
     }
 };
+
+template <class Params>
+INLINE Params params_of(const Tensor* node) {
+    Params params;
+    std::memcpy(&params, node->op_params, sizeof params);
+    return params;
+}
 
 // The start of an Op::Custom node's op_params. ggml calls `function` once on each of its threads.
 struct CustomParams {

@@ -13,7 +13,7 @@ const struct {
 } kOperations[] = {
     {Op::FlashAttention, "attention", make_attention},
     {Op::MulMat, "matmul", make_matmul},
-    {Op::MulMat, "matmul", make_head_matmul},
+    {Op::MulMat, "matmul", make_experts},  // For a matrix by head.
     {Op::GetRows, "matmul", make_lookup},
     {Op::MulMatId, "experts", make_experts},
     {Op::DeltaNet, "delta_net", make_delta_net},

@@ -39,8 +39,7 @@ Task* Takeovers::pending(const Tensor& node, Op op) const {
 
 Takeovers::Record* Takeovers::record_of(const Tensor& node) {
     if (node.op != Op::Custom) return nullptr;
-    CustomParams custom;
-    std::memcpy(&custom, node.op_params, sizeof custom);
+    const auto custom = params_of<CustomParams>(&node);
     return custom.function == compute ? static_cast<Record*>(custom.user) : nullptr;
 }
 

@@ -15,13 +15,6 @@ void expect(bool same, const char* what) {
     if (!same) throw Difference{what};
 }
 
-template <class Params>
-Params params_of(const Tensor* node) {
-    Params params;
-    std::memcpy(&params, node->op_params, sizeof params);
-    return params;
-}
-
 class Verifier {
   public:
     explicit Verifier(Lookup lookup) : lookup_(lookup) {}

@@ -11,8 +11,7 @@ class Activations : public FloatOperation {
     using FloatOperation::FloatOperation;
 
     bool take(Tensor& node) override {
-        ActivationParams params;
-        std::memcpy(&params, node.op_params, sizeof params);
+        const auto params = params_of<ActivationParams>(&node);
         const Tensor* factors = node.src[1] ? node.src[1] : node.src[0];
         const auto function = function_of(node.op, params.function);
         if (!function || !float_rows(*node.src[0]) || !float_rows(*factors) || !float_rows(node) ||

@@ -42,8 +42,7 @@ class Attention : public Operation {
     bool supports(const Tensor& node) const {
         const Tensor &q = *node.src[kQueries], &k = *node.src[kKeys], &v = *node.src[kValues];
         const Tensor *mask = node.src[kMask], *lists = node.src[kCellLists];
-        AttentionParams params;
-        std::memcpy(&params, node.op_params, sizeof params);
+        const auto params = params_of<AttentionParams>(&node);
         const bool alibi = params.max_bias != 0;
         if (alibi || !elements(k) || !mask || node.src[kCellLists + 1]) return false;
         return float_rows(node) && float_rows(q) && cache_rows(k) && cache_rows(v) &&

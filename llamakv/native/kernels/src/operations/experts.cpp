@@ -198,6 +198,5 @@ class Experts : public Operation {
 }  // namespace
 
 const Make make_experts = make<Experts>;
-const Make make_head_matmul = make<Experts>;
 
 }  // namespace llamakv

@@ -45,8 +45,7 @@ class NormScale : public Fusion {
     using Fusion::Fusion;
 
     bool take(Tensor& node) override {
-        ScaleParams params;
-        std::memcpy(&params, node.op_params, sizeof params);
+        const auto params = params_of<ScaleParams>(&node);
         Task* norm = overwritten_task(node, Op::RmsNorm);
         if (!norm || params.bias != 0) return false;
         shared_.takeovers.skip(node);

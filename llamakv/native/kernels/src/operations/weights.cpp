@@ -137,8 +137,7 @@ Weights* WeightStore::find(const Tensor& tensor, int64_t tokens, bool experts) {
 }
 
 bool is_plain_product(const Tensor& node) {
-    MulMatParams params;
-    std::memcpy(&params, node.op_params, sizeof params);
+    const auto params = params_of<MulMatParams>(&node);
     return !params.hint && !params.input_precision && float_rows(node) &&
            float_rows(*node.src[1]) && elements(*node.src[1]);
 }
