@@ -3,12 +3,16 @@
 Usage: python -m benchmarks.perplexity [--isa NAME]... [--type NAME]... [--model NAME]...
 [--library FILE]. It exits with 1 if any differs by over 0.3%.
 
+Over 8,192 tokens, rounding alone moves a perplexity by about 0.15%, and a damaged model's by twice
+that. So a type that differs by more than 0.3% is measured again on 65,536, and that figure counts.
+
 llama.cpp rounds a quantized matrix's inputs to bytes. In bfloat16, tiles do not, so they can do
 better than that. They are then held to llama.cpp's result on the same weights as F16.
 """
 
 import argparse
 import contextlib
+import functools
 import sys
 import tempfile
 from pathlib import Path
@@ -20,6 +24,7 @@ from gguf import GGMLQuantizationType as Type
 
 from benchmarks.bare import BareContext, find_model
 from benchmarks.shapes import quantize
+from benchmarks.texts import prose_text
 from llamakv.host import usable_cores
 from llamakv.native.kernels import binding
 from llamakv.native.kernels.packing import is_packable
@@ -27,17 +32,19 @@ from llamakv.native.kernels.packing import is_packable
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct:F16" for size in ("135M", "360M")]
 _STEPS = [512, 256, 128, *[1, 2, 5, 24] * 4] * 2
 """Of the sizes that reach every kernel."""
-_WINDOWS = 4
-"""Each has those steps, on new text. Over one, rounding alone moves a perplexity by up to 0.5%."""
+_WINDOWS, _MORE_WINDOWS = 4, 32
+"""Each has those steps, on new text."""
 _TOLERANCE = 0.003
 
 
-def perplexity(path: Path, isa: str | None, library: Path | None = None) -> float:
+def perplexity(
+    path: Path, isa: str | None, library: Path | None = None, long: bool = False
+) -> float:
     """Over English prose."""
     losses: list[float] = []
     with contextlib.closing(BareContext(path, isa, usable_cores(), library=library)) as context:
-        tokens = context.tokenize(topics["specialnames"])
-        for size in _STEPS * _WINDOWS:
+        tokens = context.tokenize(prose_text() if long else topics["specialnames"])
+        for size in _STEPS * (_MORE_WINDOWS if long else _WINDOWS):
             if (at := len(losses)) % min(sum(_STEPS), context.trained_context) == 0:
                 context.restart()
             logits = context.logits(tokens[at : at + size])
@@ -83,16 +90,21 @@ def main() -> bool:
         for model in arguments.model or _MODELS:
             for kind in kinds:
                 path = requantize(find_model(model), Path(folder, "model.gguf"), kind)
-                theirs, cells = perplexity(path, None), []
+                theirs = functools.cache(functools.partial(perplexity, path, None, None))
+                cells = []
                 for isa in isas:
                     ours = perplexity(path, isa, arguments.library)
-                    cells.append(f"{(change := ours / theirs - 1):+.2%}")
+                    cells.append(f"{(change := ours / theirs(False) - 1):+.2%}")
                     if isa == "amx" and change < -_TOLERANCE:
                         unrounded = requantize(path, Path(folder, "floats.gguf"), Type.F16)
                         change = ours / perplexity(unrounded, None) - 1
                         cells[-1] += f", {change:+.2%} as F16"
+                    if abs(change) > _TOLERANCE:
+                        change = perplexity(path, isa, arguments.library, True) / theirs(True) - 1
+                        cells[-1] += f", {change:+.2%} on more text"
                     all_met &= abs(change) <= _TOLERANCE
-                print(f"| {model} | {kind.name} | {theirs:.3f} | {' | '.join(cells)} |", flush=True)
+                row = [model, kind.name, f"{theirs(False):.3f}", *cells]
+                print(f"| {' | '.join(row)} |", flush=True)
     return all_met
 
 

@@ -35,7 +35,7 @@ class Texts:
 
 
 def words() -> list[str]:
-    return _prose().split()
+    return prose_text().split()
 
 
 def read(model: Path) -> Texts:
@@ -53,10 +53,10 @@ def read(model: Path) -> Texts:
         ]
         turns = list(zip(asked, map(engine.tokenize, endings), strict=True))
         edits = [engine.tokenize(edit) for edit in _edits()]
-        return Texts(engine.tokenize(_prose()), edits, chat, chat_ids, turns)
+        return Texts(engine.tokenize(prose_text()), edits, chat, chat_ids, turns)
 
 
-def _prose() -> str:
+def prose_text() -> str:
     return re.sub(r"([-=*+~ ])\1{3,}", r"\1", "\n\n".join(topics[name] for name in sorted(topics)))
 
 

@@ -30,7 +30,7 @@ _SCALE_BYTES = {
 }
 WEIGHT_TYPES = list(_SCALE_BYTES)
 FLOAT_TYPES = [Type.F16, Type.BF16]
-ROTATED_TYPES = [Type.Q4_0, Type.Q5_0, Type.MXFP4]
+ROTATED_TYPES = [Type.Q4_0, Type.Q5_0, Type.MXFP4, Type.IQ4_NL]
 BYTE_TYPES = [Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_XS]
 """Those that may be rounded to bytes as they are."""
 BFLOAT_ERROR = 2.0**-8
@@ -212,7 +212,7 @@ def rounds_weights(driver: Driver, kind: Type, tokens: int) -> bool:
     """Whether so wide a step rounds them: `BYTE_TYPES` to bytes, and others to bfloat16."""
     if driver.has_tiles and kind != Type.F32:
         return tokens >= (12 if kind in (*BYTE_TYPES, *FLOAT_TYPES) else 24)
-    return driver.has_vnni and kind in BYTE_TYPES and kind != Type.IQ4_XS and tokens >= 64
+    return driver.has_vnni and kind in BYTE_TYPES and tokens >= 64
 
 
 def rounds_to_shorts(driver, kind):

@@ -22,11 +22,10 @@ constexpr int64_t kCachedInputBytes = 6 << 20;
 // More of them do not stay in the L2 cache, and Intel's L3 is too slow to wait for.
 constexpr int64_t kNearInputBytes = 1280 << 10;
 
-// Whole bytes would overflow paired runs, and NEON is not timed. IQ4_XS would be faster, but
-// SmolLM2-135M's perplexity rises by 0.2 to 0.5%.
+// Whole bytes would overflow paired runs, and NEON is not timed.
 template <class Panel, class Block = typename Panel::Source>
-constexpr bool kSuits = kByteBias && !kPairedRuns && !std::is_same_v<Block, BlockIQ4_XS> &&
-                        (kRoundsWell<Block> || rotation::kSuits<Block>);
+constexpr bool kSuits =
+    kByteBias && !kPairedRuns && (kRoundsWell<Block> || rotation::kSuits<Block>);
 
 // So many of a panel's blocks make one of bytes. Several are rotated first.
 template <class Panel>

@@ -8,7 +8,7 @@
 namespace llamakv::ISA {
 
 // The types that may be rounded to bytes. In Q2_K and the IQ2 types, that takes SmolLM2-135M's
-// perplexity 2 to 4% from llama.cpp's. The IQ3 types have not been tried.
+// perplexity 2 to 4% from llama.cpp's. In IQ3_XXS it adds 0.5%.
 template <class Block>
 constexpr bool kRoundsWell = std::is_same_v<Block, BlockQ3_K> || std::is_same_v<Block, BlockQ4_K> ||
                              std::is_same_v<Block, BlockQ5_K> || std::is_same_v<Block, BlockQ6_K> ||

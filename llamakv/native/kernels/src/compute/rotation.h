@@ -13,10 +13,10 @@ constexpr int kColumns = 256;
 constexpr int kOrder = 16;                  // So many columns are mixed,
 constexpr int kStride = kColumns / kOrder;  // and they lie so far apart.
 
-// Q8_0 would lose a bit or two. IQ4_NL and Q5_1 raise SmolLM2-135M's perplexity by 0.2 to 0.5%.
+// Q8_0 would lose a bit or two. Q5_1 raises SmolLM2-135M's perplexity by 0.2 to 0.5%.
 template <class Block>
 constexpr bool kSuits = std::is_same_v<Block, BlockQ4_0> || std::is_same_v<Block, BlockQ5_0> ||
-                        std::is_same_v<Block, BlockMXFP4>;
+                        std::is_same_v<Block, BlockMXFP4> || std::is_same_v<Block, BlockIQ4_NL>;
 
 // Not normalized: it makes a product kOrder times as large.
 template <class Vector>
