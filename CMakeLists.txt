@@ -117,6 +117,7 @@ add_library(hook OBJECT
   ${source}/operations/sum.cpp
   ${source}/operations/weights.cpp
   ${source}/placement.cpp
+  ${source}/pruning.cpp
   ${source}/takeovers.cpp
   ${source}/team.cpp
   ${source}/verify.cpp

@@ -9,6 +9,10 @@ import gguf
 
 from benchmarks.ceilings import Ceilings
 
+_FOR_QUERIES = {f"attn_{name}" for name in ("q", "q_a", "q_b", "k_b", "v_b", "output")} | {
+    "ssm_out"
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Layer:
@@ -19,6 +23,8 @@ class Layer:
     expert_bytes: int
     mixing_products: int
     """For one token to pass the weights around its attention or its recurrence."""
+    query_products: int
+    """Of those, the ones whose results no later token needs."""
     feed_forward_products: float
     cell_bytes: int
     cell_products: int
@@ -71,6 +77,7 @@ class Work:
                 shared_bytes=sum(t.n_bytes for name, t in own.items() if "_exps" not in name),
                 expert_bytes=sum(t.n_bytes for name, t in own.items() if "_exps" in name),
                 mixing_products=sum(t.n_elements for name, t in own.items() if "ffn_" not in name),
+                query_products=sum(own[name].n_elements for name in own.keys() & _FOR_QUERIES),
                 feed_forward_products=sum(
                     tensor.n_elements * (share if "_exps" in name else 1)
                     for name, tensor in own.items()
@@ -97,13 +104,14 @@ class Work:
         read: float = self.output_bytes
         products = attending = 0.0
         for layer in self.layers:
-            # llama.cpp takes only the tokens that give logits through the last feed-forward.
-            fed = sequences if layer is self.layers[-1] else tokens * sequences
+            # Of a token that gives no logits, the last layer needs only the key and the value.
+            whole = range(tokens - 1 if layer is self.layers[-1] else 0, tokens)
+            fed = len(whole) * sequences
             read += layer.shared_bytes + layer.expert_bytes * (1 - (1 - self.expert_share) ** fed)
             read += sequences * (min(depth, layer.window) * layer.cell_bytes + layer.state_bytes)
-            products += tokens * sequences * layer.mixing_products
-            products += fed * layer.feed_forward_products
-            pairs = sum(min(depth + token + 1, layer.window) for token in range(tokens))
+            products += tokens * sequences * (layer.mixing_products - layer.query_products)
+            products += fed * (layer.query_products + layer.feed_forward_products)
+            pairs = sum(min(depth + token + 1, layer.window) for token in whole)
             attending += sequences * pairs * layer.cell_products
         rate = ceilings.weight_products if self.quantized else ceilings.attention_products
         multiplying = products / rate + attending / ceilings.attention_products

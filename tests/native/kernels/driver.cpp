@@ -194,6 +194,8 @@ int main(int argc, char** argv) {
         } else if (command == "budget") {
             const size_t bytes = next<size_t>(), expert_bytes = next<size_t>();
             llamakv_allow_packing(hook, bytes, expert_bytes, next<bool>());
+        } else if (command == "alone") {
+            llamakv_ignore_accelerators(hook);
         } else if (command == "codebooks") {
             const bool read = read_codebooks(lookup);
             std::cout << "read " << read << std::endl;

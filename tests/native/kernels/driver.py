@@ -35,7 +35,7 @@ class Op(IntEnum):
     GLU = 98
 
 
-_COMPUTE, _ACCELERATED = 16, 7
+_OUTPUT, _COMPUTE, _ACCELERATED = 2, 16, 7
 CODEBOOK_TYPES = [Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S]
 
 
@@ -79,6 +79,7 @@ class Driver:
         constant: bool = False,
         accelerated: bool = False,
         computed: bool = True,
+        output: bool = False,
         swap_rows: bool = False,
         transposed: bool = False,
         view: tuple[Tensor, int] | None = None,
@@ -113,7 +114,7 @@ class Driver:
             *(words + [0] * 9)[:9],
             *(indices + [-1] * 7)[:7],
             size,
-            _COMPUTE * computed,
+            _COMPUTE * computed + _OUTPUT * output,
             *((view[0].index, view[1]) if view else (-1,)),
         )
         if data is not None:
@@ -160,6 +161,9 @@ class Driver:
 
     def allow_packing(self, size: int, experts: int | None = None, expands: bool = True) -> None:
         self._send("budget", size, size if experts is None else experts, int(expands))
+
+    def ignore_accelerators(self) -> None:
+        self._send("alone")
 
     def allow_new_memory(self, allowed: bool) -> None:
         self._send("memory", int(allowed))

@@ -23,7 +23,7 @@ from llamakv.native.library import lib
 from llamakv.native.quantize import quantize
 from llamakv.native.tensors import Tensor, tensors
 from tests.native.kernels.conftest import build, host_isas, registered
-from tests.native.kernels.problems import WEIGHT_TYPES
+from tests.native.kernels.problems import ROTATED_TYPES, WEIGHT_TYPES
 from tests.tiny_models import KINDS, write_tiny
 
 Run = tuple[int, Sequence[int]]
@@ -50,6 +50,7 @@ class Context:
         self.memory = lib.llama_get_memory(self.pointer)
         self.vocabulary = lib.llama_model_get_vocab(self.model)
         self.batch = lib.llama_batch_init(512, 0, 1)
+        self.logits_every = 1
 
     def decode(self, *runs: Run) -> int:
         batch, i = self.batch, 0
@@ -57,14 +58,15 @@ class Context:
             start = lib.llama_memory_seq_pos_max(self.memory, sequence) + 1
             for position, token in enumerate(tokens, start):
                 batch.token[i], batch.pos[i], batch.seq_id[i][0] = token, position, sequence
-                batch.n_seq_id[i] = batch.logits[i] = 1
+                batch.n_seq_id[i], batch.logits[i] = 1, i % self.logits_every == 0
                 i += 1
         batch.n_tokens = i
         return lib.llama_decode(self.pointer, batch)
 
     def logits(self, *runs: Run) -> np.ndarray:
         assert self.decode(*runs) == 0
-        shape = self.batch.n_tokens, lib.llama_vocab_n_tokens(self.vocabulary)
+        rows = len(range(0, self.batch.n_tokens, self.logits_every))
+        shape = rows, lib.llama_vocab_n_tokens(self.vocabulary)
         return np.ctypeslib.as_array(lib.llama_get_logits(self.pointer), shape).copy()
 
     def close(self) -> None:
@@ -153,9 +155,22 @@ def test_what_llama_cpp_quantizes_is_read_as_llama_cpp_reads_it(kind, tmp_path):
         for tensor in GGUFReader(floats, "r+").tensors:
             tensor.data[:] = rng.normal(0, 1 / 16, tensor.data.shape) + (tensor.data.ndim == 1)
         path = requantize(floats, tmp_path / "model.gguf", kind)
+    limit = 0.07 if kind in ROTATED_TYPES else 0.06  # Over seeds, those have 0.048 to 0.062.
     with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
-        assert distance(converse(ours), converse(theirs)) < 0.06
+        assert distance(converse(ours), converse(theirs)) < limit
     assert any(name.startswith("matmul") for name in ours.kernels.running())
+
+
+@pytest.mark.parametrize("options", [{"n_ubatch": 16}, {"kv_unified": False}], ids=str)
+@pytest.mark.parametrize("kind", [*KINDS, "experts"])
+def test_a_tokens_logits_are_the_same_when_few_others_give_any(tiny, kind, options):
+    path = tiny / f"{kind}.gguf"
+    with opened(path, ours=True, **options) as few, opened(path, ours=False, **options) as theirs:
+        for few.logits_every in (2, 23):
+            theirs.logits_every = few.logits_every
+            for context in (few, theirs):
+                lib.llama_memory_clear(context.memory, True)
+            assert distance(converse(few), converse(theirs)) < 0.02
 
 
 def test_a_router_picks_the_same_experts_with_our_sort(host_isa, tmp_path):

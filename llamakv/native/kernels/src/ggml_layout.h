@@ -24,11 +24,13 @@ namespace llamakv {
     X(MulMatId, 29, "MUL_MAT_ID")           \
     X(Scale, 31, "SCALE")                   \
     X(Copy, 33, "CPY")                      \
+    X(Contiguous, 34, "CONT")               \
     X(Reshape, 35, "RESHAPE")               \
     X(View, 36, "VIEW")                     \
     X(Permute, 37, "PERMUTE")               \
     X(Transpose, 38, "TRANSPOSE")           \
     X(GetRows, 39, "GET_ROWS")              \
+    X(Rope, 45, "ROPE")                     \
     X(Pad, 61, "PAD")                       \
     X(ArgSort, 66, "ARGSORT")               \
     X(FlashAttention, 71, "FLASH_ATTN_EXT") \
@@ -49,6 +51,7 @@ constexpr bool moves_no_data(Op op) {
     return op == Op::None || (op >= Op::Reshape && op <= Op::Transpose);
 }
 
+constexpr int32_t kOutput = 2;    // GGML_TENSOR_FLAG_OUTPUT: it is read after the graph.
 constexpr int32_t kCompute = 16;  // GGML_TENSOR_FLAG_COMPUTE: ggml skips a node without it.
 constexpr int kWeightsUsage = 1;  // GGML_BACKEND_BUFFER_USAGE_WEIGHTS
 

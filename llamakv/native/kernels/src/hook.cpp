@@ -56,6 +56,7 @@ Hook::Hook(const InstructionSet& set, Lookup lookup) : shared_{set, Placement(lo
 void Hook::on_node(Tensor& node) noexcept {
     if (shared_.takeovers.computed_since()) {
         for (const Row& row : rows_) row.operation->forget();
+        pruning_.forget();
     }
     // Only its own node, or a view of it, writes a tensor that is still to be read.
     if (&node == shared_.unchanged || node.view_src == shared_.unchanged)
@@ -63,6 +64,7 @@ void Hook::on_node(Tensor& node) noexcept {
     shared_.takeovers.give_back(node);
     if (!(node.flags & kCompute) || moves_no_data(node.op)) return;
     offer(node);
+    pruning_.on_node(node);
     shared_.previous = &node;
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "operations/operation.h"
+#include "pruning.h"
 
 namespace llamakv {
 
@@ -34,6 +35,7 @@ class Hook {
     void offer(Tensor& node) noexcept;
 
     Shared shared_;
+    Pruning pruning_{shared_.placement, shared_.takeovers};
     std::vector<Row> rows_;
     std::atomic<unsigned> running_{0};  // A bit for each row.
 };

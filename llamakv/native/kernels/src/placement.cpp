@@ -5,7 +5,7 @@
 namespace llamakv {
 namespace {
 
-constexpr int kAccelerator = 3;  // GGML_BACKEND_DEVICE_TYPE_ACCEL
+constexpr int kCpu = 0, kAccelerator = 3;  // GGML_BACKEND_DEVICE_TYPE_CPU and _ACCEL
 
 template <class Function>
 void bind(Function& function, Lookup lookup, const char* name) {
@@ -26,7 +26,9 @@ Placement::Placement(Lookup lookup) {
     bind(device, lookup, "ggml_backend_dev_get");
     bind(type, lookup, "ggml_backend_dev_type");
     for (size_t i = 0; i < count(); i++) {
-        if (type(device(i)) == kAccelerator) accelerators_.push_back(device(i));
+        const int own = type(device(i));
+        if (own == kAccelerator) accelerators_.push_back(device(i));
+        has_gpu_ |= own != kAccelerator && own != kCpu;
     }
 }
 

@@ -13,6 +13,8 @@ class Placement {
 
     void ignore_accelerators() { accelerators_.clear(); }
 
+    // Whether the CPU has no other device beside it. A graph is then computed in one part.
+    bool cpu_is_alone() const { return accelerators_.empty() && !has_gpu_; }
     // Whether the node and its sources are in the CPU's memory, and no accelerator would take it.
     bool on_cpu(const Tensor& node) const;
     // Whether it is in a buffer in which no GPU computes, and in the layout of its type.
@@ -28,6 +30,7 @@ class Placement {
     int (*buffer_usage_)(void*);
     bool (*device_supports_)(void*, const Tensor*);
     std::vector<void*> accelerators_;
+    bool has_gpu_ = false;
 };
 
 inline bool float_rows(const Tensor& tensor) {

@@ -12,6 +12,7 @@ Task& Takeovers::take(Tensor& node, Operation* operation) {
     record.operation = operation;
     record.doer = &record;
     record.node = &node;
+    record.only = nullptr;
     record.op = node.op;
     std::memcpy(record.params, node.op_params, sizeof record.params);
     const CustomParams custom{compute, kAllThreads, &record};
@@ -36,6 +37,11 @@ void Takeovers::give_back(Tensor& node) {
 Task* Takeovers::pending(const Tensor& node, Op op) const {
     Record* record = record_of(node);
     return record && record->op == op && record->part == part_ ? record : nullptr;
+}
+
+Op Takeovers::op_of(const Tensor& node) {
+    const Task* task = record_of(node);
+    return task ? task->op : node.op;
 }
 
 Takeovers::Record* Takeovers::record_of(const Tensor& node) {

@@ -15,6 +15,7 @@ struct Task {
     Operation* operation;
     Task* doer;  // Itself, unless its node is skipped: then the one that does the work, if any.
     Tensor* node;
+    const Tokens* only;  // Unless this is null, no other token's results are read.
     Op op;
     int32_t params[16];
     alignas(8) char plan_bytes[64];
@@ -44,6 +45,8 @@ class Takeovers {
     // The node's task, if it was an `op` and is yet to run. A graph may be computed in several
     // parts.
     Task* pending(const Tensor& node, Op op) const;
+    // What the node was before we took it, if we did.
+    static Op op_of(const Tensor& node);
     // Whether a node has run since this was last asked.
     bool computed_since();
 

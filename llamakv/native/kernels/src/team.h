@@ -20,6 +20,15 @@ struct Range {
     }
 };
 
+// Some of a step's tokens, in rising order.
+struct Tokens {
+    const int32_t* numbers;
+    int64_t count;
+
+    INLINE const int32_t* begin() const { return numbers; }
+    INLINE const int32_t* end() const { return numbers + count; }
+};
+
 // How many threads get a workspace, and how finely work is cut. It depends on the machine and not
 // on the thread count, so that results do not either.
 int most_workers();

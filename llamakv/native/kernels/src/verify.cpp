@@ -156,7 +156,8 @@ class Verifier {
                "its gated delta net");
         void* graph = call<void*>("ggml_new_graph_custom", context_, size_t{8}, false);
         call<void>("ggml_build_forward_expand", graph, node);
-        expect(node->flags == kCompute, "a node's flags");
+        call<void>("ggml_set_output", node);
+        expect(node->flags == (kCompute | kOutput), "a node's flags");
     }
 
     void check_scan() {

@@ -35,14 +35,25 @@ class Attention : public Operation {
         if (!plan.usable()) return false;
         const PaddedHeads padded(node, nullptr);
         shared_.workspaces.reserve(padded.bytes() + plan.scratch_bytes(padded.node()));
-        shared_.takeovers.take(node, this).plan<const AttentionPlan*>() = &plan;
+        shared_.takeovers.take(node, this).plan<Plans>() = {&plan, nullptr};
+        return true;
+    }
+
+    bool prepare_for(Task& task, const Tokens& some, int64_t) override {
+        const Tensor& node = *task.node;
+        if (PaddedHeads::needed(node)) return false;
+        const auto& plan =
+            pruned_plans_.emplace_back(std::make_unique<AttentionPlan>(node, kernels(), &some));
+        shared_.workspaces.reserve(plan->scratch_bytes(node));
+        task.plan<Plans>().pruned = plan.get();
         return true;
     }
 
     void run(Task& task, const Worker& worker) override {
+        const AttentionPlan& plan =
+            task.only ? *task.plan<Plans>().pruned : *task.plan<Plans>().whole;
         auto attend = [&](const Tensor& node, char* scratch) {
-            const AttentionJob job = task.plan<const AttentionPlan*>()->job(
-                node, task.params_as<AttentionParams>(), scratch);
+            const AttentionJob job = plan.job(node, task.params_as<AttentionParams>(), scratch);
             kernels().attend(job, worker, kernels().on_tiles);
         };
         char* memory = shared_.workspaces.data();
@@ -55,9 +66,16 @@ class Attention : public Operation {
         padded.copy_result(worker);
     }
 
-    void forget() override { plans_.clear(); }
+    void forget() override {
+        plans_.clear();
+        pruned_plans_.clear();
+    }
 
   private:
+    struct Plans {
+        const AttentionPlan *whole, *pruned;
+    };
+
     const AttentionKernels& kernels() const { return shared_.set.attention.kernels; }
 
     bool supports(const Tensor& node) const {
@@ -89,7 +107,7 @@ class Attention : public Operation {
         return *plans_.emplace_back(std::make_unique<AttentionPlan>(node, kernels()));
     }
 
-    std::vector<std::unique_ptr<AttentionPlan>> plans_;
+    std::vector<std::unique_ptr<AttentionPlan>> plans_, pruned_plans_;
 };
 
 }  // namespace

@@ -14,7 +14,8 @@ constexpr Half kHidden = 0xfc00;                              // Minus infinity.
 
 }  // namespace
 
-AttentionPlan::AttentionPlan(const Tensor& node, const AttentionKernels& kernels)
+AttentionPlan::AttentionPlan(const Tensor& node, const AttentionKernels& kernels,
+                             const Tokens* only)
     : first_node(&node),
       mask(node.src[kMask]),
       cell_lists_(node.src[kCellLists]),
@@ -24,8 +25,14 @@ AttentionPlan::AttentionPlan(const Tensor& node, const AttentionKernels& kernels
       workspace_bytes_(kTilePartialBytes + kernels.workspace_bytes) {
     const Tensor &queries = *node.src[kQueries], &keys = *node.src[kKeys];
     const int64_t tokens = queries.ne[1] * queries.ne[3], streams = keys.ne[3];
+    std::vector<int32_t> all(only ? 0 : tokens);
+    std::iota(all.begin(), all.end(), 0);
+    const Tokens wanted = only ? *only : Tokens{all.data(), tokens};
     for (int stream = 0; stream < streams; stream++) {
-        const Range own = Range{0, tokens}.part(stream, streams);
+        const Range range = Range{0, tokens}.part(stream, streams);
+        const int32_t* first = std::lower_bound(wanted.begin(), wanted.end(), range.begin);
+        const Tokens own{first, std::lower_bound(first, wanted.end(), range.end) - first};
+        if (!own.count) continue;
         if (!mask) add_unmasked(own, stream, static_cast<int>(keys.ne[1]));
         if (mask && !add_masked(node, own, stream)) return;
     }
@@ -34,19 +41,18 @@ AttentionPlan::AttentionPlan(const Tensor& node, const AttentionKernels& kernels
     usable_ = true;
 }
 
-void AttentionPlan::add_unmasked(Range tokens, int stream, int cells) {
-    Segment all{
-        std::vector<int32_t>(tokens.size()), std::vector<int32_t>(cells), {}, stream, cells};
-    std::iota(all.tokens.begin(), all.tokens.end(), static_cast<int32_t>(tokens.begin));
+void AttentionPlan::add_unmasked(const Tokens& tokens, int stream, int cells) {
+    Segment all{{tokens.begin(), tokens.end()}, std::vector<int32_t>(cells), {}, stream, cells};
     std::iota(all.cells.begin(), all.cells.end(), 0);
     segments_.push_back(std::move(all));
 }
 
-bool AttentionPlan::add_masked(const Tensor& node, Range tokens, int stream) {
+bool AttentionPlan::add_masked(const Tensor& node, const Tokens& tokens, int stream) {
     std::vector<uint64_t> viewers(node.src[kKeys]->ne[1]);
     std::vector<int32_t> seen;
-    for (int64_t first = tokens.begin; first < tokens.end; first += kGroupTokens) {
-        const Range group{first, std::min(first + kGroupTokens, tokens.end)};
+    for (int64_t first = 0; first < tokens.count; first += kGroupTokens) {
+        const Tokens group{tokens.numbers + first,
+                           std::min<int64_t>(kGroupTokens, tokens.count - first)};
         if (!read_mask(node, group, viewers, seen)) return false;
         add_segments(group, stream, viewers, seen);
         for (int32_t cell : seen) viewers[cell] = 0;
@@ -56,21 +62,22 @@ bool AttentionPlan::add_masked(const Tensor& node, Range tokens, int stream) {
 }
 
 // Sets viewers[cell] to the tokens that see it, and lists those cells in `seen`.
-bool AttentionPlan::read_mask(const Tensor& node, Range tokens, std::vector<uint64_t>& viewers,
-                              std::vector<int32_t>& seen) const {
+bool AttentionPlan::read_mask(const Tensor& node, const Tokens& tokens,
+                              std::vector<uint64_t>& viewers, std::vector<int32_t>& seen) const {
     const int64_t slice_tokens = node.src[kQueries]->ne[1], columns = mask->ne[0];
     std::vector<uint64_t> by_column(columns);
     std::vector<uint16_t> sixteen(columns);  // Narrow lanes let the compiler vectorize the scan.
-    for (int64_t token = tokens.begin; token < tokens.end;) {
-        const int64_t slice = token / slice_tokens;
-        const int64_t slice_end = std::min((slice + 1) * slice_tokens, tokens.end);
+    for (const int32_t* token = tokens.begin(); token < tokens.end();) {
+        const int64_t slice = *token / slice_tokens;
+        const int32_t* slice_end =
+            std::lower_bound(token, tokens.end(), (slice + 1) * slice_tokens);
         std::fill(by_column.begin(), by_column.end(), 0);
         while (token < slice_end) {
-            const int64_t shift = token - tokens.begin;
+            const int64_t shift = token - tokens.begin();
             std::fill(sixteen.begin(), sixteen.end(), 0);
             uint16_t biased = 0;
             for (uint16_t bit = 1; bit && token < slice_end; bit <<= 1, token++) {
-                const Half* row = mask->at<Half>(token % slice_tokens, 0, slice % mask->ne[3]);
+                const Half* row = mask->at<Half>(*token % slice_tokens, 0, slice % mask->ne[3]);
                 for (int64_t c = 0; c < columns; c++) {
                     const uint16_t visible = row[c] == kHidden ? 0 : 0xffff;
                     sixteen[c] |= visible & bit;
@@ -95,7 +102,8 @@ bool AttentionPlan::read_mask(const Tensor& node, Range tokens, std::vector<uint
     return true;
 }
 
-void AttentionPlan::add_segments(Range tokens, int stream, const std::vector<uint64_t>& viewers,
+void AttentionPlan::add_segments(const Tokens& tokens, int stream,
+                                 const std::vector<uint64_t>& viewers,
                                  const std::vector<int32_t>& seen) {
     struct Audience {
         uint64_t viewers;
@@ -113,7 +121,7 @@ void AttentionPlan::add_segments(Range tokens, int stream, const std::vector<uin
     }
 
     // The cells that all the tokens see go first in the masked segment, which saves a merge.
-    const uint64_t all = ~uint64_t{0} >> (kGroupTokens - tokens.size());
+    const uint64_t all = ~uint64_t{0} >> (kGroupTokens - tokens.count);
     Segment ragged{{}, {}, {}, stream, 0};
     if (const auto open = index.find(all); open != index.end()) {
         ragged.cells.swap(audiences[open->second].cells);
@@ -129,13 +137,12 @@ void AttentionPlan::add_segments(Range tokens, int stream, const std::vector<uin
         const int cells = static_cast<int>(audience.cells.size());
         Segment dense{{}, std::move(audience.cells), {}, stream, cells};
         for (uint64_t bits = audience.viewers; bits; bits &= bits - 1) {
-            dense.tokens.push_back(static_cast<int32_t>(tokens.begin + __builtin_ctzll(bits)));
+            dense.tokens.push_back(tokens.numbers[__builtin_ctzll(bits)]);
         }
         segments_.push_back(std::move(dense));
     }
     if (ragged.cells.empty()) return;
-    ragged.tokens.resize(tokens.end - tokens.begin);
-    std::iota(ragged.tokens.begin(), ragged.tokens.end(), static_cast<int32_t>(tokens.begin));
+    ragged.tokens.assign(tokens.begin(), tokens.end());
     segments_.push_back(std::move(ragged));
 }
 

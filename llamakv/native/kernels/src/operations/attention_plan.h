@@ -14,7 +14,9 @@ namespace llamakv {
 
 class AttentionPlan {
   public:
-    AttentionPlan(const Tensor& node, const AttentionKernels& kernels);
+    // With `only`, the other tokens see no cell.
+    AttentionPlan(const Tensor& node, const AttentionKernels& kernels,
+                  const Tokens* only = nullptr);
 
     // False if the mask does more than hide cells.
     bool usable() const { return usable_; }
@@ -39,11 +41,11 @@ class AttentionPlan {
     using Shape = std::array<int64_t, 6>;
     static Shape shape_of(const Tensor& node);
 
-    bool add_masked(const Tensor& node, Range tokens, int stream);
-    void add_unmasked(Range tokens, int stream, int cells);
-    bool read_mask(const Tensor& node, Range tokens, std::vector<uint64_t>& viewers,
+    bool add_masked(const Tensor& node, const Tokens& tokens, int stream);
+    void add_unmasked(const Tokens& tokens, int stream, int cells);
+    bool read_mask(const Tensor& node, const Tokens& tokens, std::vector<uint64_t>& viewers,
                    std::vector<int32_t>& seen) const;
-    void add_segments(Range tokens, int stream, const std::vector<uint64_t>& viewers,
+    void add_segments(const Tokens& tokens, int stream, const std::vector<uint64_t>& viewers,
                       const std::vector<int32_t>& seen);
     void cut_into_pieces(const AttentionKernels& kernels);
     void give_slots(int64_t tokens);

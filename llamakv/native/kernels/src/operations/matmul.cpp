@@ -36,11 +36,19 @@ class Matmul : public Operation {
         // Q, K and V share their input, and so do the gate and up projections.
         const bool ready = &input == shared_.unchanged && inputs.form == last_.form &&
                            inputs.blocks == last_.blocks;
-        shared_.takeovers.take(node, this).plan<Plan>() = {weights, weights->workspace_bytes(),
-                                                           ready};
+        Task& task = shared_.takeovers.take(node, this);
+        task.plan<Plan>() = {weights, weights->workspace_bytes(), ready ? last_task_ : nullptr};
+        last_task_ = &task;
         // We see no sign when a graph input, or the tensor under a view, changes.
         shared_.unchanged = input.op == Op::None || input.view_src ? nullptr : &input;
         last_ = inputs;
+        return true;
+    }
+
+    bool prepare_for(Task& task, const Tokens& some, int64_t tokens) override {
+        if (task.node->rows() != tokens) return false;
+        const Weights& weights = *task.plan<Plan>().weights;
+        converted_.reserve(weights.inputs(weights.multiplier(some.count), some.count).bytes());
         return true;
     }
 
@@ -49,12 +57,17 @@ class Matmul : public Operation {
         Weights& weights = *plan.weights;
         weights.fill_copy(worker);
         const Tensor& input = *task.node->src[1];
-        const int64_t tokens = input.rows();
+        const int64_t tokens = task.only ? task.only->count : input.rows();
+        const int32_t* rows = task.only ? task.only->numbers : nullptr;
+        const bool ready = plan.before && !plan.before->only && !task.only;
+        if (task.only) clear_other_rows(*task.node, *task.only, worker);
+        if (!tokens) return;
         const Multiplier& multiplier = weights.multiplier(tokens);
         Inputs inputs = weights.inputs(multiplier, tokens, converted_.data());
         auto convert = [&](Range wanted) {
             for_each_token(inputs, wanted, [&](int64_t token, char* to, size_t stride) {
-                weights.convert(*inputs.form, input.row<float>(token), to, stride);
+                weights.convert(*inputs.form, input.row<float>(rows ? rows[token] : token), to,
+                                stride);
             });
         };
         const bool by_ticket = tokens >= kTicketTokens;
@@ -64,14 +77,14 @@ class Matmul : public Operation {
             inputs.data = own;
             convert({0, tokens});
         } else {
-            if (!plan.inputs_ready) convert(worker.share(tokens));
-            if (by_ticket || !plan.inputs_ready) worker.meet();
+            if (!ready) convert(worker.share(tokens));
+            if (by_ticket || !ready) worker.meet();
         }
 
         char* workspace = shared_.workspaces.data() + worker.index * plan.workspace_bytes;
         const bool uncached = shared_.weights.outgrow_caches(worker.count);
         auto multiply = [&](Range panels, Range batches) {
-            const Product product{nullptr, {}, inputs, batches, task.node, nullptr, uncached};
+            const Product product{nullptr, {}, inputs, batches, task.node, rows, uncached};
             weights.multiply(multiplier, product, 0, panels, workspace);
         };
         const Range panels{0, weights.panels()}, batches{0, inputs.batches()};
@@ -97,8 +110,16 @@ class Matmul : public Operation {
     struct Plan {
         Weights* weights;
         size_t workspace_bytes;
-        bool inputs_ready;  // The last matmul left the same inputs, in the same form.
+        const Task* before;  // The last matmul, if it has the same inputs in the same form.
     };
+
+    static void clear_other_rows(const Tensor& node, const Tokens& kept, const Worker& worker) {
+        const Range mine = worker.share(node.rows());
+        for (int64_t row = mine.begin; row < mine.end; row++) {
+            if (!std::binary_search(kept.begin(), kept.end(), row))
+                std::fill_n(node.row<float>(row), node.ne[0], 0.0f);
+        }
+    }
 
     // Into how many groups of panels and parts of the batches. A multiplier that takes several
     // panels at once has work to repeat for every part, so it gets fewer tasks.
@@ -122,6 +143,7 @@ class Matmul : public Operation {
     }
 
     Scratch converted_;
+    const Task* last_task_ = nullptr;
     Inputs last_{};  // How the last matmul has its inputs converted, and how far padded.
 };
 

@@ -31,6 +31,9 @@ class Operation {
     // Does all that can fail, and then takes the node over, or leaves it. It is given only nodes
     // that are not empty, and whose tensors are all in the CPU's memory. It may throw bad_alloc.
     virtual bool take(Tensor& node) = 0;
+    // Does all that can fail for a task that may be told to compute `only` these tokens, of so
+    // many. It then writes zeros for the others. False if it cannot. It may throw bad_alloc.
+    virtual bool prepare_for(Task&, const Tokens&, int64_t) { return false; }
     // Called on each of ggml's threads.
     virtual void run(Task& task, const Worker& worker) = 0;
     // The nodes that it has taken have been computed, so what it noted about them is stale.
