@@ -24,6 +24,11 @@ int most_workers() {
     return count;
 }
 
+int most_costly_parts() {
+    static const int cores = std::thread::hardware_concurrency();
+    return cores ? std::min(most_workers(), 2 * cores) : most_workers();
+}
+
 void Worker::meet() const {
     const unsigned round = team.round.load(std::memory_order_relaxed);
     if (team.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {

@@ -32,6 +32,8 @@ struct Tokens {
 // How many threads get a workspace, and how finely work is cut. It depends on the machine and not
 // on the thread count, so that results do not either.
 int most_workers();
+// Likewise for work that costs more the more finely it is cut. It is less only on a small machine.
+int most_costly_parts();
 
 struct Team {
     alignas(64) std::atomic<int> arrived{0};
