@@ -118,14 +118,6 @@ constexpr Fetch kOnceOnAmd = Fetch::kNonTemporal;
 constexpr Fetch kOnceOnAmd = kOnAmd;
 #endif
 
-bool is_amd() {
-#if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-}
-
 constexpr int64_t lead_of(Fetch fetch) {
     if (fetch == Fetch::kNonTemporal) return 5120;
     return fetch == Fetch::kStaggered ? 512 : fetch == Fetch::kIntoL1 ? 8192 : 4096;

@@ -131,8 +131,8 @@ constexpr T smaller(T a, T b) {
 }
 
 // How a stream of reads is prefetched. A non-temporal prefetch asks the CPU not to keep the lines
-// after their use.
-enum class Fetch { kIntoL2, kIntoL1, kNonTemporal, kStaggered };
+// after their use. kByMaker is into the L1 cache on AMD's CPUs, and into the L2 cache on others.
+enum class Fetch { kByMaker, kIntoL2, kIntoL1, kNonTemporal, kStaggered };
 
 // Each 256 bytes of a page are moved on by their own number of pages, from 15 down to none. One
 // stream of addresses so becomes 16, each in a page of its own, and still has every line once.
@@ -141,8 +141,19 @@ INLINE const char* staggered(const char* address) {
     return address + (~reinterpret_cast<uintptr_t>(address) & (4096 - kStaggerRun)) * 16;
 }
 
-template <Fetch kFetch = Fetch::kIntoL2>
+INLINE bool is_amd() {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+template <Fetch kFetch = Fetch::kByMaker>
 INLINE void prefetch(const void* address) {
+    if constexpr (kFetch == Fetch::kByMaker) {
+        return is_amd() ? prefetch<Fetch::kIntoL1>(address) : prefetch<Fetch::kIntoL2>(address);
+    }
     if (kFetch == Fetch::kStaggered) address = staggered(static_cast<const char*>(address));
     constexpr int kLocality = kFetch == Fetch::kNonTemporal ? 0 : kFetch == Fetch::kIntoL2 ? 2 : 3;
     __builtin_prefetch(address, 0, kLocality);
