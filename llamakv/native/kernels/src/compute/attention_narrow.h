@@ -40,9 +40,13 @@ class NarrowAttention {
 
     void run() {
         const int rows = piece_.token_count * view_.group;
+        for (int row = 0; row < rows; row++) {
+            rows_[row] = {view_.query(piece_, 0, row), view_.partial(piece_, 0, row).values,
+                          row / view_.group};
+        }
         for (int head = 0; head < view_.kv_heads; head++) {
             for (int row = 0; row < rows; row++) {
-                const Partial partial = view_.partial(piece_, head, row);
+                const Partial partial = partial_of(head, row);
                 std::memset(partial.values, 0, partial.size * sizeof(float));
                 partial.top() = kNoScore;
                 partial.total() = 0;
@@ -68,21 +72,34 @@ class NarrowAttention {
     static constexpr int kPassRows = 4;
     static constexpr int kValueVectors = kRegisters == 32 ? 4 : 2;
 
+    // As it is under the first KV head.
+    struct Row {
+        const float* query;
+        float* partial;
+        int token;
+    };
+
+    INLINE const float* query_of(int head, int row) const {
+        return rows_[row].query + head * view_.group * (view_.queries.nb[2] / sizeof(float));
+    }
+
+    INLINE Partial partial_of(int head, int row) const {
+        const int size = view_.value_size;
+        return {rows_[row].partial + head * view_.group * partial_floats(size), size};
+    }
+
     template <int kRows>
     void attend(int head, int first_row) {
         const float* queries[kRows];
         float* sums[kRows];
-        for (int r = 0; r < kRows; r++) queries[r] = view_.query(piece_, head, first_row + r);
+        for (int r = 0; r < kRows; r++) queries[r] = query_of(head, first_row + r);
         const HeadOf keys(view_.keys, head, piece_.stream),
             values(view_.values, head, piece_.stream);
         keys.with_format([&](auto format, auto size) {
             score<decltype(format), kRows>(queries, keys, size, first_row == 0);
         });
-        for (int r = 0; r < kRows; r++) {
-            const Partial partial = view_.partial(piece_, head, first_row + r);
-            weigh(r, (first_row + r) / view_.group, partial);
-            sums[r] = partial.values;
-        }
+        weigh<kRows>(head, first_row);
+        for (int r = 0; r < kRows; r++) sums[r] = partial_of(head, first_row + r).values;
         values.with_format([&](auto format, auto size) {
             for (int d = 0; d < size; d += kValueVectors * kLanes) {
                 with_count<kValueVectors>((size - d) / kLanes, [&](auto vectors) {
@@ -116,34 +133,65 @@ class NarrowAttention {
         next_keys_ = next;
     }
 
-    // Turns row r's dot products into softmax weights, and rescales its sums if the top has risen.
-    INLINE void weigh(int r, int token, Partial partial) {
-        float* weights = weights_[r];
-        for (int c = 0; c < kCellBlock; c += kLanes) {
-            const Floats scores = load<Floats>(weights + c) * view_.scale;
-            store(weights + c, view_.capped ? view_.soft_cap(scores) : scores);
+    // Turns the rows' dot products into softmax weights. Work across lanes is slow, so they share
+    // it.
+    template <int kRows>
+    INLINE void weigh(int head, int first_row) {
+        const bool plain =
+            !view_.capped && first_ + kCellBlock <= smaller(piece_.open_cells, piece_.cell_count);
+        for (int r = 0; !plain && r < kRows; r++)
+            cap_and_mask(weights_[r], rows_[first_row + r].token);
+        const float scale = plain ? view_.scale : 1;
+        auto score = [&](int r, int c) { return load<Floats>(weights_[r] + c) * scale; };
+        Floats tops[kRows], lead = splat(kHidden);
+        UNROLL
+        for (int r = 0; r < kRows; r++) {
+            tops[r] = score(r, 0);
+            UNROLL
+            for (int c = kLanes; c < kCellBlock; c += kLanes) tops[r] = max(tops[r], score(r, c));
+            lead = max(lead, tops[r] - partial_of(head, first_row + r).top());
         }
-        for (int c = count_; c < kCellBlock; c++) weights[c] = kHidden;
-        for (int c = 0; first_ + count_ > piece_.open_cells && c < count_; c++) {
-            if (!(piece_.viewers[first_ + c] >> token & 1)) weights[c] = kHidden;
+        if (max_of(lead) > kHeadroom) {
+            UNROLL
+            for (int r = 0; r < kRows; r++)
+                raise_top(partial_of(head, first_row + r), max_of(tops[r]));
         }
-        Floats tops = splat(partial.top()), total{};
-        for (int c = 0; c < kCellBlock; c += kLanes) tops = max(tops, load<Floats>(weights + c));
-        const float top = max_of(tops);
-        if (top > partial.top()) {
-            const Floats shrink = exp2(splat(partial.top() - top));
-            for (int d = 0; d < partial.size; d += kLanes) {
-                store(partial.values + d, load<Floats>(partial.values + d) * shrink);
+        Floats totals[kPassRows] = {};
+        UNROLL
+        for (int r = 0; r < kRows; r++) {
+            const float top = partial_of(head, first_row + r).top();
+            UNROLL
+            for (int c = 0; c < kCellBlock; c += kLanes) {
+                const Floats weight = exp2(score(r, c) - top);
+                store(weights_[r] + c, weight);
+                totals[r] += weight;
             }
-            partial.total() *= shrink[0];
-            partial.top() = top;
         }
+        float sums[kPassRows];
+        store_sums(sums, totals[0], totals[1], totals[2], totals[3]);
+        for (int r = 0; r < kRows; r++) partial_of(head, first_row + r).total() += sums[r];
+    }
+
+    // Leaves scores in place of dot products.
+    void cap_and_mask(float* dots, int token) const {
         for (int c = 0; c < kCellBlock; c += kLanes) {
-            const Floats weight = exp2(load<Floats>(weights + c) - top);
-            store(weights + c, weight);
-            total += weight;
+            const Floats scores = load<Floats>(dots + c) * view_.scale;
+            store(dots + c, view_.capped ? view_.soft_cap(scores) : scores);
         }
-        partial.total() += sum_of(total);
+        for (int c = count_; c < kCellBlock; c++) dots[c] = kHidden;
+        for (int c = 0; first_ + count_ > piece_.open_cells && c < count_; c++) {
+            if (!(piece_.viewers[first_ + c] >> token & 1)) dots[c] = kHidden;
+        }
+    }
+
+    static void raise_top(Partial partial, float top) {
+        if (top <= partial.top()) return;
+        const Floats shrink = exp2(splat(partial.top() - top));
+        for (int d = 0; d < partial.size; d += kLanes) {
+            store(partial.values + d, load<Floats>(partial.values + d) * shrink);
+        }
+        partial.total() *= shrink[0];
+        partial.top() = top;
     }
 
     template <class Cache, int kRows, int kVectors, class Size>
@@ -176,6 +224,7 @@ class NarrowAttention {
     const Piece& piece_;
     int first_, count_;  // The block of cells in hand.
     int32_t cells_[2 * kCellBlock];
+    Row rows_[kMaxRows];
     Sweep next_keys_, next_values_;
     alignas(64) float weights_[kPassRows][kCellBlock];
 };

@@ -10,6 +10,8 @@ namespace llamakv::ISA {
 
 constexpr float kHidden = -__builtin_inff();
 constexpr float kNoScore = -1e30f;  // The top score before any cell. Finite, so that it subtracts.
+// Floats have range to spare, so the sums are rescaled only when a score leads by this much.
+constexpr float kHeadroom = 24;
 
 // Each reads kLanes values of one head of one cell, from dimension `d`.
 struct F16Cache {

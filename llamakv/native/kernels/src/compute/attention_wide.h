@@ -39,8 +39,6 @@ class WideAttention {
     // A pass keeps kPassVectors times kStrip sums in registers. A strip is of cells or dimensions.
     static constexpr int kPassVectors = kRegisters == 32 ? 3 : 2;
     static constexpr int kStrip = kRegisters == 32 ? 8 : 4;
-    // Floats have range to spare, so the sums are rescaled only when a score leads by this much.
-    static constexpr float kHeadroom = 24;
 
     // The state of one vector of rows.
     struct Rows {

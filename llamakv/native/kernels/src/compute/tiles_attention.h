@@ -47,8 +47,6 @@ class TileAttention {
     static constexpr int kSide = 2 * kLanes;  // Of a square of tiles, and the depth of a product.
     static constexpr int kRuns = 4, kBlockCells = kRuns * kSide;
     static constexpr int kMaxDepth = kMaxHeadSize / kSide;
-    // Floats have range to spare, so the sums are rescaled only when a score leads by this much.
-    static constexpr float kHeadroom = 24;
 
     // A number as the sum of two bfloat16.
     struct Split {
