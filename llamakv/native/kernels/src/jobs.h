@@ -68,10 +68,15 @@ struct AttentionKernels {
 struct InputForm {
     int block_values, block_bytes;
     int batch_tokens;
+    int lone_tokens;  // So many make one batch, if there are no more.
     bool padded;  // Whether a batch always has room for batch_tokens. If not, they are evened out.
     // Each writes one token's blocks, `stride` bytes apart.
     void (*convert)(const float* row, int64_t blocks, char* to, size_t stride);
     void (*copy)(const char* from, int64_t blocks, char* to, size_t stride);
+
+    INLINE int64_t batches(int64_t tokens) const {
+        return tokens && tokens <= lone_tokens ? 1 : divide_up(tokens, batch_tokens);
+    }
 };
 
 // Some tokens' inputs, in one form.
@@ -80,13 +85,11 @@ struct Inputs {
     char* data;
     int64_t tokens, blocks;
 
-    INLINE int64_t batches() const { return divide_up(tokens, form->batch_tokens); }
+    INLINE int64_t batches() const { return form->batches(tokens); }
     INLINE size_t token_bytes() const { return blocks * form->block_bytes; }
-    INLINE size_t bytes() const { return batches() * form->batch_tokens * token_bytes(); }
-    INLINE Range batch(int64_t index) const {
-        const int64_t room = form->padded ? batches() * form->batch_tokens : tokens;
-        return Range{0, room}.part(index, batches());
-    }
+    INLINE size_t bytes() const { return room() * token_bytes(); }
+    INLINE int64_t room() const { return form->padded ? batches() * form->batch_tokens : tokens; }
+    INLINE Range batch(int64_t index) const { return Range{0, room()}.part(index, batches()); }
 };
 
 // Some rows of a matrix, times some batches of tokens.

@@ -172,8 +172,8 @@ void copy_blocks(const char* from, int64_t blocks, char* to, size_t stride) {
     }
 }
 
-template <class Input, int kBatchTokens, bool kPadded>
-constexpr InputForm kFormOf{Input::kValues, sizeof(Input),         kBatchTokens,
+template <class Input, int kBatchTokens, bool kPadded, int kLoneTokens = kBatchTokens>
+constexpr InputForm kFormOf{Input::kValues, sizeof(Input),         kBatchTokens,      kLoneTokens,
                             kPadded,        convert_blocks<Input>, copy_blocks<Input>};
 
 // Four bytes, or two 16-bit sums, in every lane.

@@ -118,6 +118,13 @@ constexpr Fetch kOnceOnAmd = Fetch::kNonTemporal;
 constexpr Fetch kOnceOnAmd = kOnAmd;
 #endif
 
+// A batch of eight spills registers, but saves a narrow step its second pass: 2 to 7% on Zen 5.
+#if defined(__AVX512VNNI__)
+constexpr int kMostLoneTokens = kMostBatchTokens;
+#else
+constexpr int kMostLoneTokens = 0;
+#endif
+
 constexpr int64_t lead_of(Fetch fetch) {
     if (fetch == Fetch::kNonTemporal) return 5120;
     return fetch == Fetch::kStaggered ? 512 : fetch == Fetch::kIntoL1 ? 8192 : 4096;
@@ -171,14 +178,20 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
 template <class Panel>
 struct Exact {
     static constexpr int kBatchTokens = kBatchTokensOf<Panel>;
+    static constexpr int kLoneTokens = std::max(kBatchTokens, kMostLoneTokens);
     static constexpr bool kUnpacks = kUnpackedBytes && Panel::kUnpackable;
 
-    template <Fetch kFetch, int... kIndices>
+    template <Fetch kFetch, Fetch kOnce = kFetch, int... kIndices>
     static constexpr Passes list_passes(std::integer_sequence<int, kIndices...>) {
-        Passes passes{sizeof(Panel),   sizeof(typename Panel::Unpacked),
-                      lead_of(kFetch), start_stream<kFetch>,
-                      kBatchTokens,    {pass<Panel, Reading::kPacked, kIndices + 1, kFetch>...},
-                      nullptr,         {}};
+        Passes passes{sizeof(Panel),
+                      sizeof(typename Panel::Unpacked),
+                      lead_of(kOnce),
+                      start_stream<kOnce>,
+                      kBatchTokens,
+                      {pass < Panel, Reading::kPacked, kIndices + 1,
+                       kIndices < kOnceTokens ? kOnce : kFetch > ...},
+                      nullptr,
+                      {}};
         if constexpr (kUnpacks) {
             passes.unpacking = pass<Panel, Reading::kUnpacking, kBatchTokens>;
             passes.unpacked[0] = pass<Panel, Reading::kUnpacked, kBatchTokens>;
@@ -188,18 +201,18 @@ struct Exact {
     }
 
     static void run(const Product& product, char* workspace) {
-        constexpr std::make_integer_sequence<int, kBatchTokens> kCounts;
+        constexpr std::make_integer_sequence<int, kLoneTokens> kCounts;
         static constexpr Passes kPasses[] = {list_passes<kElsewhere>(kCounts),
                                              list_passes<kOnAmd>(kCounts),
-                                             list_passes<kOnceOnAmd>(kCounts)};
+                                             list_passes<kOnAmd, kOnceOnAmd>(kCounts)};
         const bool once = product.uncached && product.inputs.tokens <= kOnceTokens;
         multiply(product, kPasses[is_amd() ? 1 + once : 0], workspace);
     }
 
     // The workspace is never empty, so that every pass has a block of it to refer to.
     static constexpr Multiplier kValue{
-        &kFormOf<typename Panel::Input, kBatchTokens, false>,         1,  1, INT32_MAX,
-        kUnpacks ? kUnpackedBytes : sizeof(typename Panel::Unpacked), run};
+        &kFormOf<typename Panel::Input, kBatchTokens, false, kLoneTokens>, 1,  1, INT32_MAX,
+        kUnpacks ? kUnpackedBytes : sizeof(typename Panel::Unpacked),      run};
 };
 
 template <class Panel>

@@ -65,7 +65,7 @@ void Weights::convert(const InputForm& form, const float* row, char* to, size_t 
 }
 
 int64_t Weights::least_panels(const Multiplier& multiplier, int64_t tokens) const {
-    const int64_t each = panel_bytes_ * divide_up(tokens, multiplier.form->batch_tokens);
+    const int64_t each = panel_bytes_ * multiplier.form->batches(tokens);
     return std::max<int64_t>(2 * multiplier.task_panels, divide_up(kLeastBytes, each));
 }
 
