@@ -199,14 +199,18 @@ class Pool:
                     floors[holder] = max(length, floors.get(holder, 0))
         return floors
 
-    def next_to_go(self) -> list[Sequence]:
-        """The idle sequences that one more turn, or a quarter of the pool, would push out."""
-        missing = len(self.sequences) + self.sequences_per_turn - len(self._ids)
+    def next_to_go(self, margin: float = 0) -> list[Sequence]:
+        """The idle sequences that one more turn, or a quarter of the pool, would push out.
+
+        `margin` is a further share of the pool's sequences and cells.
+        """
+        ids, room = len(self._ids), self.capacity // 4 + int(margin * self.capacity)
+        missing = len(self.sequences) + self.sequences_per_turn + int(margin * ids) - ids
         victims = self._cheapest_first()[:missing] if missing > 0 else []
-        if (spare := self.capacity - self.used_cells) < self.capacity // 4:
+        if (spare := self.capacity - self.used_cells) < room:
             floors = self.pinned()
             for sequence in sorted(self._idle(), key=lambda s: s.last_used):
-                if spare < self.capacity // 4 and sequence not in floors:
+                if spare < room and sequence not in floors:
                     victims.append(sequence)
                     spare += sequence.own_cells
         return victims

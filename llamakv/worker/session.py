@@ -142,17 +142,22 @@ class Session:
             self.encoder.recent.forget(scope)
 
     def tidy(self) -> None:
-        """For idle time."""
+        """For whenever there is no work."""
         if self.speculation is not None:
             self.speculation.tidy()
-        model, decoded = self.loaded.model, self.stepper.work.decoded_tokens
-        if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
-            self._tidy_at = decoded + _TIDY_EVERY_TOKENS
-            model.release_file_pages()  # Lookups in other tables bring their pages back.
+        decoded = self.stepper.work.decoded_tokens
         filled = (decoded - self._released_at) * self.loaded.context.cell_bytes
         if filled > _WORTH_RELEASING_BYTES and not self.scheduler.pool.sequences:
             self._released_at = decoded
             self.loaded.context.release_cells()
+
+    def rest(self) -> None:
+        """For idle time, once the last reply has been delivered: this would hold that up."""
+        model, decoded = self.loaded.model, self.stepper.work.decoded_tokens
+        if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
+            self._tidy_at = decoded + _TIDY_EVERY_TOKENS
+            model.release_file_pages()  # Lookups in other tables bring their pages back.
+        self.tiers.look_further()
 
     def extend_headroom(self, is_wanted: Callable[[], bool]) -> None:
         """For idle time. It leaves off once the worker `is_wanted`."""

@@ -176,7 +176,9 @@ class Worker:
         try:
             command = self._commands.get(timeout=_POLL_SECONDS if waits else _IDLE_SECONDS)
         except queue.Empty:
-            if waits:
+            if not waits:
+                self.session.rest()
+            if waits or self.session.tiers.unfinished:
                 return
             self.session.extend_headroom(lambda: not self._commands.empty())
             command = self._commands.get()

@@ -223,6 +223,19 @@ def test_no_copy_to_a_tier_holds_up_a_first_token(open_engine, tiny_model, tmp_p
     assert order[:2] == ["token", "copy"]
 
 
+def test_what_a_request_would_send_to_ram_is_copied_in_idle_time(open_engine, tiny_model):
+    """Between steps, a quarter of the pool is kept ready to go. Here 598 of 2,048 are free."""
+    engine = open_engine(tiny_model("llama"), n_ctx=2048, n_seq_max=32)
+    for n in range(5):
+        engine.complete([n, *random_tokens(289, n)], max_tokens=1).result()
+    tiers = worker_of(engine).session.tiers
+    until(lambda: engine.stats().tiers["ram"].bytes and not tiers.unfinished)
+    copied = engine.stats().tiers["ram"].bytes
+    engine.complete([5, *random_tokens(119, 5)], max_tokens=1).result()
+    until(lambda: not engine.run(lambda: tiers.has_work))
+    assert engine.stats().tiers["ram"].bytes == copied
+
+
 def test_closing_at_once_waits_for_the_writes(open_engine, tmp_path):
     for n in range(50):
         with open_engine(cache_dir=tmp_path) as engine:

@@ -16,6 +16,9 @@ from llamakv.worker.tiering.link import PATIENCE_SECONDS, Link
 from llamakv.worker.tiering.restorer import Restorer
 from llamakv.worker.tiering.saver import Saver
 
+_IDLE_MARGIN = 1 / 16
+"""Of the pool. What is copied ahead of time takes room in RAM from what is nowhere else."""
+
 
 class Tiers:
     """An engine's tiers, and the rules for when KV is copied to them.
@@ -64,17 +67,18 @@ class Tiers:
         """Copy at most a chunk for each tier. False if there was nothing to do."""
         if self._resets:
             self._acknowledge()
-        if self._changed and self._ram is not None:
+        if self._changed:
             self._changed = False
-            for sequence in self._pool.next_to_go():  # Or a whole one would hold a step up.
-                if sequence not in self._spilled and sequence.tree.keeps:
-                    self._spilled[sequence] = False
-                    self._ram.want(sequence.tree, sequence.tokens)
+            self._spill_ahead(0)
         busy = False
         for saver in self._savers:
             if saver.jobs:
                 busy = saver.advance() or busy
         return busy
+
+    def look_further(self) -> None:
+        """For idle time. What the next requests would send to RAM then holds none of them up."""
+        self._spill_ahead(_IDLE_MARGIN)
 
     def export(
         self, tier: Tier, salt: str | None, adapter_digest: bytes, prompt: Prompt
@@ -119,6 +123,15 @@ class Tiers:
             link.close(PATIENCE_SECONDS if link.wait() else 0)
         if self._ram is not None:
             self._ram.link.tier.erase(...)
+
+    def _spill_ahead(self, margin: float) -> None:
+        """Or a whole sequence would hold a step up when it is evicted."""
+        if self._ram is None:
+            return
+        for sequence in self._pool.next_to_go(margin):
+            if sequence not in self._spilled and sequence.tree.keeps:
+                self._spilled[sequence] = False
+                self._ram.want(sequence.tree, sequence.tokens)
 
     def _released(self, sequence: Sequence, lasting: bool, turn: TurnMark | None) -> None:
         self._spilled.pop(sequence, None)
