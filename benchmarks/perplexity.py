@@ -82,7 +82,8 @@ def main() -> bool:
     parser.add_argument("--model", action="append", help="default: SmolLM2-135M and 360M")
     parser.add_argument("--library", type=Path, help="another build of the kernels")
     arguments = parser.parse_args()
-    kinds = [Type[name] for name in arguments.type or ()] or list(filter(is_packable, Type))
+    ours_too = [Type.IQ1_S, Type.IQ1_M]  # They get no packed copy.
+    kinds = [Type[name] for name in arguments.type or ()] or [*filter(is_packable, Type), *ours_too]
     isas = arguments.isa or [BareContext.best()]
     print(f"| Model | Type | llama.cpp | {' | '.join(isas)} |\n{'|---' * (3 + len(isas))}|")
     all_met = True

@@ -36,6 +36,8 @@ class Op(IntEnum):
 
 
 _OUTPUT, _COMPUTE, _ACCELERATED = 2, 16, 7
+ONE_BIT_TYPES = [Type.IQ1_S, Type.IQ1_M]
+"""They have a codebook too, but never a packed copy."""
 CODEBOOK_TYPES = [Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S]
 
 
@@ -92,7 +94,7 @@ class Driver:
         `transposed` swaps axes 0 and 1. `view` is a tensor and the byte at which this starts in it.
         `columns` keeps only so many of each row, and `rows` of each matrix.
         """
-        if kind in CODEBOOK_TYPES:
+        if kind in (*CODEBOOK_TYPES, *ONE_BIT_TYPES):
             assert self.read_codebooks()
         counts = [*reversed(shape), 1, 1, 1][:4]
         block, block_bytes = GGML_QUANT_SIZES[kind]

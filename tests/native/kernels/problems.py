@@ -186,10 +186,13 @@ class Weights:
         blocks = rng.integers(0, 256, (self.rows, self.columns // values, size), np.uint8)
         if self.byte is not None:
             blocks[:] = self.byte
-        scales = blocks[..., _SCALE_BYTES[self.kind]]
+        scales = blocks[..., _SCALE_BYTES.get(self.kind, slice(2))]
         noise = rng.normal(0, 0.01, scales[..., ::2].shape).astype("f4")
         if self.kind == Type.MXFP4:
             scales[:] = rng.integers(115, 130, scales.shape)
+        elif self.kind == Type.IQ1_M:  # Its scale is the top nibbles of its last four words.
+            words, nibbles = blocks[..., -8:].view("u2"), np.arange(0, 16, 4, "u2")
+            words[:] = words & 0xFFF | noise.astype("f2").view("u2") >> nibbles << 12
         else:
             halves = quantize(noise.ravel(), Type.BF16 if self.kind == Type.BF16 else Type.F16)
             scales[:] = halves.view("u1").reshape(scales.shape)

@@ -46,7 +46,7 @@ def test_other_weights_are_left(driver: Driver) -> None:
         product(driver, driver.tensor(kind, shape, constant=True), inputs)
         for kind, shape in [
             (Type.TQ2_0, (8, 256)),
-            (Type.IQ1_S, (8, 256)),
+            (Type.TQ1_0, (8, 256)),
             (Type.Q8_0, (2, 8, 256)),
         ]
     ]

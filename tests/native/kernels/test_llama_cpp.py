@@ -23,6 +23,7 @@ from llamakv.native.library import lib
 from llamakv.native.quantize import quantize
 from llamakv.native.tensors import Tensor, tensors
 from tests.native.kernels.conftest import build, host_isas, registered
+from tests.native.kernels.driver import ONE_BIT_TYPES
 from tests.native.kernels.problems import ROTATED_TYPES, WEIGHT_TYPES
 from tests.tiny_models import KINDS, write_tiny
 
@@ -148,7 +149,7 @@ def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: 
         assert set(ours.kernels.running()) == labels(host_isa, *running)
 
 
-@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [*WEIGHT_TYPES, *ONE_BIT_TYPES], ids=lambda kind: kind.name)
 def test_what_llama_cpp_quantizes_is_read_as_llama_cpp_reads_it(kind, tmp_path):
     rng = np.random.default_rng(0)
     with StandIn.with_each({}, experts=False).written() as floats:

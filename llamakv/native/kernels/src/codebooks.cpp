@@ -41,6 +41,7 @@ bool read_codebook(void* function, int top_byte) {
 
 bool read_codebooks(Lookup lookup) {
     static const bool read =
+        read_codebook<BlockIQ1_S>(lookup("dequantize_row_iq1_s"), offsetof(BlockIQ1_S, high)) &&
         read_codebook<BlockIQ2_XXS>(lookup("dequantize_row_iq2_xxs"), 3) &&
         read_codebook<BlockIQ2_XS>(lookup("dequantize_row_iq2_xs"), 3) &&
         read_codebook<BlockIQ2_S>(lookup("dequantize_row_iq2_s"), offsetof(BlockIQ2_S, high)) &&

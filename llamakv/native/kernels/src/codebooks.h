@@ -1,4 +1,4 @@
-// The IQ2 and IQ3 types store a few weights at a time, as their signs and an index into a table of
+// The IQ1 to IQ3 types store a few weights at a time, as their signs and an index into a table of
 // their sizes. The tables are llama.cpp's, so they are read from the library that is loaded.
 #pragma once
 
@@ -16,6 +16,8 @@ struct Codebook {
     static inline uint8_t entries[kEntries][kWidth];  // Places in kSizes.
 };
 
+// These are -1, 0 and 1, shifted up by an eighth. Shifted down, they are the others' negatives.
+using OneBitCodebook = Codebook<2048, 8, 8, -7, 1, 9>;
 template <int kEntries>
 using TwoBitCodebook = Codebook<kEntries, 8, 8, 8, 25, 43>;
 

@@ -26,10 +26,12 @@ namespace llamakv {
     X(IQ2_XXS, 16, "iq2_xxs", 256) \
     X(IQ2_XS, 17, "iq2_xs", 256)   \
     X(IQ3_XXS, 18, "iq3_xxs", 256) \
+    X(IQ1_S, 19, "iq1_s", 256)     \
     X(IQ4_NL, 20, "iq4_nl", 32)    \
     X(IQ3_S, 21, "iq3_s", 256)     \
     X(IQ2_S, 22, "iq2_s", 256)     \
     X(IQ4_XS, 23, "iq4_xs", 256)   \
+    X(IQ1_M, 29, "iq1_m", 256)     \
     X(BF16, 30, "bf16", 32)        \
     X(MXFP4, 39, "mxfp4", 32)
 
@@ -101,6 +103,20 @@ struct BlockIQ4_XS {
     uint16_t groups_high;
     uint8_t groups_low[4], low[128];
 };
+// A word of `high` is 3 bits for each of four indices, 3 for their group's scale, and their shift.
+struct BlockIQ1_S {
+    using Book = OneBitCodebook;
+    Half scale;
+    uint8_t low[32];
+    uint16_t high[8];
+};
+// A nibble of `high` is 3 bits of an index, and its shift. A word of `groups` is 3 bits for each of
+// four groups' scales, and a nibble of the block's.
+struct BlockIQ1_M {
+    using Book = OneBitCodebook;
+    uint8_t low[32], high[16];
+    uint16_t groups[4];
+};
 // `signs_and_group` is 7 bits for each eight weights, and then 4 for their group's scale.
 struct BlockIQ2_XXS {
     using Book = TwoBitCodebook<256>;
@@ -132,13 +148,17 @@ struct BlockIQ3_S {
 };
 
 // Few matrices are in F32, and a narrow step gains nothing on them. So they are packed only as a
-// wide one goes.
-constexpr bool is_copied(Type type) { return type != Type::F32; }
+// wide one goes. So are the IQ1 types, whose copy would be twice their size.
+constexpr bool is_copied(Type type) {
+    return type != Type::F32 && type != Type::IQ1_S && type != Type::IQ1_M;
+}
 
 // The bytes that a block takes in a packed copy, to within 4%. There each weight has its own code.
 template <class Block>
 constexpr int kPackedBytes = sizeof(Block);
 // clang-format off
+template <> constexpr inline int kPackedBytes<BlockIQ1_S> = 106;
+template <> constexpr inline int kPackedBytes<BlockIQ1_M> = 114;
 template <> constexpr inline int kPackedBytes<BlockIQ2_XXS> = 106;
 template <> constexpr inline int kPackedBytes<BlockIQ2_XS> = 114;
 template <> constexpr inline int kPackedBytes<BlockIQ2_S> = 114;

@@ -46,6 +46,45 @@ INLINE void decode_odd_scales(const uint8_t (&nibbles)[kBytes], DecodedBlock& ou
     }
 }
 
+// Shifting down turns place p among the three sizes into place 2 - p among their negatives.
+INLINE void decode_shifted(DecodedBlock& out, int at, int index, uint64_t down) {
+    const uint64_t places = load<uint64_t>(OneBitCodebook::entries[index]);
+    store(out.codes + 8 * at, places + ((0x0505050505050505 - 2 * places) & -down));
+}
+
+INLINE void decode(const BlockIQ1_S& block, DecodedBlock& out) {
+    out.scale = block.scale;
+    ROLLED
+    for (int s = 0; s < 8; s++) {
+        const unsigned bits = block.high[s];
+        out.group_scales[s] = odd_scale(bits >> 12 & 7);
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+            decode_shifted(out, 4 * s + i, block.low[4 * s + i] | (bits >> 3 * i & 7) << 8,
+                           bits >> 15);
+        }
+    }
+}
+
+INLINE void decode(const BlockIQ1_M& block, DecodedBlock& out) {
+    out.scale = 0;
+    ROLLED
+    for (int quarter = 0; quarter < 4; quarter++) {
+        const unsigned groups = block.groups[quarter],
+                       high = load<uint32_t>(block.high + 4 * quarter);
+        out.scale |= groups >> 12 << 4 * quarter;
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            out.group_scales[4 * quarter + i] = odd_scale(groups >> 3 * i & 7);
+        UNROLL
+        for (int i = 0; i < 8; i++) {
+            const int at = 8 * quarter + i;
+            decode_shifted(out, at, block.low[at] | (high >> 4 * i & 7) << 8,
+                           high >> (4 * i + 3) & 1);
+        }
+    }
+}
+
 INLINE void decode(const BlockIQ2_XXS& block, DecodedBlock& out) {
     out.scale = block.scale;
     ROLLED

@@ -68,6 +68,8 @@ template <> struct Encoding<BlockQ4_K> : Linear<4, 0, 32, true> {};
 template <> struct Encoding<BlockQ5_K> : Linear<5, 0, 32, true> {};
 template <> struct Encoding<BlockQ6_K> : Linear<6, 32, 16> {};
 template <> struct Encoding<BlockIQ4_XS> : NonLinear {};
+template <> struct Encoding<BlockIQ1_S> : Signed<BlockIQ1_S::Book, 32> {};
+template <> struct Encoding<BlockIQ1_M> : Signed<BlockIQ1_M::Book, 16> {};
 template <> struct Encoding<BlockIQ2_XXS> : Signed<BlockIQ2_XXS::Book, 32> {};
 template <> struct Encoding<BlockIQ2_XS> : Signed<BlockIQ2_XS::Book, 16> {};
 template <> struct Encoding<BlockIQ2_S> : Signed<BlockIQ2_S::Book, 16> {};
