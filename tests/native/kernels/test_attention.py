@@ -157,3 +157,15 @@ def test_an_abandoned_picture_leaves_no_plan_for_one_of_another_size(driver):
         node = problem.node(driver, problem.sources(driver)[:3], replacing=node)
         run(node)
     problem.check(driver, node)
+
+
+@pytest.mark.parametrize("bad", range(4))
+@pytest.mark.parametrize("group", [1, 2, 4, 8])
+def test_a_query_that_is_not_a_number_spoils_no_other_sequence(driver, group, bad):
+    problem = Attention(*forks(64, [3] * 4), group=group)
+    expected = np.delete(problem.answer(), bad, axis=0)
+    problem.queries[bad] = np.nan
+    node = problem.node(driver)
+    assert driver.run(node) == [True]
+    found = np.delete(driver.read(node), bad, axis=0)
+    np.testing.assert_allclose(found, expected, atol=0.03 if driver.has_tiles else 0.004)

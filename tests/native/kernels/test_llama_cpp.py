@@ -24,7 +24,7 @@ from llamakv.native.quantize import quantize
 from llamakv.native.tensors import Tensor, tensors
 from tests.native.kernels.conftest import build, host_isas, registered
 from tests.native.kernels.driver import ONE_BIT_TYPES
-from tests.native.kernels.problems import ROTATED_TYPES, WEIGHT_TYPES
+from tests.native.kernels.problems import WEIGHT_TYPES
 from tests.tiny_models import KINDS, write_tiny
 
 Run = tuple[int, Sequence[int]]
@@ -156,7 +156,7 @@ def test_what_llama_cpp_quantizes_is_read_as_llama_cpp_reads_it(kind, tmp_path):
         for tensor in GGUFReader(floats, "r+").tensors:
             tensor.data[:] = rng.normal(0, 1 / 16, tensor.data.shape) + (tensor.data.ndim == 1)
         path = requantize(floats, tmp_path / "model.gguf", kind)
-    limit = 0.07 if kind in ROTATED_TYPES else 0.06  # Over seeds, those have 0.048 to 0.062.
+    limit = 0.07 if kind == Type.IQ4_NL else 0.06  # Over seeds, rotated types have 0.048 to 0.062.
     with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
         assert distance(converse(ours), converse(theirs)) < limit
     assert any(name.startswith("matmul") for name in ours.kernels.running())
@@ -172,6 +172,15 @@ def test_a_tokens_logits_are_the_same_when_few_others_give_any(tiny, kind, optio
             for context in (few, theirs):
                 lib.llama_memory_clear(context.memory, True)
             assert distance(converse(few), converse(theirs)) < 0.02
+
+
+@pytest.mark.parametrize("cache", [lib.GGML_TYPE_F16, lib.GGML_TYPE_Q8_0])
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "experts", "qwen35"])
+def test_the_last_queries_attention_and_projection_take_only_tokens_with_logits(tiny, kind, cache):
+    with opened(tiny / f"{kind}-Q8_0.gguf", ours=True, type_k=cache, type_v=cache) as ours:
+        for ours.logits_every, expected in (1, 0), (9, 3):
+            ours.logits((0, range(20)))
+            assert ours.kernels._library.llamakv_narrowed(ours.kernels._hook) == expected
 
 
 def test_a_router_picks_the_same_experts_with_our_sort(host_isa, tmp_path):

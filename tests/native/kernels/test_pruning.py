@@ -158,3 +158,12 @@ def test_attention_and_its_queries_have_only_the_picked_tokens(alone, cells, eve
     attention.queries = alone.read(queries).reshape(attention.queries.shape)
     errors = (alone.read(node) - attention.answer()).reshape(tokens, -1)[picks]
     assert np.abs(errors).max() < (0.03 if alone.has_tiles else 0.004)
+
+
+def test_attention_is_whole_where_the_picked_rows_are_not_its_tokens(alone):
+    attention = Attention(causal(8, 20), group=2)
+    node = attention.node(alone)
+    merged = alone.tensor(Type.F32, (4, 512), op=Op.VIEW, sources=[node], view=(node, 0))
+    norm = alone.tensor(Type.F32, (4, 512), op=Op.RMS_NORM, sources=[merged], params=[1e-5])
+    alone.run(node, merged, norm, picking(alone, norm, [3]))
+    attention.check(alone, node)

@@ -1,5 +1,6 @@
-// The IQ1 to IQ3 types store a few weights at a time, as their signs and an index into a table of
-// their sizes. The tables are llama.cpp's, so they are read from the library that is loaded.
+// The IQ1 to IQ3 types store a few weights at a time, as an index into a table of their sizes, with
+// their signs or, in IQ1, a shift. The tables are llama.cpp's, so they are read from the library
+// that is loaded.
 #pragma once
 
 #include <cstdint>

@@ -67,6 +67,11 @@ void Pruning::on_node(const Tensor& node) noexcept {
     }
 }
 
+int Pruning::narrowed() const {
+    return std::count_if(pruned_.begin(), pruned_.begin() + pruned_count_,
+                         [](const Pruned& pruned) { return pruned.task && pruned.task->only; });
+}
+
 bool Pruning::is_pruned(const Tensor& node) const {
     return std::any_of(pruned_.begin(), pruned_.begin() + pruned_count_,
                        [&](const Pruned& pruned) { return pruned.node == &node; });

@@ -21,6 +21,8 @@ class Pruning {
     void on_node(const Tensor& node) noexcept;
     // The nodes that it has seen have been computed.
     void forget() { seen_ = pruned_count_ = 0; }
+    // How many of the last graph's nodes compute only the picked tokens.
+    int narrowed() const;
 
   private:
     static constexpr size_t kReach = 64;  // It goes back by so many nodes at most.

@@ -143,15 +143,15 @@ class NarrowAttention {
             cap_and_mask(weights_[r], rows_[first_row + r].token);
         const float scale = plain ? view_.scale : 1;
         auto score = [&](int r, int c) { return load<Floats>(weights_[r] + c) * scale; };
-        Floats tops[kRows], lead = splat(kHidden);
+        Floats tops[kRows], past{};
         UNROLL
         for (int r = 0; r < kRows; r++) {
             tops[r] = score(r, 0);
             UNROLL
             for (int c = kLanes; c < kCellBlock; c += kLanes) tops[r] = max(tops[r], score(r, c));
-            lead = max(lead, tops[r] - partial_of(head, first_row + r).top());
+            past += past_headroom(tops[r] - partial_of(head, first_row + r).top());
         }
-        if (max_of(lead) > kHeadroom) {
+        if (max_of(past) > 0) {
             UNROLL
             for (int r = 0; r < kRows; r++)
                 raise_top(partial_of(head, first_row + r), max_of(tops[r]));

@@ -188,7 +188,7 @@ class WideAttention {
             total = dot_pairs(total, weights, splat(0x00010001));
             weights_[v][c / 2] = weights;
         }
-        if (max_of(top - rows.top) > kHeadroom) raise_top(rows, max(top, rows.top));
+        if (max_of(past_headroom(top - rows.top)) > 0) raise_top(rows, max(top, rows.top));
         const Floats gain = exp2(top - rows.top, 1 / kLargest);
         rows.total += to_floats(total) * gain;
         gains_[v] = gain * block_.value_scale;

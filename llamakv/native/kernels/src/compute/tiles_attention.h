@@ -213,7 +213,7 @@ class TileAttention {
             const Floats* s = scores_at(c, v);
             top = max(top, max(max(s[0], s[1]), max(s[2], s[3])));
         }
-        if (max_of(top - band.top[v]) > kHeadroom) raise_top(band, v, top);
+        if (max_of(past_headroom(top - band.top[v])) > 0) raise_top(band, v, top);
         top = band.top[v];
         Floats total{};
         for (int c = 0; c < cells; c += kLanes) {

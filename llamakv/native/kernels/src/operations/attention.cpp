@@ -39,9 +39,9 @@ class Attention : public Operation {
         return true;
     }
 
-    bool prepare_for(Task& task, const Tokens& some, int64_t) override {
+    bool prepare_for(Task& task, const Tokens& some, int64_t tokens) override {
         const Tensor& node = *task.node;
-        if (PaddedHeads::needed(node)) return false;
+        if (node.ne[2] * node.ne[3] != tokens || PaddedHeads::needed(node)) return false;
         const auto& plan =
             pruned_plans_.emplace_back(std::make_unique<AttentionPlan>(node, kernels(), &some));
         shared_.workspaces.reserve(plan->scratch_bytes(node));
