@@ -1,7 +1,7 @@
 """Perplexity on our kernels against llama.cpp's, for real models in each type of weights.
 
 Usage: python -m benchmarks.perplexity [--isa NAME]... [--type NAME]... [--model NAME]...
-[--library FILE]. It exits with 1 if any differs by over 0.3%.
+[--library FILE] [--long]. It exits with 1 if any differs by over 0.3%.
 
 Over 8,192 tokens, rounding alone moves a perplexity by about 0.15%, and a damaged model's by twice
 that. So a type that differs by more than 0.3% is measured again on 65,536, and that figure counts.
@@ -75,12 +75,31 @@ def requantize(source: Path, target: Path, kind: Type) -> Path:
     return target
 
 
+class _Check:
+    """Of one model file."""
+
+    def __init__(self, path: Path, library: Path | None) -> None:
+        self._path, self._library = path, library
+        self.theirs = functools.cache(functools.partial(perplexity, isa=None))
+
+    def changes(self, isa: str, *, long: bool) -> list[tuple[float, str]]:
+        """From llama.cpp's perplexity, each with how it was measured. The last one counts."""
+        path, how = self._path, " on more text" * long
+        ours = perplexity(path, isa, self._library, long)
+        found = [(ours / self.theirs(path, long=long) - 1, how)]
+        if isa == "amx" and found[0][0] < -_TOLERANCE:
+            unrounded = requantize(path, path.with_name("floats.gguf"), Type.F16)
+            found.append((ours / self.theirs(unrounded, long=long) - 1, f"{how} as F16"))
+        return found
+
+
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isa", action="append", choices=binding.ISAS, help="default: the best")
     parser.add_argument("--type", action="append", help="such as Q4_K; default: all")
     parser.add_argument("--model", action="append", help="default: SmolLM2-135M and 360M")
     parser.add_argument("--library", type=Path, help="another build of the kernels")
+    parser.add_argument("--long", action="store_true", help="65,536 tokens for every type")
     arguments = parser.parse_args()
     ours_too = [Type.IQ1_S, Type.IQ1_M]  # They get no packed copy.
     kinds = [Type[name] for name in arguments.type or ()] or [*filter(is_packable, Type), *ours_too]
@@ -91,20 +110,15 @@ def main() -> bool:
         for model in arguments.model or _MODELS:
             for kind in kinds:
                 path = requantize(find_model(model), Path(folder, "model.gguf"), kind)
-                theirs = functools.cache(functools.partial(perplexity, path, None, None))
+                check = _Check(path, arguments.library)
                 cells = []
                 for isa in isas:
-                    ours = perplexity(path, isa, arguments.library)
-                    cells.append(f"{(change := ours / theirs(False) - 1):+.2%}")
-                    if isa == "amx" and change < -_TOLERANCE:
-                        unrounded = requantize(path, Path(folder, "floats.gguf"), Type.F16)
-                        change = ours / perplexity(unrounded, None) - 1
-                        cells[-1] += f", {change:+.2%} as F16"
-                    if abs(change) > _TOLERANCE:
-                        change = perplexity(path, isa, arguments.library, True) / theirs(True) - 1
-                        cells[-1] += f", {change:+.2%} on more text"
-                    all_met &= abs(change) <= _TOLERANCE
-                row = [model, kind.name, f"{theirs(False):.3f}", *cells]
+                    changes = [] if arguments.long else check.changes(isa, long=False)
+                    if not changes or abs(changes[-1][0]) > _TOLERANCE:
+                        changes += check.changes(isa, long=True)
+                    cells.append(", ".join(f"{change:+.2%}{how}" for change, how in changes))
+                    all_met &= abs(changes[-1][0]) <= _TOLERANCE
+                row = [model, kind.name, f"{check.theirs(path, long=arguments.long):.3f}", *cells]
                 print(f"| {' | '.join(row)} |", flush=True)
     return all_met
 

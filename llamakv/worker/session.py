@@ -39,7 +39,7 @@ from llamakv.worker.tiering.replies import StoredReplies
 from llamakv.worker.tiering.stores import Stores
 from llamakv.worker.tiering.tiers import Tiers
 
-_TIDY_EVERY_TOKENS = 256
+_TIDY_EVERY_TOKENS, _OVERDUE_TOKENS = 256, 4096
 _SALTS_WITH_SCORES = 64
 _WORTH_RELEASING_BYTES = 256 << 20
 
@@ -146,18 +146,23 @@ class Session:
         if self.speculation is not None:
             self.speculation.tidy()
         decoded = self.stepper.work.decoded_tokens
+        if decoded > self._tidy_at + _OVERDUE_TOKENS:  # A caller that never pauses gives no rest.
+            self._release_file_pages()
         filled = (decoded - self._released_at) * self.loaded.context.cell_bytes
         if filled > _WORTH_RELEASING_BYTES and not self.scheduler.pool.sequences:
             self._released_at = decoded
             self.loaded.context.release_cells()
 
     def rest(self) -> None:
-        """For idle time, once the last reply has been delivered: this would hold that up."""
+        """For a pause between requests. Done any sooner, it would delay the last one's reply."""
+        self._release_file_pages()
+        self.tiers.look_further()
+
+    def _release_file_pages(self) -> None:
         model, decoded = self.loaded.model, self.stepper.work.decoded_tokens
         if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
             self._tidy_at = decoded + _TIDY_EVERY_TOKENS
             model.release_file_pages()  # Lookups in other tables bring their pages back.
-        self.tiers.look_further()
 
     def extend_headroom(self, is_wanted: Callable[[], bool]) -> None:
         """For idle time. It leaves off once the worker `is_wanted`."""

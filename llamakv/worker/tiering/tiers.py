@@ -125,7 +125,7 @@ class Tiers:
             self._ram.link.tier.erase(...)
 
     def _spill_ahead(self, margin: float) -> None:
-        """Or a whole sequence would hold a step up when it is evicted."""
+        """Copy what may soon be evicted, so that no step must wait for a whole sequence."""
         if self._ram is None:
             return
         for sequence in self._pool.next_to_go(margin):
