@@ -3,7 +3,8 @@
 ggml's threads wait for each other after every node, so one that shares its core holds up the rest,
 and fewer threads are then faster. When the system keeps preempting this process, a smaller count
 gets a short trial. While the count is below the most, so does a larger one, now and then. One slow
-step can make the smaller count win, so the larger one returns on a tie if nothing preempts it.
+step can make the smaller count win, so the larger one is soon tried again, and returns on a tie if
+nothing preempts it.
 """
 
 from collections.abc import Callable
@@ -45,6 +46,7 @@ class ThreadCount:
         self._apply = apply
         self._window = _Window()
         self._known: dict[int, float] = {}
+        """A token's latest seconds on the settled count, by width."""
         self._failures = 0
         self._wait = 0.0
 
@@ -72,7 +74,7 @@ class ThreadCount:
             starved = window.core_seconds < (self.current - _MISSING_CORES) * window.seconds
             crowded = slowed or rate > (_DISTURBED if starved else _CROWDED)
             self._wait = 0.0 if slowed else self._wait - window.seconds
-            self._known = window.token_seconds
+            self._known |= window.token_seconds
             if slowed:  # A trial must beat the steps as they are now, not as they were.
                 self._known[width] = cost
             self._start(self._next_trial(crowded) if self._wait <= 0 else self._settled)
@@ -96,9 +98,9 @@ class ThreadCount:
             return
         is_free = self.current > self._settled and window.preemptions < _DISTURBED * window.seconds
         if window.seconds < (1 / _MARGIN if is_free else _MARGIN) * window.expected:
-            # More threads may do better yet. Fewer have just fixed the trouble.
-            self._wait = 0.0 if self.current > self._settled else _FIRST_WAIT_SECONDS
-            self._settled = self.current
+            # More threads may do better yet, and what made fewer win may be over already.
+            self._wait = 0.0
+            self._settled, self._known = self.current, {}
             self._failures = 0
         else:
             self._wait = _FIRST_WAIT_SECONDS * (1 << min(self._failures, _MOST_DOUBLINGS))
