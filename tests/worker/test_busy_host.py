@@ -52,28 +52,17 @@ def test_a_trial_is_judged_against_the_slow_steps_that_caused_it():
     assert machine.threads == 1
 
 
-def test_one_slow_step_costs_a_thread_only_briefly():
+def misled_by_one_slow_step():
     machine = Machine(2)
     machine.run(1)
     machine.count.learn(1, 0.1, CoreUse(0.1, 20))
-    assert machine.threads == 1
-    assert machine.run(1) > 0.85
-    assert machine.threads == 2
-
-
-def just_freed():
-    """Its second core was taken for long enough that a trial of it has failed."""
-    machine = Machine(2)
-    machine.run(1)
-    machine.free = 1
-    machine.run(0.8)
-    machine.free = 2
+    machine.run(0.4)
     assert machine.threads == 1
     return machine
 
 
 def test_a_trial_may_begin_as_a_prefill_ends():
-    machine = just_freed()
+    machine = misled_by_one_slow_step()
     machine.count.learn(100, 0.2, CoreUse(0.2))
     machine.count.rest(3)
     machine.count.learn(100, 0.2, CoreUse(0.2))
@@ -84,7 +73,7 @@ def test_a_trial_may_begin_as_a_prefill_ends():
 @pytest.mark.parametrize(("preemptions", "threads"), [(0, 2), (6, 1)])
 def test_a_thread_that_gains_nothing_for_now_comes_back_if_its_core_is_free(preemptions, threads):
     """A virtual machine's two cores are at times no faster than one."""
-    machine = just_freed()
+    machine = misled_by_one_slow_step()
     for _ in range(150):
         machine.count.learn(1, 0.02, CoreUse(0.02 * machine.threads, preemptions))
     assert machine.threads == threads
@@ -92,7 +81,7 @@ def test_a_thread_that_gains_nothing_for_now_comes_back_if_its_core_is_free(pree
 
 @pytest.mark.parametrize(("pause", "threads"), [(0, 1), (3, 2)])
 def test_a_pause_counts_towards_the_next_trial_of_more_threads(pause, threads):
-    machine = just_freed()
+    machine = misled_by_one_slow_step()
     machine.count.rest(pause)
     machine.run(0.3)
     assert machine.threads == threads

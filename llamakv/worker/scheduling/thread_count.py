@@ -3,8 +3,7 @@
 ggml's threads wait for each other after every node, so one that shares its core holds up the rest,
 and fewer threads are then faster. When the system keeps preempting this process, a smaller count
 gets a short trial. While the count is below the most, so does a larger one, now and then. One slow
-step can make the smaller count win, so the larger one is soon tried again, and returns on a tie if
-nothing preempts it.
+step can make the smaller count win, so the larger one returns on a tie if nothing preempts it.
 """
 
 from collections.abc import Callable
@@ -98,8 +97,8 @@ class ThreadCount:
             return
         is_free = self.current > self._settled and window.preemptions < _DISTURBED * window.seconds
         if window.seconds < (1 / _MARGIN if is_free else _MARGIN) * window.expected:
-            # More threads may do better yet, and what made fewer win may be over already.
-            self._wait = 0.0
+            # More threads may do better yet. Fewer have just fixed the trouble.
+            self._wait = 0.0 if self.current > self._settled else _FIRST_WAIT_SECONDS
             self._settled, self._known = self.current, {}
             self._failures = 0
         else:

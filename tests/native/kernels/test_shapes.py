@@ -78,12 +78,12 @@ def test_an_engine_expands_codebook_types_only_for_few_threads(tmp_path, open_en
     assert packed[0] - packed[1] == weights // 256 * 138
 
 
-def test_a_floor_counts_windows_and_skips_the_last_feed_forward(tmp_path):
+def test_a_floor_counts_windows_and_skips_what_the_last_layer_can(tmp_path):
     work, heads = Work.of(written("small-gemma", tmp_path)), 5 * 256 + 512
     mixing, feed_forward = 256 * (24 * heads + 6 * 2 * 256), 3 * 256 * 1024
-    assert (
-        work.floor(Ceilings(math.inf, 1, math.inf), 10) == 10 * mixing + (5 * 10 + 1) * feed_forward
-    )
+    last_queries_and_output = 2 * 256 * 8 * 512
+    products = 10 * mixing - 9 * last_queries_and_output + (5 * 10 + 1) * feed_forward
+    assert work.floor(Ceilings(math.inf, 1, math.inf), 10) == products
     assert work.floor(Ceilings(math.inf, math.inf, 1), 1, 999) == 2 * 8 * (
         5 * 256 * 512 + 512 * 1000
     )
