@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -48,19 +49,41 @@ class CoreUse(NamedTuple):
     seconds: float = 0.0
     preemptions: int = 0
     """How often one has had its core taken."""
+    idle_seconds: float = 0.0
+    """Of all the machine's CPUs together, even those that this process may not use."""
 
     def since(self, before: "CoreUse") -> "CoreUse":
-        return CoreUse(self.seconds - before.seconds, self.preemptions - before.preemptions)
+        return CoreUse(
+            self.seconds - before.seconds,
+            self.preemptions - before.preemptions,
+            self.idle_seconds - before.idle_seconds,
+        )
 
 
-def core_use() -> CoreUse:
-    """So far. Windows does not count preemptions, and gets zeros."""
+def core_use(*, with_idle: bool = False) -> CoreUse:
+    """So far. Windows does not count preemptions, and gets zeros. Only Linux gives idle time."""
     if sys.platform == "win32":
         return CoreUse()
     import resource
 
     used = resource.getrusage(resource.RUSAGE_SELF)
-    return CoreUse(used.ru_utime + used.ru_stime, used.ru_nivcsw)
+    idle = _idle_seconds() if with_idle and sys.platform == "linux" else 0.0
+    return CoreUse(used.ru_utime + used.ru_stime, used.ru_nivcsw, idle)
+
+
+def _idle_seconds() -> float:
+    """Python's own reads give up the GIL, and beside a busy thread that costs 5 ms each time."""
+    libc, line = _libc_with_gil(), ctypes.create_string_buffer(64)
+    if (descriptor := libc.open(b"/proc/uptime", os.O_RDONLY | os.O_CLOEXEC)) < 0:
+        return 0.0
+    libc.read(descriptor, line, ctypes.c_size_t(len(line)))
+    libc.close(descriptor)
+    return float(line.value.partition(b" ")[2] or 0)
+
+
+@functools.cache
+def _libc_with_gil() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
 
 
 def linux_cores(allowed: set[int], root: Path) -> int:

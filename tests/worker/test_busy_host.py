@@ -1,8 +1,10 @@
 """The thread count on made-up machines, and running ahead on the real llama.cpp."""
 
+from pathlib import Path
+
 import pytest
 
-from llamakv.host import CoreUse
+from llamakv.host import CoreUse, core_use
 from llamakv.native.context import Context
 from llamakv.worker.scheduling.run_ahead import RunAhead
 from llamakv.worker.scheduling.thread_count import ThreadCount
@@ -14,6 +16,7 @@ class Machine:
     def __init__(self, cores):
         self.free = self.threads = cores
         self.noise, self.preemptions_when_crowded = 0, 300
+        self.shows_idle_time, self.useless_cpus = False, 0
         self.count = ThreadCount(cores, self.apply)
 
     def apply(self, threads):
@@ -26,7 +29,9 @@ class Machine:
             crowded = self.threads > self.free
             took = 0.06 / self.free if crowded else 0.02 / self.threads
             preemptions = took * (self.preemptions_when_crowded * crowded + self.noise)
-            self.count.learn(1, took, CoreUse(took * min(self.threads, self.free), preemptions))
+            busy = min(self.threads, self.free)
+            idle = (self.free - busy + self.useless_cpus) * self.shows_idle_time
+            self.count.learn(1, took, CoreUse(took * busy, preemptions, took * idle))
             steps, left = steps + 1, left - took
         return steps * 0.02 / self.free / seconds
 
@@ -85,6 +90,35 @@ def test_a_pause_counts_towards_the_next_trial_of_more_threads(pause, threads):
     machine.count.rest(pause)
     machine.run(0.3)
     assert machine.threads == threads
+
+
+def test_a_thread_that_a_chore_took_is_back_as_soon_as_its_core_is_idle():
+    machine = misled_by_one_slow_step()
+    machine.shows_idle_time = True
+    machine.run(0.25)
+    assert machine.run(1) > 0.99
+
+
+def test_threads_are_back_within_a_second_of_a_long_job():
+    machine = Machine(8)
+    machine.free, machine.shows_idle_time = 4, True
+    machine.run(60)
+    machine.free = 8
+    machine.run(1)
+    assert machine.threads == 8
+
+
+def test_idle_cpus_that_are_of_no_use_cause_only_rare_trials():
+    machine = Machine(2)
+    machine.free, machine.shows_idle_time, machine.useless_cpus = 1, True, 6
+    assert machine.run(60) > 0.98
+
+
+def test_the_idle_time_is_the_systems():
+    def idle():
+        return float(Path("/proc/uptime").read_text().split()[1])
+
+    assert idle() <= core_use(with_idle=True).idle_seconds <= idle()
 
 
 def test_preemptions_that_cost_nothing_cause_only_rare_trials():

@@ -2,8 +2,9 @@
 
 ggml's threads wait for each other after every node, so one that shares its core holds up the rest,
 and fewer threads are then faster. When the system keeps preempting this process, a smaller count
-gets a short trial. While the count is below the most, so does a larger one, now and then. One slow
-step can make the smaller count win, so the larger one returns on a tie if nothing preempts it.
+gets a short trial. While the count is below the most, so does a larger one: now and then, and as
+soon as a core is idle. A passing chore can make the smaller count win, so the larger one returns on
+a tie if nothing preempts it.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from llamakv.host import CoreUse
 _WINDOW_SECONDS = 0.1
 _DISTURBED, _CROWDED = 100, 200
 """Preemptions a second. A quiet machine's chores can pass the first, so that needs another sign."""
-_MISSING_CORES = 0.25
+_MISSING_CORES, _IDLE_CORES = 0.25, 0.7
 _SLOWDOWN = 1.6
 """A step that is suddenly so much slower cuts the wait for the next trial short."""
 _MARGIN = 0.95
@@ -30,6 +31,7 @@ class _Window:
 
     seconds: float = 0.0
     core_seconds: float = 0.0
+    idle_seconds: float = 0.0
     preemptions: int = 0
     expected: float = 0.0
     """What the same steps would have taken on the count that is on trial against."""
@@ -48,6 +50,13 @@ class ThreadCount:
         """A token's latest seconds on the settled count, by width."""
         self._failures = 0
         self._wait = 0.0
+        self._trusts_idle = True
+        """Idle CPUs may be of no use, like a busy core's other thread. One trial shows that."""
+
+    @property
+    def wants_idle_time(self) -> bool:
+        """Whether `learn` would look at it."""
+        return self._trusts_idle and self.current == self._settled < self._most
 
     def rest(self, seconds: float) -> None:
         """Of the time between two decode calls, in which the host may have become free."""
@@ -67,6 +76,7 @@ class ThreadCount:
         window.token_seconds[width] = (window.token_seconds.get(width, cost) + cost) / 2
         window.seconds += seconds
         window.core_seconds += used.seconds
+        window.idle_seconds += used.idle_seconds
         if window.seconds >= _WINDOW_SECONDS:
             rate = window.preemptions / window.seconds
             slowed = rate > _DISTURBED and cost > _SLOWDOWN * self._known.get(width, cost)
@@ -76,6 +86,9 @@ class ThreadCount:
             self._known |= window.token_seconds
             if slowed:  # A trial must beat the steps as they are now, not as they were.
                 self._known[width] = cost
+            idle = self.wants_idle_time and window.idle_seconds > _IDLE_CORES * window.seconds
+            if idle and not crowded:
+                self._trusts_idle, self._wait = False, 0.0
             self._start(self._next_trial(crowded) if self._wait <= 0 else self._settled)
 
     def _next_trial(self, crowded: bool) -> int:
@@ -87,7 +100,7 @@ class ThreadCount:
     def _try(self, width: int, tokens: int, seconds: float) -> None:
         window = self._window
         if width not in self._known:  # The work has changed, so there is nothing to compare.
-            self._wait = _FIRST_WAIT_SECONDS
+            self._wait, self._trusts_idle = _FIRST_WAIT_SECONDS, True
             self._start(self._settled)
             return
         window.seconds += seconds
@@ -100,7 +113,7 @@ class ThreadCount:
             # More threads may do better yet. Fewer have just fixed the trouble.
             self._wait = 0.0 if self.current > self._settled else _FIRST_WAIT_SECONDS
             self._settled, self._known = self.current, {}
-            self._failures = 0
+            self._failures, self._trusts_idle = 0, True
         else:
             self._wait = _FIRST_WAIT_SECONDS * (1 << min(self._failures, _MOST_DOUBLINGS))
             self._failures += 1
