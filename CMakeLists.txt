@@ -111,6 +111,8 @@ add_library(hook OBJECT
   ${source}/operations/norm.cpp
   ${source}/operations/padded_heads.cpp
   ${source}/operations/recurrence.cpp
+  ${source}/operations/rope.cpp
+  ${source}/operations/rope_table.cpp
   ${source}/operations/row_scale.cpp
   ${source}/operations/sort.cpp
   ${source}/operations/state_copy.cpp

@@ -21,7 +21,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "llamakv_allow_packing": (None, c_void_p, c_size_t, c_size_t, c_bool),
     "llamakv_ignore_accelerators": (None, c_void_p),
     "llamakv_running": (c_char_p, c_void_p, c_size_t),
-    "llamakv_narrowed": (c_int, c_void_p),
+    "llamakv_pruned_tasks": (c_int, c_void_p),
     "llamakv_destroy": (None, c_void_p),
 }
 

@@ -93,7 +93,7 @@ void define() {
     std::cin >> entry.buffer_name >> entry.usage;
     for (int64_t& count : tensor.ne) std::cin >> count;
     for (size_t& stride : tensor.nb) std::cin >> stride;
-    for (int i = 0; i < 9; i++) std::cin >> tensor.op_params[i];
+    for (int32_t& word : tensor.op_params) std::cin >> word;
     for (int i = 0; i < 7; i++) {
         if (const int source = next<int>(); source >= 0) tensor.src[i] = &entries.at(source).tensor;
     }

@@ -25,6 +25,7 @@ class Op(IntEnum):
     CPY = 33
     VIEW = 36
     GET_ROWS = 39
+    ROPE = 45
     PAD = 61
     ARGSORT = 66
     FLASH_ATTN_EXT = 71
@@ -113,7 +114,7 @@ class Driver:
         self._tensors += replacing is None
         self._send(
             *("define", tensor.index, int(kind), int(op), name, buffer, usage, *counts, *strides),
-            *(words + [0] * 9)[:9],
+            *(words + [0] * 16)[:16],
             *(indices + [-1] * 7)[:7],
             size,
             _COMPUTE * computed + _OUTPUT * output,

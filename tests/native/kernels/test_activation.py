@@ -8,7 +8,7 @@ from tests.native.kernels.driver import Op
 from tests.native.kernels.problems import floats
 
 TANH, SIGMOID, GELU, GELU_QUICK, SILU, GELU_ERF = 4, 7, 8, 9, 10, 16
-GEGLU, SWIGLU, SWIGLU_OAI = 1, 2, 3
+REGLU, GEGLU, SWIGLU, SWIGLU_OAI = 0, 1, 2, 3
 
 
 def sigmoid(x):
@@ -17,6 +17,10 @@ def sigmoid(x):
 
 def gated_gelu(x, factors):
     return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) * factors
+
+
+def swiglu(x, factors):
+    return x * sigmoid(x) * factors
 
 
 def clamped_swiglu(x, factors):
@@ -49,7 +53,7 @@ def test_a_function_matches_float64(driver, function, answer, shape, threads):
 
 
 @pytest.mark.parametrize(
-    ("function", "answer"), [(GEGLU, gated_gelu), (SWIGLU_OAI, clamped_swiglu)]
+    ("function", "answer"), [(GEGLU, gated_gelu), (SWIGLU, swiglu), (SWIGLU_OAI, clamped_swiglu)]
 )
 def test_a_gate_matches_float64_wherever_its_factors_are(driver, function, answer):
     x, factors = numbers(2, 5, 48), numbers(2, 5, 48, seed=1)
@@ -93,7 +97,7 @@ def test_other_activations_are_left(driver):
     left = [
         node(Op.UNARY, SILU),
         node(Op.UNARY, GEGLU),
-        node(Op.GLU, SWIGLU),
+        node(Op.GLU, REGLU),
         node(Op.GLU, TANH),
         node(Op.UNARY, TANH, size=24),
         node(Op.UNARY, TANH, kind=Type.F16),

@@ -125,18 +125,19 @@ def rounding_limit(isa: str) -> float:
     return 0.2 if isa in ("avx2", "avx512bw") else 0.1
 
 
+OF_LLAMA = ("attention", "matmul", "norm", "rope", "sum", "activation")
 OPERATIONS = {
-    "experts": ("attention", "norm", "row_scale"),
-    "gemma3": ("attention", "norm", "row_scale", "activation"),
-    "mamba": ("norm", "convolution"),
-    "lfm2": ("attention", "norm", "convolution"),
-    "qwen35": ("attention", "norm", "convolution", "delta_net", "activation"),
+    "experts": (*OF_LLAMA, "row_scale"),
+    "gemma3": (*OF_LLAMA, "row_scale"),
+    "mamba": ("matmul", "norm", "sum", "activation", "convolution"),
+    "lfm2": (*OF_LLAMA, "convolution"),
+    "qwen35": (*OF_LLAMA, "convolution", "delta_net"),
 }
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "experts"])
 def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: str) -> None:
-    on_floats = ("matmul", "sum", *OPERATIONS.get(kind, ("attention", "norm")))
+    on_floats = OPERATIONS.get(kind, OF_LLAMA)
     on_weights = ("experts",) * (kind == "experts")
     for name, running, limit in (
         (kind, on_floats, 0.02),
@@ -180,7 +181,7 @@ def test_the_last_queries_attention_and_projection_take_only_tokens_with_logits(
     with opened(tiny / f"{kind}-Q8_0.gguf", ours=True, type_k=cache, type_v=cache) as ours:
         for ours.logits_every, expected in (1, 0), (9, 3):
             ours.logits((0, range(20)))
-            assert ours.kernels._library.llamakv_narrowed(ours.kernels._hook) == expected
+            assert ours.kernels._library.llamakv_pruned_tasks(ours.kernels._hook) == expected
 
 
 def test_a_router_picks_the_same_experts_with_our_sort(host_isa, tmp_path):
@@ -220,9 +221,7 @@ def test_context_options_match_llama_cpp(
     with opened(path, ours=True, **options) as ours, opened(path, ours=False, **options) as theirs:
         assert distance(converse(ours), converse(theirs)) < (0.06 if "type_v" in options else 0.02)
         rotating = ["hadamard"] * ("type_v" in options)
-        assert set(ours.kernels.running()) == labels(
-            host_isa, "attention", "matmul", "norm", "sum", *rotating
-        )
+        assert set(ours.kernels.running()) == labels(host_isa, *OF_LLAMA, *rotating)
 
 
 def test_llama_cpps_own_tiles_survive_ours(host_isa: str, tiny: Path) -> None:
@@ -322,7 +321,7 @@ def test_perplexity_is_within_0_3_percent(
     path, expected = real_model
     with opened(path, ours=True) as ours:
         assert perplexity(ours) == pytest.approx(expected[host_isa == "amx"], rel=0.003)
-        assert set(ours.kernels.running()) == labels(host_isa, "attention", "matmul", "norm", "sum")
+        assert set(ours.kernels.running()) == labels(host_isa, *OF_LLAMA)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,6 @@ bool llamakv_on_node(Tensor* node, bool ask, void* hook) {
 
 const char* llamakv_running(const Hook* hook, size_t row) { return hook->running(row); }
 
-int llamakv_narrowed(const Hook* hook) { return hook->pruning().narrowed(); }
+int llamakv_pruned_tasks(const Hook* hook) { return hook->pruning().pruned_tasks(); }
 
 void llamakv_destroy(Hook* hook) { delete hook; }

@@ -28,8 +28,8 @@ void llamakv_ignore_accelerators(llamakv::Hook* hook);
 bool llamakv_on_node(llamakv::Tensor* node, bool ask, void* hook);
 // See Hook::running. Safe from any thread.
 const char* llamakv_running(const llamakv::Hook* hook, size_t row);
-// See Pruning::narrowed. Between graphs only.
-int llamakv_narrowed(const llamakv::Hook* hook);
+// See Pruning::pruned_tasks. Between graphs only.
+int llamakv_pruned_tasks(const llamakv::Hook* hook);
 void llamakv_destroy(llamakv::Hook* hook);
 }
 #pragma GCC visibility pop

@@ -120,6 +120,16 @@ struct ScaleParams {
     float scale, bias;
 };
 
+// An Op::Rope node's op_params and sources. It turns `size` numbers of each head, from `first`.
+struct RopeParams {
+    int32_t unused, size, mode, unrounded, trained_context;
+    float base, scale, yarn, magnitude, fast_turns, slow_turns;
+    int32_t sections[4], first;
+};
+enum RopeSource { kRopePositions = 1, kRopeDivisors };
+// GGML_ROPE_TYPE_NORMAL, NEOX, MROPE and IMROPE. All but the first pair one half with the other.
+constexpr int32_t kRopeNeighbours = 0, kRopeHalves = 2, kRopeSections = 8, kRopeInterleaved = 40;
+
 // An Op::Pad node's op_params.
 struct PadParams {
     struct {
@@ -135,7 +145,7 @@ struct ActivationParams {
 };
 // Those of Op::Unary, and then of Op::Gate.
 constexpr int32_t kTanh = 4, kSigmoid = 7, kGelu = 8, kGeluQuick = 9, kSilu = 10, kGeluErf = 16;
-constexpr int32_t kGeglu = 1, kSwigluOai = 3;
+constexpr int32_t kGeglu = 1, kSwiglu = 2, kSwigluOai = 3;
 
 constexpr int32_t kDescending = 1;  // GGML_SORT_ORDER_DESC
 

@@ -32,6 +32,7 @@ const struct {
     {Op::Mul, "norm", make_norm_weights},
     {Op::Add, "norm", make_norm_bias},
     {Op::Scale, "norm", make_norm_scale},
+    {Op::Rope, "rope", make_rope},
     {Op::Add, "sum", make_sum},
     {Op::Mul, "row_scale", make_row_scale},
     {Op::Unary, "activation", make_activation},
@@ -62,6 +63,7 @@ void Hook::on_node(Tensor& node) noexcept {
     if (&node == shared_.unchanged || node.view_src == shared_.unchanged)
         shared_.unchanged = nullptr;
     shared_.takeovers.give_back(node);
+    shared_.takeovers.count_reads(node);
     if (!(node.flags & kCompute) || moves_no_data(node.op)) return;
     offer(node);
     pruning_.on_node(node);

@@ -174,6 +174,17 @@ struct NormJob {
     const float *weights, *bias;  // Either may be null.
 };
 
+// The table has each token's cosines, and then its sines. Neighbours that are paired each have
+// their own, and the first one's sine is negated.
+struct RopeJob {
+    const Tensor* node;
+    const float* table;
+    int first, size;  // The numbers of a head that are turned.
+    bool neighbours;  // If not, a number in the first half is paired with one in the second.
+
+    INLINE int64_t token_floats() const { return neighbours ? 2 * size : size; }
+};
+
 constexpr int kMaxTerms = 16;
 
 // A chain of additions, each of which overwrites the one before, its first source.
@@ -189,6 +200,7 @@ enum class Activation {
     kQuickGelu,
     kExactGelu,
     kGatedGelu,
+    kSwiglu,
     kClampedSwiglu
 };
 
@@ -211,7 +223,9 @@ struct FloatKernels {
     void (*copy_columns)(const Tensor& node, const Worker&);
     void (*convolve)(const ConvolutionJob&, const Worker&);
     void (*normalize)(const NormJob&, const Worker&);
+    void (*rope)(const RopeJob&, const Worker&);
     void (*activate)(const ActivationJob&, const Worker&);
+    void (*activate_stretch)(const ActivationJob&, int64_t row, Range columns, float* to_row);
     void (*scale_rows)(const Tensor& node, const Worker&);
     void (*sort_rows)(const Tensor& node, const Worker&);
     void (*add_up)(const SumJob&, const Worker&);

@@ -67,7 +67,7 @@ void Pruning::on_node(const Tensor& node) noexcept {
     }
 }
 
-int Pruning::narrowed() const {
+int Pruning::pruned_tasks() const {
     return std::count_if(pruned_.begin(), pruned_.begin() + pruned_count_,
                          [](const Pruned& pruned) { return pruned.task && pruned.task->only; });
 }

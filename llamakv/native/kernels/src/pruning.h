@@ -22,7 +22,7 @@ class Pruning {
     // The nodes that it has seen have been computed.
     void forget() { seen_ = pruned_count_ = 0; }
     // How many of the last graph's nodes compute only the picked tokens.
-    int narrowed() const;
+    int pruned_tasks() const;
 
   private:
     static constexpr size_t kReach = 64;  // It goes back by so many nodes at most.

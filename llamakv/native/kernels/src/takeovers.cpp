@@ -13,6 +13,7 @@ Task& Takeovers::take(Tensor& node, Operation* operation) {
     record.doer = &record;
     record.node = &node;
     record.only = nullptr;
+    record.readers = 0;
     record.op = node.op;
     std::memcpy(record.params, node.op_params, sizeof record.params);
     const CustomParams custom{compute, kAllThreads, &record};
@@ -24,6 +25,22 @@ Task& Takeovers::take(Tensor& node, Operation* operation) {
 void Takeovers::skip(Tensor& node, Task* doer) {
     take(node, nullptr).doer = doer;
     node.flags &= ~kCompute;
+}
+
+void Takeovers::hand_over(Task& task, Task& doer) {
+    task.doer = &doer;
+    task.node->flags &= ~kCompute;
+}
+
+void Takeovers::hand_back(Task& task) {
+    task.doer = &task;
+    task.node->flags |= kCompute;
+}
+
+void Takeovers::count_reads(const Tensor& node) {
+    for (const Tensor* source : node.src) {
+        if (Task* task = source ? record_of(*source) : nullptr) task->readers++;
+    }
 }
 
 void Takeovers::give_back(Tensor& node) {

@@ -16,6 +16,7 @@ struct Task {
     Task* doer;  // Itself, unless its node is skipped: then the one that does the work, if any.
     Tensor* node;
     const Tokens* only;  // Unless this is null, no other token's results are read.
+    int readers;         // How many of the nodes so far have it as a source.
     Op op;
     int32_t params[16];
     alignas(8) char plan_bytes[64];
@@ -40,6 +41,11 @@ class Takeovers {
     Task& take(Tensor& node, Operation* operation);
     // Has ggml pass over a node, and its barrier, because another does its work.
     void skip(Tensor& node, Task* doer = nullptr);
+    // Likewise for a node that we have taken, and whose plan a later task carries out.
+    static void hand_over(Task& task, Task& doer);
+    static void hand_back(Task& task);
+    // Counts the node among the readers of those of its sources that are ours.
+    static void count_reads(const Tensor& node);
     // A reused graph comes back as we left it, but with new inputs.
     void give_back(Tensor& node);
     // The node's task, if it was an `op` and is yet to run. A graph may be computed in several

@@ -43,6 +43,7 @@ class Verifier {
         check_delta_net();
         check_scan();
         check_small_nodes();
+        check_rope();
         check_activations();
         check_custom();
         expect(read_codebooks(lookup_), "its codebooks");
@@ -193,6 +194,21 @@ class Verifier {
                "its sort");
     }
 
+    void check_rope() {
+        const RopeParams given{0, 32, kRopeInterleaved, 1, 5, 6, 7, 8, 9, 10, 11, {1, 2, 3, 4}, 12};
+        const Tensor* sources[10] = {tensor(Type::F32, 64), tensor(Type::I32, 4),
+                                     tensor(Type::F32, 16)};
+        Tensor* node = call<Tensor*>("ggml_rope_multi", context_, sources[0], sources[1],
+                                     sources[2], given.size, given.sections, given.mode,
+                                     given.trained_context, given.base, given.scale, given.yarn,
+                                     given.magnitude, given.fast_turns, given.slow_turns);
+        call<Tensor*>("ggml_rope_set_offset", node, given.first);
+        call<Tensor*>("ggml_rope_set_truncate", node, false);
+        expect(node->op == Op::Rope && !std::memcmp(node->op_params, &given, sizeof given) &&
+                   !std::memcmp(node->src, sources, sizeof sources),
+               "its RoPE");
+    }
+
     void check_activations() {
         Tensor* input = tensor(Type::F32, 4);
         auto of = [&](const char* name, auto... more) {
@@ -204,8 +220,9 @@ class Verifier {
                    of("ggml_sigmoid").function == kSigmoid && of("ggml_gelu").function == kGelu &&
                    of("ggml_gelu_quick").function == kGeluQuick &&
                    of("ggml_gelu_erf").function == kGeluErf && halves.function == kGeglu &&
-                   halves.swapped && clamped.function == kSwigluOai && !clamped.swapped &&
-                   clamped.alpha == 2 && clamped.limit == 3,
+                   of("ggml_swiglu").function == kSwiglu && halves.swapped &&
+                   clamped.function == kSwigluOai && !clamped.swapped && clamped.alpha == 2 &&
+                   clamped.limit == 3,
                "its activations");
     }
 
@@ -223,7 +240,7 @@ class Verifier {
 
     Lookup lookup_;
     void* context_ = nullptr;
-    alignas(64) char arena_[80 * 512];
+    alignas(64) char arena_[96 * 512];
 };
 
 }  // namespace

@@ -28,44 +28,46 @@ INLINE Floats exact_gelu(Floats x) {
     return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-template <class Function>
-INLINE void map_vectors(const ActivationJob& job, const Worker& worker, Function function) {
-    for_each_stretch(*job.node, worker, [&](int64_t row, Range columns) {
-        const float* xs = job.node->src[0]->row<float>(row) + job.input_at;
-        const float* factors = job.factors->row<float>(row) + job.factors_at;
-        float* to = job.node->row<float>(row);
+inline void activate_stretch(const ActivationJob& job, int64_t row, Range columns, float* to) {
+    const float* xs = job.node->src[0]->row<float>(row) + job.input_at;
+    const float* factors = job.factors->row<float>(row) + job.factors_at;
+    auto map = [&](auto function) {
         for (int64_t i = columns.begin; i < columns.end; i += kLanes) {
+            prefetch(xs + i + 512);
+            prefetch(factors + i + 512);
             store(to + i, function(load<Floats>(xs + i), load<Floats>(factors + i)));
         }
-    });
-}
-
-inline void activate(const ActivationJob& job, const Worker& worker) {
+    };
     const Floats limit = splat(job.limit);
     const float alpha = job.alpha;
     auto at_most = [&](Floats x) { return -max(-limit, -x); };
     switch (job.function) {
         case Activation::kTanh:
-            return map_vectors(job, worker, [](Floats x, Floats) { return tanh(x); });
+            return map([](Floats x, Floats) { return tanh(x); });
         case Activation::kSigmoid:
-            return map_vectors(job, worker,
-                               [](Floats x, Floats) { return times_sigmoid(splat(1.0f), x); });
+            return map([](Floats x, Floats) { return times_sigmoid(splat(1.0f), x); });
         case Activation::kGelu:
-            return map_vectors(job, worker, [](Floats x, Floats) { return gelu(x); });
+            return map([](Floats x, Floats) { return gelu(x); });
         case Activation::kQuickGelu:
-            return map_vectors(job, worker,
-                               [](Floats x, Floats) { return times_sigmoid(x, 1.702f * x); });
+            return map([](Floats x, Floats) { return times_sigmoid(x, 1.702f * x); });
         case Activation::kExactGelu:
-            return map_vectors(job, worker, [](Floats x, Floats) { return exact_gelu(x); });
+            return map([](Floats x, Floats) { return exact_gelu(x); });
         case Activation::kGatedGelu:
-            return map_vectors(job, worker,
-                               [](Floats x, Floats factor) { return gelu(x) * factor; });
+            return map([](Floats x, Floats factor) { return gelu(x) * factor; });
+        case Activation::kSwiglu:
+            return map([](Floats x, Floats factor) { return silu(x) * factor; });
         case Activation::kClampedSwiglu:
-            return map_vectors(job, worker, [&](Floats x, Floats factor) {
+            return map([&](Floats x, Floats factor) {
                 x = at_most(x);
                 return times_sigmoid(x, alpha * x) * (max(-limit, at_most(factor)) + 1.0f);
             });
     }
+}
+
+inline void activate(const ActivationJob& job, const Worker& worker) {
+    for_each_stretch(*job.node, worker, [&](int64_t row, Range columns) {
+        activate_stretch(job, row, columns, job.node->row<float>(row));
+    });
 }
 
 }  // namespace llamakv::ISA

@@ -5,6 +5,7 @@
 #include "hadamard.h"
 #include "halves.h"
 #include "norm.h"
+#include "rope.h"
 #include "row_scale.h"
 #include "scan.h"
 #include "sort.h"
@@ -13,8 +14,9 @@
 namespace llamakv::ISA {
 
 extern const FloatKernels float_kernels;
-const FloatKernels float_kernels{delta_net, scan,      gather_columns, join_columns, copy_columns,
-                                 convolve,  normalize, activate,       scale_rows,   sort_rows,
-                                 add_up,    halve,     rotate_rows};
+const FloatKernels float_kernels{
+    delta_net,  scan,      gather_columns, join_columns, copy_columns,
+    convolve,   normalize, rope,           activate,     activate_stretch,
+    scale_rows, sort_rows, add_up,         halve,        rotate_rows};
 
 }  // namespace llamakv::ISA

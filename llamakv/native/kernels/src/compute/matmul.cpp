@@ -181,6 +181,7 @@ struct Exact {
     static constexpr int kLoneTokens = std::max(kBatchTokens, kMostLoneTokens);
     static constexpr bool kUnpacks = kUnpackedBytes && Panel::kUnpackable;
 
+    // Only passes of up to kOnceTokens are compiled for kOnce, since no other is used with it.
     template <Fetch kFetch, Fetch kOnce = kFetch, int... kIndices>
     static constexpr Passes list_passes(std::integer_sequence<int, kIndices...>) {
         Passes passes{sizeof(Panel),
@@ -215,12 +216,21 @@ struct Exact {
         kUnpacks ? kUnpackedBytes : sizeof(typename Panel::Unpacked),      run};
 };
 
-template <class Panel>
-using Wide = std::conditional_t<in_bytes::kSuits<Panel>, in_bytes::Rounded<Panel>, Exact<Panel>>;
+template <int kBatchTokens>
+struct Wide {
+    template <class Panel>
+    using Of = std::conditional_t<in_bytes::kSuits<Panel>, in_bytes::Rounded<Panel, kBatchTokens>,
+                                  Exact<Panel>>;
+};
+
+const Multiplier* wide(Type type) {
+    return is_amd() ? for_type<Wide<in_bytes::kTokensOnAmd>::Of>(type)
+                    : for_type<Wide<in_bytes::kTokensAtOnce>::Of>(type);
+}
 
 }  // namespace
 
 extern const MatmulKernels matmul_kernels;
-const MatmulKernels matmul_kernels{for_type<Packer>, for_type<Exact>, for_type<Wide>};
+const MatmulKernels matmul_kernels{for_type<Packer>, for_type<Exact>, wide};
 
 }  // namespace llamakv::ISA

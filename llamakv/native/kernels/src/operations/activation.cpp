@@ -1,4 +1,5 @@
-// The activations that llama.cpp computes one number at a time. Its SiLU is on vectors already.
+// Gates, which the multiplication after one can compute as it goes, and the activations that
+// llama.cpp computes one number at a time. Its SiLU is on vectors already.
 #include <optional>
 
 #include "floats.h"
@@ -39,6 +40,7 @@ class Activations : public FloatOperation {
         if (op == Op::Unary && number == kGeluQuick) return Activation::kQuickGelu;
         if (op == Op::Unary && number == kGeluErf) return Activation::kExactGelu;
         if (op == Op::Gate && number == kGeglu) return Activation::kGatedGelu;
+        if (op == Op::Gate && number == kSwiglu) return Activation::kSwiglu;
         if (op == Op::Gate && number == kSwigluOai) return Activation::kClampedSwiglu;
         return std::nullopt;
     }

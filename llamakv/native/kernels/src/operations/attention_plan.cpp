@@ -162,7 +162,8 @@ void AttentionPlan::cut_into_pieces(const AttentionKernels& kernels) {
     }
     const int narrow_limit =
         std::max<int>(kNarrowPieceCells, divide_up(narrow_cells, most_workers()));
-    const int wide_limit = std::max<int>(kWidePieceCells, divide_up(wide_cells, most_costly_parts()));
+    const int wide_limit =
+        std::max<int>(kWidePieceCells, divide_up(wide_cells, most_costly_parts()));
 
     for (const Segment& segment : segments_) {
         const int rows = rows_of(segment), cells = static_cast<int>(segment.cells.size());

@@ -1,5 +1,6 @@
 // A matrix of weights times any number of tokens.
 #include <algorithm>
+#include <utility>
 
 #include "operation.h"
 
@@ -37,7 +38,10 @@ class Matmul : public Operation {
         const bool ready = &input == shared_.unchanged && inputs.form == last_.form &&
                            inputs.blocks == last_.blocks;
         Task& task = shared_.takeovers.take(node, this);
-        task.plan<Plan>() = {weights, weights->workspace_bytes(), ready ? last_task_ : nullptr};
+        Task* gate = gate_that_gives(input);
+        if (gate) Takeovers::hand_over(*gate, task);
+        task.plan<Plan>() = {weights, weights->workspace_bytes(), ready ? last_task_ : nullptr,
+                             gate};
         last_task_ = &task;
         // We see no sign when a graph input, or the tensor under a view, changes.
         shared_.unchanged = input.op == Op::None || input.view_src ? nullptr : &input;
@@ -49,6 +53,9 @@ class Matmul : public Operation {
         if (task.node->rows() != tokens) return false;
         const Weights& weights = *task.plan<Plan>().weights;
         converted_.reserve(weights.inputs(weights.multiplier(some.count), some.count).bytes());
+        // Another node may read the gate's other rows.
+        if (Task* gate = std::exchange(task.plan<Plan>().gate, nullptr))
+            Takeovers::hand_back(*gate);
         return true;
     }
 
@@ -66,8 +73,9 @@ class Matmul : public Operation {
         Inputs inputs = weights.inputs(multiplier, tokens, converted_.data());
         auto convert = [&](Range wanted) {
             for_each_token(inputs, wanted, [&](int64_t token, char* to, size_t stride) {
-                weights.convert(*inputs.form, input.row<float>(rows ? rows[token] : token), to,
-                                stride);
+                const float* row = plan.gate ? gated_row(*plan.gate, token, wanted.begin)
+                                             : input.row<float>(rows ? rows[token] : token);
+                weights.convert(*inputs.form, row, to, stride);
             });
         };
         const bool by_ticket = tokens >= kTicketTokens;
@@ -111,7 +119,25 @@ class Matmul : public Operation {
         Weights* weights;
         size_t workspace_bytes;
         const Task* before;  // The last matmul, if it has the same inputs in the same form.
+        Task* gate;  // If not null, it is skipped, and each of its rows is computed as it is
+                     // converted.
     };
+
+    // Our results may be where the gate's sources were, so the threads must meet after converting.
+    // With another device, a node that reads the gate might come after this one has been computed.
+    Task* gate_that_gives(const Tensor& input) const {
+        const bool fits = &input == shared_.previous && input.rows() > kPrivateTokens &&
+                          !(input.flags & kOutput) && shared_.placement.cpu_is_alone();
+        return fits ? shared_.takeovers.pending(input, Op::Gate) : nullptr;
+    }
+
+    // If no other node reads them, a thread's rows all go to one `spare` row, which stays cached.
+    const float* gated_row(Task& gate, int64_t row, int64_t spare) const {
+        float* to = gate.node->row<float>(gate.readers == 1 ? spare : row);
+        shared_.set.floats.kernels.activate_stretch(gate.plan<ActivationJob>(), row,
+                                                    {0, gate.node->ne[0]}, to);
+        return to;
+    }
 
     static void clear_other_rows(const Tensor& node, const Tokens& kept, const Worker& worker) {
         const Range mine = worker.share(node.rows());

@@ -55,5 +55,6 @@ extern const Make make_delta_net, make_delta_net_copy, make_scan, make_scan_copy
 extern const Make make_column_join, make_column_copy, make_convolution, make_convolution_silu;
 extern const Make make_norm, make_norm_weights, make_norm_scale, make_norm_bias;
 extern const Make make_row_scale, make_sum, make_activation, make_sort, make_padding, make_halving;
+extern const Make make_rope;
 
 }  // namespace llamakv
