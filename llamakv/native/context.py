@@ -149,14 +149,14 @@ class Context:
         """A sliding window's cells need protecting after every step."""
         return self.interruptible and not self.memory.window and is_available()
 
-    def run_ahead(self, part: Slice, draws: Draws) -> tuple[list[int], Logits]:
+    def run_ahead(self, part: Slice, draws: Draws, seconds: float) -> tuple[list[int], Logits]:
         """Decode one token, then those that are drawn. Returns them, and every step's logits."""
         position = self.memory.folds.position(part.sequence_id, part.start)
         self._batch.fill([TokenSlice(part.tokens, position, part.sequence_id)])
         self._guard.check()
         started = perf_counter()
         status, drawn, logits = run_ahead(
-            self._pointer, self._batch.struct, self._vocabulary_size, draws
+            self._pointer, self._batch.struct, self._vocabulary_size, draws, seconds
         )
         self.native_seconds = perf_counter() - started
         self._guard.check()

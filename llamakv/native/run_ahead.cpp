@@ -1,5 +1,6 @@
 // Decodes and samples several tokens of one sequence in one call, for run_ahead.py.
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 
 extern "C" {
@@ -25,6 +26,7 @@ struct RunAhead {
     const int32_t *biased, *ends;
     const float* biases;
     int32_t bias_count, end_count, vocabulary, most;
+    double seconds;   // No step but the first begins later.
     float* rows;      // Out: each step's logits, as the model gave them.
     int32_t* tokens;  // Out: each step's token, from the second on.
     int32_t steps;    // Out.
@@ -32,11 +34,13 @@ struct RunAhead {
 
 // Returns the last status of llama_decode.
 __attribute__((visibility("default"))) int32_t llamakv_run_ahead(RunAhead* run) {
+    using Clock = std::chrono::steady_clock;
+    const auto deadline = Clock::now() + std::chrono::duration<double>(run->seconds);
     for (run->steps = 0;; run->batch->pos[0]++) {
         if (const int32_t status = run->decode(run->context, *run->batch)) return status;
         float* logits = run->get_logits(run->context);
         std::copy_n(logits, run->vocabulary, run->rows + int64_t{run->steps} * run->vocabulary);
-        if (++run->steps == run->most) return 0;
+        if (++run->steps == run->most || Clock::now() >= deadline) return 0;
         for (int i = 0; i < run->bias_count; i++) logits[run->biased[i]] += run->biases[i];
         const int32_t token =
             llamakv_draw(logits, run->vocabulary, run->chain, run->keys[run->steps - 1]);

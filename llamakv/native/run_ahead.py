@@ -1,7 +1,7 @@
 """Decode and sample several tokens of one sequence without taking the GIL between them."""
 
 import ctypes
-from ctypes import addressof, c_float, c_int32, c_uint32, c_void_p
+from ctypes import addressof, c_double, c_float, c_int32, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ class _Run(ctypes.Structure):
         *((name, c_void_p) for name in ("decode", "get_logits", "context", "batch", "chain")),
         *((name, c_void_p) for name in ("keys", "biased", "ends", "biases")),
         *((name, c_int32) for name in ("bias_count", "end_count", "vocabulary", "most")),
+        ("seconds", c_double),
         ("rows", c_void_p),
         ("tokens", c_void_p),
         ("steps", c_int32),
@@ -31,9 +32,9 @@ def is_available() -> bool:
 
 
 def run_ahead(
-    context: Any, batch: Any, vocabulary_size: int, draws: Draws
+    context: Any, batch: Any, vocabulary_size: int, draws: Draws, seconds: float
 ) -> tuple[int, list[int], Logits]:
-    """Decode the batch's one token, and then each that is drawn.
+    """Decode the batch's one token, and then each that is drawn, until `seconds` have passed.
 
     Returns llama_decode's last status, the tokens that followed, and a row for every step.
     """
@@ -49,7 +50,7 @@ def run_ahead(
     run = _Run(
         *(ggml_address(b"llama_decode"), ggml_address(b"llama_get_logits"), context),
         *map(addressof, (batch, draws.chain, *arrays)),
-        *(len(draws.bias), len(draws.ends), vocabulary_size, count + 1),
+        *(len(draws.bias), len(draws.ends), vocabulary_size, count + 1, seconds),
         *(rows.ctypes.data, addressof(tokens)),
     )
     status: int = _compiled()(addressof(run))

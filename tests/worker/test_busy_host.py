@@ -6,6 +6,7 @@ import pytest
 
 from llamakv.host import CoreUse, core_use
 from llamakv.native.context import Context
+from llamakv.worker.scheduling import busy_host
 from llamakv.worker.scheduling.run_ahead import RunAhead
 from llamakv.worker.scheduling.thread_count import ThreadCount
 
@@ -121,6 +122,14 @@ def test_the_idle_time_is_the_systems():
     assert idle() <= core_use(with_idle=True).idle_seconds <= idle()
 
 
+def test_a_window_with_preemptions_enough_is_not_waited_out():
+    machine = Machine(2)
+    machine.count.learn(1, 0.03, CoreUse(0.03, 15))
+    assert machine.threads == 2
+    machine.count.learn(1, 0.03, CoreUse(0.03, 15))
+    assert machine.threads == 1
+
+
 def test_preemptions_that_cost_nothing_cause_only_rare_trials():
     machine = Machine(2)
     machine.noise = 500
@@ -145,8 +154,8 @@ def calls(monkeypatch):
     """Makes every decode seem to wait for the GIL, and lists what each native run draws."""
     drawn, learn, run_ahead = [], RunAhead.learn, Context.run_ahead
 
-    def recording(context, part, draws):
-        tokens, logits = run_ahead(context, part, draws)
+    def recording(*arguments):
+        tokens, logits = run_ahead(*arguments)
         drawn.append(tokens)
         return tokens, logits
 
@@ -176,6 +185,18 @@ def test_running_ahead_changes_neither_the_reply_nor_the_work(open_engine, calls
     expected, drawn = answer(), calls()
     assert answer() == expected
     assert sum(map(len, drawn)) > 0.6 * len(expected[0])
+
+
+def test_running_ahead_stops_when_its_time_is_up(open_engine, calls, monkeypatch):
+    def answer():
+        engine = open_engine(speculation=False)
+        return engine.complete("Once", max_tokens=20, seed=1, ignore_eos=True).result().text
+
+    monkeypatch.setattr(busy_host, "BURST_SECONDS", 0)
+    expected, drawn = answer(), calls()
+    assert answer() == expected
+    assert drawn
+    assert not any(drawn)
 
 
 def test_running_ahead_stops_at_the_end_of_a_reply(open_engine, calls):

@@ -6,7 +6,7 @@ from llamakv.cache.pool import Pool
 from llamakv.host import CoreUse, core_use
 from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
-from llamakv.worker.scheduling.run_ahead import RunAhead
+from llamakv.worker.scheduling.run_ahead import BURST_SECONDS, RunAhead
 from llamakv.worker.scheduling.thread_count import ThreadCount
 from llamakv.worker.step import RequestSlice
 
@@ -32,7 +32,7 @@ class BusyHost:
             return None
         if (draws := self._run_ahead.draws_for(part)) is None:
             return None
-        drawn, logits = self._context.run_ahead(part, draws)
+        drawn, logits = self._context.run_ahead(part, draws, BURST_SECONDS)
         part.tokens += drawn
         part.outputs += len(drawn)
         part.ahead = len(drawn)

@@ -11,8 +11,8 @@ from llamakv.cache.pool import Pool
 from llamakv.native.sampling import Draws
 from llamakv.worker.step import RequestSlice
 
-_BURST_SECONDS = 0.15
-_MOST_STEPS = 16
+BURST_SECONDS = 0.15
+_MOST_STEPS = 32
 _LEARNING = 0.25
 
 
@@ -23,7 +23,7 @@ class RunAhead:
         self._pool = pool
         self._waiting_share = 0.0
         """Of recent decode calls, the share that waited for the GIL."""
-        self._step_seconds = _BURST_SECONDS
+        self._step_seconds = BURST_SECONDS
 
     def learn(self, waited: float, step_seconds: float) -> None:
         """`waited` is the time of a call that was not spent computing."""
@@ -36,7 +36,7 @@ class RunAhead:
         if self._waiting_share < 0.5:
             return None
         request = part.request
-        steps = min(int(_BURST_SECONDS / self._step_seconds), _MOST_STEPS, request.output.remaining)
+        steps = min(int(BURST_SECONDS / self._step_seconds), _MOST_STEPS, request.output.remaining)
         count = min(steps - 1, request.context - len(request.tokens))
         draws = request.output.next_draws(count) if count > 0 else None
         return draws if draws and self._pool.make_room(1 + count) else None

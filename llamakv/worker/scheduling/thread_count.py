@@ -77,7 +77,7 @@ class ThreadCount:
         window.seconds += seconds
         window.core_seconds += used.seconds
         window.idle_seconds += used.idle_seconds
-        if window.seconds >= _WINDOW_SECONDS:
+        if window.seconds >= _WINDOW_SECONDS or self._is_crowded_already():
             rate = window.preemptions / window.seconds
             slowed = rate > _DISTURBED and cost > _SLOWDOWN * self._known.get(width, cost)
             starved = window.core_seconds < (self.current - _MISSING_CORES) * window.seconds
@@ -90,6 +90,11 @@ class ThreadCount:
             if idle and not crowded:
                 self._trusts_idle, self._wait = False, 0.0
             self._start(self._next_trial(crowded) if self._wait <= 0 else self._settled)
+
+    def _is_crowded_already(self) -> bool:
+        """Whether the window would end in a trial of fewer, whatever the rest of it held."""
+        due = self._wait <= 0 and self._settled > 1
+        return due and self._window.preemptions > _CROWDED * _WINDOW_SECONDS
 
     def _next_trial(self, crowded: bool) -> int:
         if crowded and self._settled > 1:
