@@ -49,30 +49,28 @@ class CoreUse(NamedTuple):
     seconds: float = 0.0
     preemptions: int = 0
     """How often one has had its core taken."""
-    idle_seconds: float = 0.0
-    """Of all the machine's CPUs together, even those that this process may not use."""
 
     def since(self, before: "CoreUse") -> "CoreUse":
-        return CoreUse(
-            self.seconds - before.seconds,
-            self.preemptions - before.preemptions,
-            self.idle_seconds - before.idle_seconds,
-        )
+        return CoreUse(self.seconds - before.seconds, self.preemptions - before.preemptions)
 
 
-def core_use(*, with_idle: bool = False) -> CoreUse:
-    """So far. Windows does not count preemptions, and gets zeros. Only Linux gives idle time."""
+def core_use() -> CoreUse:
+    """So far. Windows does not count preemptions, and gets zeros."""
     if sys.platform == "win32":
         return CoreUse()
     import resource
 
     used = resource.getrusage(resource.RUSAGE_SELF)
-    idle = _idle_seconds() if with_idle and sys.platform == "linux" else 0.0
-    return CoreUse(used.ru_utime + used.ru_stime, used.ru_nivcsw, idle)
+    return CoreUse(used.ru_utime + used.ru_stime, used.ru_nivcsw)
 
 
-def _idle_seconds() -> float:
-    """Python's own reads give up the GIL, and beside a busy thread that costs 5 ms each time."""
+def idle_seconds() -> float:
+    """Of all the machine's CPUs so far, even those that this process may not use. 0 off Linux.
+
+    Python's own reads give up the GIL, and beside a busy thread that costs 5 ms each time.
+    """
+    if sys.platform != "linux":
+        return 0.0
     libc, line = _libc_with_gil(), ctypes.create_string_buffer(64)
     if (descriptor := libc.open(b"/proc/uptime", os.O_RDONLY | os.O_CLOEXEC)) < 0:
         return 0.0

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from llamakv.host import CoreUse, core_use
+from llamakv.host import CoreUse, idle_seconds
 from llamakv.native.context import Context
 from llamakv.worker.scheduling import busy_host
 from llamakv.worker.scheduling.run_ahead import RunAhead
@@ -17,8 +17,8 @@ class Machine:
     def __init__(self, cores):
         self.free = self.threads = cores
         self.noise, self.preemptions_when_crowded = 0, 300
-        self.shows_idle_time, self.useless_cpus = False, 0
-        self.count = ThreadCount(cores, self.apply)
+        self.shows_idle_time, self.useless_cpus, self.idle = False, 0, 0
+        self.count = ThreadCount(cores, self.apply, lambda: self.idle)
 
     def apply(self, threads):
         self.threads = threads
@@ -31,8 +31,8 @@ class Machine:
             took = 0.06 / self.free if crowded else 0.02 / self.threads
             preemptions = took * (self.preemptions_when_crowded * crowded + self.noise)
             busy = min(self.threads, self.free)
-            idle = (self.free - busy + self.useless_cpus) * self.shows_idle_time
-            self.count.learn(1, took, CoreUse(took * busy, preemptions, took * idle))
+            self.idle += took * (self.free - busy + self.useless_cpus) * self.shows_idle_time
+            self.count.learn(1, took, CoreUse(took * busy, preemptions))
             steps, left = steps + 1, left - took
         return steps * 0.02 / self.free / seconds
 
@@ -100,9 +100,10 @@ def test_a_thread_that_a_chore_took_is_back_as_soon_as_its_core_is_idle():
     assert machine.run(1) > 0.99
 
 
-def test_threads_are_back_within_a_second_of_a_long_job():
+@pytest.mark.parametrize("useless_cpus", [0, 5])
+def test_threads_are_back_within_a_second_of_a_long_job(useless_cpus):
     machine = Machine(8)
-    machine.free, machine.shows_idle_time = 4, True
+    machine.free, machine.shows_idle_time, machine.useless_cpus = 4, True, useless_cpus
     machine.run(60)
     machine.free = 8
     machine.run(1)
@@ -115,11 +116,19 @@ def test_idle_cpus_that_are_of_no_use_cause_only_rare_trials():
     assert machine.run(60) > 0.98
 
 
+def test_the_core_that_a_pause_leaves_idle_is_no_sign():
+    machine = misled_by_one_slow_step()
+    machine.idle += 1
+    machine.count.rest(1)
+    machine.run(0.3)
+    assert machine.threads == 1
+
+
 def test_the_idle_time_is_the_systems():
     def idle():
         return float(Path("/proc/uptime").read_text().split()[1])
 
-    assert idle() <= core_use(with_idle=True).idle_seconds <= idle()
+    assert idle() <= idle_seconds() <= idle()
 
 
 def test_a_window_with_preemptions_enough_is_not_waited_out():
@@ -128,6 +137,13 @@ def test_a_window_with_preemptions_enough_is_not_waited_out():
     assert machine.threads == 2
     machine.count.learn(1, 0.03, CoreUse(0.03, 15))
     assert machine.threads == 1
+
+
+def test_one_disturbed_step_does_not_end_a_window():
+    machine = Machine(2)
+    machine.count.learn(1, 0.018, CoreUse(0.028, 25))
+    machine.run(0.3)
+    assert machine.threads == 2
 
 
 def test_preemptions_that_cost_nothing_cause_only_rare_trials():

@@ -3,7 +3,7 @@
 from time import perf_counter, thread_time
 
 from llamakv.cache.pool import Pool
-from llamakv.host import CoreUse, core_use
+from llamakv.host import CoreUse, core_use, idle_seconds
 from llamakv.native.context import Context
 from llamakv.native.sampling import Logits
 from llamakv.worker.scheduling.run_ahead import BURST_SECONDS, RunAhead
@@ -16,7 +16,7 @@ class BusyHost:
 
     def __init__(self, context: Context, pool: Pool) -> None:
         self._context = context
-        self._threads = ThreadCount(context.sizes.n_threads, context.use_threads)
+        self._threads = ThreadCount(context.sizes.n_threads, context.use_threads, idle_seconds)
         self._run_ahead = RunAhead(pool) if context.can_run_ahead else None
         self._computing_before = 0.0
         self._used_before = CoreUse()
@@ -27,7 +27,7 @@ class BusyHost:
 
         Otherwise the slice has grown by the tokens that were drawn, and each has a row.
         """
-        self._computing_before, self._used_before = thread_time(), self._core_use()
+        self._computing_before, self._used_before = thread_time(), core_use()
         if self._run_ahead is None or tokens != 1 or not part.outputs:
             return None
         if (draws := self._run_ahead.draws_for(part)) is None:
@@ -42,10 +42,7 @@ class BusyHost:
         """Of the call that has just returned: the tokens in each step, and all their seconds."""
         before, self._ended = self._ended, perf_counter()
         self._threads.rest(self._ended - before - seconds)
-        self._threads.learn(tokens, seconds, self._core_use().since(self._used_before), steps)
+        self._threads.learn(tokens, seconds, core_use().since(self._used_before), steps)
         if self._run_ahead is not None and tokens == 1:
             computing = thread_time() - self._computing_before
             self._run_ahead.learn(seconds - computing, seconds / steps)
-
-    def _core_use(self) -> CoreUse:
-        return core_use(with_idle=self._threads.wants_idle_time)

@@ -31,8 +31,11 @@ class _Window:
 
     seconds: float = 0.0
     core_seconds: float = 0.0
-    idle_seconds: float = 0.0
+    rested: float = 0.0
+    idle_before: float = 0.0
     preemptions: int = 0
+    most_preemptions: int = 0
+    """In one call."""
     expected: float = 0.0
     """What the same steps would have taken on the count that is on trial against."""
     token_seconds: dict[int, float] = field(default_factory=dict)
@@ -42,26 +45,25 @@ class _Window:
 class ThreadCount:
     """The number of threads for the next step, from one to `most`."""
 
-    def __init__(self, most: int, apply: Callable[[int], None]) -> None:
+    def __init__(
+        self, most: int, apply: Callable[[int], None], idle_seconds: Callable[[], float]
+    ) -> None:
         self.current = self._settled = self._most = most
         self._apply = apply
+        self._idle_seconds = idle_seconds
         self._window = _Window()
         self._known: dict[int, float] = {}
         """A token's latest seconds on the settled count, by width."""
         self._failures = 0
         self._wait = 0.0
-        self._trusts_idle = True
-        """Idle CPUs may be of no use, like a busy core's other thread. One trial shows that."""
-
-    @property
-    def wants_idle_time(self) -> bool:
-        """Whether `learn` would look at it."""
-        return self._trusts_idle and self.current == self._settled < self._most
+        self._useless_idle = 0.0
+        """Idle CPUs that a trial could not use, like busy cores' other threads."""
 
     def rest(self, seconds: float) -> None:
         """Of the time between two decode calls, in which the host may have become free."""
         if self._settled < self._most:
             self._wait -= seconds
+            self._window.rested += seconds
 
     def learn(self, tokens: int, seconds: float, used: CoreUse, steps: int = 1) -> None:
         """Of a decode call: the tokens in each of its steps, and what all of them took."""
@@ -76,7 +78,7 @@ class ThreadCount:
         window.token_seconds[width] = (window.token_seconds.get(width, cost) + cost) / 2
         window.seconds += seconds
         window.core_seconds += used.seconds
-        window.idle_seconds += used.idle_seconds
+        window.most_preemptions = max(window.most_preemptions, used.preemptions)
         if window.seconds >= _WINDOW_SECONDS or self._is_crowded_already():
             rate = window.preemptions / window.seconds
             slowed = rate > _DISTURBED and cost > _SLOWDOWN * self._known.get(width, cost)
@@ -86,15 +88,23 @@ class ThreadCount:
             self._known |= window.token_seconds
             if slowed:  # A trial must beat the steps as they are now, not as they were.
                 self._known[width] = cost
-            idle = self.wants_idle_time and window.idle_seconds > _IDLE_CORES * window.seconds
-            if idle and not crowded:
-                self._trusts_idle, self._wait = False, 0.0
+            if not crowded and (idle := self._idle_cpus()) > self._useless_idle + _IDLE_CORES:
+                self._useless_idle, self._wait = idle, 0.0
             self._start(self._next_trial(crowded) if self._wait <= 0 else self._settled)
 
     def _is_crowded_already(self) -> bool:
-        """Whether the window would end in a trial of fewer, whatever the rest of it held."""
-        due = self._wait <= 0 and self._settled > 1
-        return due and self._window.preemptions > _CROWDED * _WINDOW_SECONDS
+        """Whether a trial of fewer need not wait for the window's end. One call may be a chore."""
+        window, enough = self._window, _CROWDED * _WINDOW_SECONDS
+        lasting = window.preemptions - window.most_preemptions >= enough / 2
+        return self._wait <= 0 and self._settled > 1 and window.preemptions > enough and lasting
+
+    def _idle_cpus(self) -> float:
+        """Over the window, besides those that our own threads left in its pauses."""
+        if self.current == self._most:
+            return 0.0
+        window = self._window
+        idle = self._idle_seconds() - window.idle_before - self.current * window.rested
+        return idle / (window.seconds + window.rested)
 
     def _next_trial(self, crowded: bool) -> int:
         if crowded and self._settled > 1:
@@ -105,7 +115,7 @@ class ThreadCount:
     def _try(self, width: int, tokens: int, seconds: float) -> None:
         window = self._window
         if width not in self._known:  # The work has changed, so there is nothing to compare.
-            self._wait, self._trusts_idle = _FIRST_WAIT_SECONDS, True
+            self._wait, self._useless_idle = _FIRST_WAIT_SECONDS, 0.0
             self._start(self._settled)
             return
         window.seconds += seconds
@@ -118,7 +128,7 @@ class ThreadCount:
             # More threads may do better yet. Fewer have just fixed the trouble.
             self._wait = 0.0 if self.current > self._settled else _FIRST_WAIT_SECONDS
             self._settled, self._known = self.current, {}
-            self._failures, self._trusts_idle = 0, True
+            self._failures, self._useless_idle = 0, 0.0
         else:
             self._wait = _FIRST_WAIT_SECONDS * (1 << min(self._failures, _MOST_DOUBLINGS))
             self._failures += 1
@@ -128,4 +138,4 @@ class ThreadCount:
         if count != self.current:
             self._apply(count)
             self.current = count
-        self._window = _Window()
+        self._window = _Window(idle_before=self._idle_seconds() if count < self._most else 0.0)
