@@ -133,6 +133,7 @@ def test_each_node_has_its_own_settings_and_this_steps_positions(driver, abandon
     heads, positions = heads_of(4), np.arange(4, dtype="i4")
     source, places = floats(driver, heads), [integers(driver, positions + n) for n in range(2)]
     cases = [(Rope(), 0), (Rope(base=1e6), 0), (Rope(), 1), (Rope(), 0), (Rope(divided=True), 0)]
+    cases += [(Rope(first=first), 0) for first in (2, 4, 6, 8)]
     nodes = [rope.node(driver, source, places[n]) for rope, n in cases]
     (driver.abandon if abandoned else driver.run)(*nodes)
     for n, place in enumerate(places):

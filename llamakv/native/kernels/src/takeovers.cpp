@@ -27,14 +27,8 @@ void Takeovers::skip(Tensor& node, Task* doer) {
     node.flags &= ~kCompute;
 }
 
-void Takeovers::hand_over(Task& task, Task& doer) {
-    task.doer = &doer;
-    task.node->flags &= ~kCompute;
-}
-
-void Takeovers::hand_back(Task& task) {
-    task.doer = &task;
-    task.node->flags |= kCompute;
+void Takeovers::set_skipped(Task& task, bool skipped) {
+    task.node->flags = skipped ? task.node->flags & ~kCompute : task.node->flags | kCompute;
 }
 
 void Takeovers::count_reads(const Tensor& node) {

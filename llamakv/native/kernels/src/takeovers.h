@@ -41,10 +41,10 @@ class Takeovers {
     Task& take(Tensor& node, Operation* operation);
     // Has ggml pass over a node, and its barrier, because another does its work.
     void skip(Tensor& node, Task* doer = nullptr);
-    // Likewise for a node that we have taken, and whose plan a later task carries out.
-    static void hand_over(Task& task, Task& doer);
-    static void hand_back(Task& task);
-    // Counts the node among the readers of those of its sources that are ours.
+    // Likewise for a node that we have taken, while a later task carries out its plan.
+    static void set_skipped(Task& task, bool skipped);
+    // Counts the node among the readers of its sources that are ours. The counts are final when
+    // those run only if the graph is computed in one part.
     static void count_reads(const Tensor& node);
     // A reused graph comes back as we left it, but with new inputs.
     void give_back(Tensor& node);

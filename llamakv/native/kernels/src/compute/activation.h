@@ -31,10 +31,11 @@ INLINE Floats exact_gelu(Floats x) {
 inline void activate_stretch(const ActivationJob& job, int64_t row, Range columns, float* to) {
     const float* xs = job.node->src[0]->row<float>(row) + job.input_at;
     const float* factors = job.factors->row<float>(row) + job.factors_at;
+    constexpr int kAhead = 512;  // Floats. The CPU does not prefetch into the next page by itself.
     auto map = [&](auto function) {
         for (int64_t i = columns.begin; i < columns.end; i += kLanes) {
-            prefetch(xs + i + 512);
-            prefetch(factors + i + 512);
+            prefetch(xs + i + kAhead);
+            prefetch(factors + i + kAhead);
             store(to + i, function(load<Floats>(xs + i), load<Floats>(factors + i)));
         }
     };

@@ -225,7 +225,7 @@ struct Wide {
 
 const Multiplier* wide(Type type) {
     return is_amd() ? for_type<Wide<in_bytes::kTokensOnAmd>::Of>(type)
-                    : for_type<Wide<in_bytes::kTokensAtOnce>::Of>(type);
+                    : for_type<Wide<in_bytes::kMostTokens>::Of>(type);
 }
 
 }  // namespace

@@ -11,10 +11,13 @@ namespace llamakv::ISA::in_bytes {
 
 using Input = Activations<256, kByteBias, 256, 256>;
 
-// A batch that keeps its sums in registers from block to block reads the weights more often than a
-// larger one. On Zen 5 it is 3% faster. Intel's CPUs, whose L2 cache is slower, are not timed.
-constexpr int kTokensAtOnce = kRegisters == 32 ? 12 : 6, kHeldTokens = (kRegisters - 3) / 4;
-constexpr int kTokensOnAmd = kRegisters == 32 ? kHeldTokens : kTokensAtOnce;
+// So many tokens' sums stay in registers from block to block. A token takes two for its sums and
+// two for its products, and the weights and an input take three.
+constexpr int kHeldTokens = (kRegisters - 3) / 4;
+// A batch of those reads the weights more often than a full one, and yet is 3% faster on Zen 5.
+// Intel's CPUs, whose L2 cache is slower, are not timed.
+constexpr int kMostTokens = kRegisters == 32 ? 12 : 6;
+constexpr int kTokensOnAmd = kRegisters == 32 ? kHeldTokens : kMostTokens;
 // With fewer, rounding costs more than it saves.
 constexpr int kFewestTokens = 64, kFewestRotatedTokens = 96;
 constexpr int kChunkBlocks = 32;  // So many stay in the L2 cache.
@@ -107,7 +110,7 @@ __attribute__((noinline)) void add(const Block* block, int64_t blocks, const Inp
 
 INLINE void add_batch(const Block* panel, int64_t blocks, const Input* inputs, int tokens,
                       bool starts, bool far, float* const* results, Lookahead ahead) {
-    with_count<kTokensAtOnce>(tokens, [&](auto count) {
+    with_count<kMostTokens>(tokens, [&](auto count) {
         add<count.value>(panel, blocks, inputs, starts, far, results, ahead);
     });
 }
@@ -116,7 +119,7 @@ INLINE void add_batch(const Block* panel, int64_t blocks, const Input* inputs, i
 __attribute__((noinline)) inline void add_batch(const Block* panel, int64_t blocks,
                                                 const Input* inputs, int tokens, bool starts,
                                                 float* const* results, int64_t rows) {
-    float whole[kTokensAtOnce][kPanelRows] = {}, *to[kTokensAtOnce];
+    float whole[kMostTokens][kPanelRows] = {}, *to[kMostTokens];
     for (int t = 0; t < tokens; t++) {
         to[t] = whole[t];
         if (!starts) std::memcpy(to[t], results[t], 4 * rows);
@@ -131,7 +134,7 @@ __attribute__((noinline)) inline void add_batch(const Block* panel, int64_t bloc
 inline void multiply(const Product& product, int64_t block_bytes,
                      void (*round)(const char*, int64_t, Block*), Block* chunk) {
     const Inputs& inputs = product.inputs;
-    const int64_t batches = product.batches.size(), all = inputs.batches();
+    const int64_t batches = product.batches.size(), all = inputs.batches(), room = inputs.room();
     const int64_t height =
         kPanelRows * (kChunkPanels * inputs.blocks <= kChunkBlocks ? kChunkPanels : 1);
     const bool far = batches * inputs.form->batch_tokens * inputs.blocks * int64_t{sizeof(Input)} >
@@ -149,11 +152,11 @@ inline void multiply(const Product& product, int64_t block_bytes,
             const int64_t share = panels * blocks * block_bytes / passes;
             Range tokens{0, inputs.batch(product.batches.begin).begin};
             for (int64_t b = product.batches.begin; b < product.batches.end; b++) {
-                tokens = {tokens.end, inputs.tokens * (b + 1) / all};
+                tokens = {tokens.end, room * (b + 1) / all};  // inputs.batch(b), in one division
                 const auto* batch = reinterpret_cast<const Input*>(inputs.data) +
                                     tokens.begin * inputs.blocks + first * tokens.size();
                 const int count = tokens.size();
-                float* results[kTokensAtOnce];
+                float* results[kMostTokens];
                 for (int t = 0; t < count; t++) results[t] = product.result(tokens.begin + t) + top;
                 const Block* panel = chunk;
                 for (int64_t left = rows; left > 0; left -= kPanelRows, panel += blocks) {

@@ -24,6 +24,7 @@ INLINE void turn_halves(const float* from, const float* cosines, int half, float
 }
 
 inline void rope(const RopeJob& job, const Worker& worker) {
+    constexpr int kPage = 1024;  // In floats. The CPU does not prefetch into the next by itself.
     const Tensor &node = *job.node, &input = *node.src[0];
     const int64_t heads = node.ne[1], end = job.first + job.size;
     const Range mine = worker.share(heads * node.ne[2]);
@@ -34,7 +35,7 @@ inline void rope(const RopeJob& job, const Worker& worker) {
              head++) {
             const float* from = input.at<float>(head, token);
             float* to = node.at<float>(head, token);
-            for (int i = 0; i < job.size; i += 16) prefetch(from + job.first + i + 1024);
+            for (int i = 0; i < job.size; i += 16) prefetch(from + job.first + i + kPage);
             if (job.neighbours) {
                 turn_neighbours(from + job.first, cosines, job.size, to + job.first);
             } else {

@@ -39,7 +39,7 @@ class Matmul : public Operation {
                            inputs.blocks == last_.blocks;
         Task& task = shared_.takeovers.take(node, this);
         Task* gate = gate_that_gives(input);
-        if (gate) Takeovers::hand_over(*gate, task);
+        if (gate) Takeovers::set_skipped(*gate, true);
         task.plan<Plan>() = {weights, weights->workspace_bytes(), ready ? last_task_ : nullptr,
                              gate};
         last_task_ = &task;
@@ -55,7 +55,7 @@ class Matmul : public Operation {
         converted_.reserve(weights.inputs(weights.multiplier(some.count), some.count).bytes());
         // Another node may read the gate's other rows.
         if (Task* gate = std::exchange(task.plan<Plan>().gate, nullptr))
-            Takeovers::hand_back(*gate);
+            Takeovers::set_skipped(*gate, false);
         return true;
     }
 

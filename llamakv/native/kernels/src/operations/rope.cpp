@@ -38,16 +38,17 @@ class Rope : public FloatOperation {
         const auto params = params_of<RopeParams>(&node);
         const bool by_halves = params.mode == kRopeHalves || params.mode == kRopeSections ||
                                params.mode == kRopeInterleaved;
-        const Tensor* divisors = node.src[kRopeDivisors];
+        const Tensor &positions = *node.src[kRopePositions], *divisors = node.src[kRopeDivisors];
         return (by_halves || params.mode == kRopeNeighbours) && params.size > 0 &&
                params.size % (kVectorFloats << by_halves) == 0 && node.ne[3] == 1 &&
                float_rows(node) && float_rows(*node.src[0]) &&
-               is_input(*node.src[kRopePositions]) && (!divisors || is_input(*divisors)) &&
-               on_cpu_alone(node);
+               is_input(positions.view_src ? *positions.view_src : positions) &&
+               (!divisors || is_input(*divisors)) && on_cpu_alone(node);
     }
 
-    // Layers with a sliding window may have settings of their own, and so may an indexer.
-    std::array<RopeTable, 4> tables_;
+    // Layers with a sliding window, and indexers, have settings of their own. DeepSeek 4.1 has
+    // seven.
+    std::array<RopeTable, 8> tables_;
     size_t used_ = 0;
 };
 
