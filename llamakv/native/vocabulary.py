@@ -18,7 +18,11 @@ _suppressed = quick("llama_vocab_get_suppress_tokens", c_void_p, c_void_p, c_voi
 _to_piece = quick(
     "llama_token_to_piece", c_int32, c_void_p, c_int32, c_char_p, c_int32, c_int32, c_bool
 )
+_tokenize_short = quick(
+    "llama_tokenize", c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool
+)
 
+_SHORT_BYTES = 512
 _BERT_UNKNOWN = 100
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 # Tokenizers built on std::regex recurse once per character of a match and overflow the stack, so
@@ -91,10 +95,11 @@ class NativeVocabulary:
 
     def _tokenize(self, text: str) -> list[int]:
         data = _utf8(text)
+        tokenize = _tokenize_short if len(data) <= _SHORT_BYTES else lib.llama_tokenize
         count = -(len(data) + 8)
         while count < 0:  # A negative count is the room that is needed.
             out = (lib.llama_token * -count)()
-            count = lib.llama_tokenize(self._pointer, data, len(data), out, len(out), False, False)
+            count = tokenize(self._pointer, data, len(data), out, len(out), False, False)
         return list(out[:count])
 
     def _if_valid(self, token: int) -> int | None:

@@ -131,12 +131,11 @@ def test_the_idle_time_is_the_systems():
     assert idle() <= idle_seconds() <= idle()
 
 
-def test_a_window_with_preemptions_enough_is_not_waited_out():
+@pytest.mark.parametrize(("preemptions", "threads"), [(1, 2), (6, 1)])
+def test_beside_a_busy_thread_a_crowded_window_is_not_waited_out(preemptions, threads):
     machine = Machine(2)
-    machine.count.learn(1, 0.03, CoreUse(0.03, 15))
-    assert machine.threads == 2
-    machine.count.learn(1, 0.03, CoreUse(0.03, 15))
-    assert machine.threads == 1
+    machine.count.learn(1, 0.012, CoreUse(0.02, preemptions), has_rival=True)
+    assert machine.threads == threads
 
 
 def test_one_disturbed_step_does_not_end_a_window():

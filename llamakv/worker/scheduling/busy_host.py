@@ -42,7 +42,9 @@ class BusyHost:
         """Of the call that has just returned: the tokens in each step, and all their seconds."""
         before, self._ended = self._ended, perf_counter()
         self._threads.rest(self._ended - before - seconds)
-        self._threads.learn(tokens, seconds, core_use().since(self._used_before), steps)
         if self._run_ahead is not None and tokens == 1:
             computing = thread_time() - self._computing_before
-            self._run_ahead.learn(seconds - computing, seconds / steps)
+            self._run_ahead.learn(seconds - computing, computing / steps)
+        has_rival = self._run_ahead is not None and self._run_ahead.is_held_up
+        used = core_use().since(self._used_before)
+        self._threads.learn(tokens, seconds, used, steps, has_rival=has_rival)

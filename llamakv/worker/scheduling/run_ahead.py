@@ -13,7 +13,7 @@ from llamakv.worker.step import RequestSlice
 
 BURST_SECONDS = 0.15
 _MOST_STEPS = 32
-_LEARNING = 0.25
+_LEARNING = 0.3
 
 
 class RunAhead:
@@ -25,15 +25,20 @@ class RunAhead:
         """Of recent decode calls, the share that waited for the GIL."""
         self._step_seconds = BURST_SECONDS
 
+    @property
+    def is_held_up(self) -> bool:
+        """Whether another thread seems to keep the GIL busy, and so a core."""
+        return self._waiting_share >= 0.5
+
     def learn(self, waited: float, step_seconds: float) -> None:
-        """`waited` is the time of a call that was not spent computing."""
+        """`waited` is the time of a call that was not spent computing. A step's is without it."""
         held_up = waited > sys.getswitchinterval() / 2
         self._waiting_share += _LEARNING * (held_up - self._waiting_share)
-        self._step_seconds = step_seconds
+        self._step_seconds = max(step_seconds, 1e-6)  # A thread's clock may be coarse.
 
     def draws_for(self, part: RequestSlice) -> Draws | None:
         """For a slice that is one token to sample after, and has the step to itself."""
-        if self._waiting_share < 0.5:
+        if not self.is_held_up:
             return None
         request = part.request
         steps = min(int(BURST_SECONDS / self._step_seconds), _MOST_STEPS, request.output.remaining)

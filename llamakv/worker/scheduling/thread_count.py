@@ -34,8 +34,6 @@ class _Window:
     rested: float = 0.0
     idle_before: float = 0.0
     preemptions: int = 0
-    most_preemptions: int = 0
-    """In one call."""
     expected: float = 0.0
     """What the same steps would have taken on the count that is on trial against."""
     token_seconds: dict[int, float] = field(default_factory=dict)
@@ -65,8 +63,13 @@ class ThreadCount:
             self._wait -= seconds
             self._window.rested += seconds
 
-    def learn(self, tokens: int, seconds: float, used: CoreUse, steps: int = 1) -> None:
-        """Of a decode call: the tokens in each of its steps, and what all of them took."""
+    def learn(
+        self, tokens: int, seconds: float, used: CoreUse, steps: int = 1, *, has_rival: bool = False
+    ) -> None:
+        """Of a decode call: the tokens in each of its steps, and what all of them took.
+
+        If the process `has_rival`, a busy thread of its own, preemptions are no passing chore.
+        """
         if self._most == 1:
             return
         window, width = self._window, min(tokens, _WIDE)
@@ -78,9 +81,9 @@ class ThreadCount:
         window.token_seconds[width] = (window.token_seconds.get(width, cost) + cost) / 2
         window.seconds += seconds
         window.core_seconds += used.seconds
-        window.most_preemptions = max(window.most_preemptions, used.preemptions)
-        if window.seconds >= _WINDOW_SECONDS or self._is_crowded_already():
-            rate = window.preemptions / window.seconds
+        rate = window.preemptions / window.seconds
+        is_sure = has_rival and rate > _CROWDED and self._wait <= 0 and self._settled > 1
+        if window.seconds >= _WINDOW_SECONDS or is_sure:
             slowed = rate > _DISTURBED and cost > _SLOWDOWN * self._known.get(width, cost)
             starved = window.core_seconds < (self.current - _MISSING_CORES) * window.seconds
             crowded = slowed or rate > (_DISTURBED if starved else _CROWDED)
@@ -91,12 +94,6 @@ class ThreadCount:
             if not crowded and (idle := self._idle_cpus()) > self._useless_idle + _IDLE_CORES:
                 self._useless_idle, self._wait = idle, 0.0
             self._start(self._next_trial(crowded) if self._wait <= 0 else self._settled)
-
-    def _is_crowded_already(self) -> bool:
-        """Whether a trial of fewer need not wait for the window's end. One call may be a chore."""
-        window, enough = self._window, _CROWDED * _WINDOW_SECONDS
-        lasting = window.preemptions - window.most_preemptions >= enough / 2
-        return self._wait <= 0 and self._settled > 1 and window.preemptions > enough and lasting
 
     def _idle_cpus(self) -> float:
         """Over the window, besides those that our own threads left in its pauses."""
