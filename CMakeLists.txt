@@ -120,6 +120,7 @@ add_library(hook OBJECT
   ${source}/operations/weights.cpp
   ${source}/placement.cpp
   ${source}/pruning.cpp
+  ${source}/seating.cpp
   ${source}/takeovers.cpp
   ${source}/team.cpp
   ${source}/verify.cpp

@@ -75,8 +75,9 @@ void Takeovers::compute(Tensor*, int thread, int threads, void* user) {
     if (thread == 0 && !owner.computed_) owner.computed_ = true;
     // Threads beyond those that have a workspace sit out.
     const int workers = threads < most_workers() ? threads : most_workers();
-    if (thread < workers)
-        record.operation->run(record, Worker{owner.team_, thread, workers, record.number});
+    if (thread >= workers) return;
+    owner.seating_.check(thread, workers);
+    record.operation->run(record, Worker{owner.team_, thread, workers, record.number});
 }
 
 }  // namespace llamakv

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "seating.h"
 #include "team.h"
 
 namespace llamakv {
@@ -68,6 +69,7 @@ class Takeovers {
     // llama.cpp builds every graph in the same memory, so few addresses ever occur.
     std::unordered_map<const Tensor*, Record> records_;
     Team team_;
+    Seating seating_;
     bool computed_ = false;
     uint64_t part_ = 0, taken_ = 0;
 };
