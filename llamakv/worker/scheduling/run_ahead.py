@@ -31,7 +31,7 @@ class RunAhead:
         return self._waiting_share >= 0.5
 
     def learn(self, waited: float, step_seconds: float) -> None:
-        """`waited` is the time of a call that was not spent computing. A step's is without it."""
+        """`waited` is the time of a call that was not spent computing, and is no part of a step."""
         held_up = waited > sys.getswitchinterval() / 2
         self._waiting_share += _LEARNING * (held_up - self._waiting_share)
         self._step_seconds = max(step_seconds, 1e-6)  # A thread's clock may be coarse.

@@ -81,9 +81,10 @@ class ThreadCount:
         window.token_seconds[width] = (window.token_seconds.get(width, cost) + cost) / 2
         window.seconds += seconds
         window.core_seconds += used.seconds
-        rate = window.preemptions / window.seconds
-        is_sure = has_rival and rate > _CROWDED and self._wait <= 0 and self._settled > 1
+        may_drop = has_rival and self._wait <= 0 and self._settled > 1
+        is_sure = may_drop and 0 < _CROWDED * window.seconds < window.preemptions
         if window.seconds >= _WINDOW_SECONDS or is_sure:
+            rate = window.preemptions / window.seconds
             slowed = rate > _DISTURBED and cost > _SLOWDOWN * self._known.get(width, cost)
             starved = window.core_seconds < (self.current - _MISSING_CORES) * window.seconds
             crowded = slowed or rate > (_DISTURBED if starved else _CROWDED)
