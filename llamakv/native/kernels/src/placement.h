@@ -47,6 +47,11 @@ inline bool contiguous_floats(const Tensor& tensor) {
 
 inline int64_t elements(const Tensor& tensor) { return tensor.ne[0] * tensor.rows(); }
 
+// The tensor under a view, or the tensor itself.
+inline const Tensor& owner_of(const Tensor& tensor) {
+    return tensor.view_src ? *tensor.view_src : tensor;
+}
+
 // Its data is final by the time that the hook is called.
 inline bool is_input(const Tensor& tensor) { return tensor.op == Op::None && !tensor.view_src; }
 

@@ -9,8 +9,6 @@
 namespace llamakv {
 namespace {
 
-const Tensor& owner_of(const Tensor& tensor) { return tensor.view_src ? *tensor.view_src : tensor; }
-
 // Whether each of the node's tokens depends only on the same token's rows of that source.
 bool keeps_tokens_apart(const Tensor& node, int source) {
     switch (Takeovers::op_of(node)) {

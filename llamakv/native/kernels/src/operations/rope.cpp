@@ -41,8 +41,7 @@ class Rope : public FloatOperation {
         const Tensor &positions = *node.src[kRopePositions], *divisors = node.src[kRopeDivisors];
         return (by_halves || params.mode == kRopeNeighbours) && params.size > 0 &&
                params.size % (kVectorFloats << by_halves) == 0 && node.ne[3] == 1 &&
-               float_rows(node) && float_rows(*node.src[0]) &&
-               is_input(positions.view_src ? *positions.view_src : positions) &&
+               float_rows(node) && float_rows(*node.src[0]) && is_input(owner_of(positions)) &&
                (!divisors || is_input(*divisors)) && on_cpu_alone(node);
     }
 

@@ -32,8 +32,6 @@ struct Rows {
     }
 };
 
-const Tensor& root(const Tensor& tensor) { return tensor.view_src ? *tensor.view_src : tensor; }
-
 class StateCopy : public FloatOperation {
   public:
     using FloatOperation::FloatOperation;
@@ -119,9 +117,9 @@ class DeltaNetCopy : public StateCopy {
         if (!gather || gather->op != Op::GetRows || gather->data != states.data) return false;
         const Tensor &cache = *gather->src[0], &ids = *gather->src[1];
         if (!contiguous_floats(cache) || elements(states) != states.ne[3] * cache.ne[0] ||
-            &root(cache) != place.view_src ||
+            &owner_of(cache) != place.view_src ||
             (place.at<float>(0) - cache.at<float>(0)) % cache.ne[0] || ids.rows() != 1 ||
-            !is_input(root(ids))) {
+            !is_input(owner_of(ids))) {
             return false;
         }
         const int64_t rest = elements(*gather) - elements(states);
@@ -146,10 +144,10 @@ class ScanCopy : public StateCopy {
         if (!task || !contiguous_floats(from) || !contiguous_floats(to)) return false;
         const Tensor &scan = *task->node, &cache = *scan.src[kScanStates],
                      &ids = *scan.src[kScanIds];
-        const Rows rows{root(ids), cache.at<float>(0), to.at<float>(0),
+        const Rows rows{owner_of(ids), cache.at<float>(0), to.at<float>(0),
                         elements(cache) / cache.ne[3], ids.ne[0]};
         if (from.at<float>(0) != scan.at<float>(0) + elements(*scan.src[kScanInputs]) ||
-            elements(from) != rows.updated * rows.size || &root(cache) != to.view_src ||
+            elements(from) != rows.updated * rows.size || &owner_of(cache) != to.view_src ||
             (rows.first - rows.cache) % rows.size || !is_input(rows.ids) ||
             rows.ids.data != ids.data) {
             return false;
@@ -178,7 +176,7 @@ class ScanCopy : public StateCopy {
         if (!gather || gather->op != Op::GetRows) return false;
         const Tensor& ids = *gather->src[1];
         const int64_t count = rows.count() - rows.updated;
-        if (&root(ids) != &rows.ids || ids.ne[0] != rows.count() - 1 ||
+        if (&owner_of(ids) != &rows.ids || ids.ne[0] != rows.count() - 1 ||
             elements(copy) != count * rows.size) {
             return false;
         }
