@@ -102,6 +102,7 @@ add_library(hook OBJECT
   ${source}/operations/activation.cpp
   ${source}/operations/attention.cpp
   ${source}/operations/attention_plan.cpp
+  ${source}/operations/cache_rows.cpp
   ${source}/operations/convolution.cpp
   ${source}/operations/encoder_cells.cpp
   ${source}/operations/experts.cpp
@@ -119,6 +120,7 @@ add_library(hook OBJECT
   ${source}/operations/sum.cpp
   ${source}/operations/weights.cpp
   ${source}/placement.cpp
+  ${source}/prelude.cpp
   ${source}/pruning.cpp
   ${source}/seating.cpp
   ${source}/takeovers.cpp

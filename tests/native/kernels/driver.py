@@ -25,6 +25,7 @@ class Op(IntEnum):
     CPY = 33
     VIEW = 36
     GET_ROWS = 39
+    SET_ROWS = 41
     ROPE = 45
     PAD = 61
     ARGSORT = 66

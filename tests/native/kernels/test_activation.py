@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from tests.native.kernels.driver import Op
 from tests.native.kernels.problems import floats
 
-TANH, SIGMOID, GELU, GELU_QUICK, SILU, GELU_ERF = 4, 7, 8, 9, 10, 16
+TANH, RELU, SIGMOID, GELU, GELU_QUICK, SILU, SOFTPLUS, GELU_ERF = 4, 6, 7, 8, 9, 10, 15, 16
 REGLU, GEGLU, SWIGLU, SWIGLU_OAI = 0, 1, 2, 3
 
 
@@ -69,15 +69,35 @@ def test_a_gate_matches_float64_wherever_its_factors_are(driver, function, answe
 @pytest.mark.parametrize(
     ("function", "answer"),
     [
+        (SILU, lambda x: swiglu(x, 1)),
+        (SOFTPLUS, lambda x: np.logaddexp(0, x)),
         (GELU, lambda x: gated_gelu(x, 1)),
         (GELU_QUICK, lambda x: x * sigmoid(1.702 * x)),
         (GELU_ERF, np.vectorize(lambda x: x * math.erfc(-x / 2**0.5) / 2)),
     ],
 )
-def test_each_gelu_matches_float64(driver, function, answer):
+def test_each_rectifier_matches_float64(driver, function, answer):
     x = np.concatenate([numbers(5, 48), np.linspace(-6, 6, 480, dtype="f4").reshape(-1, 48)])
     least = 5e-7 if function == GELU_ERF else 1e-9
     check(driver, Op.UNARY, (function,), (floats(driver, x),), answer(x), atol=least)
+
+
+@pytest.mark.parametrize("shape", [(16, 1), (3, 32, 1), (2, 24)])
+def test_short_rows_in_one_piece_are_taken_as_one(driver, shape):
+    x = numbers(*shape)
+    check(driver, Op.UNARY, (SIGMOID,), (floats(driver, x),), sigmoid(x))
+    apart = floats(driver, numbers(*shape[:-1], 32), columns=shape[-1])
+    node = driver.tensor(Type.F32, shape, op=Op.UNARY, params=(SIGMOID,), sources=(apart,))
+    assert driver.run(node) == [False]
+
+
+@pytest.mark.parametrize("shape", [(48,), (2, 5, 48)])
+def test_a_product_has_the_bits_of_multiplying(driver, shape):
+    x, factors = numbers(2, 5, 48).astype("f4"), numbers(*shape, seed=1).astype("f4")
+    sources = floats(driver, x.swapaxes(0, 1), swap_rows=True), floats(driver, factors)
+    node = driver.tensor(Type.F32, x.shape, op=Op.MUL, sources=sources)
+    assert driver.run(node, threads=4) == [True]
+    np.testing.assert_array_equal(driver.read(node), x * factors)
 
 
 def test_a_function_may_overwrite_its_input(driver):
@@ -95,11 +115,11 @@ def test_other_activations_are_left(driver):
         return driver.tensor(kind, (2, size), op=op, params=(function,), sources=sources, **options)
 
     left = [
-        node(Op.UNARY, SILU),
+        node(Op.UNARY, RELU),
         node(Op.UNARY, GEGLU),
         node(Op.GLU, REGLU),
         node(Op.GLU, TANH),
-        node(Op.UNARY, TANH, size=24),
+        node(Op.UNARY, TANH, size=20),
         node(Op.UNARY, TANH, kind=Type.F16),
         node(Op.UNARY, TANH, buffer="CUDA_Host"),
     ]

@@ -125,7 +125,7 @@ def rounding_limit(isa: str) -> float:
     return 0.2 if isa in ("avx2", "avx512bw") else 0.1
 
 
-OF_LLAMA = ("attention", "matmul", "norm", "rope", "sum", "activation")
+OF_LLAMA = ("attention", "matmul", "norm", "rope", "sum", "activation", "copy")
 OPERATIONS = {
     "experts": (*OF_LLAMA, "row_scale"),
     "gemma3": (*OF_LLAMA, "row_scale"),
@@ -220,8 +220,9 @@ def test_context_options_match_llama_cpp(
     path = tiny / "llama.gguf"
     with opened(path, ours=True, **options) as ours, opened(path, ours=False, **options) as theirs:
         assert distance(converse(ours), converse(theirs)) < (0.06 if "type_v" in options else 0.02)
-        rotating = ["hadamard"] * ("type_v" in options)
-        assert set(ours.kernels.running()) == labels(host_isa, *OF_LLAMA, *rotating)
+        running = {*OF_LLAMA, *["hadamard"] * ("type_v" in options)}
+        running -= {"copy"} if "type_k" in options else set()
+        assert set(ours.kernels.running()) == labels(host_isa, *running)
 
 
 def test_llama_cpps_own_tiles_survive_ours(host_isa: str, tiny: Path) -> None:
@@ -269,9 +270,12 @@ def test_a_graph_may_be_aborted_after_any_node(host_isa: str, tiny: Path) -> Non
 
     with opened(path, ours=True) as fresh:
         expected = fresh.logits((0, range(20)))
+        lib.llama_set_abort_callback(fresh.pointer, abort, None)
+        assert fresh.decode((1, range(50, 60)), (2, range(10))) == 0
     with opened(path, ours=True) as ours:
         lib.llama_set_abort_callback(ours.pointer, abort, None)
-        for nodes in range(1, 25):
+        assert left < -10
+        for nodes in range(1, -left):
             left = nodes
             assert ours.decode((0, range(50, 60)), (1, range(10))) == 2
             lib.llama_memory_clear(ours.memory, False)

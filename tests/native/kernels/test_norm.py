@@ -29,20 +29,22 @@ def test_a_norm_takes_in_the_multiplication_that_overwrites_it(driver: Driver, s
         np.testing.assert_allclose(driver.read(node), normal * factor, rtol=1e-6)
 
 
-def test_other_multiplications_are_left(driver: Driver) -> None:
-    (node, normal), ones = norm_of(driver, 16), np.ones(16)
+def test_other_multiplications_are_not_taken_in(driver: Driver) -> None:
+    (node, normal), twos = norm_of(driver, 16), np.full(16, 2)
     after = {"kind": Type.F32, "shape": node.shape, "view": (node, 0)}
-    left = [
-        driver.tensor(Type.F32, node.shape, op=Op.MUL, sources=(node, floats(driver, ones))),
-        driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, ones, op=Op.ADD))),
+    apart = [
+        driver.tensor(Type.F32, node.shape, op=Op.MUL, sources=(node, floats(driver, twos))),
+        driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, twos, op=Op.ADD))),
         driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, normal))),
-        driver.tensor(**after, op=Op.SCALE, sources=(node,), params=(3.0, 1.0)),
     ]
-    for each in left:
-        assert driver.run(node, each) == [True, False]
+    for each in apart:
+        driver.run(node, each, threads=1)
+        assert driver.passes == 2
+    shifting = driver.tensor(**after, op=Op.SCALE, sources=(node,), params=(3.0, 1.0))
+    assert driver.run(node, shifting) == [True, False]
     # In a later part of the graph it is too late.
-    late = driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, ones)))
-    assert driver.run(late) == [False]
+    driver.run(driver.tensor(**after, op=Op.MUL, sources=(node, floats(driver, twos))))
+    np.testing.assert_allclose(driver.read(node), 2 * normal, rtol=1e-6)
 
 
 def test_a_norm_that_another_node_reads_first_keeps_its_own_result(driver):
@@ -50,8 +52,9 @@ def test_a_norm_that_another_node_reads_first_keeps_its_own_result(driver):
     (node, normal), twos = norm_of(driver, 16), floats(driver, np.full(16, 2))
     reader = driver.tensor(Type.F32, node.shape, op=Op.MUL, sources=(node, twos))
     last = driver.tensor(Type.F32, node.shape, op=Op.MUL, sources=(node, twos), view=(node, 0))
-    assert driver.run(node, reader, last) == [True, False, False]
-    np.testing.assert_allclose(driver.read(node), normal, rtol=1e-6)
+    assert all(driver.run(node, reader, last))
+    for each in (reader, node):
+        np.testing.assert_allclose(driver.read(each), 2 * normal, rtol=1e-6)
 
 
 @pytest.mark.parametrize("size", [16, 384])

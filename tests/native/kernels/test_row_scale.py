@@ -32,7 +32,7 @@ def test_other_multiplications_are_left(driver: Driver) -> None:
 
     left = [
         node((4, 3, 16), (2, 3, 1)),
-        node((5, 3, 16), (5, 3, 16)),
+        node((5, 3, 16), (3, 16)),
         node((5, 3, 24), (5, 3, 1)),
         node((5, 3, 16), (5, 3, 1), buffer="CUDA_Host"),
     ]

@@ -106,7 +106,8 @@ def test_states_go_from_row_to_row_unless_one_is_in_the_way(driver, bystanders):
         driver.write(cache, scan.cache)
         driver.write(ids, np.array(picked[:count], "i4"))
         taken = driver.run(*graph, threads=3)
-        assert taken == [True] + [direct.get(picked, taken[1])] * 3
+        skipped = direct.get(picked, taken[1])
+        assert taken == [True, skipped, skipped or not bystanders, skipped]
         (outputs, states), after = scan.answer(picked[:2]), scan.cache.copy()
         if taken[1]:
             after[1 : 1 + count] = [*states, *scan.cache[list(picked[2:count])]]

@@ -74,7 +74,6 @@ def test_other_additions_are_left(driver):
         node(SHAPE, SHAPE[1:]),
         node(SHAPE, (3, 5, 1)),
         node(SHAPE, SHAPE, Type.F16),
-        node((1, 1024), (1, 1024)),
         node((100, 24), (100, 24)),
         node(SHAPE, SHAPE, buffer="CUDA_Host"),
     ]

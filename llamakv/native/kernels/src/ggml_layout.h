@@ -30,6 +30,7 @@ namespace llamakv {
     X(Permute, 37, "PERMUTE")               \
     X(Transpose, 38, "TRANSPOSE")           \
     X(GetRows, 39, "GET_ROWS")              \
+    X(SetRows, 41, "SET_ROWS")              \
     X(Rope, 45, "ROPE")                     \
     X(Pad, 61, "PAD")                       \
     X(ArgSort, 66, "ARGSORT")               \
@@ -144,7 +145,8 @@ struct ActivationParams {
     float alpha, limit;
 };
 // Those of Op::Unary, and then of Op::Gate.
-constexpr int32_t kTanh = 4, kSigmoid = 7, kGelu = 8, kGeluQuick = 9, kSilu = 10, kGeluErf = 16;
+constexpr int32_t kTanh = 4, kSigmoid = 7, kGelu = 8, kGeluQuick = 9, kSilu = 10;
+constexpr int32_t kSoftplus = 15, kGeluErf = 16;
 constexpr int32_t kGeglu = 1, kSwiglu = 2, kSwigluOai = 3;
 
 constexpr int32_t kDescending = 1;  // GGML_SORT_ORDER_DESC

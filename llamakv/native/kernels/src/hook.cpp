@@ -37,6 +37,8 @@ const struct {
     {Op::Mul, "row_scale", make_row_scale},
     {Op::Unary, "activation", make_activation},
     {Op::Gate, "activation", make_activation},
+    {Op::Mul, "activation", make_activation},
+    {Op::SetRows, "copy", make_cache_rows},
     {Op::Pad, "copy", make_padding},
     {Op::Copy, "copy", make_halving},
     {Op::ArgSort, "sort", make_sort},
@@ -58,7 +60,10 @@ void Hook::on_node(Tensor& node) noexcept {
     if (shared_.takeovers.computed_since()) {
         for (const Row& row : rows_) row.operation->forget();
         pruning_.forget();
+        foresight_.restart();
+        shared_.history.clear();
     }
+    foresight_.on_node(node, Takeovers::task_of(node));
     // Only its own node, or a view of it, writes a tensor that is still to be read.
     if (&node == shared_.unchanged || node.view_src == shared_.unchanged)
         shared_.unchanged = nullptr;
@@ -66,6 +71,7 @@ void Hook::on_node(Tensor& node) noexcept {
     shared_.takeovers.count_reads(node);
     if (!(node.flags & kCompute) || moves_no_data(node.op)) return;
     offer(node);
+    shared_.history.add(node);
     pruning_.on_node(node);
     shared_.previous = &node;
 }

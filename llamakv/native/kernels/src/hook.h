@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "foresight.h"
 #include "operations/operation.h"
 #include "pruning.h"
 
@@ -36,7 +37,8 @@ class Hook {
     void offer(Tensor& node) noexcept;
 
     Shared shared_;
-    Pruning pruning_{shared_.placement, shared_.takeovers};
+    Pruning pruning_{shared_.placement, shared_.takeovers, shared_.history};
+    Foresight foresight_;
     std::vector<Row> rows_;
     std::atomic<unsigned> running_{0};  // A bit for each row.
 };

@@ -165,6 +165,7 @@ struct RecurrenceJob {
 struct ConvolutionJob {
     const Tensor* node;
     bool silu;
+    float* cache;  // Where the fused kernel saves the last columns.
 };
 
 struct NormJob {
@@ -194,6 +195,9 @@ struct SumJob {
 };
 
 enum class Activation {
+    kProduct,
+    kSilu,
+    kSoftplus,
     kTanh,
     kSigmoid,
     kGelu,
@@ -210,6 +214,7 @@ struct ActivationJob {
     Activation function;
     float alpha, limit;
     int64_t input_at, factors_at;  // The columns at which they start.
+    bool one_row;                  // Whether short rows that follow each other are taken as one.
 };
 
 constexpr int kMaxSorted = 512;  // The sort's time grows with the square of a row's length.
@@ -222,6 +227,7 @@ struct FloatKernels {
     void (*join_columns)(const Tensor& node, const Worker&);
     void (*copy_columns)(const Tensor& node, const Worker&);
     void (*convolve)(const ConvolutionJob&, const Worker&);
+    void (*convolve_fused)(const ConvolutionJob&, const Worker&);
     void (*normalize)(const NormJob&, const Worker&);
     void (*rope)(const RopeJob&, const Worker&);
     void (*activate)(const ActivationJob&, const Worker&);
@@ -230,6 +236,7 @@ struct FloatKernels {
     void (*sort_rows)(const Tensor& node, const Worker&);
     void (*add_up)(const SumJob&, const Worker&);
     void (*halve)(const Tensor& node, const Worker&);
+    void (*store_rows)(const Tensor& node, const Worker&);
     void (*rotate_rows)(const Tensor& node, const Worker&);
 };
 

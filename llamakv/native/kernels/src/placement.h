@@ -1,6 +1,7 @@
 // Which nodes the CPU computes. The hook also sees those of GPUs and accelerators.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "ggml_layout.h"
@@ -46,6 +47,22 @@ inline bool contiguous_floats(const Tensor& tensor) {
 }
 
 inline int64_t elements(const Tensor& tensor) { return tensor.ne[0] * tensor.rows(); }
+
+struct Bytes {
+    const char *begin, *end;
+};
+
+// From its first number to its last. For a quantized type it may reach further.
+inline Bytes extent(const Tensor& tensor) {
+    const char* end = tensor.data + std::min(tensor.nb[0], tensor.nb[1]);
+    for (int axis = 0; axis < 4; axis++) end += (tensor.ne[axis] - 1) * tensor.nb[axis];
+    return {tensor.data, elements(tensor) ? end : tensor.data};
+}
+
+inline bool overlap(const Tensor& a, const Tensor& b) {
+    const Bytes first = extent(a), second = extent(b);
+    return std::max(first.begin, second.begin) < std::min(first.end, second.end);
+}
 
 // The tensor under a view, or the tensor itself.
 inline const Tensor& owner_of(const Tensor& tensor) {

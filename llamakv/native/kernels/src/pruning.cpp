@@ -56,7 +56,6 @@ bool reads_own_tokens(const Tensor& node, int index, int64_t tokens) {
 
 void Pruning::on_node(const Tensor& node) noexcept {
     if (reads_pruned(node)) undo();
-    recent_[seen_++ % kReach] = &node;
     if (pruned_count_ || !picks_tokens(node)) return;
     try {
         prune_before(node);
@@ -85,8 +84,8 @@ size_t Pruning::distance_to_sources(const Tensor& node) const {
     size_t farthest = 0;
     for (const Tensor* source : node.src) {
         if (!source || owner_of(*source).op == Op::None) continue;
-        for (size_t distance = 1; distance < std::min(seen_, kReach); distance++) {
-            if (behind(distance) != &owner_of(*source)) continue;
+        for (size_t distance = 1; distance < std::min(history_.size(), kReach); distance++) {
+            if (history_.behind(distance) != &owner_of(*source)) continue;
             farthest = std::max(farthest, distance);
             break;
         }
@@ -111,7 +110,7 @@ void Pruning::prune_before(const Tensor& picking) {
     const int64_t tokens = picking.src[0]->ne[1];
     picked_ = {picking.src[1]->at<int32_t>(0), picking.src[1]->ne[0]};
     for (size_t distance = 1, last = distance_to_sources(picking); distance <= last; distance++) {
-        const Tensor& node = *behind(distance);
+        const Tensor& node = *history_.behind(distance);
         if (node.view_src || node.flags & kOutput || !contiguous_floats(node) ||
             node.rows() % tokens || !is_read_only_where_picked(distance, tokens)) {
             continue;
@@ -125,10 +124,10 @@ void Pruning::prune_before(const Tensor& picking) {
 }
 
 bool Pruning::is_read_only_where_picked(size_t distance, int64_t tokens) const {
-    const Tensor& node = *behind(distance);
-    bool read = behind(0)->src[0] == &node;
+    const Tensor& node = *history_.behind(distance);
+    bool read = history_.behind(0)->src[0] == &node;
     for (size_t later = 1; later < distance; later++) {
-        const Tensor& reader = *behind(later);
+        const Tensor& reader = *history_.behind(later);
         for (int i = 0; i < static_cast<int>(std::size(reader.src)); i++) {
             if (!reader.src[i] || &owner_of(*reader.src[i]) != &node) continue;
             if (!is_pruned(reader) || !reads_own_tokens(reader, i, tokens)) return false;

@@ -14,13 +14,13 @@ namespace llamakv {
 
 class Pruning {
   public:
-    Pruning(const Placement& placement, const Takeovers& takeovers)
-        : placement_(placement), takeovers_(takeovers) {}
+    Pruning(const Placement& placement, const Takeovers& takeovers, const History& history)
+        : placement_(placement), takeovers_(takeovers), history_(history) {}
 
-    // For each node that computes anything, after the operations have had it.
+    // For each node that computes anything, once it is the last of the history.
     void on_node(const Tensor& node) noexcept;
     // The nodes that it has seen have been computed.
-    void forget() { seen_ = pruned_count_ = 0; }
+    void forget() { pruned_count_ = 0; }
     // How many of the last graph's nodes compute only the picked tokens.
     int pruned_tasks() const;
 
@@ -32,8 +32,6 @@ class Pruning {
         Task* task;  // Null if it is llama.cpp's.
     };
 
-    // The last node is at 0. An abandoned graph may have left some that are freed by now.
-    const Tensor* behind(size_t distance) const { return recent_[(seen_ - 1 - distance) % kReach]; }
     size_t distance_to_sources(const Tensor& node) const;
     bool is_pruned(const Tensor& node) const;
     bool reads_pruned(const Tensor& node) const;
@@ -44,9 +42,9 @@ class Pruning {
 
     const Placement& placement_;
     const Takeovers& takeovers_;
-    std::array<const Tensor*, kReach> recent_{};
+    const History& history_;
     std::array<Pruned, kReach> pruned_{};
-    size_t seen_ = 0, pruned_count_ = 0;
+    size_t pruned_count_ = 0;
     Tokens picked_{};
 };
 

@@ -1,11 +1,11 @@
 #include "takeovers.h"
 
-#include "operations/operation.h"
+#include "prelude.h"
 
 namespace llamakv {
 
 Task& Takeovers::take(Tensor& node, Operation* operation) {
-    Record& record = records_[&node];
+    Record& record = returned_ && returned_->node == &node ? *returned_ : records_[&node];
     record.owner = this;
     record.part = part_;
     record.number = ++taken_;
@@ -14,6 +14,8 @@ Task& Takeovers::take(Tensor& node, Operation* operation) {
     record.node = &node;
     record.only = nullptr;
     record.readers = 0;
+    record.prelude = record.next = nullptr;
+    record.ends_prelude = false;
     record.op = node.op;
     std::memcpy(record.params, node.op_params, sizeof record.params);
     const CustomParams custom{compute, kAllThreads, &record};
@@ -33,13 +35,16 @@ void Takeovers::set_skipped(Task& task, bool skipped) {
 
 void Takeovers::count_reads(const Tensor& node) {
     for (const Tensor* source : node.src) {
-        if (Task* task = source ? record_of(*source) : nullptr) task->readers++;
+        if (!source) continue;
+        if (Task* task = record_of(*source)) task->readers++;
+        if (Task* task = source->view_src ? record_of(*source->view_src) : nullptr) task->readers++;
     }
 }
 
 void Takeovers::give_back(Tensor& node) {
-    const Task* task = record_of(node);
+    Record* task = record_of(node);
     if (!task) return;
+    returned_ = task;
     node.op = task->op;
     node.flags |= kCompute;
     std::memcpy(node.op_params, task->params, sizeof task->params);
@@ -71,13 +76,18 @@ bool Takeovers::computed_since() {
 void Takeovers::compute(Tensor*, int thread, int threads, void* user) {
     Record& record = *static_cast<Record*>(user);
     Takeovers& owner = *record.owner;
-    // Reading first keeps the cache line shared between the cores.
-    if (thread == 0 && !owner.computed_) owner.computed_ = true;
     // Threads beyond those that have a workspace sit out.
     const int workers = threads < most_workers() ? threads : most_workers();
     if (thread >= workers) return;
     owner.seating_.check(thread, workers);
-    record.operation->run(record, Worker{owner.team_, thread, workers, record.number});
+    const Worker worker{owner.team_, thread, workers, record.number};
+    if (!owner.computed_) {
+        // Only now is the graph known to be whole, and no thread is looking at its later nodes.
+        if (thread == 0 && workers > 1) form_preludes(owner.history_, *record.node, owner);
+        worker.meet();
+        if (thread == 0) owner.computed_ = true;
+    }
+    run_with_prelude(record, worker, owner.solo_);
 }
 
 }  // namespace llamakv

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "history.h"
 #include "seating.h"
 #include "team.h"
 
@@ -17,7 +18,11 @@ struct Task {
     Task* doer;  // Itself, unless its node is skipped: then the one that does the work, if any.
     Tensor* node;
     const Tokens* only;  // Unless this is null, no other token's results are read.
-    int readers;         // How many of the nodes so far have it as a source.
+    int readers;         // How many sources of the nodes so far are it, or a view of it.
+    // The first of the small tasks that it runs before its own work. Each of those names the
+    // `next`.
+    Task *prelude, *next;
+    bool ends_prelude;  // Whether it is the last of them itself.
     Op op;
     int32_t params[16];
     alignas(8) char plan_bytes[64];
@@ -38,6 +43,8 @@ struct Task {
 
 class Takeovers {
   public:
+    explicit Takeovers(const History& history) : history_(history) {}
+
     // If this throws std::bad_alloc, the node is untouched.
     Task& take(Tensor& node, Operation* operation);
     // Has ggml pass over a node, and its barrier, because another does its work.
@@ -52,6 +59,8 @@ class Takeovers {
     // The node's task, if it was an `op` and is yet to run. A graph may be computed in several
     // parts.
     Task* pending(const Tensor& node, Op op) const;
+    // Null unless we have taken the node.
+    static Task* task_of(const Tensor& node) { return record_of(node); }
     // What the node was before we took it, if we did.
     static Op op_of(const Tensor& node);
     // Whether a node has run since this was last asked.
@@ -68,7 +77,9 @@ class Takeovers {
 
     // llama.cpp builds every graph in the same memory, so few addresses ever occur.
     std::unordered_map<const Tensor*, Record> records_;
-    Team team_;
+    Record* returned_ = nullptr;  // The last one given back, which spares finding it again.
+    const History& history_;
+    Team team_, solo_;
     Seating seating_;
     bool computed_ = false;
     uint64_t part_ = 0, taken_ = 0;

@@ -29,6 +29,15 @@ int most_costly_parts() {
     return cores ? std::min(most_workers(), 2 * cores) : most_workers();
 }
 
+void spin(int& spins) {
+    if (spins < kSpinsBeforeYield) {
+        spins++;
+        relax();
+    } else {
+        std::this_thread::yield();
+    }
+}
+
 void Worker::meet() const {
     const unsigned round = team.round.load(std::memory_order_relaxed);
     if (team.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {
@@ -37,14 +46,7 @@ void Worker::meet() const {
         team.round.store(round + 1, std::memory_order_release);
         return;
     }
-    for (int spins = 0; team.round.load(std::memory_order_acquire) == round;) {
-        if (spins < kSpinsBeforeYield) {
-            spins++;
-            relax();
-        } else {
-            std::this_thread::yield();
-        }
-    }
+    for (int spins = 0; team.round.load(std::memory_order_acquire) == round;) spin(spins);
 }
 
 int Worker::ticket() const { return team.tickets.fetch_add(1, std::memory_order_relaxed); }

@@ -39,6 +39,7 @@ struct Team {
     alignas(64) std::atomic<int> arrived{0};
     alignas(64) std::atomic<unsigned> round{0};
     alignas(64) std::atomic<int> tickets{0};
+    alignas(64) std::atomic<uint64_t> led{0};  // The last node in which a thread called lead().
 
     // What is left of one thread's share. It is whole for any node but the one that it names.
     struct alignas(64) Share {
@@ -50,6 +51,9 @@ struct Team {
     ~Team() { delete[] shares; }
 };
 
+// One turn of a loop that waits for another thread. `spins` starts at zero.
+void spin(int& spins);
+
 // One thread's place in the team.
 struct Worker {
     Team& team;
@@ -58,6 +62,15 @@ struct Worker {
 
     // Returns once every thread has called it, with tickets starting again from zero.
     void meet() const;
+    // Lets the other threads of this node go on from follow().
+    INLINE void lead() const { team.led.store(node, std::memory_order_release); }
+    // Waits for that, and meanwhile calls `work`, which returns false if there was none left.
+    template <class Work>
+    INLINE void follow(Work work) const {
+        for (int spins = 0; team.led.load(std::memory_order_acquire) != node;) {
+            if (!work()) spin(spins);
+        }
+    }
     // Hands out 0, 1, 2... across the team, so that a slow core takes less of the work.
     int ticket() const;
     // The next few of `total` tickets, fewer as they run out, and then none. A core of half the

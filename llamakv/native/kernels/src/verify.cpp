@@ -86,6 +86,7 @@ class Verifier {
         LLAMAKV_OPS(X)
 #undef X
         check_type(Type::I32, "i32", 1, 4);
+        check_type(Type::I64, "i64", 1, 8);
 #define X(type, number, name, weights) check_type(Type::type, name, weights, sizeof(Block##type));
         LLAMAKV_WEIGHT_TYPES(X)
 #undef X
@@ -187,6 +188,10 @@ class Verifier {
         expect(pad.sides[2].before == 1 && pad.sides[2].after == 2 && pad.circular &&
                    cast->op == Op::Copy && cast->src[1] == cast,
                "its copies");
+        Tensor *cache = tensor(Type::F16, 4, 2), *places = tensor(Type::I64, 1);
+        const Tensor* store = call<Tensor*>("ggml_set_rows", context_, cache, input, places);
+        expect(store->view_src == cache && store->src[0] == input && store->src[1] == places,
+               "its stores to a cache");
         // Picking the largest few is a view of a descending sort.
         const Tensor* sort = call<Tensor*>("ggml_argsort_top_k", context_, input, 2)->view_src;
         expect(sort && sort->op == Op::ArgSort && sort->type == Type::I32 &&
@@ -219,6 +224,7 @@ class Verifier {
         expect(of("ggml_silu").function == kSilu && of("ggml_tanh").function == kTanh &&
                    of("ggml_sigmoid").function == kSigmoid && of("ggml_gelu").function == kGelu &&
                    of("ggml_gelu_quick").function == kGeluQuick &&
+                   of("ggml_softplus").function == kSoftplus &&
                    of("ggml_gelu_erf").function == kGeluErf && halves.function == kGeglu &&
                    of("ggml_swiglu").function == kSwiglu && halves.swapped &&
                    clamped.function == kSwigluOai && !clamped.swapped && clamped.alpha == 2 &&

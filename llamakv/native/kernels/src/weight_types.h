@@ -37,6 +37,7 @@ namespace llamakv {
 
 enum class Type : int32_t {
     I32 = 26,
+    I64 = 27,
 #define X(type, number, name, weights) type = number,
     LLAMAKV_WEIGHT_TYPES(X)
 #undef X

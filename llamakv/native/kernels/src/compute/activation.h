@@ -28,9 +28,19 @@ INLINE Floats exact_gelu(Floats x) {
     return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
+// A lane at a time, as a model has only one such number for each head. Like a sigmoid, it stops at
+// about 2 to the -60.
+INLINE Floats softplus(Floats x) {
+    for (int i = 0; i < kLanes; i++) {
+        if (x[i] <= 20) x[i] = __builtin_log1pf(__builtin_expf(x[i] < -42 ? -42 : x[i]));
+    }
+    return x;
+}
+
 inline void activate_stretch(const ActivationJob& job, int64_t row, Range columns, float* to) {
     const float* xs = job.node->src[0]->row<float>(row) + job.input_at;
-    const float* factors = job.factors->row<float>(row) + job.factors_at;
+    const float* factors =
+        job.factors->row<float>(job.factors->rows() == 1 ? 0 : row) + job.factors_at;
     constexpr int kAhead = 512;  // Floats. The CPU does not prefetch into the next page by itself.
     auto map = [&](auto function) {
         for (int64_t i = columns.begin; i < columns.end; i += kLanes) {
@@ -43,6 +53,12 @@ inline void activate_stretch(const ActivationJob& job, int64_t row, Range column
     const float alpha = job.alpha;
     auto at_most = [&](Floats x) { return -max(-limit, -x); };
     switch (job.function) {
+        case Activation::kProduct:
+            return map([](Floats x, Floats factor) { return x * factor; });
+        case Activation::kSilu:
+            return map([](Floats x, Floats) { return silu(x); });
+        case Activation::kSoftplus:
+            return map([](Floats x, Floats) { return softplus(x); });
         case Activation::kTanh:
             return map([](Floats x, Floats) { return tanh(x); });
         case Activation::kSigmoid:
@@ -66,6 +82,11 @@ inline void activate_stretch(const ActivationJob& job, int64_t row, Range column
 }
 
 inline void activate(const ActivationJob& job, const Worker& worker) {
+    if (job.one_row) {
+        const Range mine = worker.share(job.node->ne[0] * job.node->rows() / kLanes);
+        return activate_stretch(job, 0, {mine.begin * kLanes, mine.end * kLanes},
+                                job.node->at<float>(0));
+    }
     for_each_stretch(*job.node, worker, [&](int64_t row, Range columns) {
         activate_stretch(job, row, columns, job.node->row<float>(row));
     });

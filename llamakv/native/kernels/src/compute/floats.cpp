@@ -1,6 +1,7 @@
 // The kernels on rows of floats.
 #include "activation.h"
 #include "convolution.h"
+#include "convolution_fused.h"
 #include "delta_net.h"
 #include "hadamard.h"
 #include "halves.h"
@@ -15,8 +16,8 @@ namespace llamakv::ISA {
 
 extern const FloatKernels float_kernels;
 const FloatKernels float_kernels{
-    delta_net,  scan,      gather_columns, join_columns, copy_columns,
-    convolve,   normalize, rope,           activate,     activate_stretch,
-    scale_rows, sort_rows, add_up,         halve,        rotate_rows};
+    delta_net,      scan,      gather_columns, join_columns, copy_columns,     convolve,
+    convolve_fused, normalize, rope,           activate,     activate_stretch, scale_rows,
+    sort_rows,      add_up,    halve,          store_rows,   rotate_rows};
 
 }  // namespace llamakv::ISA

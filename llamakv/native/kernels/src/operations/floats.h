@@ -11,7 +11,10 @@ class FloatOperation : public Operation {
 
     const char* isa() const override { return shared_.set.floats.isa; }
 
+    bool is_small(Task& task) const override { return elements(*task.node) <= kSmall; }
+
   protected:
+    static constexpr int64_t kSmall = 8192;
     static constexpr int kVectorFloats = 16;  // Of the widest instruction set.
 
     const FloatKernels& kernels() const { return shared_.set.floats.kernels; }
@@ -28,6 +31,12 @@ class FloatOperation : public Operation {
         const bool in_place = source.data == node.data && contiguous_floats(node);
         const Task* task = shared_.takeovers.pending(source, op);
         return task && in_place && &source == shared_.previous ? task->doer : nullptr;
+    }
+
+    // Whether the source is as large as the node, or one row for all of its rows.
+    static bool spans(const Tensor& source, const Tensor& node) {
+        const bool whole = std::equal(node.ne + 1, node.ne + 4, source.ne + 1);
+        return float_rows(source) && source.ne[0] == node.ne[0] && (whole || source.rows() == 1);
     }
 
     // The node's second source, if that is an input and one row for all.

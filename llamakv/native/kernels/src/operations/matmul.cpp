@@ -59,6 +59,16 @@ class Matmul : public Operation {
         return true;
     }
 
+    // Threads share a narrow product by its panels.
+    bool is_small(Task& task) const override {
+        return task.plan<Plan>().weights->panels() == 1 && task.node->rows() <= kPrivateTokens;
+    }
+
+    Bytes first_reads(Task& task, const Worker& worker) const override {
+        const Weights& weights = *task.plan<Plan>().weights;
+        return weights.copied(worker.share(weights.panels()));
+    }
+
     void run(Task& task, const Worker& worker) override {
         const Plan& plan = task.plan<Plan>();
         Weights& weights = *plan.weights;

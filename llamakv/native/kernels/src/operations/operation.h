@@ -14,7 +14,8 @@ namespace llamakv {
 struct Shared {
     const InstructionSet set;
     Placement placement;
-    Takeovers takeovers{};
+    History history{};
+    Takeovers takeovers{history};
     WeightStore weights{set.matmul.kernels};
     Scratch workspaces{};  // A node may use it as it likes, and keeps nothing in it.
     // The hook clears this when a node may write to that tensor.
@@ -34,6 +35,10 @@ class Operation {
     // Does all that can fail for a task that may be told to compute `only` these tokens, of so
     // many. It then writes zeros for the others. False if it cannot. It may throw bad_alloc.
     virtual bool prepare_for(Task&, const Tokens&, int64_t) { return false; }
+    // Whether one thread does the task sooner than several, with their barrier.
+    virtual bool is_small(Task&) const { return false; }
+    // What this thread of the task reads first from memory, and may fetch during a prelude.
+    virtual Bytes first_reads(Task&, const Worker&) const { return {}; }
     // Called on each of ggml's threads.
     virtual void run(Task& task, const Worker& worker) = 0;
     // The nodes that it has taken have been computed, so what it noted about them is stale.
@@ -55,6 +60,6 @@ extern const Make make_delta_net, make_delta_net_copy, make_scan, make_scan_copy
 extern const Make make_column_join, make_column_copy, make_convolution, make_convolution_silu;
 extern const Make make_norm, make_norm_weights, make_norm_scale, make_norm_bias;
 extern const Make make_row_scale, make_sum, make_activation, make_sort, make_padding, make_halving;
-extern const Make make_rope;
+extern const Make make_rope, make_cache_rows;
 
 }  // namespace llamakv

@@ -20,6 +20,15 @@ class DeltaNet : public FloatOperation {
         return true;
     }
 
+    Bytes first_reads(Task& task, const Worker& worker) const override {
+        const StateMove* moves = task.plan<RecurrenceJob>().states;
+        const Tensor& states = *task.node->src[kStates];
+        if (!moves || states.ne[3] != 1) return {};
+        const Range mine = worker.share(elements(states) * sizeof(float));
+        const auto* start = reinterpret_cast<const char*>(moves->from);
+        return {start + mine.begin, start + mine.end};
+    }
+
     void run(Task& task, const Worker& worker) override {
         kernels().delta_net(task.plan<RecurrenceJob>(), worker);
     }

@@ -4,8 +4,6 @@
 #include <cstring>
 #include <string_view>
 
-#include "../placement.h"
-
 namespace llamakv {
 namespace {
 
@@ -67,6 +65,11 @@ void Weights::convert(const InputForm& form, const float* row, char* to, size_t 
 int64_t Weights::least_panels(const Multiplier& multiplier, int64_t tokens) const {
     const int64_t each = panel_bytes_ * multiplier.form->batches(tokens);
     return std::max<int64_t>(2 * multiplier.task_panels, divide_up(kLeastBytes, each));
+}
+
+Bytes Weights::copied(Range panels) const {
+    if (!copy_) return {};
+    return {copy_ + panels.begin * panel_bytes_, copy_ + panels.end * panel_bytes_};
 }
 
 size_t Weights::workspace_bytes() const {

@@ -6,6 +6,7 @@
 
 #include "../jobs.h"
 #include "../memory.h"
+#include "../placement.h"
 
 namespace llamakv {
 
@@ -24,6 +25,8 @@ class Weights {
     void convert(const InputForm& form, const float* row, char* to, size_t stride) const;
     // A product of fewer is not worth handing to a thread.
     int64_t least_panels(const Multiplier& multiplier, int64_t tokens) const;
+    // Where these panels of the first matrix are in the copy, if there is one.
+    Bytes copied(Range panels) const;
     // What `multiply` needs for each thread.
     size_t workspace_bytes() const;
 
