@@ -129,15 +129,17 @@ def run(setup: track.Setup, rounds: int, only: str) -> bool:
 
 
 def _report(race: Race, results: track.Results, work: Work, ceilings: list[Ceilings]) -> bool:
-    table, met = report.describe(race, results)
     shares = [
         _FLOORS[race.workload](work, each) / sample.seconds
         for each, sample in zip(ceilings, results[race.ours], strict=True)
     ]
     share = statistics.median(shares)
+    at_ceiling = race.workload is one_stream and share >= _LEAST_SHARE_OF_BANDWIDTH
+    waiver = "short, but it passes by its share of the bandwidth" if at_ceiling else ""
+    table, met = report.describe(race, results, waiver)
     usual = Ceilings(*map(statistics.median, zip(*map(dataclasses.astuple, ceilings), strict=True)))
     spread = f"{min(shares):.0%}-{max(shares):.0%}"
     print(f"{table}- {share:.0%} ({spread}) of the ceiling: {usual}\n", flush=True)
     peers = [track.median(samples) for entry, samples in results.items() if entry != race.ours]
     headline.note(race.title, min(peers) / track.median(results[race.ours]))
-    return met or (race.workload is one_stream and share >= _LEAST_SHARE_OF_BANDWIDTH)
+    return met

@@ -1,7 +1,8 @@
 """Where the time of a step goes, by graph node.
 
 Usage: python -m benchmarks.profile MODEL [--tokens N] [--sequences N] [--depth N]. MODEL is a GGUF
-file or a name from shapes.py. It needs a C++ compiler.
+file or a name from shapes.py. It needs a C++ compiler. A prelude's time counts for the node that
+runs it; with --threads 1 there are none.
 """
 
 import argparse

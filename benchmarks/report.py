@@ -4,8 +4,11 @@ from benchmarks.races import Entry, Race
 from benchmarks.track import Results, median
 
 
-def describe(race: Race, results: Results) -> tuple[str, bool]:
-    """A table of each column's best entry, and whether every target was met."""
+def describe(race: Race, results: Results, waiver: str = "") -> tuple[str, bool]:
+    """A table of each column's best entry, and whether every target was met.
+
+    A `waiver` says why the race passes whatever its leads are.
+    """
     best: dict[str, Entry] = {}
     for entry in sorted(results, key=lambda entry: median(results[entry])):
         best.setdefault(entry.column, entry)
@@ -28,7 +31,7 @@ def describe(race: Race, results: Results) -> tuple[str, bool]:
     for columns, target in race.targets.items():
         if times := [median(results[best[column]]) for column in columns if column in best]:
             lead = min(times) / ours
-            all_met &= lead >= target
-            verdict = "met" if lead >= target else "MISSED"
+            all_met &= lead >= target or bool(waiver)
+            verdict = "met" if lead >= target else waiver or "MISSED"
             lines.append(f"- {lead:.2f}x {' or '.join(columns)}; target {target:.3g}x: {verdict}")
     return "\n".join(lines) + "\n", all_met

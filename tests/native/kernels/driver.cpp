@@ -23,6 +23,11 @@ namespace neon_model { extern const TileKernels tile_kernels; }
 }  // namespace llamakv
 // clang-format on
 
+#if defined(__x86_64__) && defined(__linux__)
+// The start of what the compiler's runtime has read from CPUID. Its layout is part of the ABI.
+extern "C" volatile unsigned cpu_maker asm("__cpu_model");
+#endif
+
 using namespace llamakv;
 
 namespace {
@@ -199,6 +204,11 @@ int main(int argc, char** argv) {
         } else if (command == "codebooks") {
             const bool read = read_codebooks(lookup);
             std::cout << "read " << read << std::endl;
+#if defined(__x86_64__) && defined(__linux__)
+        } else if (command == "maker") {
+            cpu_maker = next<bool>() ? 2 : 1;
+            std::cout << std::flush << bool(__builtin_cpu_is("amd")) << std::endl;
+#endif
         } else if (command == "memory") {
             allow_new_memory(next<bool>());
         } else {

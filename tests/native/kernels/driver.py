@@ -169,6 +169,11 @@ class Driver:
     def ignore_accelerators(self) -> None:
         self._send("alone")
 
+    def pose_as(self, *, amd: bool) -> None:
+        """Have the kernels take the CPU for AMD's or Intel's, for weights that they meet later."""
+        self._send("maker", int(amd))
+        assert self._numbers() == [amd]
+
     def allow_new_memory(self, allowed: bool) -> None:
         self._send("memory", int(allowed))
 
