@@ -33,6 +33,7 @@ class Machine:
             busy = min(self.threads, self.free)
             self.idle += took * (self.free - busy + self.useless_cpus) * self.shows_idle_time
             self.count.learn(1, took, CoreUse(took * busy, preemptions))
+            self.count.prepare(1, paused=0)
             steps, left = steps + 1, left - took
         return steps * 0.02 / self.free / seconds
 
@@ -56,6 +57,16 @@ def test_a_trial_is_judged_against_the_slow_steps_that_caused_it():
     machine.count.learn(1, 12 * 0.021, CoreUse(24 * 0.021, 40), steps=12)
     machine.count.learn(1, 7 * 0.017, CoreUse(7 * 0.017), steps=7)
     assert machine.threads == 1
+
+
+@pytest.mark.parametrize(("tokens", "paused", "threads"), [(1, 0, 1), (1, 60, 2), (512, 0, 2)])
+def test_a_trial_of_fewer_threads_runs_only_on_steps_like_the_last(tokens, paused, threads):
+    machine = Machine(2)
+    machine.count.learn(512, 2.5, CoreUse(5))
+    machine.count.learn(1, 0.11, CoreUse(0.2, 40))
+    assert machine.threads == 1
+    machine.count.prepare(tokens, paused)
+    assert machine.threads == threads
 
 
 def misled_by_one_slow_step():

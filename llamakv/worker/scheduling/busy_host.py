@@ -22,12 +22,16 @@ class BusyHost:
         self._used_before = CoreUse()
         self._ended = perf_counter()
 
+    def prepare(self, tokens: int) -> None:
+        """Call it before each step."""
+        self._threads.prepare(tokens, perf_counter() - self._ended)
+        self._computing_before, self._used_before = thread_time(), core_use()
+
     def run_ahead(self, part: RequestSlice, tokens: int) -> Logits | None:
-        """Call it before each step, with its first slice. None leaves the decoding to the caller.
+        """Call it with a step's first slice. None leaves the decoding to the caller.
 
         Otherwise the slice has grown by the tokens that were drawn, and each has a row.
         """
-        self._computing_before, self._used_before = thread_time(), core_use()
         if self._run_ahead is None or tokens != 1 or not part.outputs:
             return None
         if (draws := self._run_ahead.draws_for(part)) is None:

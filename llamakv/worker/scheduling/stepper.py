@@ -146,6 +146,8 @@ class Stepper:
         try:
             if slices[0].request.adapters != context.adapters:
                 context.adapt(slices[0].request.adapters)
+            if self._host:
+                self._host.prepare(count)
             if media:
                 logits = media.decode(context, slices[0])
             elif not self._host or (logits := self._host.run_ahead(slices[0], count)) is None:

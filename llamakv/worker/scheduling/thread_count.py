@@ -57,6 +57,12 @@ class ThreadCount:
         self._useless_idle = 0.0
         """Idle CPUs that a trial could not use, like busy cores' other threads."""
 
+    def prepare(self, tokens: int, paused: float) -> None:
+        """Before a step. A trial of fewer threads ends if it has nothing recent to compare with."""
+        is_comparable = min(tokens, _WIDE) in self._known and paused < _FIRST_WAIT_SECONDS
+        if self.current < self._settled and not is_comparable:
+            self._start(self._settled)
+
     def rest(self, seconds: float) -> None:
         """Of the time between two decode calls, in which the host may have become free."""
         if self._settled < self._most:
@@ -89,6 +95,7 @@ class ThreadCount:
             starved = window.core_seconds < (self.current - _MISSING_CORES) * window.seconds
             crowded = slowed or rate > (_DISTURBED if starved else _CROWDED)
             self._wait = 0.0 if slowed else self._wait - window.seconds
+            self._known.pop(_WIDE, None)  # Its cost follows the depth, and so is soon out of date.
             self._known |= window.token_seconds
             if slowed:  # A trial must beat the steps as they are now, not as they were.
                 self._known[width] = cost

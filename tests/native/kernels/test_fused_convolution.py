@@ -47,6 +47,7 @@ class Layer:
 
     def run(self, *nodes, threads=1):
         """Returns whether the joined columns were made."""
+        self.driver.write(self.cache, np.zeros(self.cache.shape, "f4"))
         self.driver.run(self.joined, *nodes, threads=threads)
         np.testing.assert_array_equal(self.driver.read(self.cache), self.saved)
         joined = self.driver.read(self.joined)
@@ -71,11 +72,15 @@ def test_it_matches_float64_in_one_pass(driver, taps, tokens, channels, threads)
         np.testing.assert_allclose(driver.read(node), answer, atol=1e-5)
 
 
+@pytest.mark.parametrize("readers", [0, 1])
 @pytest.mark.parametrize("threads", [1, 3])
-def test_its_results_may_replace_the_tokens(driver, threads):
+def test_its_results_may_replace_the_tokens(driver, threads, readers):
     driver.ignore_accelerators()
     layer = Layer(driver)
-    assert not layer.run(*layer.save(), layer.convolution(view=(layer.fresh, 0)), threads=threads)
+    nodes = [*layer.save(), layer.convolution(view=(layer.fresh, 0))]
+    nodes += [driver.tensor(Type.F32, (1,), op=Op.SUB, sources=[layer.joined])] * readers
+    assert layer.run(*nodes, threads=threads) == bool(readers)
+    assert driver.passes == 1
     np.testing.assert_allclose(driver.read(layer.fresh), layer.answer, atol=1e-5)
 
 

@@ -259,8 +259,9 @@ def test_two_contexts_run_at_once(host_isa: str, tiny: Path) -> None:
         np.testing.assert_array_equal(list(pool.map(answer, kinds)), list(map(answer, kinds)))
 
 
-def test_a_graph_may_be_aborted_after_any_node(host_isa: str, tiny: Path) -> None:
-    path, left = tiny / "llama-Q8_0.gguf", 0
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_a_graph_may_be_aborted_after_any_node(host_isa: str, tiny: Path, kind: str) -> None:
+    path, left = tiny / f"{kind}-Q8_0.gguf", 0
 
     @lib.ggml_abort_callback
     def abort(_: object) -> bool:

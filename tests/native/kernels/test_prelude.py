@@ -47,7 +47,8 @@ def check(driver, kinds, tokens, threads):
     for _ in range(2):  # llama.cpp uses a graph again.
         driver.run(*together, threads=threads)
         for i, (ours, expected) in enumerate(zip(together, apart, strict=True)):
-            if kinds[i : i + 2] != "gM":  # A product may compute its gate without keeping it.
+            # The driver runs none of llama.cpp's nodes, and a product may not keep its gate.
+            if kinds[i] != "x" and kinds[i : i + 2] != "gM":
                 np.testing.assert_array_equal(driver.read(ours), driver.read(expected), kinds)
                 driver.write(ours, np.full(ours.shape, np.nan, "f4"))
     return driver.passes

@@ -53,6 +53,23 @@ def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, routers, tmp_path):
     assert left.count("MUL_MAT") == 3 * routers
 
 
+def test_a_token_meets_few_barriers_under_llama_cpps_own_allocator(tmp_path):
+    """ggml asks whether to abort after each node that it computes."""
+    nodes = 0
+
+    @lib.ggml_abort_callback
+    def count(_):
+        nonlocal nodes
+        nodes += 1
+        return False
+
+    with opened(written("small-hybrid", tmp_path), ours=True, n_threads=2) as context:
+        context.logits((0, range(5)))
+        lib.llama_set_abort_callback(context.pointer, count, None)
+        context.logits((0, [5]))
+    assert 40 < nodes <= 60
+
+
 def test_mamba_states_stay_with_their_sequences_in_any_order(tmp_path):
     """Sequences fork, swap places, and sit steps out."""
     path, rng, results = written("small-mamba", tmp_path), np.random.default_rng(0), []

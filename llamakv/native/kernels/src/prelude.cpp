@@ -18,7 +18,7 @@ class SmallTasks {
     // With no other task to take them, the last one does.
     void hand_to(Task* host) {
         if (!first_) return;
-        if (!host) (host = last_)->ends_prelude = true;
+        if (!host) (host = last_)->in_own_prelude = true;
         host->prelude = first_;
         for (Task* task = first_; task && task != host; task = task->next)
             Takeovers::set_skipped(*task, true);
@@ -70,7 +70,7 @@ void form_preludes(const History& history, const Tensor& first, Takeovers& takeo
 void run_with_prelude(Task& task, const Worker& worker, Team& solo) {
     for (Task* each = worker.index ? nullptr : task.prelude; each; each = each->next)
         each->operation->run(*each, Worker{solo, 0, 1, worker.node});
-    if (task.ends_prelude) return;
+    if (task.in_own_prelude) return;
     if (task.prelude) worker.index ? wait_for_prelude(task, worker) : worker.lead();
     task.operation->run(task, worker);
 }

@@ -17,7 +17,7 @@ class Seating {
     Seating();
 
     // For each thread, at each node. It moves if an earlier one has its CPU, and another CPU that
-    // it may use has none of them. Its affinity is afterwards as it was.
+    // it may use has none of them. It may afterwards use the same CPUs as before.
     void check(int thread, int threads);
 
   private:

@@ -15,7 +15,7 @@ Task& Takeovers::take(Tensor& node, Operation* operation) {
     record.only = nullptr;
     record.readers = 0;
     record.prelude = record.next = nullptr;
-    record.ends_prelude = false;
+    record.in_own_prelude = false;
     record.op = node.op;
     std::memcpy(record.params, node.op_params, sizeof record.params);
     const CustomParams custom{compute, kAllThreads, &record};

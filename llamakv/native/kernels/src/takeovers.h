@@ -22,7 +22,7 @@ struct Task {
     // The first of the small tasks that it runs before its own work. Each of those names the
     // `next`.
     Task *prelude, *next;
-    bool ends_prelude;  // Whether it is the last of them itself.
+    bool in_own_prelude;  // Whether it is the last of them, since no task of ours comes next.
     Op op;
     int32_t params[16];
     alignas(8) char plan_bytes[64];

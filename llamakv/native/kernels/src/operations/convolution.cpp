@@ -25,9 +25,11 @@ class ColumnJoin : public FloatOperation {
     void run(Task& task, const Worker& worker) override {
         if (task.op == Op::GetRows)
             return kernels().gather_columns(*task.node, task.plan<int64_t>(), worker);
-        const ConvolutionJob& fused = task.plan<ConvolutionJob>();
-        if (!fused.node || task.readers > kFusedReaders) kernels().join_columns(*task.node, worker);
-        if (fused.node) kernels().convolve_fused(fused, worker);
+        const ConvolutionJob& job = task.plan<ConvolutionJob>();
+        const bool fused = job.node != nullptr;
+        // Both give a thread the same channels, so none overwrites tokens that another is joining.
+        if (!fused || task.readers > kFusedReaders) kernels().join_columns(*task.node, worker);
+        if (fused) kernels().convolve_fused(job, worker);
     }
 
   private:
