@@ -97,7 +97,7 @@ def test_our_kernels_compute_adapted_graphs_as_llama_cpp_does(
         results = [ask(engine, TEXT, adapter=choice) for engine in (ours, theirs) for _ in "12"]
         assert max(gap(results[0], results[2]), gap(results[1], results[3])) < 0.1
     kernels = {name.partition(":")[0] for name in ours.stats().kernels}
-    assert kernels == {"activation", "attention", "matmul", "norm", "rope", "sum"}
+    assert kernels == {"activation", "attention", "copy", "matmul", "norm", "rope", "sum"}
 
 
 def test_a_conversation_with_an_adapter_drops_saves_and_loads(engine, open_engine, files, tmp_path):

@@ -117,7 +117,7 @@ def test_broken_repacking_is_entered_once_whatever_the_options(build, quantized)
     model = quantized()
     found = host(model, draft_model=str(model))
     assert_answers_with_one_warning(found, "repacked weights", "SIGILL", "--preset")
-    assert found["kernels"] == ["activation", "attention", "matmul", "norm", "rope", "sum"]
+    assert found["kernels"] == ["activation", "attention", "copy", "matmul", "norm", "rope", "sum"]
     assert_answers_with_one_warning(host(model, trial_run=False), "SIGILL")
     assert build.crashes == 1
     found = host(model, kernels="llama.cpp", trial_run=False)

@@ -98,7 +98,7 @@ def test_a_forced_isa_and_a_tiny_model_are_not_timed(timed, tiny, monkeypatch):
 
 @pytest.mark.parametrize(
     ("index", "kernels"),
-    [(0, ["activation", "attention", "matmul", "norm", "rope", "sum"]), (-1, [])],
+    [(0, ["activation", "attention", "copy", "matmul", "norm", "rope", "sum"]), (-1, [])],
 )
 def test_the_engine_runs_the_winner(real_model, open_engine, monkeypatch, index, kernels):
     def measure(stand_in, rivals, monitor):
