@@ -73,7 +73,6 @@ void Hook::on_node(Tensor& node) noexcept {
     offer(node);
     shared_.history.add(node);
     pruning_.on_node(node);
-    shared_.previous = &node;
 }
 
 void Hook::offer(Tensor& node) noexcept {

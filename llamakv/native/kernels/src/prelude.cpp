@@ -49,10 +49,8 @@ void wait_for_prelude(Task& task, const Worker& worker) {
 }  // namespace
 
 void form_preludes(const History& history, const Tensor& first, Takeovers& takeovers) noexcept {
-    size_t distance = history.distance_to(first);
-    if (distance == history.size()) return;
     SmallTasks small;
-    while (distance--) {
+    for (size_t distance = history.distance_to(first).value_or(0); distance--;) {
         Tensor& node = *history.behind(distance);
         if (!(node.flags & kCompute)) continue;
         Task* task = Takeovers::task_of(node);

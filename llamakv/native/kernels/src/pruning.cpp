@@ -84,11 +84,7 @@ size_t Pruning::distance_to_sources(const Tensor& node) const {
     size_t farthest = 0;
     for (const Tensor* source : node.src) {
         if (!source || owner_of(*source).op == Op::None) continue;
-        for (size_t distance = 1; distance < std::min(history_.size(), kReach); distance++) {
-            if (history_.behind(distance) != &owner_of(*source)) continue;
-            farthest = std::max(farthest, distance);
-            break;
-        }
+        farthest = std::max(farthest, history_.distance_to(owner_of(*source), kReach).value_or(0));
     }
     return farthest;
 }
@@ -125,7 +121,7 @@ void Pruning::prune_before(const Tensor& picking) {
 
 bool Pruning::is_read_only_where_picked(size_t distance, int64_t tokens) const {
     const Tensor& node = *history_.behind(distance);
-    bool read = history_.behind(0)->src[0] == &node;
+    bool read = history_.last()->src[0] == &node;
     for (size_t later = 1; later < distance; later++) {
         const Tensor& reader = *history_.behind(later);
         for (int i = 0; i < static_cast<int>(std::size(reader.src)); i++) {

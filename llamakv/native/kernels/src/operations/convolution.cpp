@@ -78,9 +78,9 @@ class Convolution : public FloatOperation {
     // happen at the join, as the memory of its sources is free for other nodes afterwards.
     Task* save_to_fuse(const Tensor& joined, const Tensor& node) const {
         const History& history = shared_.history;
-        const size_t distance = history.distance_to(joined);
+        const size_t distance = history.distance_to(joined).value_or(0);
         if (!shared_.placement.cpu_is_alone() || joined.flags & kOutput || !distance ||
-            distance == history.size() || !has_own_memory(node, joined)) {
+            !has_own_memory(node, joined)) {
             return nullptr;
         }
         for (size_t between = 0; between < distance; between++) {

@@ -30,7 +30,7 @@ class FloatOperation : public Operation {
         const Tensor& source = *node.src[0];
         const bool in_place = source.data == node.data && contiguous_floats(node);
         const Task* task = shared_.takeovers.pending(source, op);
-        return task && in_place && &source == shared_.previous ? task->doer : nullptr;
+        return task && in_place && &source == shared_.history.last() ? task->doer : nullptr;
     }
 
     // Whether the source is as large as the node, or one row for all of its rows.

@@ -136,7 +136,7 @@ class Matmul : public Operation {
     // Our results may be where the gate's sources were, so the threads must meet after converting.
     // With another device, a node that reads the gate might come after this one has been computed.
     Task* gate_that_gives(const Tensor& input) const {
-        const bool fits = &input == shared_.previous && input.rows() > kPrivateTokens &&
+        const bool fits = &input == shared_.history.last() && input.rows() > kPrivateTokens &&
                           !(input.flags & kOutput) && shared_.placement.cpu_is_alone();
         return fits ? shared_.takeovers.pending(input, Op::Gate) : nullptr;
     }

@@ -20,7 +20,6 @@ struct Shared {
     Scratch workspaces{};  // A node may use it as it likes, and keeps nothing in it.
     // The hook clears this when a node may write to that tensor.
     const Tensor* unchanged = nullptr;
-    Tensor* previous = nullptr;  // The last node before this one that computes anything.
 };
 
 class Operation {

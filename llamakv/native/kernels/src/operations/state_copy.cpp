@@ -152,7 +152,7 @@ class ScanCopy : public StateCopy {
             rows.ids.data != ids.data) {
             return false;
         }
-        Tensor& bystanders = *shared_.previous;
+        Tensor& bystanders = *shared_.history.last();
         if (!copies_bystanders(bystanders, rows)) return false;
         Moves &moved = new_moves(), &advanced = new_moves();
         for (int64_t i = 0; i < rows.count(); i++) {
