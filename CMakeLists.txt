@@ -120,7 +120,7 @@ add_library(hook OBJECT
   ${source}/operations/sum.cpp
   ${source}/operations/weights.cpp
   ${source}/placement.cpp
-  ${source}/prelude.cpp
+  ${source}/convoy.cpp
   ${source}/pruning.cpp
   ${source}/seating.cpp
   ${source}/takeovers.cpp

@@ -1,9 +1,11 @@
 // Times each node of a step for profile.py, from inside llama.cpp's own threads.
 //
-// ggml asks the abort callback after every node that it computes, on its first thread and before
-// the barrier. So a node's time includes the wait for the slowest thread of the node before it.
+// The hook reports each of our nodes, and ggml asks the abort callback after each of its own. Both
+// do so on the first thread and before the barrier. So a node's time includes the wait for the
+// slowest thread of the node before it.
 #include <chrono>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ggml_layout.h"
@@ -24,6 +26,7 @@ std::vector<Node> nodes;
 std::vector<double> seconds;
 size_t next;
 Clock::time_point last;
+bool in_convoy;  // Whether ggml has yet to ask after our last node.
 
 bool is_computed(const Tensor& node) { return !moves_no_data(node.op) && node.flags & kCompute; }
 
@@ -31,6 +34,11 @@ bool is_computed(const Tensor& node) { return !moves_no_data(node.op) && node.fl
 bool is_fused(size_t i) {
     return i + 1 < nodes.size() && nodes[i].tensor->op == Op::RmsNorm &&
            nodes[i + 1].tensor->op == Op::Mul && nodes[i + 1].tensor->src[0] == nodes[i].tensor;
+}
+
+void stop_clock() {
+    const Clock::time_point now = Clock::now();
+    seconds[next] = std::chrono::duration<double>(now - std::exchange(last, now)).count();
 }
 
 }  // namespace
@@ -54,12 +62,18 @@ bool profile_on_node(Tensor* node, bool ask, void* user) {
     return !ask;
 }
 
+void profile_after_ours(const Tensor* node, int) {
+    while (nodes.at(next).tensor != node) next++;
+    stop_clock();
+    next++;
+    in_convoy = true;
+}
+
 bool profile_after_node(void*) {
+    if (std::exchange(in_convoy, false)) return false;
     while (next < nodes.size() && !is_computed(*nodes[next].tensor)) next++;
     if (next == nodes.size()) return false;
-    const Clock::time_point now = Clock::now();
-    seconds[next] = std::chrono::duration<double>(now - last).count();
-    last = now;
+    stop_clock();
     next += is_fused(next) ? 2 : 1;
     return false;
 }

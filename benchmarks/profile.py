@@ -1,8 +1,7 @@
 """Where the time of a step goes, by graph node.
 
 Usage: python -m benchmarks.profile MODEL [--tokens N] [--sequences N] [--depth N]. MODEL is a GGUF
-file or a name from shapes.py. It needs a C++ compiler. A prelude's time counts for the node that
-runs it; with --threads 1 there are none.
+file or a name from shapes.py. It needs a C++ compiler.
 """
 
 import argparse
@@ -35,6 +34,8 @@ def profile(model: Path, arguments: argparse.Namespace, timer: ctypes.CDLL) -> N
     def install(params: lib.llama_context_params) -> None:
         params.cb_eval = ctypes.cast(timer.profile_on_node, lib.ggml_backend_sched_eval_callback)
         params.abort_callback = ctypes.cast(timer.profile_after_node, lib.ggml_abort_callback)
+        if hook := params.cb_eval_user_data:
+            binding.load().llamakv_observe(hook, timer.profile_after_ours)
 
     def start() -> None:
         timer.profile_start(

@@ -22,6 +22,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "llamakv_ignore_accelerators": (None, c_void_p),
     "llamakv_running": (c_char_p, c_void_p, c_size_t),
     "llamakv_pruned_tasks": (c_int, c_void_p),
+    "llamakv_observe": (None, c_void_p, c_void_p),
     "llamakv_destroy": (None, c_void_p),
 }
 

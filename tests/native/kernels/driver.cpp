@@ -124,17 +124,27 @@ void compute(Tensor* node, int threads) {
     for (std::thread& thread : pool) thread.join();
 }
 
-// Shows the hook every node, then computes those that it took. With no threads
-// it abandons them.
+int tasks, shared_tasks;
+
+void count_task(const Tensor*, int threads) {
+    tasks++;
+    shared_tasks += threads > 1;
+}
+
+// Shows the hook every node, then computes those that it took. With no threads it abandons them.
+// Prints which it took, and then how many tasks ran, how many were shared, and in how many convoys.
 void run_graph(Hook* hook) {
     const int threads = next<int>();
     std::vector<Tensor*> nodes(next<size_t>());
     for (Tensor*& node : nodes) llamakv_on_node(node = &next_entry().tensor, true, hook);
+    int convoys = tasks = shared_tasks = 0;
     for (Tensor* node : nodes) {
-        if (node->op == Op::Custom && node->flags & kCompute && threads) compute(node, threads);
-        std::cout << (node->op != Op::Custom ? 0 : node->flags & kCompute ? 1 : 2) << ' ';
+        std::cout << (node->op == Op::Custom) << ' ';
+        if (node->op != Op::Custom || !(node->flags & kCompute) || !threads) continue;
+        compute(node, threads);
+        convoys++;
     }
-    std::cout << std::endl;
+    std::cout << tasks << ' ' << shared_tasks << ' ' << convoys << std::endl;
 }
 
 // Prints how many cells an attention node's plan reads, and how many pairs of
@@ -182,6 +192,7 @@ int main(int argc, char** argv) {
     const auto set = argc == 2 ? find_with_model(argv[1]) : std::nullopt;
     if (!set || !set->works()) return 2;
     Hook* hook = new Hook(*set, lookup);
+    llamakv_observe(hook, count_task);
     std::ios::sync_with_stdio(false);
     for (std::string command; std::cin >> command;) {
         if (command == "define") {

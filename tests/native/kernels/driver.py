@@ -134,11 +134,10 @@ class Driver:
         return np.frombuffer(self.process.stdout.read(tensor.size), dtype).reshape(tensor.shape)
 
     def run(self, *nodes: Tensor, threads: int = 2) -> list[bool]:
-        """Run a graph, and say which nodes the hook took. `passes` counts those not skipped."""
+        """Run a graph, and say which nodes the hook took. It counts the work too."""
         self._send("run", threads, len(nodes), *(node.index for node in nodes))
-        fates = self._numbers()
-        self.passes = fates.count(1)
-        return [bool(fate) for fate in fates]
+        *taken, self.passes, self.shared_passes, self.convoys = self._numbers()
+        return [bool(each) for each in taken]
 
     def abandon(self, *nodes: Tensor) -> None:
         """Show the hook a graph, then abort it."""

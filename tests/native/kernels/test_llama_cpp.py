@@ -260,8 +260,10 @@ def test_two_contexts_run_at_once(host_isa: str, tiny: Path) -> None:
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen35"])
-def test_a_graph_may_be_aborted_after_any_node(host_isa: str, tiny: Path, kind: str) -> None:
+@pytest.mark.parametrize(("tokens", "least"), [(10, 10), (2, 2)])
+def test_a_graph_may_be_aborted_after_any_convoy(host_isa, tiny, kind, tokens, least):
     path, left = tiny / f"{kind}-Q8_0.gguf", 0
+    runs = range(50, 50 + tokens), range(tokens)
 
     @lib.ggml_abort_callback
     def abort(_: object) -> bool:
@@ -272,13 +274,13 @@ def test_a_graph_may_be_aborted_after_any_node(host_isa: str, tiny: Path, kind: 
     with opened(path, ours=True) as fresh:
         expected = fresh.logits((0, range(20)))
         lib.llama_set_abort_callback(fresh.pointer, abort, None)
-        assert fresh.decode((1, range(50, 60)), (2, range(10))) == 0
+        assert fresh.decode(*enumerate(runs, 1)) == 0
     with opened(path, ours=True) as ours:
         lib.llama_set_abort_callback(ours.pointer, abort, None)
-        assert left < -10
+        assert left < -least
         for nodes in range(1, -left):
             left = nodes
-            assert ours.decode((0, range(50, 60)), (1, range(10))) == 2
+            assert ours.decode(*enumerate(runs)) == 2
             lib.llama_memory_clear(ours.memory, False)
             np.testing.assert_array_equal(ours.logits((0, range(20))), expected)
             lib.llama_memory_clear(ours.memory, False)

@@ -3,6 +3,9 @@
 import contextlib
 import ctypes
 import math
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from benchmarks.shapes import write_shape
 from benchmarks.work import Work
 from llamakv.native.library import ggml_function, lib
 from tests.engines import worker_of
+from tests.native.kernels.conftest import ROOT
 from tests.native.kernels.test_llama_cpp import distance, opened
 
 
@@ -54,7 +58,7 @@ def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, routers, tmp_path):
 
 
 def test_a_token_meets_few_barriers_under_llama_cpps_own_allocator(tmp_path):
-    """ggml asks whether to abort after each node that it computes."""
+    """ggml asks whether to abort after each convoy, and each of its own nodes."""
     nodes = 0
 
     @lib.ggml_abort_callback
@@ -67,7 +71,18 @@ def test_a_token_meets_few_barriers_under_llama_cpps_own_allocator(tmp_path):
         context.logits((0, range(5)))
         lib.llama_set_abort_callback(context.pointer, count, None)
         context.logits((0, [5]))
-    assert 40 < nodes <= 60
+    assert 10 < nodes <= 25
+
+
+def test_the_profile_times_each_node_of_a_convoy(tmp_path):
+    """One thread has no convoys."""
+    path, found = written("small-hybrid", tmp_path), []
+    for threads in "12":
+        command = [sys.executable, "-m", "benchmarks.profile", path, "--threads", threads]
+        table = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+        found.append(sum(map(int, re.findall(r"(\d+) nodes", table))))
+    empty = 3 * 4  # Each recurrent layer has four, which one thread does not drop.
+    assert found[0] - empty == found[1] > 100
 
 
 def test_mamba_states_stay_with_their_sequences_in_any_order(tmp_path):

@@ -44,4 +44,6 @@ const char* llamakv_running(const Hook* hook, size_t row) { return hook->running
 
 int llamakv_pruned_tasks(const Hook* hook) { return hook->pruning().pruned_tasks(); }
 
+void llamakv_observe(Hook* hook, Observer observer) { hook->observe(observer); }
+
 void llamakv_destroy(Hook* hook) { delete hook; }

@@ -30,6 +30,8 @@ bool llamakv_on_node(llamakv::Tensor* node, bool ask, void* hook);
 const char* llamakv_running(const llamakv::Hook* hook, size_t row);
 // See Pruning::pruned_tasks. Between graphs only.
 int llamakv_pruned_tasks(const llamakv::Hook* hook);
+// For profiles, since ggml sees a convoy as one node. See Observer.
+void llamakv_observe(llamakv::Hook* hook, void (*observer)(const llamakv::Tensor*, int));
 void llamakv_destroy(llamakv::Hook* hook);
 }
 #pragma GCC visibility pop

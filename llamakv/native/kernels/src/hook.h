@@ -22,6 +22,7 @@ class Hook {
     Placement& placement() { return shared_.placement; }
     WeightStore& weights() { return shared_.weights; }
     const Pruning& pruning() const { return pruning_; }
+    void observe(Observer observer) { shared_.takeovers.observe(observer); }
     void on_node(Tensor& node) noexcept;
     // Such as "matmul:amx" if that row of the table has taken a node, "" if not, null past the end.
     const char* running(size_t row) const;

@@ -1,7 +1,5 @@
 #include "takeovers.h"
 
-#include "prelude.h"
-
 namespace llamakv {
 
 Task& Takeovers::take(Tensor& node, Operation* operation) {
@@ -79,15 +77,13 @@ void Takeovers::compute(Tensor*, int thread, int threads, void* user) {
     // Threads beyond those that have a workspace sit out.
     const int workers = threads < most_workers() ? threads : most_workers();
     if (thread >= workers) return;
-    owner.seating_.check(thread, workers);
-    const Worker worker{owner.team_, thread, workers, record.number};
     if (!owner.computed_) {
         // Only now is the graph known to be whole, and no thread is looking at its later nodes.
-        if (thread == 0 && workers > 1) form_preludes(owner.history_, *record.node, owner);
-        worker.meet();
+        if (thread == 0 && workers > 1) form_convoys(owner.history_, record, owner);
+        Worker{owner.team_, thread, workers, record.number}.meet();
         if (thread == 0) owner.computed_ = true;
     }
-    run_with_prelude(record, worker, owner.solo_);
+    owner.runner_.run(record, owner.team_, thread, workers);
 }
 
 }  // namespace llamakv

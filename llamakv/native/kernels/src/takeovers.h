@@ -4,9 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "history.h"
-#include "seating.h"
-#include "team.h"
+#include "convoy.h"
 
 namespace llamakv {
 
@@ -17,11 +15,11 @@ struct Task {
     Operation* operation;
     Task* doer;  // Itself, unless its node is skipped: then the one that does the work, if any.
     Tensor* node;
-    const Tokens* only;  // Unless this is null, no other token's results are read.
-    int readers;         // How many sources of the nodes so far are it, or a view of it.
-    // The first of the small tasks that it runs before its own work. Each of those names the
-    // `next`.
-    Task *prelude, *next;
+    const Tokens* only;   // Unless this is null, no other token's results are read.
+    int readers;          // How many sources of the nodes so far are it, or a view of it.
+    uint64_t number;      // No other run of any node has it.
+    Task* next;           // In its convoy, or in its prelude if it is in one.
+    Task* prelude;        // The first of the small tasks that run before its own work.
     bool in_own_prelude;  // Whether it is the last of them, since no task of ours comes next.
     Op op;
     int32_t params[16];
@@ -65,11 +63,12 @@ class Takeovers {
     static Op op_of(const Tensor& node);
     // Whether a node has run since this was last asked.
     bool computed_since();
+    void observe(Observer observer) { runner_.observe(observer); }
 
   private:
     struct Record : Task {
         Takeovers* owner;
-        uint64_t part, number;
+        uint64_t part;
     };
 
     static Record* record_of(const Tensor& node);
@@ -79,8 +78,8 @@ class Takeovers {
     std::unordered_map<const Tensor*, Record> records_;
     Record* returned_ = nullptr;  // The last one given back, which spares finding it again.
     const History& history_;
-    Team team_, solo_;
-    Seating seating_;
+    Team team_;
+    ConvoyRunner runner_;
     bool computed_ = false;
     uint64_t part_ = 0, taken_ = 0;
 };

@@ -38,15 +38,18 @@ void spin(int& spins) {
     }
 }
 
-void Worker::meet() const {
+unsigned Worker::arrive() const {
     const unsigned round = team.round.load(std::memory_order_relaxed);
     if (team.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {
         team.arrived.store(0, std::memory_order_relaxed);
         team.tickets.store(0, std::memory_order_relaxed);
         team.round.store(round + 1, std::memory_order_release);
-        return;
     }
-    for (int spins = 0; team.round.load(std::memory_order_acquire) == round;) spin(spins);
+    return round;
+}
+
+void Worker::meet() const {
+    await(arrive(), [] { return false; });
 }
 
 int Worker::ticket() const { return team.tickets.fetch_add(1, std::memory_order_relaxed); }

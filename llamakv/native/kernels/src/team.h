@@ -62,9 +62,18 @@ struct Worker {
 
     // Returns once every thread has called it, with tickets starting again from zero.
     void meet() const;
+    // The two halves of that. await() takes what arrive() returned, and meanwhile calls `work`,
+    // which returns false if there was none left.
+    unsigned arrive() const;
+    template <class Work>
+    INLINE void await(unsigned round, Work work) const {
+        for (int spins = 0; team.round.load(std::memory_order_acquire) == round;) {
+            if (!work()) spin(spins);
+        }
+    }
     // Lets the other threads of this node go on from follow().
     INLINE void lead() const { team.led.store(node, std::memory_order_release); }
-    // Waits for that, and meanwhile calls `work`, which returns false if there was none left.
+    // Waits for that, as await() does.
     template <class Work>
     INLINE void follow(Work work) const {
         for (int spins = 0; team.led.load(std::memory_order_acquire) != node;) {

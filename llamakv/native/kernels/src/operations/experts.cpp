@@ -27,7 +27,7 @@ class Experts : public Operation {
         const bool routed = node.op == Op::MulMatId;
         if (!routed && (matrices.ne[2] == 1 || matrices.ne[2] != node.ne[2])) return false;
         // An expert gets each token at most once. A picked one also has its share of the rest.
-        const int64_t tokens = routed ? node.ne[2] : node.ne[1] * node.ne[3];
+        const int64_t tokens = tokens_of(node, node.op);
         const int64_t usual = routed ? 1 + (tokens - 1) * node.ne[1] / matrices.ne[2] : tokens;
         Weights* weights =
             shared_.weights.find(matrices, usual, routed ? Role::kExperts : Role::kMatrix);
@@ -47,6 +47,10 @@ class Experts : public Operation {
         shared_.workspaces.reserve(bytes + most_workers() * plan.workspace_bytes);
         shared_.takeovers.take(node, this).plan<Plan>() = plan;
         return true;
+    }
+
+    bool may_take_long(Task& task) const override {
+        return !task.plan<Plan>().weights->is_quick(tokens_of(*task.node, task.op));
     }
 
     void run(Task& task, const Worker& worker) override {
@@ -104,6 +108,10 @@ class Experts : public Operation {
 
         Range of(int64_t expert) const { return {starts[expert], starts[expert + 1]}; }
     };
+
+    static int64_t tokens_of(const Tensor& node, Op op) {
+        return op == Op::MulMatId ? node.ne[2] : node.ne[1] * node.ne[3];
+    }
 
     static int forms(const Plan& plan) {
         return plan.multipliers[0] == plan.multipliers[1] ? 1 : 2;

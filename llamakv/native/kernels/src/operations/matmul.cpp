@@ -64,6 +64,10 @@ class Matmul : public Operation {
         return task.plan<Plan>().weights->panels() == 1 && task.node->rows() <= kPrivateTokens;
     }
 
+    bool may_take_long(Task& task) const override {
+        return !task.plan<Plan>().weights->is_quick(task.node->rows());
+    }
+
     Bytes first_reads(Task& task, const Worker& worker) const override {
         const Weights& weights = *task.plan<Plan>().weights;
         return weights.copied(worker.share(weights.panels()));

@@ -36,7 +36,9 @@ class Operation {
     virtual bool prepare_for(Task&, const Tokens&, int64_t) { return false; }
     // Whether one thread does the task sooner than several, with their barrier.
     virtual bool is_small(Task&) const { return false; }
-    // What this thread of the task reads first from memory, and may fetch during a prelude.
+    // Such a task ends its convoy, since ggml asks whether to abort only between convoys.
+    virtual bool may_take_long(Task&) const { return false; }
+    // What this thread of the task reads first from memory, and may fetch while it waits.
     virtual Bytes first_reads(Task&, const Worker&) const { return {}; }
     // Called on each of ggml's threads.
     virtual void run(Task& task, const Worker& worker) = 0;

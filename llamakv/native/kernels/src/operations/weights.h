@@ -25,6 +25,8 @@ class Weights {
     void convert(const InputForm& form, const float* row, char* to, size_t stride) const;
     // A product of fewer is not worth handing to a thread.
     int64_t least_panels(const Multiplier& multiplier, int64_t tokens) const;
+    // Whether a product of so many tokens takes little longer than reading the copy.
+    bool is_quick(int64_t tokens) const { return filled_ && tokens <= kQuickTokens; }
     // Where these panels of the first matrix are in the copy, if there is one.
     Bytes copied(Range panels) const;
     // What `multiply` needs for each thread.
@@ -40,6 +42,8 @@ class Weights {
 
   private:
     friend class WeightStore;
+
+    static constexpr int64_t kQuickTokens = 16;
 
     Range rows_of(Range panels) const;
     void pack(int64_t matrix, int64_t panel, char* to) const;

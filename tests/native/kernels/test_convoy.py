@@ -1,4 +1,4 @@
-"""Small nodes run at the start of a later one, and give what they would give one by one."""
+"""Nodes in a convoy or a prelude give what they would give one by one."""
 
 import numpy as np
 import pytest
@@ -40,7 +40,7 @@ def graph_of(driver, kinds, tokens=1):
 
 
 def check(driver, kinds, tokens, threads):
-    """Returns the passes. With one thread there are no preludes."""
+    """Returns the passes that all threads shared, and the convoys. One thread has no preludes."""
     apart, together = graph_of(driver, kinds, tokens), graph_of(driver, kinds, tokens)
     for node in apart:
         driver.run(node, threads=1)
@@ -51,29 +51,41 @@ def check(driver, kinds, tokens, threads):
             if kinds[i] != "x" and kinds[i : i + 2] != "gM":
                 np.testing.assert_array_equal(driver.read(ours), driver.read(expected), kinds)
                 driver.write(ours, np.full(ours.shape, np.nan, "f4"))
-    return driver.passes
+    return driver.shared_passes, driver.convoys
 
 
 @pytest.mark.parametrize(
-    ("kinds", "passes"),
+    ("kinds", "shared", "convoys"),
     [
-        ("MantM", 2),
-        ("ManMgM", 3),
-        ("nanM", 2),  # The first is running before any prelude is formed.
-        ("Mant", 2),
-        ("ManxtnM", 3),
-        ("Ma0n00M", 2),
-        ("MnpptM", 2),
+        ("MantM", 2, 1),
+        ("MMMgM", 4, 1),
+        ("nanM", 2, 1),  # The first is running before any prelude is formed.
+        ("Mant", 1, 1),
+        ("MxMM", 3, 2),
+        ("ManxtnM", 2, 2),
+        ("MxanxM", 2, 3),
+        ("Ma0n00M", 2, 1),
+        ("MnpptM", 2, 1),
     ],
 )
 @pytest.mark.parametrize("threads", [2, 14])
-def test_only_large_nodes_and_the_ends_of_preludes_keep_a_barrier(driver, kinds, passes, threads):
-    assert check(driver, kinds, 1, threads) == passes
+def test_only_llama_cpps_nodes_end_a_narrow_convoy(driver, kinds, shared, convoys, threads):
+    assert check(driver, kinds, 1, threads) == (shared, convoys)
 
 
-def test_one_thread_or_a_wide_step_has_no_preludes(driver):
-    assert check(driver, "MantM", 1, threads=1) == 5
-    assert check(driver, "MantM", 40, threads=2) == 5
+def test_one_thread_has_no_convoys(driver):
+    assert check(driver, "MantM", 1, threads=1) == (0, 5)
+
+
+def test_a_step_can_be_aborted_after_each_wide_product(driver):
+    assert check(driver, "MantMM", 40, threads=2) == (6, 3)
+
+
+def test_a_step_can_be_aborted_after_each_product_that_packs_its_weights(driver):
+    nodes = graph_of(driver, "MnMM")
+    for convoys in 3, 1:
+        driver.run(*nodes)
+        assert driver.convoys == convoys
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5])
@@ -88,6 +100,6 @@ def test_the_nodes_of_an_abandoned_graph_join_no_prelude(driver):
     abandoned, later = graph_of(driver, "Man"), graph_of(driver, "tnM")
     driver.abandon(*later, *abandoned)
     driver.run(*later)
-    assert driver.passes == 2
+    assert (driver.passes, driver.shared_passes) == (3, 2)
     assert np.isfinite(driver.read(later[-1])).all()
     assert all(np.isnan(driver.read(node)).all() for node in abandoned)
