@@ -107,7 +107,7 @@ def _run(suite: str, setup: track.Setup, args: argparse.Namespace) -> bool:
     if suite == "shapes":
         return full_size.run(setup, args.rounds, args.only)
     if suite == "busy_host":
-        return busy_host.run(setup.model, args.threads, args.rounds)
+        return busy_host.run(setup.model, args.threads, args.rounds, args.only)
     if suite == "fairness":
         return fairness.run(setup.model, args.threads, args.rounds, args.only)
     if suite == "opening":

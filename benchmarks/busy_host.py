@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.shapes import shaped_model
 from benchmarks.verdicts import verdicts
 from llamakv import BlockingEngine
 
 _TOKENS, _TARGET = 192, 0.85
+_SHAPES = ("hybrid-q4_k_m", "gemma-q4_k_m")
+"""One with a recurrent state, and one with a sliding window."""
 
 
 def _spin(stop: Any) -> None:
@@ -39,14 +42,24 @@ def _busy(threads: int, processes: int) -> Iterator[None]:
             spinner.join()
 
 
-def _stream_seconds(engine: BlockingEngine) -> float:
+def _stream_seconds(engine: BlockingEngine, options: dict[str, Any]) -> float:
     started = time.perf_counter()
-    for _ in engine.complete("Once upon a time", max_tokens=_TOKENS, ignore_eos=True):
+    for _ in engine.complete("Once upon a time", max_tokens=_TOKENS, ignore_eos=True, **options):
         pass
     return time.perf_counter() - started
 
 
-def run(model: Path, threads: int, rounds: int) -> bool:
+def run(model: Path, threads: int, rounds: int, only: str) -> bool:
+    met = True
+    for name in (name for name in (model.stem, *_SHAPES) if only.lower() in name.lower()):
+        path = shaped_model(name, model) if name in _SHAPES else model
+        # Random weights give flat logits, of which top-p would sort nearly all.
+        options = {"temperature": 0} if name in _SHAPES else {}
+        met &= verdicts(f"A busy host: {name}", _checks(path, threads, rounds, options))
+    return met
+
+
+def _checks(model: Path, threads: int, rounds: int, options: dict[str, Any]) -> dict[str, bool]:
     """Each busy stream starts on an engine that has just had every core."""
     loads = {"a Python thread": (1, threads - 2), "another process": (0, threads - 1)}
     shares: dict[str, list[float]] = {name: [] for name in loads}
@@ -54,13 +67,12 @@ def run(model: Path, threads: int, rounds: int) -> bool:
         for _ in range(rounds):
             for name, load in loads.items():
                 with BlockingEngine(model, n_threads=threads, speculation=False) as engine:
-                    _stream_seconds(engine)
-                    quiet = _stream_seconds(single)
+                    _stream_seconds(engine, options)
+                    quiet = _stream_seconds(single, options)
                     with _busy(*load):
-                        shares[name].append(quiet / _stream_seconds(engine))
-    checks = {
+                        shares[name].append(quiet / _stream_seconds(engine, options))
+    return {
         f"Beside {name}: {statistics.median(found):.2f} ({min(found):.2f}-{max(found):.2f}) of a "
         f"quiet single thread's speed; target {_TARGET}": statistics.median(found) >= _TARGET
         for name, found in shares.items()
     }
-    return verdicts("A busy host", checks)

@@ -57,6 +57,21 @@ def drafting(engine):
     return engine
 
 
+def running_ahead(engine):
+    """Make every decode seem to wait for the GIL. Returns a list of what each native run draws."""
+    session, drawn = worker_of(engine).session, []
+    choice, context = session.stepper._host._run_ahead, session.loaded.context
+    learn, run_ahead = choice.learn, context.run_ahead
+
+    def recording(*arguments):
+        tokens, logits = run_ahead(*arguments)
+        drawn.append(tokens)
+        return tokens, logits
+
+    choice.learn, context.run_ahead = lambda *_: learn(1, 1e-3), recording
+    return drawn
+
+
 def forcing(tokens):
     """A logits processor that makes the model say these tokens."""
     remaining = iter(tokens)

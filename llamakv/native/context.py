@@ -22,7 +22,7 @@ from llamakv.native.memories import open_memory, workable
 from llamakv.native.model import Model
 from llamakv.native.residency import Reservation
 from llamakv.native.rows import MediaRows
-from llamakv.native.run_ahead import is_available, run_ahead
+from llamakv.native.run_ahead import run_ahead
 from llamakv.native.sampling import Draws, Logits
 from llamakv.native.sizes import Sizes
 from llamakv.native.thread_pool import attach_thread_pool, free_thread_pool
@@ -144,19 +144,19 @@ class Context:
             return self._run_in_turn(_split_at_outputs(slices))
         return self._run(self._batch.struct, slices, self._batch.fill(slices))
 
-    @property
-    def can_run_ahead(self) -> bool:
-        """A sliding window's cells need protecting after every step."""
-        return self.interruptible and not self.memory.window and is_available()
-
     def run_ahead(self, part: Slice, draws: Draws, seconds: float) -> tuple[list[int], Logits]:
-        """Decode one token, then those that are drawn. Returns them, and every step's logits."""
+        """Decode one token, then those that are drawn. Returns them, and every step's logits.
+
+        The memory has room for a micro-batch of them.
+        """
         position = self.memory.folds.position(part.sequence_id, part.start)
         self._batch.fill([TokenSlice(part.tokens, position, part.sequence_id)])
         self._guard.check()
+        self.memory.before_step()
+        shadow = self.memory.shadow(part.sequence_id)
         started = perf_counter()
         status, drawn, logits = run_ahead(
-            self._pointer, self._batch.struct, self._vocabulary_size, draws, seconds
+            self._pointer, self._batch.struct, shadow, self._vocabulary_size, draws, seconds
         )
         self.native_seconds = perf_counter() - started
         self._guard.check()

@@ -16,7 +16,15 @@ struct Batch {
     int8_t* logits;
 };
 
+// Sequences.protect. With no memory, there is nothing to protect.
+struct Shadow {
+    void (*share)(void* memory, int32_t from, int32_t to, int32_t start, int32_t end);
+    void* memory;
+    int32_t id;
+};
+
 struct RunAhead {
+    Shadow shadow;
     int32_t (*decode)(void* context, Batch batch);
     float* (*get_logits)(void* context);
     void* context;
@@ -36,8 +44,11 @@ struct RunAhead {
 __attribute__((visibility("default"))) int32_t llamakv_run_ahead(RunAhead* run) {
     using Clock = std::chrono::steady_clock;
     const auto deadline = Clock::now() + std::chrono::duration<double>(run->seconds);
-    for (run->steps = 0;; run->batch->pos[0]++) {
-        if (const int32_t status = run->decode(run->context, *run->batch)) return status;
+    Batch& batch = *run->batch;
+    for (run->steps = 0;; batch.pos[0]++) {
+        if (const int32_t status = run->decode(run->context, batch)) return status;
+        if (const Shadow& shadow = run->shadow; shadow.memory)
+            shadow.share(shadow.memory, batch.seq_id[0][0], shadow.id, batch.pos[0], -1);
         float* logits = run->get_logits(run->context);
         std::copy_n(logits, run->vocabulary, run->rows + int64_t{run->steps} * run->vocabulary);
         if (++run->steps == run->most || Clock::now() >= deadline) return 0;
@@ -45,7 +56,7 @@ __attribute__((visibility("default"))) int32_t llamakv_run_ahead(RunAhead* run) 
         const int32_t token =
             llamakv_draw(logits, run->vocabulary, run->chain, run->keys[run->steps - 1]);
         if (token < 0 || std::count(run->ends, run->ends + run->end_count, token)) return 0;
-        run->batch->token[0] = run->tokens[run->steps - 1] = token;
+        batch.token[0] = run->tokens[run->steps - 1] = token;
     }
 }
 }

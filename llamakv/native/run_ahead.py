@@ -11,8 +11,13 @@ from llamakv.native.library import ggml_address
 from llamakv.native.sampling import Draws, Logits
 
 
+class _Shadow(ctypes.Structure):
+    _fields_ = (("share", c_void_p), ("memory", c_void_p), ("id", c_int32))
+
+
 class _Run(ctypes.Structure):
     _fields_ = (
+        ("shadow", _Shadow),
         *((name, c_void_p) for name in ("decode", "get_logits", "context", "batch", "chain")),
         *((name, c_void_p) for name in ("keys", "biased", "ends", "biases")),
         *((name, c_int32) for name in ("bias_count", "end_count", "vocabulary", "most")),
@@ -32,10 +37,16 @@ def is_available() -> bool:
 
 
 def run_ahead(
-    context: Any, batch: Any, vocabulary_size: int, draws: Draws, seconds: float
+    context: Any,
+    batch: Any,
+    shadow: tuple[Any, int] | None,
+    vocabulary_size: int,
+    draws: Draws,
+    seconds: float,
 ) -> tuple[int, list[int], Logits]:
     """Decode the batch's one token, and then each that is drawn, until `seconds` have passed.
 
+    A `shadow`, as its memory and its id, gets each new cell before the next step.
     Returns llama_decode's last status, the tokens that followed, and a row for every step.
     """
     count = len(draws.keys)
@@ -48,6 +59,7 @@ def run_ahead(
         (c_float * len(draws.bias))(*draws.bias.values()),
     )
     run = _Run(
+        _Shadow(ggml_address(b"llama_memory_seq_cp"), *shadow or ()),
         *(ggml_address(b"llama_decode"), ggml_address(b"llama_get_logits"), context),
         *map(addressof, (batch, draws.chain, *arrays)),
         *(len(draws.bias), len(draws.ends), vocabulary_size, count + 1, seconds),

@@ -80,6 +80,10 @@ class Sequences:
         """Give the shadow the cells that a step has added from `start` on."""
         share_cells(self._memory, *self._owners(sequence_id), start, -1)
 
+    def shadow(self, sequence_id: int) -> tuple[Any, int] | None:
+        """The memory and the shadow's id, for native code that must `protect`, if any must."""
+        return (self._memory, self._owners(sequence_id)[1]) if self.window else None
+
     @contextlib.contextmanager
     def lent(self, sequence_id: int, start: int = 0, end: int = -1) -> Iterator[None]:
         """Meanwhile the scratch sequence holds these cells, and any recurrent state."""

@@ -11,7 +11,7 @@ import numpy as np
 from llamakv import BlockingEngine
 from llamakv.native.context import TokenSlice
 from tests.architectures.reference import reference
-from tests.engines import check_cache, drafting, forcing, held, worker_of
+from tests.engines import check_cache, drafting, forcing, held, running_ahead, worker_of
 from tests.models.allocations import check_plan
 
 TOLERANCE = 0.01
@@ -64,6 +64,7 @@ def _check(path, expected, report, label, **options):
             asker.note("guess", engine.run(lambda: _guess(loaded.context, expected)))
             history = _reuse(asker, loaded.context.memory.can_roll_back)
             _batching(asker)
+            _running_ahead(asker)
             _drafts(asker)
             check_cache(engine)
         with BlockingEngine(path, **options) as engine:
@@ -118,6 +119,14 @@ def _batching(asker):
     with held(asker.engine):
         replies = [asker.start(prompt, tokens(12, 14 + n)) for n, prompt in enumerate(prompts)]
     asker.note("batching", max(distance() for _, distance in replies))
+
+
+def _running_ahead(asker):
+    prompt, drawn = tokens(20, 15), running_ahead(asker.engine)
+    reply = asker.engine.complete(prompt, max_tokens=45, temperature=2, seed=0, ignore_eos=True)
+    history = prompt + list(reply.result().token_ids)
+    asker.report.require(any(drawn), "it did not run ahead")
+    asker.ask("running ahead", history + tokens(5, 16), cached=len(history) - 1)
 
 
 def _drafts(asker):

@@ -21,6 +21,8 @@ class Drafter(ABC):
 
     seconds_per_token = 0.0
     """What it takes to draft one."""
+    reads_every_step = False
+    """Whether `observe` takes from llama.cpp what the next step would overwrite."""
 
     @abstractmethod
     def chances(self, request: Request, most: int) -> list[float]:

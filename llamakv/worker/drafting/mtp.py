@@ -53,6 +53,8 @@ class _States:
 class _Mtp(Drafter):
     """What the two kinds share: they follow the model's states, and are timed and scored."""
 
+    reads_every_step = True
+
     def __init__(self, context: MtpContext) -> None:
         self._context = context
         self._acceptance = Acceptance()

@@ -50,6 +50,10 @@ class Speculation:
         """Of the step under way, beyond one for each request."""
         self._forking_seconds = 0.0
 
+    @property
+    def reads_every_step(self) -> bool:
+        return any(drafter.reads_every_step for drafter in self.drafters)
+
     def add_drafts(self, slices: list[RequestSlice]) -> None:
         """For a step in which every slice ends in a token to sample after."""
         offers: list[_Offer] = []

@@ -5,6 +5,7 @@ from time import perf_counter, thread_time
 from llamakv.cache.pool import Pool
 from llamakv.host import CoreUse, core_use, idle_seconds
 from llamakv.native.context import Context
+from llamakv.native.run_ahead import is_available
 from llamakv.native.sampling import Logits
 from llamakv.worker.scheduling.run_ahead import BURST_SECONDS, RunAhead
 from llamakv.worker.scheduling.thread_count import ThreadCount
@@ -14,10 +15,11 @@ from llamakv.worker.step import RequestSlice
 class BusyHost:
     """The observer of decode calls, which sets their threads and runs ahead when that pays."""
 
-    def __init__(self, context: Context, pool: Pool) -> None:
+    def __init__(self, context: Context, pool: Pool, *, may_run_ahead: bool) -> None:
         self._context = context
         self._threads = ThreadCount(context.sizes.n_threads, context.use_threads, idle_seconds)
-        self._run_ahead = RunAhead(pool) if context.can_run_ahead else None
+        self._may_run_ahead = may_run_ahead and is_available()
+        self._run_ahead = RunAhead(pool, context.sizes.micro_batch)
         self._computing_before = 0.0
         self._used_before = CoreUse()
         self._ended = perf_counter()
@@ -32,7 +34,7 @@ class BusyHost:
 
         Otherwise the slice has grown by the tokens that were drawn, and each has a row.
         """
-        if self._run_ahead is None or tokens != 1 or not part.outputs:
+        if not self._may_run_ahead or tokens != 1 or not part.outputs:
             return None
         if (draws := self._run_ahead.draws_for(part)) is None:
             return None
@@ -46,9 +48,8 @@ class BusyHost:
         """Of the call that has just returned: the tokens in each step, and all their seconds."""
         before, self._ended = self._ended, perf_counter()
         self._threads.rest(self._ended - before - seconds)
-        if self._run_ahead is not None and tokens == 1:
+        if tokens == 1:
             computing = thread_time() - self._computing_before
             self._run_ahead.learn(seconds - computing, computing / steps)
-        has_rival = self._run_ahead is not None and self._run_ahead.is_held_up
         used = core_use().since(self._used_before)
-        self._threads.learn(tokens, seconds, used, steps, has_rival=has_rival)
+        self._threads.learn(tokens, seconds, used, steps, has_rival=self._run_ahead.is_held_up)

@@ -2,7 +2,8 @@
 
 Taking the GIL back from a busy thread costs a whole switch interval, which can be as long as the
 step. The native loop draws each token just as the request's sampler will. Its tokens then pass
-through the sampler like a draft, so the reply is the same either way.
+through the sampler like a draft, so the reply is the same either way. None is ever wrong, so a
+recurrent state needs no fork to return to.
 """
 
 import sys
@@ -19,8 +20,9 @@ _LEARNING = 0.3
 class RunAhead:
     """The choice of when to run ahead, and how far."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, micro_batch: int) -> None:
         self._pool = pool
+        self._most_steps = min(_MOST_STEPS, micro_batch)
         self._waiting_share = 0.0
         """Of recent decode calls, the share that waited for the GIL."""
         self._step_seconds = BURST_SECONDS
@@ -41,7 +43,8 @@ class RunAhead:
         if not self.is_held_up:
             return None
         request = part.request
-        steps = min(int(BURST_SECONDS / self._step_seconds), _MOST_STEPS, request.output.remaining)
+        in_time = int(BURST_SECONDS / self._step_seconds)
+        steps = min(in_time, self._most_steps, request.output.remaining)
         count = min(steps - 1, request.context - len(request.tokens))
         draws = request.output.next_draws(count) if count > 0 else None
         return draws if draws and self._pool.make_room(1 + count) else None

@@ -268,7 +268,9 @@ class Stepper:
         request = part.request
         assert request.sequence is not None
         if part.fork is None:
-            pool.truncate(request.sequence, part.start + count)
+            # Only an error ends a reply inside a run of steps, and no state can undo several.
+            lost = part.ahead and count < len(part.tokens) and not pool.memory.can_roll_back
+            pool.truncate(request.sequence, 0 if lost else part.start + count)
             return
         if count < len(part.tokens):
             pool.rewind(request.sequence, part.fork)

@@ -1,13 +1,10 @@
-"""The thread count on made-up machines, and running ahead on the real llama.cpp."""
+"""The thread count on made-up machines."""
 
 from pathlib import Path
 
 import pytest
 
 from llamakv.host import CoreUse, idle_seconds
-from llamakv.native.context import Context
-from llamakv.worker.scheduling import busy_host
-from llamakv.worker.scheduling.run_ahead import RunAhead
 from llamakv.worker.scheduling.thread_count import ThreadCount
 
 
@@ -173,75 +170,3 @@ def test_as_few_preemptions_count_when_another_process_has_a_core_from_the_start
     machine.free, machine.preemptions_when_crowded = 1, 150
     machine.run(1)
     assert machine.threads == 1
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Makes every decode seem to wait for the GIL, and lists what each native run draws."""
-    drawn, learn, run_ahead = [], RunAhead.learn, Context.run_ahead
-
-    def recording(*arguments):
-        tokens, logits = run_ahead(*arguments)
-        drawn.append(tokens)
-        return tokens, logits
-
-    def start():
-        monkeypatch.setattr(RunAhead, "learn", lambda self, waited, seconds: learn(self, 1, 1e-3))
-        monkeypatch.setattr(Context, "run_ahead", recording)
-        return drawn
-
-    return start
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 0, "ignore_eos": True},
-        {"temperature": 1, "seed": 3, "ignore_eos": True, "top_logprobs": 2},
-        {"temperature": 1, "seed": 5, "logit_bias": dict.fromkeys(range(97, 123), 2)},
-    ],
-)
-def test_running_ahead_changes_neither_the_reply_nor_the_work(open_engine, calls, options):
-    def answer():
-        engine = open_engine(speculation=False)
-        reply = engine.complete("Once", max_tokens=60, **options)
-        result, stats = reply.result(), engine.stats()
-        return reply.token_ids, result.logprobs, stats.steps, stats.decoded_tokens
-
-    expected, drawn = answer(), calls()
-    assert answer() == expected
-    assert sum(map(len, drawn)) > 0.6 * len(expected[0])
-
-
-def test_running_ahead_stops_when_its_time_is_up(open_engine, calls, monkeypatch):
-    def answer():
-        engine = open_engine(speculation=False)
-        return engine.complete("Once", max_tokens=20, seed=1, ignore_eos=True).result().text
-
-    monkeypatch.setattr(busy_host, "BURST_SECONDS", 0)
-    expected, drawn = answer(), calls()
-    assert answer() == expected
-    assert drawn
-    assert not any(drawn)
-
-
-def test_running_ahead_stops_at_the_end_of_a_reply(open_engine, calls):
-    engine, drawn = open_engine(speculation=False), calls()
-    end = engine.tokenize("<|im_end|>")[0]
-    replies = [
-        engine.complete([n], max_tokens=500, temperature=1, seed=n, logit_bias={end: 4}).result()
-        for n in range(5)
-    ]
-    assert {reply.finish_reason for reply in replies} == {"stop"}
-    assert drawn
-    assert engine.stats().decoded_tokens == sum(r.usage.completion_tokens for r in replies)
-
-
-@pytest.mark.parametrize(
-    "options", [{"stop": ["never said"]}, {"repeat_penalty": 1.2}, {"regex": "[a-z]{40}"}]
-)
-def test_a_reply_that_depends_on_its_text_does_not_run_ahead(open_engine, calls, options):
-    engine, drawn = open_engine(speculation=False), calls()
-    ends = {} if "regex" in options else {"ignore_eos": True}
-    assert engine.complete("Once", max_tokens=30, **options, **ends).result().text
-    assert not drawn

@@ -1,0 +1,124 @@
+"""Several steps in one native call, on the real llama.cpp."""
+
+import itertools
+
+import pytest
+
+from llamakv.native.sequences import first_position
+from llamakv.output.sampler import Sampler
+from llamakv.worker.scheduling import busy_host
+from tests.engines import assert_like_cold, random_tokens, running_ahead, worker_of
+from tests.tiny_drafters import LAYOUTS, write_with_drafter
+from tests.tiny_models import SLIDING_WINDOW
+
+VARIED = {"temperature": 1, "seed": 3, "ignore_eos": True}
+WINDOWS_ALONE = {"swa_full": False, "n_ctx": 2048, "n_batch": 16, "n_seq_max": 4}
+
+
+@pytest.fixture(params=["llama", "gemma3", "gemma3 with windows alone", "mamba", "qwen35"])
+def open_kind(request, open_engine, tiny_model):
+    kind, *alone = request.param.split()
+    options = WINDOWS_ALONE if alone else {}
+    return lambda: open_engine(tiny_model(kind), speculation=False, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0, "ignore_eos": True},
+        {**VARIED, "top_logprobs": 2},
+        {"temperature": 1, "seed": 5, "logit_bias": dict.fromkeys(range(97, 123), 2)},
+    ],
+)
+def test_running_ahead_changes_neither_the_reply_nor_the_work(open_kind, options):
+    def answer(engine):
+        reply = engine.complete("Once", max_tokens=60, **options)
+        result, stats = reply.result(), engine.stats()
+        logprobs = [each.logprob for each in result.logprobs or ()]
+        return reply.token_ids, logprobs, stats.steps, stats.decoded_tokens
+
+    tokens, logprobs, *work = answer(open_kind())
+    drawn = running_ahead(engine := open_kind())
+    assert answer(engine) == (tokens, pytest.approx(logprobs, abs=1e-3), *work)
+    assert sum(map(len, drawn)) > 0.6 * len(tokens)
+
+
+def test_running_ahead_stops_when_its_time_is_up(open_engine, monkeypatch):
+    def answer(engine):
+        return engine.complete("Once", max_tokens=20, **VARIED).result().text
+
+    monkeypatch.setattr(busy_host, "BURST_SECONDS", 0)
+    drawn = running_ahead(engine := open_engine(speculation=False))
+    assert answer(engine) == answer(open_engine(speculation=False))
+    assert drawn
+    assert not any(drawn)
+
+
+def test_running_ahead_stops_at_the_end_of_a_reply(open_kind):
+    drawn = running_ahead(engine := open_kind())
+    end = engine.tokenize("<|im_end|>")[0]
+    replies = [
+        engine.complete([n], max_tokens=500, temperature=1, seed=n, logit_bias={end: 4}).result()
+        for n in range(5)
+    ]
+    assert {reply.finish_reason for reply in replies} == {"stop"}
+    assert drawn
+    assert engine.stats().decoded_tokens == sum(r.usage.completion_tokens for r in replies)
+
+
+def test_cells_that_left_the_window_while_running_ahead_are_kept(open_engine, tiny_model):
+    """llama.cpp would give their places to the second prompt, which meets them on its way."""
+    engine = open_engine(tiny_model("gemma3"), n_ctx=256, speculation=False)
+    drawn = running_ahead(engine)
+    engine.prefill(random_tokens(50), cache_salt="first").result()
+    said = engine.complete([1], max_tokens=100, **VARIED).result().token_ids
+    engine.reset(cache_salt="first")
+    engine.prefill(random_tokens(100)).result()
+    prompt = [1, *said[:40], 3]
+    result = engine.complete(prompt, max_tokens=5, logprobs=True, **VARIED).result()
+    assert any(drawn)
+    assert result.usage.cached_tokens == 41
+    assert_like_cold(engine, prompt, result)
+
+
+def test_windows_alone_grow_no_further_than_in_a_step(open_engine, tiny_model):
+    engine = open_engine(tiny_model("gemma3"), speculation=False, **WINDOWS_ALONE)
+    drawn, memory = running_ahead(engine), worker_of(engine).session.loaded.context.memory
+    engine.complete([1], max_tokens=150, **VARIED).result()
+    assert max(map(len, drawn)) == 15
+    held = engine.run(lambda: memory.length(0) - first_position(memory._memory, 0))
+    assert SLIDING_WINDOW <= held <= SLIDING_WINDOW * 5 // 4 + 16
+
+
+def test_an_error_among_the_drawn_tokens_fails_only_its_request(open_kind, monkeypatch):
+    def failing(*arguments):
+        if next(calls) == 9:
+            raise MemoryError
+        return sample(*arguments)
+
+    calls, sample = itertools.count(), Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", failing)
+    drawn = running_ahead(engine := open_kind())
+    with pytest.raises(MemoryError):
+        engine.complete("Once", max_tokens=40, **VARIED).result()
+    assert len(drawn[0]) > 10
+    result = engine.complete("Once", max_tokens=20, logprobs=True, **VARIED).result()
+    assert_like_cold(engine, "Once", result)
+
+
+@pytest.mark.parametrize(
+    "options", [{"stop": ["never said"]}, {"repeat_penalty": 1.2}, {"regex": "[a-z]{40}"}]
+)
+def test_a_reply_that_depends_on_its_text_does_not_run_ahead(open_engine, options):
+    drawn = running_ahead(engine := open_engine(speculation=False))
+    ends = {} if "regex" in options else {"ignore_eos": True}
+    assert engine.complete("Once", max_tokens=30, **options, **ends).result().text
+    assert not drawn
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_drafter_that_reads_hidden_states_sees_every_step(open_engine, tmp_path, layout):
+    """llama.cpp holds only the last step's."""
+    drawn = running_ahead(engine := open_engine(write_with_drafter(layout, tmp_path)))
+    assert len(engine.complete("Once", max_tokens=60, **VARIED).result().token_ids) == 60
+    assert not drawn
