@@ -195,7 +195,7 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     Its tools and later rounds count too. After that it fails with `RequestTimeoutError`.
     """
     cancel_event: threading.Event | None
-    """A `threading.Event` that cancels the reply. It is checked between steps."""
+    """A `threading.Event` that cancels the reply. It is checked between decode calls."""
 
 
 CHAT_ONLY = (

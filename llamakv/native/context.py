@@ -31,7 +31,7 @@ _logits_now = quick("llama_get_logits", c_void_p, c_void_p)
 _set_threads = quick("llama_set_n_threads", None, c_void_p, c_int32, c_int32)
 _logits_when_ready = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("llama_get_logits", lib._lib))
 
-# ggml asks the abort callback after every graph node, so it must not be Python, which would wait
+# ggml asks the abort callback after each of its nodes, so it must not be Python, which would wait
 # for the GIL each time. C's strlen on a string of zero or one characters is such a function.
 _libc = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
 _READ_FLAG = ctypes.cast(_libc.strlen, lib.ggml_abort_callback)
@@ -147,7 +147,7 @@ class Context:
     def run_ahead(self, part: Slice, draws: Draws, seconds: float) -> tuple[list[int], Logits]:
         """Decode one token, then those that are drawn. Returns them, and every step's logits.
 
-        The memory has room for a micro-batch of them.
+        The memory has room for a micro-batch of them. If interrupted, it gives the whole steps.
         """
         position = self.memory.folds.position(part.sequence_id, part.start)
         self._batch.fill([TokenSlice(part.tokens, position, part.sequence_id)])
@@ -160,7 +160,8 @@ class Context:
         )
         self.native_seconds = perf_counter() - started
         self._guard.check()
-        _check(status)
+        if status != _ABORTED:
+            _check(status)
         return drawn, logits
 
     def use_threads(self, count: int) -> None:
@@ -220,7 +221,7 @@ class Context:
         return self._logits[:outputs]
 
     def interrupt(self, on: bool = True) -> None:
-        """Make decoding on a CPU stop at the next graph node, until this is switched off."""
+        """Make decoding on a CPU stop after its node or convoy, until this is switched off."""
         self._flag.value = b"!" if on else b""
 
     def close(self) -> None:

@@ -23,8 +23,25 @@ struct Shadow {
     int32_t id;
 };
 
+// Draws.triggers.
+struct Triggers {
+    int32_t (*to_piece)(const void* vocabulary, int32_t token, char* to, int32_t room,
+                        int32_t strip, bool special);
+    const void* vocabulary;
+    const char* bytes;
+    int32_t count;
+
+    bool are_in(int32_t token) const {
+        char piece[256];
+        const int32_t size = count ? to_piece(vocabulary, token, piece, sizeof piece, 0, true) : 0;
+        if (size < 0) return true;  // It is too long to look at.
+        return std::find_first_of(piece, piece + size, bytes, bytes + count) < piece + size;
+    }
+};
+
 struct RunAhead {
     Shadow shadow;
+    Triggers triggers;
     int32_t (*decode)(void* context, Batch batch);
     float* (*get_logits)(void* context);
     void* context;
@@ -56,6 +73,7 @@ __attribute__((visibility("default"))) int32_t llamakv_run_ahead(RunAhead* run) 
         const int32_t token =
             llamakv_draw(logits, run->vocabulary, run->chain, run->keys[run->steps - 1]);
         if (token < 0 || std::count(run->ends, run->ends + run->end_count, token)) return 0;
+        if (run->triggers.are_in(token)) return 0;
         batch.token[0] = run->tokens[run->steps - 1] = token;
     }
 }

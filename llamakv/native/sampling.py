@@ -55,6 +55,8 @@ class Draws:
     bias: dict[int, float]
     ends: Collection[int]
     """Tokens after which nothing is decoded."""
+    triggers: bytes = b""
+    """A token with any of these bytes is such an end too."""
 
 
 Draw = Callable[[Logits, Chain, int], int]

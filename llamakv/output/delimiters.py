@@ -49,6 +49,7 @@ class Delimiters:
     ) -> None:
         self._patterns: list[tuple[str, str, re.Pattern[str]]] = []
         starts, firsts = ["(?!)"], ["(?!)"]
+        heads: list[str] = []
         for kind, given in patterns:
             context = Context(given) if isinstance(given, str) else given
             whole, start = _atoms(context.pattern.strip(), names)
@@ -59,6 +60,10 @@ class Delimiters:
             self._patterns.append((kind, context.pattern, regex))
             starts.append(context.behind + "".join(start[:-1]) + r"\Z")
             firsts.append(start[0] if start else "")
+            heads.append(next(iter(units(context.pattern.strip())), ""))
+        is_known = all(head and not SLOT.fullmatch(head) for head in heads)
+        self.first_characters = "".join(head[0] for head in heads) if is_known else None
+        """Each begins with one of these. None if that cannot be said."""
         self._start = re.compile("|".join(starts))
         self._first = re.compile("|".join(firsts).replace(r"|\Z", ""))
 

@@ -1,6 +1,7 @@
 """Hold one reply to its grammars, and its reasoning to a budget."""
 
 from collections import deque
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -53,6 +54,19 @@ class Guide:
     @property
     def finished(self) -> bool:
         return self._matcher is not None and self._matcher.is_stopped()
+
+    @property
+    def banned(self) -> Collection[int]:
+        """Where no matcher applies. The reply may not end before it has an answer."""
+        return () if self._grammars.answer is None else self._vocabulary.end_of_generation
+
+    def free_tokens(self, most: int) -> int:
+        """How many need no mask and have no forced ones after them, if the section goes on."""
+        if self._matcher is not None or self._forced:
+            return 0
+        if self._budget is None or self._stream.section != "reasoning":
+            return most
+        return min(most, self._budget - self._stream.reasoning_tokens - 1)
 
     def forced(self) -> int | None:
         """Take the next token, if there is no choice."""
@@ -111,8 +125,8 @@ class Guide:
                 going_on = [t for t in allowed if self._vocabulary.piece(t)[:1] in self._longer]
                 if np.isfinite(logits[going_on]).sum() < np.isfinite(logits[allowed]).sum():
                     logits[going_on] = -np.inf
-        elif self._grammars.answer is not None:  # The reply may not end before it has an answer.
-            logits[list(self._vocabulary.end_of_generation)] = -np.inf
+        elif banned := self.banned:
+            logits[list(banned)] = -np.inf
 
     def accept(self, token: int) -> bool:
         """Take a token, unless it begins a part of the reply in a way that cannot go on."""

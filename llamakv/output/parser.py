@@ -66,6 +66,14 @@ class Parser:
         cursor.cut = cut
         return self.push("")
 
+    @property
+    def triggers(self) -> str | None:
+        """See `ReplyStream.triggers`."""
+        if self.section in ("start", "call") or self._cursor.at < len(self._cursor.text):
+            return None
+        watched = self._watch.text if self.section == "text" else self._watch.reasoning
+        return watched.first_characters
+
     def would_begin(self, text: str) -> tuple[str, list[str]] | None:
         """What this text would begin: `reasoning`, a `call` or the `answer`, and with what text.
 

@@ -180,10 +180,17 @@ class OutputProcessor:
         return outcome
 
     def next_draws(self, count: int) -> Draws | None:
-        """What its next tokens are drawn with. None if their text decides how the reply goes on."""
-        if self._guide is not None or self._settings.stop:
+        """What up to so many of its next tokens are drawn with. None if that cannot be known."""
+        guide = self._guide
+        count = count if guide is None else guide.free_tokens(count)
+        triggers = self.stream.triggers if guide is not None or self._settings.stop else ""
+        if count <= 0 or triggers is None:
             return None
-        return self._sampler.next_draws(count, self._ends)
+        if (draws := self._sampler.next_draws(count, self._ends)) is None:
+            return None
+        bias = draws.bias | dict.fromkeys(() if guide is None else guide.banned, -math.inf)
+        first_bytes = bytes(each.encode(errors="replace")[0] for each in triggers)
+        return replace(draws, bias=bias, triggers=first_bytes)
 
     def flush(self, reason: FinishReason) -> None:
         """Emit what was held back, and the ids of last tokens that showed nothing."""

@@ -46,6 +46,18 @@ class ReplyStream:
     def between_characters(self) -> bool:
         return not self._decoder.getstate()[0]
 
+    @property
+    def triggers(self) -> str | None:
+        """Text with none of these characters neither stops the reply nor begins another section.
+
+        None if any text might, as when some is held back.
+        """
+        found = [each.triggers for each in (self._stops, self._parser) if each is not None]
+        joined = "".join(filter(None, found))
+        # Bytes of any value may turn out to form no character.
+        is_clear = self.between_characters and None not in found and "\ufffd" not in joined
+        return joined if is_clear else None
+
     def would_begin(self, token: int) -> tuple[str, list[str]] | None:
         """See `Parser.would_begin`."""
         if self._parser is None or token in self._hidden:

@@ -28,6 +28,11 @@ class StopStrings:
         self._first_characters = {stop[0] for stop in self._stops}
         self._held = ""
 
+    @property
+    def triggers(self) -> str | None:
+        """See `ReplyStream.triggers`."""
+        return None if self._held else "".join(stop[0] for stop in self._stops.values())
+
     def push(self, text: str, *, last: bool) -> str:
         text = self._released(text, last)
         return text.translate(self._invisible) if self._invisible else text

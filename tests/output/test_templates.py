@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from llamakv import InvalidRequestError, Reasoning, ReplyFormat
+from llamakv.output.stream import ReplyStream
 from tests.output.templates import FOLDER, NAMES, model
 
 # These are no chat templates: they turn text into a speech model's phonemes or a translator's task.
@@ -61,6 +62,26 @@ def test_every_chat_template_takes_tools_and_the_manual_lists_the_rest():
     manual = (Path(__file__).parents[2] / "docs/tools.md").read_text(encoding="utf-8")
     assert f"all {support.count('native')} " in manual
     assert [name for name in NOT_CHAT if name not in manual] == []
+
+
+@pytest.mark.parametrize("tags", [True, False])
+def test_only_a_trigger_begins_another_section(tags, monkeypatch):
+    def checked(stream, token):
+        triggers, section = stream.triggers, stream.section
+        parts = push(stream, token)
+        if triggers is not None and not {c.encode()[0] for c in triggers} & {*stream._piece(token)}:
+            assert stream.section == section, name
+            free.add(name)
+        return parts
+
+    push, free = ReplyStream.push, set()
+    monkeypatch.setattr(ReplyStream, "push", checked)
+    call = calling(("get_weather", ARGUMENTS), content="One moment.", reasoning_content="Hm, so.")
+    for name in CHAT:
+        subject = model(name, tags)
+        for message in ({"role": "assistant", "content": "It is warm."}, call):
+            subject.say(subject.reply_of(message, tools=TOOLS), tools=TOOLS, constrained=False)
+    assert len(free) > 0.8 * len(CHAT)
 
 
 def test_an_unsupported_format_says_so_and_the_generic_one_stands_in():

@@ -1,13 +1,16 @@
 """Several steps in one native call, on the real llama.cpp."""
 
+import functools
 import itertools
 
 import pytest
 
+from llamakv import EngineClosedError
 from llamakv.native.sequences import first_position
 from llamakv.output.sampler import Sampler
 from llamakv.worker.scheduling import busy_host
 from tests.engines import assert_like_cold, random_tokens, running_ahead, worker_of
+from tests.prompt.test_chat import QWEN3, real_template
 from tests.tiny_drafters import LAYOUTS, write_with_drafter
 from tests.tiny_models import SLIDING_WINDOW
 
@@ -19,7 +22,7 @@ WINDOWS_ALONE = {"swa_full": False, "n_ctx": 2048, "n_batch": 16, "n_seq_max": 4
 def open_kind(request, open_engine, tiny_model):
     kind, *alone = request.param.split()
     options = WINDOWS_ALONE if alone else {}
-    return lambda: open_engine(tiny_model(kind), speculation=False, **options)
+    return functools.partial(open_engine, tiny_model(kind), speculation=False, **options)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +93,33 @@ def test_windows_alone_grow_no_further_than_in_a_step(open_engine, tiny_model):
     assert SLIDING_WINDOW <= held <= SLIDING_WINDOW * 5 // 4 + 16
 
 
+def test_no_checkpoint_is_evicted_for_tokens_that_never_come(open_engine, tiny_model):
+    engine = open_engine(tiny_model("qwen35"), n_ctx=256, speculation=False)
+    drawn, pool = running_ahead(engine), worker_of(engine).session.stepper._scheduler.pool
+    options = {"temperature": 0, "ignore_eos": True, "cache_salt": "other"}
+    engine.prefill(random_tokens(pool.capacity - 20)).result()
+    bias = dict.fromkeys(range(128, 256), -100)
+    said = engine.complete([1], max_tokens=8, logit_bias=bias, **options).result().text
+    engine.reset(cache_salt="other")
+    drawn.clear()
+    engine.complete([1], max_tokens=99, logit_bias=bias, stop=said, **options).result()
+    assert drawn
+    assert pool.used_cells > pool.capacity - 20
+
+
+def test_closing_while_it_runs_ahead_is_no_failure(open_engine, caplog):
+    def closing(*arguments):
+        worker.stop()
+        return run_ahead(*arguments)
+
+    running_ahead(engine := open_engine(speculation=False))
+    context = (worker := worker_of(engine)).session.loaded.context
+    run_ahead, context.run_ahead = context.run_ahead, closing
+    with pytest.raises(EngineClosedError):
+        engine.complete("Once", max_tokens=40, **VARIED).result()
+    assert "failed" not in caplog.text
+
+
 def test_an_error_among_the_drawn_tokens_fails_only_its_request(open_kind, monkeypatch):
     def failing(*arguments):
         if next(calls) == 9:
@@ -107,9 +137,36 @@ def test_an_error_among_the_drawn_tokens_fails_only_its_request(open_kind, monke
 
 
 @pytest.mark.parametrize(
-    "options", [{"stop": ["never said"]}, {"repeat_penalty": 1.2}, {"regex": "[a-z]{40}"}]
+    ("options", "likely"),
+    [
+        ({"stop": ["ab", "\n\n"]}, {"a": 3, "b": 3, "\n": 3}),
+        ({"stop": ["é", "<s>"]}, {"é": 2, "<s>": 1}),
+        ({"thinking": False}, {"<think>": 2}),
+        ({"thinking_budget": 20}, {"<think>": 9}),
+        ({"thinking_budget": 20, "regex": "x+y"}, {"<think>": 7, "<|im_end|>": 3}),
+        ({"tools": [{"name": "f"}], "tool_choice": "none"}, {"<tool_call>": 2}),
+        ({"tools": [{"name": "f"}]}, {"<tool_call>": 3, "\n": 3}),
+    ],
 )
-def test_a_reply_that_depends_on_its_text_does_not_run_ahead(open_engine, options):
+def test_it_pauses_where_a_stop_or_a_section_may_begin(open_kind, options, likely):
+    def answers(engine):
+        bias = dict.fromkeys(range(128, 256), -100)  # Most of those are part of a character.
+        bias |= {token: more for text, more in likely.items() for token in engine.tokenize(text)}
+        chat = functools.partial(engine.chat, max_tokens=60, temperature=1, logit_bias=bias)
+        results = [chat(str(n), seed=n, **options).result() for n in range(5)]
+        stats = engine.stats()
+        return [result.token_ids for result in results], stats.steps, stats.decoded_tokens
+
+    template = real_template(QWEN3)
+    drawn = running_ahead(engine := open_kind(chat_template=template))
+    assert answers(engine) == answers(open_kind(chat_template=template))
+    assert sum(map(len, drawn)) > 20
+
+
+@pytest.mark.parametrize(
+    "options", [{"repeat_penalty": 1.2}, {"regex": "[a-z]{40}"}, {"stop": ["\ufffd" * 99]}]
+)
+def test_a_reply_whose_text_changes_each_draw_does_not_run_ahead(open_engine, options):
     drawn = running_ahead(engine := open_engine(speculation=False))
     ends = {} if "regex" in options else {"ignore_eos": True}
     assert engine.complete("Once", max_tokens=30, **options, **ends).result().text

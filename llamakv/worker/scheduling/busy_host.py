@@ -39,6 +39,8 @@ class BusyHost:
         if (draws := self._run_ahead.draws_for(part)) is None:
             return None
         drawn, logits = self._context.run_ahead(part, draws, BURST_SECONDS)
+        if not len(logits):  # It was interrupted, and so the caller will be.
+            return None
         part.tokens += drawn
         part.outputs += len(drawn)
         part.ahead = len(drawn)

@@ -42,9 +42,11 @@ class RunAhead:
         """For a slice that is one token to sample after, and has the step to itself."""
         if not self.is_held_up:
             return None
-        request = part.request
+        request, pool = part.request, self._pool
         in_time = int(BURST_SECONDS / self._step_seconds)
         steps = min(in_time, self._most_steps, request.output.remaining)
         count = min(steps - 1, request.context - len(request.tokens))
-        draws = request.output.next_draws(count) if count > 0 else None
-        return draws if draws and self._pool.make_room(1 + count) else None
+        if not pool.memory.can_roll_back:  # Room would cost a whole sequence, perhaps for nothing.
+            count = min(count, pool.capacity - pool.used_cells - 1)
+        draws = request.output.next_draws(count)
+        return draws if draws and pool.make_room(1 + len(draws.keys)) else None

@@ -69,7 +69,7 @@ def check(driver, kinds, tokens, threads):
     ],
 )
 @pytest.mark.parametrize("threads", [2, 14])
-def test_only_llama_cpps_nodes_end_a_narrow_convoy(driver, kinds, shared, convoys, threads):
+def test_a_narrow_convoy_lasts_until_a_node_of_llama_cpps(driver, kinds, shared, convoys, threads):
     assert check(driver, kinds, 1, threads) == (shared, convoys)
 
 
