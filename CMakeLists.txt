@@ -88,6 +88,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-fno-tree-reassoc -fno-tree-ter)
 endif()
 
+if("avx2" IN_LIST isas)
+  # Tuned for Zen 3, as by a user's -march=native, GCC reloads the weights and is up to 17% slower.
+  add_compile_options(-mtune=generic)
+endif()
+
 if(LLAMAKV_MODEL_TILES)
   include_directories(${source} tests/native/kernels)
   add_compile_definitions(LLAMAKV_TILE_MODEL="tile_model.h" TILES=amx)

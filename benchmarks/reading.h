@@ -31,6 +31,6 @@ void read_streams(const char* start, size_t length, int streams, int lead) {
 // CPUs differ in which of these reads fastest.
 constexpr void (*kWaysToRead[])(const char*, size_t, int, int) = {
     read_streams<Fetch::kIntoL2>, read_streams<Fetch::kIntoL1>, read_streams<Fetch::kNonTemporal>,
-    read_streams<Fetch::kStaggered>};
+    read_streams<Fetch::kStaggered>, read_streams<Fetch::kStaggeredByEight>};
 
 }  // namespace llamakv::ISA

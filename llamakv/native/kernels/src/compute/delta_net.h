@@ -54,7 +54,8 @@ class NarrowDeltaNet {
                 const Floats key = load<Floats>(token.key + d);
                 UNROLL
                 for (int i = 0; i < 8; i++) {
-                    if (kFetching && i % 2) prefetch(from + (2 * kRows + r + i) * length + d);
+                    if (kFetching && i % 2)
+                        prefetch_stream(from + (2 * kRows + r + i) * length + d);
                     dots[i] += load<Floats>(from + (r + i) * length + d) * key;
                 }
             }
@@ -75,7 +76,7 @@ class NarrowDeltaNet {
                 UNROLL
                 for (int i = 0; i < 4; i++) {
                     const int at = (r + i) * length + d;
-                    if (kFetching && i % 2 == 0) prefetch(from + at + 2 * kRows * length);
+                    if (kFetching && i % 2 == 0) prefetch_stream(from + at + 2 * kRows * length);
                     const Floats next = load<Floats>(from + at) * decay + key * deltas[r + i];
                     store(to + at, next);
                     dots[i] += next * query;

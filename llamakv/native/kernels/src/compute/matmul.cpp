@@ -99,13 +99,14 @@ constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it doe
 //
 // On Zen 5 the L1 cache makes a narrow step up to a tenth faster, and several streams halve its
 // speed. On Ice Lake a core reads one stream a third more slowly than 16. That has not been timed
-// on a laptop, whose memory is slower than its cores, and so it is kept to AVX-512.
+// on a laptop, whose memory is slower than its cores, and so it is kept to AVX-512. On Zen 3 eight
+// streams are the fastest, by 4% over 16 and by a sixth over one.
 #if defined(__AVX512VNNI__)
 constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kStaggered;
 #elif defined(__AVX512BW__)
 constexpr Fetch kOnAmd = Fetch::kStaggered, kElsewhere = Fetch::kStaggered;
 #elif defined(__AVX2__) && !defined(__AVXVNNI__)
-constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kIntoL2;
+constexpr Fetch kOnAmd = Fetch::kStaggeredByEight, kElsewhere = Fetch::kIntoL2;
 #else
 constexpr Fetch kOnAmd = Fetch::kIntoL2, kElsewhere = Fetch::kIntoL2;
 #endif
@@ -127,7 +128,7 @@ constexpr int kMostLoneTokens = 0;
 
 constexpr int64_t lead_of(Fetch fetch) {
     if (fetch == Fetch::kNonTemporal) return 5120;
-    return fetch == Fetch::kStaggered ? 512 : fetch == Fetch::kIntoL1 ? 8192 : 4096;
+    return streams_of(fetch) > 1 ? 512 : fetch == Fetch::kIntoL1 ? 8192 : 4096;
 }
 
 // Whichever pass first meets a cache line of weights should find it fetched.
@@ -207,7 +208,8 @@ struct Exact {
                                              list_passes<kOnAmd>(kCounts),
                                              list_passes<kOnAmd, kOnceOnAmd>(kCounts)};
         const bool once = product.uncached && product.inputs.tokens <= kOnceTokens;
-        multiply(product, kPasses[is_amd() ? 1 + once : 0], workspace);
+        const bool as_amd = kOnAmd == Fetch::kStaggeredByEight ? is_early_zen() : is_amd();
+        multiply(product, kPasses[as_amd ? 1 + once : 0], workspace);
     }
 
     // The workspace is never empty, so that every pass has a block of it to refer to.

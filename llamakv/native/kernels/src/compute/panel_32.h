@@ -111,4 +111,8 @@ struct Panel32 {
     decltype(Block::scale) scales_[1 + Code::kHasMins][kPanelRows];  // And then the minimums.
 };
 
+// With AVX2 its sums then lie in memory, and yet that is 3% faster on Zen 3.
+template <>
+inline constexpr int kBatchTokensOf<Panel32<BlockQ4_0>> = kRegisters == 32 || kPairedRuns ? 6 : 4;
+
 }  // namespace llamakv::ISA

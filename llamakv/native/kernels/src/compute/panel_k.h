@@ -77,12 +77,14 @@ struct PanelK {
 
     template <int kTokens>
     INLINE void finish(const Input* inputs, Totals<kTokens>& totals) const {
+        Ints offsets[kTokens][2] = {};
+        if constexpr (kHasMins) add_offsets(inputs, offsets);
         UNROLL
         for (int half = 0; half < 2; half++) {
             UNROLL
             for (int t = 0; t < kTokens; t++) {
                 Floats product = to_floats(totals.dots[t][half]) * scale(0, half);
-                if constexpr (kHasMins) product -= offset(inputs[t], half) * scale(1, half);
+                if constexpr (kHasMins) product -= to_floats(offsets[t][half]) * scale(1, half);
                 totals.sums[t][half] += product * inputs[t].scales[0];
                 totals.dots[t][half] = Ints{};
             }
@@ -176,13 +178,18 @@ struct PanelK {
     }
 
     // A group's minimum is the same for all its weights, so it multiplies the activations' sum.
-    INLINE Floats offset(const Input& input, int half) const {
-        Ints total{};
+    template <int kTokens>
+    INLINE void add_offsets(const Input* inputs, Ints (&offsets)[kTokens][2]) const {
         UNROLL
         for (int g = 0; g < kGroups; g += 2) {
-            total = dot_pairs(total, groups_.mins(g / 2, half), splat_word(input.sums + g));
+            const Ints mins[2] = {groups_.mins(g / 2, 0), groups_.mins(g / 2, 1)};
+            UNROLL
+            for (int t = 0; t < kTokens; t++) {
+                const Ints sums = splat_word(inputs[t].sums + g);
+                offsets[t][0] = dot_pairs(offsets[t][0], mins[0], sums);
+                offsets[t][1] = dot_pairs(offsets[t][1], mins[1], sums);
+            }
         }
-        return to_floats(total);
     }
 
     // Without VNNI, taking six bits apart costs wide steps as much as it saves a stream.

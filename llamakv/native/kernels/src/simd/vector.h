@@ -132,13 +132,18 @@ constexpr T smaller(T a, T b) {
 
 // How a stream of reads is prefetched. A non-temporal prefetch asks the CPU not to keep the lines
 // after their use. kByMaker is into the L1 cache on AMD's CPUs, and into the L2 cache on others.
-enum class Fetch { kByMaker, kIntoL2, kIntoL1, kNonTemporal, kStaggered };
+enum class Fetch { kByMaker, kIntoL2, kIntoL1, kNonTemporal, kStaggered, kStaggeredByEight };
 
-// Each 256 bytes of a page are moved on by their own number of pages, from 15 down to none. One
-// stream of addresses so becomes 16, each in a page of its own, and still has every line once.
-constexpr int kStaggerRun = 256, kStaggerReach = 15 * 4096;
+constexpr int streams_of(Fetch fetch) {
+    return fetch == Fetch::kStaggered ? 16 : fetch == Fetch::kStaggeredByEight ? 8 : 1;
+}
+
+// A page is cut into kStreams runs. Each is moved on by its own number of pages, down to none for
+// the last. One stream so becomes several, each in a page of its own, and still has every line
+// once.
+template <int kStreams>
 INLINE const char* staggered(const char* address) {
-    return address + (~reinterpret_cast<uintptr_t>(address) & (4096 - kStaggerRun)) * 16;
+    return address + (~reinterpret_cast<uintptr_t>(address) & (4096 - 4096 / kStreams)) * kStreams;
 }
 
 INLINE bool is_amd() {
@@ -149,28 +154,43 @@ INLINE bool is_amd() {
 #endif
 }
 
+// Zen 3 reads eight streams faster than one. A later Zen does not, and may be forced to AVX2.
+INLINE bool is_early_zen() {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__AVXVNNI__)
+    return is_amd() && !__builtin_cpu_supports("avx512f");
+#else
+    return false;
+#endif
+}
+
 template <Fetch kFetch = Fetch::kByMaker>
 INLINE void prefetch(const void* address) {
     if constexpr (kFetch == Fetch::kByMaker) {
         return is_amd() ? prefetch<Fetch::kIntoL1>(address) : prefetch<Fetch::kIntoL2>(address);
     }
-    if (kFetch == Fetch::kStaggered) address = staggered(static_cast<const char*>(address));
+    address = staggered<streams_of(kFetch)>(static_cast<const char*>(address));
     constexpr int kLocality = kFetch == Fetch::kNonTemporal ? 0 : kFetch == Fetch::kIntoL2 ? 2 : 3;
     __builtin_prefetch(address, 0, kLocality);
+}
+
+// For a stream with no gaps, of many pages.
+INLINE void prefetch_stream(const void* address) {
+    return is_early_zen() ? prefetch<Fetch::kStaggeredByEight>(address) : prefetch(address);
 }
 
 // Fetches what a stream that prefetches `lead` bytes ahead would miss at its start.
 template <Fetch kFetch>
 void start_stream(const char* start, int64_t lead) {
-    if (kFetch != Fetch::kStaggered) {
+    constexpr int kStreams = streams_of(kFetch), kRun = 4096 / kStreams;
+    if (kStreams == 1) {
         constexpr Fetch kBurst = kFetch == Fetch::kIntoL1 ? Fetch::kIntoL2 : kFetch;
         for (int64_t at = 0; at < lead; at += 64) prefetch<kBurst>(start + at);
         return;
     }
-    const char* run = start - reinterpret_cast<uintptr_t>(start) % kStaggerRun - kStaggerReach;
-    for (; run < start + lead; run += kStaggerRun) {
-        if (staggered(run) + kStaggerRun <= start) continue;
-        for (int at = 0; at < kStaggerRun; at += 64) prefetch<kFetch>(run + at);
+    const char* run = start - reinterpret_cast<uintptr_t>(start) % kRun - (kStreams - 1) * 4096;
+    for (; run < start + lead; run += kRun) {
+        if (staggered<kStreams>(run) + kRun <= start) continue;
+        for (int at = 0; at < kRun; at += 64) prefetch<kFetch>(run + at);
     }
 }
 
