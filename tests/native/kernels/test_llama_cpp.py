@@ -158,6 +158,8 @@ def test_what_llama_cpp_quantizes_is_read_as_llama_cpp_reads_it(kind, tmp_path):
             tensor.data[:] = rng.normal(0, 1 / 16, tensor.data.shape) + (tensor.data.ndim == 1)
         path = requantize(floats, tmp_path / "model.gguf", kind)
     limit = 0.07 if kind == Type.IQ4_NL else 0.06  # Over seeds, rotated types have 0.048 to 0.062.
+    if kind == Type.IQ4_XS and host_isas()[0] in ("avx2", "avx512bw"):
+        limit = 0.09  # Its inputs are scaled down for 16-bit sums. Over seeds, 0.067 to 0.080.
     with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
         assert distance(converse(ours), converse(theirs)) < limit
     assert any(name.startswith("matmul") for name in ours.kernels.running())
