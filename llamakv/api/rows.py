@@ -1,20 +1,19 @@
 """Many prompts with the same options, of which only a few are in flight at once."""
 
 import functools
-import queue
-import threading
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, Self
 
+from llamakv.api.bell import Bell
 from llamakv.api.reply import Reply
 from llamakv.api.tool_loop.caller import Caller
 from llamakv.core.errors import BusyError, DisplacedError, EngineClosedError, InvalidRequestError
 from llamakv.core.interrupts import shielded
 from llamakv.core.results import Parsed, Result
-from llamakv.core.waiting import blocking, raise_if_cancelled, wait
+from llamakv.core.waiting import blocking, raise_if_cancelled
 
 # Behind one slow row, this many may finish before the batch runs empty.
 _MOST_AHEAD = 1024
@@ -36,30 +35,6 @@ class Row(Generic[Parsed]):
     """None unless the input failed."""
 
 
-class _Bell:
-    """Wakes those who wait for anything to change."""
-
-    def __init__(self) -> None:
-        self.rings = 0
-        self._waiters: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-
-    def ring(self, *_: object) -> None:
-        self.rings += 1
-        try:
-            while True:
-                self._waiters.get_nowait()()
-        except queue.Empty:
-            pass
-
-    async def after(self, rings: int) -> None:
-        def subscribe(wake: Callable[[], None]) -> None:
-            self._waiters.put(wake)
-            if self.rings != rings:
-                wake()
-
-        await wait(subscribe)
-
-
 class Rows(Generic[Parsed]):
     """The rows of `Engine.map`, to iterate with `async for`.
 
@@ -79,7 +54,7 @@ class Rows(Generic[Parsed]):
         self._ask = ask
         self._width = width
         self._ordered = ordered
-        self._bell = _Bell()
+        self._bell = Bell()
         self._reading: Future[None] | None = None
         if isinstance(inputs, str | bytes | Mapping) or not isinstance(
             inputs, Iterable | AsyncIterable
@@ -177,7 +152,7 @@ class Rows(Generic[Parsed]):
             reply = shielded(ask) if blocking.get() else ask()
         except BusyError:
             if not running:
-                threading.Timer(_RETRY_SECONDS, self._bell.ring).start()
+                self._bell.ring_in(_RETRY_SECONDS)
             return None
         except InvalidRequestError as error:
             return error
@@ -217,7 +192,7 @@ def _was_refused(reply: Reply | Exception) -> bool:
     return isinstance(outcome.exception(), DisplacedError)
 
 
-async def _read(inputs: AsyncIterable[Any], taken: deque[Any], bell: _Bell) -> None:
+async def _read(inputs: AsyncIterable[Any], taken: deque[Any], bell: Bell) -> None:
     async for given in inputs:
         taken.append(given)
         bell.ring()
