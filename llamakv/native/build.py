@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llamakv.core.errors import ModelError
+from llamakv.host.cores import keeping_affinity
 from llamakv.host.cpu import cpu_identity
 from llamakv.host.isolation import is_isolated, run_isolated
 from llamakv.host.notes import Note
@@ -49,7 +50,7 @@ def import_bindings() -> None:
     try:
         _check_sanitizer(folder)
         _check_first_load(folder, f"To use the build that llama-cpp-python came with, {way_back}. ")
-        with _environment(variables_for(folder)):
+        with _environment(variables_for(folder)), keeping_affinity():  # library.py says why.
             importlib.import_module("llama_cpp")
             if any(folder.glob("*mtmd*")):
                 importlib.import_module("llama_cpp.mtmd_cpp")

@@ -62,7 +62,9 @@ def test_a_sanitizer_build_is_refused_before_it_can_end_the_process(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells a thread's affinity.")
 @pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "cores"}])
-def test_loading_leaves_the_thread_all_its_cores(binding):
+@pytest.mark.parametrize("build", [{}, {"LLAMA_CPP_LIB_PATH": str(build_folder())}])
+def test_loading_leaves_the_thread_all_its_cores(binding, build):
     script = "import os, llamakv.native.library; print(sorted(os.sched_getaffinity(0)))"
-    shown = subprocess.check_output([sys.executable, "-c", script], env=os.environ | binding)
+    variables = os.environ | binding | build
+    shown = subprocess.check_output([sys.executable, "-c", script], env=variables)
     assert shown.decode().strip() == str(sorted(os.sched_getaffinity(0)))
