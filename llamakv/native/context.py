@@ -22,14 +22,13 @@ from llamakv.native.memories import open_memory, workable
 from llamakv.native.model import Model
 from llamakv.native.residency import Reservation
 from llamakv.native.rows import MediaRows
-from llamakv.native.run_ahead import run_ahead
+from llamakv.native.run_ahead import run_ahead, step_on_gpu
 from llamakv.native.sampling import Draws, Logits
 from llamakv.native.sizes import Sizes
 from llamakv.native.thread_pool import attach_thread_pool, free_thread_pool
 
 _logits_now = quick("llama_get_logits", c_void_p, c_void_p)
 _set_threads = quick("llama_set_n_threads", None, c_void_p, c_int32, c_int32)
-_logits_when_ready = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("llama_get_logits", lib._lib))
 
 # ggml asks the abort callback after each of its nodes, so it must not be Python, which would wait
 # for the GIL each time. C's strlen on a string of zero or one characters is such a function.
@@ -154,11 +153,9 @@ class Context:
         self._guard.check()
         self.memory.before_step()
         shadow = self.memory.shadow(part.sequence_id)
-        started = perf_counter()
-        status, drawn, logits = run_ahead(
+        status, drawn, logits, self.native_seconds = run_ahead(
             self._pointer, self._batch.struct, shadow, self._vocabulary_size, draws, seconds
         )
-        self.native_seconds = perf_counter() - started
         self._guard.check()
         if status != _ABORTED:
             _check(status)
@@ -202,11 +199,13 @@ class Context:
     def _run(self, batch: Any, slices: Sequence[Slice], outputs: int) -> Logits | None:
         self._guard.check()
         self.memory.before_step()
-        started = perf_counter()
-        status = lib.llama_decode(self._pointer, batch)
-        # A GPU is still at work when llama_decode returns, and asking for logits waits for it.
-        address = (_logits_when_ready if self.on_gpu else _logits_now)(self._pointer)
-        self.native_seconds = perf_counter() - started
+        if self.on_gpu:
+            status, address, self.native_seconds = step_on_gpu(self._pointer, batch)
+        else:
+            started = perf_counter()
+            status = lib.llama_decode(self._pointer, batch)
+            address = _logits_now(self._pointer)
+            self.native_seconds = perf_counter() - started
         self._guard.check()  # Cells from other weights must not be kept.
         if status == _ABORTED:
             return None

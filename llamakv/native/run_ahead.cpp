@@ -1,7 +1,22 @@
-// Decodes and samples several tokens of one sequence in one call, for run_ahead.py.
+// Work that would otherwise take the GIL back between its parts, for run_ahead.py.
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// It writes the seconds for which it lived.
+struct Stopwatch {
+    double& seconds;
+    const Clock::time_point started = Clock::now();
+
+    double so_far() const { return std::chrono::duration<double>(Clock::now() - started).count(); }
+    ~Stopwatch() { seconds = so_far(); }
+};
+
+}  // namespace
 
 extern "C" {
 
@@ -39,13 +54,19 @@ struct Triggers {
     }
 };
 
-struct RunAhead {
-    Shadow shadow;
-    Triggers triggers;
+struct Call {
     int32_t (*decode)(void* context, Batch batch);
     float* (*get_logits)(void* context);
     void* context;
-    Batch* batch;  // It holds the first token.
+    Batch* batch;
+    float* logits;   // Out.
+    double seconds;  // Out.
+};
+
+struct RunAhead {
+    Call call;  // Its batch holds the first token.
+    Shadow shadow;
+    Triggers triggers;
     const void* chain;
     const uint32_t* keys;
     const int32_t *biased, *ends;
@@ -57,18 +78,26 @@ struct RunAhead {
     int32_t steps;    // Out.
 };
 
-// Returns the last status of llama_decode.
+// Decodes, and waits for a GPU to finish. Returns the status of llama_decode.
+__attribute__((visibility("default"))) int32_t llamakv_step(Call* call) {
+    const Stopwatch stopwatch{call->seconds};
+    const int32_t status = call->decode(call->context, *call->batch);
+    call->logits = call->get_logits(call->context);
+    return status;
+}
+
+// Decodes and samples several tokens of one sequence. Returns the last status of llama_decode.
 __attribute__((visibility("default"))) int32_t llamakv_run_ahead(RunAhead* run) {
-    using Clock = std::chrono::steady_clock;
-    const auto deadline = Clock::now() + std::chrono::duration<double>(run->seconds);
-    Batch& batch = *run->batch;
+    Call& call = run->call;
+    const Stopwatch stopwatch{call.seconds};
+    Batch& batch = *call.batch;
     for (run->steps = 0;; batch.pos[0]++) {
-        if (const int32_t status = run->decode(run->context, batch)) return status;
+        if (const int32_t status = call.decode(call.context, batch)) return status;
         if (const Shadow& shadow = run->shadow; shadow.memory)
             shadow.share(shadow.memory, batch.seq_id[0][0], shadow.id, batch.pos[0], -1);
-        float* logits = run->get_logits(run->context);
+        float* logits = call.get_logits(call.context);
         std::copy_n(logits, run->vocabulary, run->rows + int64_t{run->steps} * run->vocabulary);
-        if (++run->steps == run->most || Clock::now() >= deadline) return 0;
+        if (++run->steps == run->most || stopwatch.so_far() >= run->seconds) return 0;
         for (int i = 0; i < run->bias_count; i++) logits[run->biased[i]] += run->biases[i];
         const int32_t token =
             llamakv_draw(logits, run->vocabulary, run->chain, run->keys[run->steps - 1]);

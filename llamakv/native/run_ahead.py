@@ -1,17 +1,27 @@
-"""Decode and sample several tokens of one sequence without taking the GIL between them."""
+"""Take a whole step, or several of one sequence, without taking the GIL back in between."""
 
 import ctypes
 from ctypes import addressof, c_char_p, c_double, c_float, c_int32, c_uint32, c_void_p
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from llamakv.native.kernels import binding
-from llamakv.native.library import ggml_address, quick
+from llamakv.native.library import ggml_address, lib, quick
 from llamakv.native.sampling import Draws, Logits
 
 _model = quick("llama_get_model", c_void_p, c_void_p)
 _vocabulary = quick("llama_model_get_vocab", c_void_p, c_void_p)
+_logits_when_ready = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("llama_get_logits", lib._lib))
+_DECODE, _GET_LOGITS = ggml_address(b"llama_decode"), ggml_address(b"llama_get_logits")
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("decode", "get_logits", "context", "batch", "logits")),
+        ("seconds", c_double),
+    )
 
 
 class _Shadow(ctypes.Structure):
@@ -28,10 +38,10 @@ class _Triggers(ctypes.Structure):
 
 class _Run(ctypes.Structure):
     _fields_ = (
+        ("call", _Call),
         ("shadow", _Shadow),
         ("triggers", _Triggers),
-        *((name, c_void_p) for name in ("decode", "get_logits", "context", "batch", "chain")),
-        *((name, c_void_p) for name in ("keys", "biased", "ends", "biases")),
+        *((name, c_void_p) for name in ("chain", "keys", "biased", "ends", "biases")),
         *((name, c_int32) for name in ("bias_count", "end_count", "vocabulary", "most")),
         ("seconds", c_double),
         ("rows", c_void_p),
@@ -40,12 +50,25 @@ class _Run(ctypes.Structure):
     )
 
 
-def _compiled() -> Any:
-    return binding.optional_function("llamakv_run_ahead", c_int32, c_void_p)
+def _compiled(name: str) -> Any:
+    return binding.optional_function(name, c_int32, c_void_p)
 
 
 def is_available() -> bool:
-    return _compiled() is not None
+    return _compiled("llamakv_run_ahead") is not None
+
+
+def step_on_gpu(context: Any, batch: Any) -> tuple[int, int, float]:
+    """A GPU is still at work when llama_decode returns, and asking for logits waits for it.
+
+    Returns the status, the address of the logits, and the seconds until they were ready.
+    """
+    if (step := _compiled("llamakv_step")) is None:
+        started = perf_counter()
+        status = lib.llama_decode(context, batch)
+        return status, _logits_when_ready(context), perf_counter() - started
+    call = _Call(_DECODE, _GET_LOGITS, context, addressof(batch))
+    return step(addressof(call)), call.logits, call.seconds
 
 
 def run_ahead(
@@ -55,11 +78,12 @@ def run_ahead(
     vocabulary_size: int,
     draws: Draws,
     seconds: float,
-) -> tuple[int, list[int], Logits]:
+) -> tuple[int, list[int], Logits, float]:
     """Decode the batch's one token, and then each that is drawn, until `seconds` have passed.
 
     A `shadow`, as its memory and its id, gets each new cell before the next step.
-    Returns llama_decode's last status, the tokens that followed, and a row for every step.
+    Returns llama_decode's last status, the tokens that followed, a row for every step, and the
+    seconds that it took.
     """
     count = len(draws.keys)
     rows = np.empty((count + 1, vocabulary_size), np.float32)
@@ -72,12 +96,12 @@ def run_ahead(
     )
     to_piece, vocabulary = ggml_address(b"llama_token_to_piece"), _vocabulary(_model(context))
     run = _Run(
+        _Call(_DECODE, _GET_LOGITS, context, addressof(batch)),
         _Shadow(ggml_address(b"llama_memory_seq_cp"), *shadow or ()),
         _Triggers(to_piece, vocabulary, draws.triggers, len(draws.triggers)),
-        *(ggml_address(b"llama_decode"), ggml_address(b"llama_get_logits"), context),
-        *map(addressof, (batch, draws.chain, *arrays)),
+        *map(addressof, (draws.chain, *arrays)),
         *(len(draws.bias), len(draws.ends), vocabulary_size, count + 1, seconds),
         *(rows.ctypes.data, addressof(tokens)),
     )
-    status: int = _compiled()(addressof(run))
-    return status, tokens[: max(run.steps - 1, 0)], rows[: run.steps]
+    status: int = _compiled("llamakv_run_ahead")(addressof(run))
+    return status, tokens[: max(run.steps - 1, 0)], rows[: run.steps], run.call.seconds

@@ -114,7 +114,7 @@ class Session:
             self.speculation = Speculation(pool, min(sizes.n_batch, sizes.n_outputs), drafters)
             self.speculation.costs.seed(loaded.pace)
         every_step = self.speculation is not None and self.speculation.reads_every_step
-        host = None if context.on_gpu else BusyHost(context, pool, may_run_ahead=not every_step)
+        host = BusyHost(context, pool, may_run_ahead=not every_step)
         brancher = Brancher(self.scheduler, jobs, sizes.n_batch, sizes.n_outputs)
         self.stepper = Stepper(context, self.scheduler, brancher, self.speculation, host)
         self.embedder = Embedder(loaded, config, self.prompts.tokenizer)

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
 from llamakv import EngineClosedError
+from llamakv.native import run_ahead as native
 from llamakv.native.sequences import first_position
 from llamakv.output.sampler import Sampler
 from llamakv.worker.scheduling import busy_host
@@ -44,6 +46,30 @@ def test_running_ahead_changes_neither_the_reply_nor_the_work(open_kind, options
     drawn = running_ahead(engine := open_kind())
     assert answer(engine) == (tokens, pytest.approx(logprobs, abs=1e-3), *work)
     assert sum(map(len, drawn)) > 0.6 * len(tokens)
+
+
+@pytest.mark.parametrize(("computing", "is_held_up"), [(0.030, False), (0.025, True)])
+def test_waiting_for_a_gpu_is_not_taken_for_waiting_for_the_gil(computing, is_held_up):
+    sizes = SimpleNamespace(micro_batch=512)
+    gpu = SimpleNamespace(on_gpu=True, native_seconds=computing, sizes=sizes, use_threads=None)
+    host = busy_host.BusyHost(gpu, None, may_run_ahead=True)
+    for _ in range(5):
+        host.prepare(1)
+        host.learn(1, 1, 0.030)
+    assert host._run_ahead.is_held_up == is_held_up
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_a_gpus_way_to_take_a_step_gives_the_same_reply(open_engine, monkeypatch, is_compiled):
+    def answer(engine):
+        return engine.complete("Once", max_tokens=20, **VARIED).result().token_ids
+
+    expected, engine = answer(open_engine()), open_engine()
+    worker_of(engine).session.loaded.context.on_gpu = True
+    if not is_compiled:
+        monkeypatch.setattr(native, "_compiled", lambda _: None)
+    assert answer(engine) == expected
+    assert 0 < engine.stats().decode_seconds < engine.stats().busy_seconds
 
 
 def test_running_ahead_stops_when_its_time_is_up(open_engine, monkeypatch):

@@ -1,4 +1,4 @@
-"""Adapt a CPU's decode calls to the other work of the host."""
+"""Adapt decode calls to the other work of the host."""
 
 from time import perf_counter, thread_time
 
@@ -17,7 +17,8 @@ class BusyHost:
 
     def __init__(self, context: Context, pool: Pool, *, may_run_ahead: bool) -> None:
         self._context = context
-        self._threads = ThreadCount(context.sizes.n_threads, context.use_threads, idle_seconds)
+        threads = 1 if context.on_gpu else context.sizes.n_threads  # One leaves no choice.
+        self._threads = ThreadCount(threads, context.use_threads, idle_seconds)
         self._may_run_ahead = may_run_ahead and is_available()
         self._run_ahead = RunAhead(pool, context.sizes.micro_batch)
         self._computing_before = 0.0
@@ -52,6 +53,8 @@ class BusyHost:
         self._threads.rest(self._ended - before - seconds)
         if tokens == 1:
             computing = thread_time() - self._computing_before
+            if self._context.on_gpu:  # The thread may sleep while that computes.
+                computing = self._context.native_seconds
             self._run_ahead.learn(seconds - computing, computing / steps)
         used = core_use().since(self._used_before)
         self._threads.learn(tokens, seconds, used, steps, has_rival=self._run_ahead.is_held_up)
