@@ -42,9 +42,9 @@ def _busy(threads: int, processes: int) -> Iterator[None]:
             spinner.join()
 
 
-def _stream_seconds(engine: BlockingEngine, options: dict[str, Any]) -> float:
+def _stream_seconds(engine: BlockingEngine) -> float:
     started = time.perf_counter()
-    for _ in engine.complete("Once upon a time", max_tokens=_TOKENS, ignore_eos=True, **options):
+    for _ in engine.complete("Once upon a time", max_tokens=_TOKENS, ignore_eos=True):
         pass
     return time.perf_counter() - started
 
@@ -53,13 +53,11 @@ def run(model: Path, threads: int, rounds: int, only: str) -> bool:
     met = True
     for name in (name for name in (model.stem, *_SHAPES) if only.lower() in name.lower()):
         path = shaped_model(name, model) if name in _SHAPES else model
-        # Random weights give flat logits, of which top-p would sort nearly all.
-        options = {"temperature": 0} if name in _SHAPES else {}
-        met &= verdicts(f"A busy host: {name}", _checks(path, threads, rounds, options))
+        met &= verdicts(f"A busy host: {name}", _checks(path, threads, rounds))
     return met
 
 
-def _checks(model: Path, threads: int, rounds: int, options: dict[str, Any]) -> dict[str, bool]:
+def _checks(model: Path, threads: int, rounds: int) -> dict[str, bool]:
     """Each busy stream starts on an engine that has just had every core."""
     loads = {"a Python thread": (1, threads - 2), "another process": (0, threads - 1)}
     shares: dict[str, list[float]] = {name: [] for name in loads}
@@ -67,10 +65,10 @@ def _checks(model: Path, threads: int, rounds: int, options: dict[str, Any]) -> 
         for _ in range(rounds):
             for name, load in loads.items():
                 with BlockingEngine(model, n_threads=threads, speculation=False) as engine:
-                    _stream_seconds(engine, options)
-                    quiet = _stream_seconds(single, options)
+                    _stream_seconds(engine)
+                    quiet = _stream_seconds(single)
                     with _busy(*load):
-                        shares[name].append(quiet / _stream_seconds(engine, options))
+                        shares[name].append(quiet / _stream_seconds(engine))
     return {
         f"Beside {name}: {statistics.median(found):.2f} ({min(found):.2f}-{max(found):.2f}) of a "
         f"quiet single thread's speed; target {_TARGET}": statistics.median(found) >= _TARGET

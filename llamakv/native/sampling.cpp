@@ -1,8 +1,8 @@
 // Draw one token (top-k, top-p, min-p, temperature), and total a row of logits for its logprobs.
 // sampling.py has the references, in numpy.
 //
-// Sorting a whole vocabulary would cost more than all of a step's Python, so only the tokens near
-// the best one are sorted.
+// Sorting a whole vocabulary would cost more than all of a step's Python, so top-p and min-p
+// sort nothing, and top-k only the tokens near the best one.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -28,8 +28,14 @@ struct Chain {
 struct Candidate {
     float gap;  // Its logit less the best one.
     int32_t id;
+
+    // Without branches, for the loops that become vectors.
+    bool beats(Candidate other) const {
+        return (gap > other.gap) | ((gap == other.gap) & (id < other.id));
+    }
 };
 
+constexpr Candidate kWorst{-INFINITY, INT32_MAX};
 constexpr int32_t kNoWinner = -1, kNoMemory = -2;
 // The loops below work on this many independent lanes, which compilers turn into vectors.
 constexpr int kLanes = 64;
@@ -75,14 +81,38 @@ inline float exp_of_gap(float gap) {
     return power * scale;
 }
 
-FOR_EACH_ISA double mass(const float* logits, int count, float top) {
+// No less than exp_of_gap, and up to 7% more: a float's bits are a straight line between powers of 2.
+inline float rough_exp_of_gap(float gap) {
+    uint32_t size;
+    std::memcpy(&size, &gap, 4);
+    size = std::min(size & 0x7fffffff, 0x42a00000u);  // At most 80.
+    std::memcpy(&gap, &size, 4);
+    const int32_t bits = (127 << 23) + 1024 - int32_t(gap * (1.44269504f * 0x1p23f));
+    std::memcpy(&gap, &bits, 4);
+    return gap;
+}
+
+// A token's weight at some temperature, if it beats `bound`, and otherwise none.
+inline float weight_above(Candidate bound, Candidate token, float sharpness) {
+    const float weight = exp_of_gap(token.gap * sharpness);
+    int32_t bits;
+    std::memcpy(&bits, &weight, 4);
+    bits &= -int32_t(token.beats(bound));
+    float kept;
+    std::memcpy(&kept, &bits, 4);
+    return kept;
+}
+
+// Of the tokens that beat `bound`.
+FOR_EACH_ISA double mass(const float* logits, int count, float top, Candidate bound = kWorst) {
+    auto weight = [&](int id) { return weight_above(bound, {logits[id] - top, id}, 1); };
     float sums[kLanes] = {};
     int at = 0;
     for (; at + kLanes <= count; at += kLanes) {
-        for (int lane = 0; lane < kLanes; lane++) sums[lane] += exp_of_gap(logits[at + lane] - top);
+        for (int lane = 0; lane < kLanes; lane++) sums[lane] += weight(at + lane);
     }
     double total = 0;
-    for (; at < count; at++) total += exp_of_gap(logits[at] - top);
+    for (; at < count; at++) total += weight(at);
     for (float sum : sums) total += sum;
     return total;
 }
@@ -127,19 +157,36 @@ struct Winner {
     }
 };
 
-// With no filter there is nothing to sort, and few blocks have a token that could win.
-FOR_EACH_ISA int32_t draw_from_all(const float* logits, int count, float top, float sharpness, uint32_t key) {
+// Draws among the tokens that beat `bound`. Few blocks have one that could win.
+FOR_EACH_ISA int32_t draw_above(Candidate bound, const float* logits, int count, float top, float sharpness, uint32_t key) {
     Winner winner{key};
     winner.offer(next_at_least(logits, 0, count, top), 1);
-    auto weight = [&](int id) { return exp_of_gap((logits[id] - top) * sharpness); };
+    auto weight = [&](int id) { return weight_above(bound, {logits[id] - top, id}, sharpness); };
     for (int at = 0; at < count; at += kLanes) {
         int32_t found = at + kLanes > count;
         if (!found) {
-            for (int lane = 0; lane < kLanes; lane++) found |= winner.may_lose_to(at + lane, weight(at + lane));
+            for (int lane = 0; lane < kLanes; lane++) {
+                found |= winner.may_lose_to(at + lane, rough_exp_of_gap((logits[at + lane] - top) * sharpness));
+            }
         }
         for (int id = at; found && id < std::min(at + kLanes, count); id++) winner.offer(id, weight(id));
     }
     return winner.id;
+}
+
+// If the winner among more tokens passes top-p, it also wins among those that do. If it fails, so
+// do all that are worse, and the draw is repeated without them.
+int32_t draw_unsorted(const float* logits, int count, float top, const Chain& chain, uint32_t key) {
+    const int best = next_at_least(logits, 0, count, top);
+    const float sharpness = float(1 / chain.temperature);
+    Candidate bound{chain.min_p > 0 ? float(std::log(chain.min_p)) : -INFINITY, INT32_MAX};
+    for (double wanted = 0;;) {
+        const int32_t id = draw_above(bound, logits, count, top, sharpness, key);
+        if (id == best || chain.top_p >= 1) return id;
+        if (!wanted) wanted = chain.top_p * mass(logits, count, top);
+        bound = {logits[id] - top, id};
+        if (mass(logits, count, top, bound) < wanted) return id;
+    }
 }
 
 // The tokens that the filters leave, best first.
@@ -159,9 +206,7 @@ std::vector<Candidate> filter(const float* logits, int count, float top, const C
         const bool enough = kept.size() >= min_keep && (-margin <= floor || held >= wanted);
         if (top_k ? kept.size() >= top_k : enough) break;
     }
-    std::sort(kept.begin(), kept.end(), [](const Candidate& a, const Candidate& b) {
-        return a.gap != b.gap ? a.gap > b.gap : a.id < b.id;
-    });
+    std::sort(kept.begin(), kept.end(), [](Candidate a, Candidate b) { return a.beats(b); });
     if (top_k) kept.resize(top_k);
     if (top_k && chain.top_p < 1) {
         wanted = 0;
@@ -187,10 +232,9 @@ extern "C" __attribute__((visibility("default"))) int32_t llamakv_draw(
     const float top = maximum(logits, count);
     if (!std::isfinite(top)) return kNoWinner;
     if (chain->temperature == 0) return next_at_least(logits, 0, count, top);
+    const bool filters = chain->top_p < 1 || chain->min_p > 0;
+    if (!chain->top_k && (chain->min_keep <= 1 || !filters)) return draw_unsorted(logits, count, top, *chain, key);
     const float sharpness = float(1 / chain->temperature);
-    if (!chain->top_k && chain->top_p >= 1 && chain->min_p <= 0) {
-        return draw_from_all(logits, count, top, sharpness, key);
-    }
     Winner winner{key};
     for (const Candidate& candidate : filter(logits, count, top, *chain)) {
         winner.offer(candidate.id, exp_of_gap(candidate.gap * sharpness));

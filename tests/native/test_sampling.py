@@ -40,6 +40,13 @@ def test_tokens_are_drawn_as_often_as_they_are_likely(top_k):
     assert ((counts - expected) ** 2 / expected).sum() < len(ids) + 4 * np.sqrt(2 * len(ids))
 
 
+@pytest.mark.parametrize("min_keep", [1, 2])
+def test_top_p_keeps_the_first_of_equal_tokens(min_keep):
+    draw, chain = fastest_draw(), Chain(1, 0.349, 0, 0, min_keep)
+    logits = np.zeros(200, np.float32)
+    assert {draw(logits, chain, key) for key in range(2000)} == set(range(70))
+
+
 @pytest.mark.parametrize("top_k", [0, 40])
 def test_a_slight_change_in_the_logits_seldom_changes_the_token(top_k):
     rng, draw, chain = np.random.default_rng(0), fastest_draw(), Chain(1, 1, 0, top_k, 1)
