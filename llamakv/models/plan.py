@@ -162,6 +162,8 @@ class Estimator:
                 self._add_experts(ram, layer.experts, packs=packs, expands=expands, pages=pages)
                 cpu_experts.append(index)
 
+        if used:  # A wide step uploads from the file's pages, so they stay beside a packed copy.
+            ram.weights, ram.replaced = ram.weights + ram.replaced, 0
         for gpu, need in zip(self.machine.gpus, gpus, strict=True):
             if gpu.shares_ram and need in used:
                 ram.place = f"RAM, with {gpu.name}'s share"

@@ -128,7 +128,8 @@ class Model:
 
     def release_file_pages(self) -> None:
         """After the warm-up, so that weights which the kernels have packed are not held twice."""
-        if self.kernels is not None and any("matmul" in name for name in self.kernels.running()):
+        running = self.kernels.running() if self.kernels is not None else ()
+        if not self.uploads and any("matmul" in name for name in running):
             self.guard.release_pages()
 
     def close(self) -> None:
@@ -145,7 +146,11 @@ class Model:
         params.use_extra_bufts = self.code_path.repacks
         if self.kernels is not None and self.code_path.packs:
             self.kernels.configure_model(
-                params, listed, repacks=self.code_path.repacks, expands=self._expands
+                params,
+                listed,
+                repacks=self.code_path.repacks,
+                expands=self._expands,
+                gpu_layers=params.n_gpu_layers,
             )
 
         total = sum(file.stat().st_size for file in self.files)

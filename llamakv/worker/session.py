@@ -113,8 +113,7 @@ class Session:
             drafters = load_drafters(loaded, config, monitor, cleanup)
             self.speculation = Speculation(pool, min(sizes.n_batch, sizes.n_outputs), drafters)
             self.speculation.costs.seed(loaded.pace)
-        every_step = self.speculation is not None and self.speculation.reads_every_step
-        host = BusyHost(context, pool, may_run_ahead=not every_step)
+        host = BusyHost(context, pool, self._may_run_ahead)
         brancher = Brancher(self.scheduler, jobs, sizes.n_batch, sizes.n_outputs)
         self.stepper = Stepper(context, self.scheduler, brancher, self.speculation, host)
         self.embedder = Embedder(loaded, config, self.prompts.tokenizer)
@@ -134,6 +133,12 @@ class Session:
             tool_support=self.prompts.tool_support,
             media=self.media.kinds,
         )
+
+    def _may_run_ahead(self) -> bool:
+        """Others get their turns by the step, and a whole run would count as one."""
+        if len(self.scheduler.running) > 1 or self.embedder.has_jobs:
+            return False
+        return self.speculation is None or not self.speculation.reads_every_step
 
     def forget(self, scope: Scope) -> None:
         """Clear the media and the scores that are kept for a salt. Any thread may call it."""

@@ -252,6 +252,14 @@ def test_a_packed_copy_counts_twice_unless_the_file_gives_way_and_is_dropped_fir
     assert (tight.packs, tight.sizes.n_ctx) == (False, 16384)
 
 
+def test_the_file_stays_beside_a_packed_copy_if_a_gpu_reads_it():
+    mapped, read = (
+        plan(12, 24, packs=True, n_gpu_layers=17, use_mmap=mmap).needs[0] for mmap in (True, False)
+    )
+    assert mapped.packed == 16 * 130 * MB
+    assert mapped.total == read.total
+
+
 CODEBOOK_EXPERTS = model(
     [Layer(Weights(25 * MB, 25 * MB), Weights(*[200 * MB] * 3, 320 * MB), Cost(per_cell=512))] * 40
 )

@@ -11,7 +11,8 @@ from llamakv.native import run_ahead as native
 from llamakv.native.sequences import first_position
 from llamakv.output.sampler import Sampler
 from llamakv.worker.scheduling import busy_host
-from tests.engines import assert_like_cold, random_tokens, running_ahead, worker_of
+from llamakv.worker.scheduling.priorities import LOW_PRIORITY_PERIOD
+from tests.engines import assert_like_cold, held, random_tokens, running_ahead, worker_of
 from tests.prompt.test_chat import QWEN3, real_template
 from tests.tiny_drafters import LAYOUTS, write_with_drafter
 from tests.tiny_models import SLIDING_WINDOW
@@ -52,7 +53,7 @@ def test_running_ahead_changes_neither_the_reply_nor_the_work(open_kind, options
 def test_waiting_for_a_gpu_is_not_taken_for_waiting_for_the_gil(computing, is_held_up):
     sizes = SimpleNamespace(micro_batch=512)
     gpu = SimpleNamespace(on_gpu=True, native_seconds=computing, sizes=sizes, use_threads=None)
-    host = busy_host.BusyHost(gpu, None, may_run_ahead=True)
+    host = busy_host.BusyHost(gpu, None, lambda: True)
     for _ in range(5):
         host.prepare(1)
         host.learn(1, 1, 0.030)
@@ -70,6 +71,24 @@ def test_a_gpus_way_to_take_a_step_gives_the_same_reply(open_engine, monkeypatch
         monkeypatch.setattr(native, "_compiled", lambda _: None)
     assert answer(engine) == expected
     assert 0 < engine.stats().decode_seconds < engine.stats().busy_seconds
+
+
+def test_a_first_token_is_not_held_back_by_a_run(open_engine):
+    drawn = running_ahead(engine := open_engine(speculation=False))
+    for prompt in [1], [2]:  # The first finds out that steps are held up.
+        drawn.clear()
+        engine.complete(prompt, max_tokens=10, **VARIED).result()
+    assert list(map(len, drawn)) == [8]
+
+
+def test_a_reply_does_not_run_ahead_of_one_that_waits_for_its_turn(open_engine):
+    drawn = running_ahead(engine := open_engine(speculation=False))
+    with held(engine):
+        behind = engine.complete([2], max_tokens=3, priority=-1, repeat_penalty=1.1, **VARIED)
+        ahead = engine.complete([1], max_tokens=300, **VARIED)
+    assert len(behind.result().token_ids) == 3
+    ahead.result()
+    assert 150 < sum(map(len, drawn)) < 300 - 2 * LOW_PRIORITY_PERIOD
 
 
 def test_running_ahead_stops_when_its_time_is_up(open_engine, monkeypatch):
@@ -128,7 +147,7 @@ def test_no_checkpoint_is_evicted_for_tokens_that_never_come(open_engine, tiny_m
     said = engine.complete([1], max_tokens=8, logit_bias=bias, **options).result().text
     engine.reset(cache_salt="other")
     drawn.clear()
-    engine.complete([1], max_tokens=99, logit_bias=bias, stop=said, **options).result()
+    engine.complete([1], max_tokens=99, logit_bias=bias, stop=said[-3:], **options).result()
     assert drawn
     assert pool.used_cells > pool.capacity - 20
 

@@ -26,13 +26,14 @@ def choose_code_path(
     path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
 ) -> Survey:
     """Survey the machine and try the model. The result's first code path is the one to load on."""
+    evictable, layers = is_evictable(config), plan.n_gpu_layers
     found = survey(
         shape.weights,
         monitor,
         experts=shape.experts,
-        kernels=config.kernels == "auto" and plan.n_gpu_layers >= 0,
+        kernels=config.kernels == "auto" and layers >= 0,
         packs=plan.packs
-        and packing.choose(tensors(path), evictable=is_evictable(config)).budget > 0,
+        and packing.choose(tensors(path), evictable=evictable, gpu_layers=layers).budget > 0,
         repacks=not plan.pages,  # That would read all the experts into RAM.
         amx=not shape.recurrent or shape.architecture in _FLATTEN_SEQUENCES,
     )

@@ -62,13 +62,16 @@ class Kernels:
         *,
         repacks: bool = False,
         expands: bool = True,
+        gpu_layers: int = 0,
     ) -> None:
         """Have the weights packed, except those that llama.cpp takes first if it `repacks`.
 
         `expands` allows copies that are much larger than their weights.
         """
         mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
-        choice = packing.choose(tensors, evictable=params.load_mode in mapped, expands=expands)
+        choice = packing.choose(
+            tensors, evictable=params.load_mode in mapped, expands=expands, gpu_layers=gpu_layers
+        )
         self.packs_nearly_all = choice.nearly_all and not repacks
         params.use_extra_bufts = repacks
         self._library.llamakv_allow_packing(

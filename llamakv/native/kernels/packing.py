@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import math
+import re
 from collections.abc import Sequence
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
@@ -34,10 +36,13 @@ class Budgets:
     """Whether so little of the file is still read that its pages are cheap to let go of."""
 
 
-def choose(tensors: Sequence[Tensor], *, evictable: bool = True, expands: bool = True) -> Budgets:
+def choose(
+    tensors: Sequence[Tensor], *, evictable: bool = True, expands: bool = True, gpu_layers: int = 0
+) -> Budgets:
     """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
-    # An accelerator, such as BLAS, multiplies wide steps from the file's own pages.
-    evictable = evictable and not _has_accelerator()
+    # A GPU, or an accelerator such as BLAS, multiplies wide steps from the file's own pages.
+    evictable = evictable and not gpu_layers and not _has_accelerator()
+    tensors = _left_in_ram(tensors, gpu_layers)
     total = sum(tensor.size for tensor in tensors)
     copied = [t for t in tensors if is_packable(t.kind) and (expands or not is_expanded(t.kind))]
     ours = sum(tensor.size for tensor in copied)
@@ -52,6 +57,15 @@ def choose(tensors: Sequence[Tensor], *, evictable: bool = True, expands: bool =
         return Budgets(room // 2)
     _logger.info("The weights are not packed: there is too little memory for a copy.")
     return Budgets(0)
+
+
+def _left_in_ram(tensors: Sequence[Tensor], gpu_layers: int) -> Sequence[Tensor]:
+    """llama.cpp offloads the output first, and then blocks from the last."""
+    if not gpu_layers:
+        return tensors
+    blocks = {t: int(t.name.split(".")[1]) for t in tensors if re.match(r"blk\.\d+\.", t.name)}
+    kept = max(blocks.values(), default=-1) + 2 - gpu_layers
+    return [t for t in tensors if t.name != "output.weight" and blocks.get(t, -math.inf) < kept]
 
 
 def never_packed(tensors: Sequence[Tensor]) -> list[Tensor]:

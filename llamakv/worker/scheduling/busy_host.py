@@ -1,5 +1,6 @@
 """Adapt decode calls to the other work of the host."""
 
+from collections.abc import Callable
 from time import perf_counter, thread_time
 
 from llamakv.cache.pool import Pool
@@ -15,11 +16,11 @@ from llamakv.worker.step import RequestSlice
 class BusyHost:
     """The observer of decode calls, which sets their threads and runs ahead when that pays."""
 
-    def __init__(self, context: Context, pool: Pool, *, may_run_ahead: bool) -> None:
+    def __init__(self, context: Context, pool: Pool, may_run_ahead: Callable[[], bool]) -> None:
         self._context = context
         threads = 1 if context.on_gpu else context.sizes.n_threads  # One leaves no choice.
         self._threads = ThreadCount(threads, context.use_threads, idle_seconds)
-        self._may_run_ahead = may_run_ahead and is_available()
+        self._may_run_ahead = may_run_ahead if is_available() else lambda: False
         self._run_ahead = RunAhead(pool, context.sizes.micro_batch)
         self._computing_before = 0.0
         self._used_before = CoreUse()
@@ -35,7 +36,7 @@ class BusyHost:
 
         Otherwise the slice has grown by the tokens that were drawn, and each has a row.
         """
-        if not self._may_run_ahead or tokens != 1 or not part.outputs:
+        if tokens != 1 or not part.outputs or not self._may_run_ahead():
             return None
         if (draws := self._run_ahead.draws_for(part)) is None:
             return None

@@ -40,7 +40,7 @@ class RunAhead:
 
     def draws_for(self, part: RequestSlice) -> Draws | None:
         """For a slice that is one token to sample after, and has the step to itself."""
-        if not self.is_held_up:
+        if not self.is_held_up or not part.request.output.token_ids:  # A first token never waits.
             return None
         request, pool = part.request, self._pool
         in_time = int(BURST_SECONDS / self._step_seconds)

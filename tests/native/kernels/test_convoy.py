@@ -81,6 +81,10 @@ def test_a_step_can_be_aborted_after_each_wide_product(driver):
     assert check(driver, "MantMM", 40, threads=2) == (6, 3)
 
 
+def test_a_long_narrow_step_can_be_aborted_on_its_way(driver):
+    assert check(driver, "Mn" * 65, 16, threads=2)[1] == 2
+
+
 def test_a_step_can_be_aborted_after_each_product_that_packs_its_weights(driver):
     nodes = graph_of(driver, "MnMM")
     for convoys in 3, 1:

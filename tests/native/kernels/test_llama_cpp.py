@@ -419,6 +419,14 @@ def test_a_copy_counts_at_its_own_size(monkeypatch):
         assert packing.choose([Tensor("q", Type.IQ2_XXS, 660, Path(), 0)]).budget == budget
 
 
+def test_only_the_layers_in_ram_count_beside_a_gpu_but_those_twice(monkeypatch):
+    names = [*(f"blk.{n}.ffn_up.weight" for n in range(12)), "output.weight"]
+    listed = [Tensor(name, 8, 100, Path(), 0) for name in names]
+    monkeypatch.setattr(packing, "free_memory", lambda: 800)
+    assert packing.choose(listed, gpu_layers=10) == packing.Budgets(300, 300)
+    assert packing.choose(listed, gpu_layers=9) == packing.Budgets(0)
+
+
 def test_experts_go_without_a_copy_first(monkeypatch: pytest.MonkeyPatch) -> None:
     listed = [Tensor("q", 8, 100, Path(), 0), Tensor("up_exps", 8, 900, Path(), 100)]
     monkeypatch.setattr(packing, "_has_accelerator", lambda: False)

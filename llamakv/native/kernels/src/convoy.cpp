@@ -40,9 +40,16 @@ class Linker {
         extend(task);
     }
 
-    void extend(Task& task) { end_ = task.operation->may_take_long(task) ? nullptr : &task; }
+    void extend(Task& task) {
+        length_ = end_ ? length_ + 1 : 1;
+        end_ = length_ == kLongest || task.operation->may_take_long(task) ? nullptr : &task;
+    }
 
-    Task* end_;  // Of the convoy that the next task may join.
+    // About six layers. ggml can abort a step only between convoys.
+    static constexpr int kLongest = 64;
+
+    Task* end_ = nullptr;  // Of the convoy that the next task may join.
+    int length_ = 0;
     Task *first_small_ = nullptr, *last_small_ = nullptr;
 };
 
