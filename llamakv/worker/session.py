@@ -113,10 +113,11 @@ class Session:
             drafters = load_drafters(loaded, config, monitor, cleanup)
             self.speculation = Speculation(pool, min(sizes.n_batch, sizes.n_outputs), drafters)
             self.speculation.costs.seed(loaded.pace)
-        host = BusyHost(context, pool, self._may_run_ahead)
+        self.embedder = Embedder(loaded, config, self.prompts.tokenizer)
+        may = functools.partial(_may_run_ahead, self.scheduler, self.embedder, self.speculation)
+        host = BusyHost(context, pool, may)
         brancher = Brancher(self.scheduler, jobs, sizes.n_batch, sizes.n_outputs)
         self.stepper = Stepper(context, self.scheduler, brancher, self.speculation, host)
-        self.embedder = Embedder(loaded, config, self.prompts.tokenizer)
         self.facts = ModelFacts(
             model=model_info(name, loaded.shape, model.vocabulary, loaded.limit),
             file_name=model.files[0].name,
@@ -133,12 +134,6 @@ class Session:
             tool_support=self.prompts.tool_support,
             media=self.media.kinds,
         )
-
-    def _may_run_ahead(self) -> bool:
-        """Others get their turns by the step, and a whole run would count as one."""
-        if len(self.scheduler.running) > 1 or self.embedder.has_jobs:
-            return False
-        return self.speculation is None or not self.speculation.reads_every_step
 
     def forget(self, scope: Scope) -> None:
         """Clear the media and the scores that are kept for a salt. Any thread may call it."""
@@ -210,3 +205,9 @@ class Session:
             },
             **asdict(self.stepper.work),
         )
+
+
+def _may_run_ahead(scheduler: Scheduler, embedder: Embedder, drafts: Speculation | None) -> bool:
+    """Others get their turns by the step, and a whole run would count as one."""
+    is_alone = len(scheduler.running) == 1 and not embedder.has_jobs
+    return is_alone and (drafts is None or not drafts.reads_every_step)
