@@ -15,12 +15,17 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 _TARGET_SECONDS = 600
+_FEATURES = (
+    *("adapters", "choices", "constraints", "conversation", "dropping", "embedding"),
+    *("generation", "media", "reuse", "scores", "tiers"),
+)
 _TESTS = (
     "tests/gpu/placements.py",
-    "tests/api/test_generation.py",
-    "tests/api/test_reuse.py",
-    "tests/api/test_adapters.py",
+    "tests/architectures",
+    *(f"tests/api/test_{name}.py" for name in _FEATURES),
     "tests/native/test_context.py",
+    "tests/worker/drafting",
+    "tests/worker/test_run_ahead.py",
 )
 _PLUGINS = ("xdist.plugin", "pytest_timeout", "anyio.pytest_plugin", "benchmarks.gpu.offline")
 _SERVER_TOO = (

@@ -34,7 +34,7 @@ def main() -> None:
         for path in source.iterdir():
             if path.name not in _NOT_BUILT_FROM:
                 kit.add(path, unpacked / path.name)
-        for name in (VOCABULARY, "models/templates"):
+        for name in (VOCABULARY, "models/templates", "tests/test-llama-archs.cpp"):
             kit.add(source / name, unpacked / name)
     print(f"{args.kit}: {args.kit.stat().st_size / 1e6:.0f} MB")
 

@@ -11,8 +11,14 @@ from benchmarks.shapes import shaped_model
 from llamakv.host import usable_cores
 
 _SHAPES = ("dense-q4_k_m", "hybrid-q4_k_m", "experts-q4_k_m")
-_ROUNDS = 3
+_ROUNDS = 7
 _SLOTS = "-np 8 -c 12288 --cache-ram 0 -fa on"
+_SERVER_FLAGS = (
+    "-no-kvu",
+    "-kvu -ub 2048",
+    "-no-kvu -ub 2048 --backend-sampling",
+    "-kvu --backend-sampling",
+)
 _WORKLOADS = {
     "prefill": full_size.prefill,
     "a turn": full_size.next_turn,
@@ -23,12 +29,12 @@ _WORKLOADS = {
 
 def races_for(shape: str) -> list[Race]:
     ours = Entry(SERVED, '{"speculation": false}')
-    servers = [Entry(SERVER, f"{_SLOTS} {pool}") for pool in ("-no-kvu", "-kvu")]
+    servers = [Entry(SERVER, f"{_SLOTS} {flags}") for flags in _SERVER_FLAGS]
     races = [Race(f"{shape}: {name}", work, ours, servers) for name, work in _WORKLOADS.items()]
     if "dense" in shape:
         ours = Entry(SERVED, '{"speculation": false, "n_gpu_layers": 8}')
-        server = Entry(SERVER, f"{_SLOTS} -no-kvu -ngl 8")
-        races.append(Race(f"{shape}: prefill, half offloaded", full_size.prefill, ours, [server]))
+        halves = [Entry(SERVER, f"{_SLOTS} -no-kvu -ngl 8 -ub {width}") for width in (512, 2048)]
+        races.append(Race(f"{shape}: prefill, half offloaded", full_size.prefill, ours, halves))
     return races
 
 

@@ -9,6 +9,7 @@ import pytest
 from llamakv import BlockingEngine
 from llamakv.worker.loading import load
 from llamakv.worker.loading.sizing import plan_for
+from tests.engines import ENDLESS, assert_like_cold
 from tests.tiny_models import KINDS, write_tiny
 
 _PROMPT = np.random.default_rng(0).integers(32, 256, 300).tolist()
@@ -48,3 +49,17 @@ def test_experts_in_ram(tmp_path, monkeypatch):
     expected, _ = _answer(path, n_gpu_layers=0)
     monkeypatch.setattr(load, "plan_for", with_experts_in_ram)
     assert _answer(path)[0] == pytest.approx(expected, abs=_TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layers", [(0, -1), (-1, 0), (2, -1)], ids=str)
+def test_what_one_placement_stored_serves_another(kind, layers, tmp_path):
+    path = write_tiny(kind, tmp_path / "tiny.gguf")
+    options = {"n_threads": 2, "cache_dir": tmp_path / "cache"}
+    with BlockingEngine(path, n_gpu_layers=layers[0], **options) as engine:
+        engine.prefill(_PROMPT).result()
+    with BlockingEngine(path, n_gpu_layers=layers[1], **options) as engine:
+        prompt = [*_PROMPT, 40, 41]
+        result = engine.complete(prompt, max_tokens=8, logprobs=True, **ENDLESS).result()
+        assert result.usage.cached_tokens == len(_PROMPT)
+        assert_like_cold(engine, prompt, result, _TOLERANCE)

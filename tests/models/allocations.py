@@ -13,8 +13,12 @@ def allocated(log, kinds):
 
 def check_plan(loaded, lines):
     """`lines` are those of the `llamakv.llama_cpp` logger at INFO, while `loaded` was loading."""
-    log, (ram,) = "\n".join(lines), loaded.plan.needs
+    log = "\n".join(lines)
+
+    def planned(*parts):
+        return sum(getattr(need, part) for need in loaded.plan.needs for part in parts)
+
     weights, kv = allocated(log, "model"), allocated(log, "KV|RS|state")
-    assert ram.weights + ram.packed == pytest.approx(weights, rel=0.01, abs=MIB / 20)
-    assert ram.kv == pytest.approx(kv, rel=0.01, abs=MIB / 20)
-    assert 0.95 < ram.buffers / allocated(log, "compute|output") < 1.75
+    assert planned("weights", "packed") == pytest.approx(weights, rel=0.01, abs=MIB / 20)
+    assert planned("kv") == pytest.approx(kv, rel=0.01, abs=MIB / 20)
+    assert 0.95 < planned("buffers") / allocated(log, "compute|output") < 1.75
