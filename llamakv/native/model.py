@@ -146,11 +146,7 @@ class Model:
         params.use_extra_bufts = self.code_path.repacks
         if self.kernels is not None and self.code_path.packs:
             self.kernels.configure_model(
-                params,
-                listed,
-                repacks=self.code_path.repacks,
-                expands=self._expands,
-                gpu_layers=params.n_gpu_layers,
+                params, listed, repacks=self.code_path.repacks, expands=self._expands
             )
 
         total = sum(file.stat().st_size for file in self.files)

@@ -2,7 +2,7 @@
 // sampling.py has the references, in numpy.
 //
 // Sorting a whole vocabulary would cost more than all of a step's Python, so top-p and min-p
-// sort nothing, and top-k only the tokens near the best one.
+// sort nothing. With top-k or min_keep, only the tokens near the best one are sorted.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -158,9 +158,10 @@ struct Winner {
 };
 
 // Draws among the tokens that beat `bound`. Few blocks have one that could win.
-FOR_EACH_ISA int32_t draw_above(Candidate bound, const float* logits, int count, float top, float sharpness, uint32_t key) {
+FOR_EACH_ISA int32_t draw_above(Candidate bound, const float* logits, int count, int best, float sharpness, uint32_t key) {
+    const float top = logits[best];
     Winner winner{key};
-    winner.offer(next_at_least(logits, 0, count, top), 1);
+    winner.offer(best, 1);
     auto weight = [&](int id) { return weight_above(bound, {logits[id] - top, id}, sharpness); };
     for (int at = 0; at < count; at += kLanes) {
         int32_t found = at + kLanes > count;
@@ -181,7 +182,7 @@ int32_t draw_unsorted(const float* logits, int count, float top, const Chain& ch
     const float sharpness = float(1 / chain.temperature);
     Candidate bound{chain.min_p > 0 ? float(std::log(chain.min_p)) : -INFINITY, INT32_MAX};
     for (double wanted = 0;;) {
-        const int32_t id = draw_above(bound, logits, count, top, sharpness, key);
+        const int32_t id = draw_above(bound, logits, count, best, sharpness, key);
         if (id == best || chain.top_p >= 1) return id;
         if (!wanted) wanted = chain.top_p * mass(logits, count, top);
         bound = {logits[id] - top, id};

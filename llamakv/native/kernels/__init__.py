@@ -62,7 +62,6 @@ class Kernels:
         *,
         repacks: bool = False,
         expands: bool = True,
-        gpu_layers: int = 0,
     ) -> None:
         """Have the weights packed, except those that llama.cpp takes first if it `repacks`.
 
@@ -70,7 +69,10 @@ class Kernels:
         """
         mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
         choice = packing.choose(
-            tensors, evictable=params.load_mode in mapped, expands=expands, gpu_layers=gpu_layers
+            tensors,
+            evictable=params.load_mode in mapped,
+            expands=expands,
+            gpu_layers=params.n_gpu_layers,
         )
         self.packs_nearly_all = choice.nearly_all and not repacks
         params.use_extra_bufts = repacks
