@@ -80,6 +80,9 @@ _ONLY_TO_LEAD = (
     "gemma-q4_k_m",
     "latent-q4_k_m",
     "mamba-q4_k_m",
+    "qwen3.6-q4_k_m",
+    "gpt-oss-mxfp4",
+    "lfm-q4_k_m",
     "dense-bf16",
 )
 """No margin is set for these."""

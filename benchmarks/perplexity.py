@@ -23,7 +23,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from benchmarks.bare import BareContext, find_model
-from benchmarks.shapes import quantize
+from benchmarks.random_model import quantize
 from benchmarks.texts import prose_text
 from llamakv.host import usable_cores
 from llamakv.native.kernels import binding

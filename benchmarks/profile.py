@@ -27,7 +27,7 @@ _SHOWN = 0.005
 def _group(operation: str, owner: str, source: str) -> str:
     """Multiplications are told apart by their weights, without the layer."""
     weights = re.sub(r"^blk\.\d+\.|\.weight$", "", source) if "MUL_MAT" in operation else ""
-    return f"{operation:16}{weights:16}{owner:10}"
+    return f"{operation:16}{weights:20}{owner:10}"
 
 
 def profile(model: Path, arguments: argparse.Namespace, timer: ctypes.CDLL) -> None:
@@ -69,8 +69,8 @@ def profile(model: Path, arguments: argparse.Namespace, timer: ctypes.CDLL) -> N
     whole = sum(medians.values())
     print(f"A step takes {statistics.median(steps) * 1e3:.1f} ms, {whole * 1e3:.1f} in its nodes.")
     rest = [name for name, seconds in medians.items() if seconds < _SHOWN * whole]
-    medians["The rest".ljust(42)] = sum(medians.pop(name) for name in rest)
-    counts["The rest".ljust(42)] = sum(counts[name] for name in rest)
+    medians["The rest".ljust(46)] = sum(medians.pop(name) for name in rest)
+    counts["The rest".ljust(46)] = sum(counts[name] for name in rest)
     for name, seconds in sorted(medians.items(), key=lambda item: -item[1]):
         print(f"{name}{counts[name]:5} nodes{seconds * 1e3:9.2f} ms{seconds / whole:7.1%}")
 

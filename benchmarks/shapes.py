@@ -1,126 +1,17 @@
-"""Random-weight models with the layers of models that people run.
-
-Each takes seconds to write: one pool of noise is quantized, and its blocks are drawn at random. The
-embeddings dominate the residual stream, so a router's choice of experts varies with the token.
-"""
+"""Random-weight models with the layers of models that people run."""
 
 import functools
 from collections.abc import Callable
-from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 
+from benchmarks.random_model import RandomModel
 from benchmarks.sdist import CACHE
-
-_FILE_TYPES = {
-    Type.Q4_K: gguf.LlamaFileType.MOSTLY_Q4_K_M,
-    Type.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0,
-    Type.IQ4_XS: gguf.LlamaFileType.MOSTLY_IQ4_XS,
-    Type.IQ3_XXS: gguf.LlamaFileType.MOSTLY_IQ3_XXS,
-    Type.Q2_K: gguf.LlamaFileType.MOSTLY_Q2_K,
-    Type.BF16: gguf.LlamaFileType.MOSTLY_BF16,
-}
-
-
-def quantize(matrix: NDArray[np.float32], kind: Type) -> NDArray[np.uint8]:
-    """With ggml, since the gguf package writes no K-quants.
-
-    For a type that must be told how important each column is, all are alike.
-    """
-    from llamakv.native.library import ggml_function
-
-    blocks = np.empty(gguf.quant_shape_to_byte_shape(matrix.shape, kind), np.uint8)
-    arguments = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
-    fill = ggml_function("ggml_quantize_chunk", c_size_t, *arguments)
-    ones = np.ones(matrix.shape[-1], np.float32)
-    must_know = ggml_function("ggml_quantize_requires_imatrix", c_bool, c_int)(kind)
-    importance = ones.ctypes.data if must_know else None
-    fill(kind, matrix.ctypes.data, blocks.ctypes.data, 0, *matrix.shape, importance)
-    return blocks
-
-
-@functools.cache
-def _noise_blocks(kind: Type, scale: float) -> NDArray[np.uint8]:
-    """Quantized blocks of noise, one a row."""
-    noise = np.random.default_rng(0).standard_normal((1021, 1024), np.float32) * np.float32(scale)
-    return quantize(noise, kind).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-
-
-class _Writer:
-    """A model file in the making, with a real model's vocabulary."""
-
-    def __init__(self, path: Path, real: Path, kind: Type) -> None:
-        self._path, self._kind = path, kind
-        self._real = gguf.GGUFReader(real)
-        self.random = np.random.default_rng(0)
-        self.tokens = len(self._real.fields["tokenizer.ggml.tokens"].data)
-
-    def begin(self, architecture: str, width: int, layers: int, keys: dict[str, Any]) -> None:
-        self._file = gguf.GGUFWriter(self._path, architecture)
-        self._width = width
-        for name, field in self._real.fields.items():
-            if name.startswith("tokenizer."):
-                self._file.add_key_value(name, field.contents(), *field.types)
-        self._file.add_file_type(_FILE_TYPES[self._kind])
-        self._file.add_context_length(32768)
-        self._file.add_embedding_length(width)
-        self._file.add_block_count(layers)
-        self._file.add_layer_norm_rms_eps(1e-5)
-        for key, value in keys.items():
-            whole = type(value) is int
-            kind = gguf.GGUFValueType.UINT32 if whole else gguf.GGUFValueType.get_type(value)
-            self._file.add_key_value(f"{architecture}.{key}", value, kind)
-        self.matrix("token_embd", self.tokens, width, scale=1)
-        self.matrix(
-            "output", self.tokens, width, kind=None if self._kind == Type.BF16 else Type.Q6_K
-        )
-        self.norm("output_norm")
-
-    def matrix(
-        self, name: str, *shape: int, kind: Type | None = None, scale: float = 0.008
-    ) -> None:
-        kind = kind or self._kind
-        blocks = _noise_blocks(kind, scale)
-        count = int(np.prod(shape)) // gguf.GGML_QUANT_SIZES[kind][0]
-        drawn = blocks[self.random.integers(len(blocks), size=count)]
-        self._file.add_tensor(f"{name}.weight", drawn.reshape(*shape[:-1], -1), raw_dtype=kind)
-
-    def floats(self, name: str, values: NDArray[Any]) -> None:
-        self._file.add_tensor(name, values.astype(np.float32))
-
-    def norm(self, name: str, size: int | None = None) -> None:
-        self.floats(f"{name}.weight", np.ones(size or self._width))
-
-    def attention(self, layer: int, queries: int, keys: int, *, gated: bool = False) -> None:
-        self.matrix(f"blk.{layer}.attn_q", queries * (2 if gated else 1), self._width)
-        self.matrix(f"blk.{layer}.attn_k", keys, self._width)
-        self.matrix(f"blk.{layer}.attn_v", keys, self._width, kind=self._finer(layer))
-        self.matrix(f"blk.{layer}.attn_output", self._width, queries)
-
-    def head_norms(self, layer: int, head_size: int) -> None:
-        self.norm(f"blk.{layer}.attn_q_norm", head_size)
-        self.norm(f"blk.{layer}.attn_k_norm", head_size)
-
-    def feed_forward(self, layer: int, hidden: int, *experts: int) -> None:
-        tail, down = "_exps" if experts else "", self._finer(layer)
-        self.matrix(f"blk.{layer}.ffn_gate{tail}", *experts, hidden, self._width)
-        self.matrix(f"blk.{layer}.ffn_up{tail}", *experts, hidden, self._width)
-        self.matrix(f"blk.{layer}.ffn_down{tail}", *experts, self._width, hidden, kind=down)
-
-    def close(self) -> None:
-        self._file.write_header_to_file()
-        self._file.write_kv_data_to_file()
-        self._file.write_tensors_to_file()
-        self._file.close()
-
-    def _finer(self, layer: int) -> Type:
-        """Q4_K_M keeps half of its value and down projections at six bits."""
-        return Type.Q6_K if self._kind == Type.Q4_K and layer % 2 else self._kind
 
 
 def _heads(count: int, kv_count: int | list[int], size: int) -> dict[str, Any]:
@@ -132,7 +23,7 @@ def _heads(count: int, kv_count: int | list[int], size: int) -> dict[str, Any]:
     }
 
 
-def _dense(model: _Writer, *, layers: int = 16, shrink: int = 1) -> None:
+def _dense(model: RandomModel, *, layers: int = 16, shrink: int = 1) -> None:
     """Llama 3.2 1B. `shrink` divides its widths and its counts of heads."""
     hidden = 8192 // shrink
     heads = 32 // shrink
@@ -146,7 +37,7 @@ def _dense(model: _Writer, *, layers: int = 16, shrink: int = 1) -> None:
         model.feed_forward(layer, hidden)
 
 
-def _experts(model: _Writer) -> None:
+def _experts(model: RandomModel) -> None:
     """Eight of Qwen3-30B-A3B's 48 layers."""
     keys = {
         "feed_forward_length": 6144,
@@ -160,51 +51,136 @@ def _experts(model: _Writer) -> None:
         model.attention(layer, 32 * 128, 4 * 128)
         model.head_norms(layer, 128)
         model.norm(f"blk.{layer}.ffn_norm")
-        model.floats(f"blk.{layer}.ffn_gate_inp.weight", model.random.normal(0, 0.02, (128, 2048)))
+        model.router(f"blk.{layer}.ffn_gate_inp", 128)
         model.feed_forward(layer, 768, 128)
 
 
-def _hybrid(model: _Writer, *, layers: int = 24, shrink: int = 1) -> None:
-    """Qwen3.5-0.8B: three gated delta nets, then one gated attention layer."""
-    width = 1024 // shrink
+def _hybrid(model: RandomModel, *, layers: int = 24, shrink: int = 1) -> None:
+    """Qwen3.5-0.8B."""
     hidden = 3584 // shrink
-    heads = 8 // shrink
-    kv_heads = 2 // shrink
-    inner = 2048 // shrink
-    states = 16 // shrink
-    keys = {
-        "feed_forward_length": hidden,
-        "full_attention_interval": 4,
-        "rope.dimension_count": 64,
-        "rope.dimension_sections": [11, 11, 10, 0],
-        "rope.freq_base": 1e7,
-        "ssm.conv_kernel": 4,
-        "ssm.inner_size": inner,
-        "ssm.state_size": 128,
-        "ssm.time_step_rank": states,
-        "ssm.group_count": states,
-    }
-    model.begin("qwen35", width, layers, _heads(heads, kv_heads, 256) | keys)
+    mixers = _Mixers(1024 // shrink, 8 // shrink, 2 // shrink, 16 // shrink, 16 // shrink)
+    model.begin("qwen35", mixers.width, layers, mixers.keys() | {"feed_forward_length": hidden})
     for layer in range(layers):
-        model.norm(f"blk.{layer}.attn_norm")
-        model.norm(f"blk.{layer}.post_attention_norm")
         model.feed_forward(layer, hidden)
+        mixers.add(model, layer)
+
+
+def _hybrid_experts(model: RandomModel, *, layers: int = 8, shrink: int = 1) -> None:
+    """Eight of Qwen3.6-35B-A3B's 40 layers."""
+    hidden, experts = 512, 256 // shrink**2
+    mixers = _Mixers(2048 // shrink, 16 // shrink, 2, 16 // shrink, 32 // shrink)
+    keys = {
+        "expert_feed_forward_length": hidden,
+        "expert_shared_feed_forward_length": hidden,
+        "expert_count": experts,
+        "expert_used_count": 8,
+    }
+    model.quantize_only_experts()
+    model.begin("qwen35moe", mixers.width, layers, mixers.keys() | keys)
+    for layer in range(layers):
+        model.router(f"blk.{layer}.ffn_gate_inp", experts)
+        model.feed_forward(layer, hidden, experts)
+        model.router(f"blk.{layer}.ffn_gate_inp_shexp")
+        model.shared_expert(layer, hidden)
+        mixers.add(model, layer)
+
+
+@dataclass(frozen=True)
+class _Mixers:
+    """Of Qwen3.5 and 3.6: three gated delta nets, then one gated attention layer."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    key_heads: int
+    """Of a delta net, as are the states."""
+    states: int
+
+    def keys(self) -> dict[str, Any]:
+        return _heads(self.heads, self.kv_heads, 256) | {
+            "full_attention_interval": 4,
+            "rope.dimension_count": 64,
+            "rope.dimension_sections": [11, 11, 10, 0],
+            "rope.freq_base": 1e7,
+            "ssm.conv_kernel": 4,
+            "ssm.inner_size": 128 * self.states,
+            "ssm.state_size": 128,
+            "ssm.time_step_rank": self.states,
+            "ssm.group_count": self.key_heads,
+        }
+
+    def add(self, model: RandomModel, layer: int) -> None:
+        block, inner = f"blk.{layer}", 128 * self.states
+        model.norm(f"{block}.attn_norm")
+        model.norm(f"{block}.post_attention_norm")
         if layer % 4 == 3:
-            model.attention(layer, heads * 256, kv_heads * 256, gated=True)
+            model.attention(layer, self.heads * 256, self.kv_heads * 256, gated=True)
             model.head_norms(layer, 256)
+            return
+        channels = inner + 2 * 128 * self.key_heads
+        model.matrix(f"{block}.attn_qkv", channels, self.width)
+        model.matrix(f"{block}.attn_gate", inner, self.width)
+        model.matrix(f"{block}.ssm_beta", self.states, self.width)
+        model.matrix(f"{block}.ssm_alpha", self.states, self.width)
+        model.matrix(f"{block}.ssm_out", self.width, inner)
+        model.norm(f"{block}.ssm_norm", 128)
+        model.floats(f"{block}.ssm_conv1d.weight", model.random.normal(0, 0.5, (channels, 4)))
+        model.floats(f"{block}.ssm_dt.bias", np.full(self.states, -2))
+        model.floats(f"{block}.ssm_a", np.full(self.states, -0.05))
+
+
+def _gpt_oss(model: RandomModel, *, layers: int = 6, width: int = 2880, heads: int = 64) -> None:
+    """Six of gpt-oss-20b's 24 layers. Its rows are not whole blocks of 256, and all have a bias."""
+    experts, queries, cells = 32, 64 * heads, 8 * heads
+    keys = {
+        "feed_forward_length": width,
+        "expert_feed_forward_length": width,
+        "expert_count": experts,
+        "expert_used_count": 4,
+        "attention.sliding_window": 128,
+        "rope.freq_base": 1.5e5,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 32.0,
+        "rope.scaling.original_context_length": 4096,
+    }
+    model.quantize_only_experts()
+    model.begin("gpt-oss", width, layers, _heads(heads, heads // 8, 64) | keys)
+    for layer in range(layers):
+        block = f"blk.{layer}"
+        model.norm(f"{block}.attn_norm")
+        model.attention(layer, queries, cells)
+        for name, size in (("q", queries), ("k", cells), ("v", cells), ("output", width)):
+            model.bias(f"{block}.attn_{name}", size)
+        model.norm(f"{block}.attn_sinks", heads)
+        model.norm(f"{block}.post_attention_norm")
+        model.router(f"{block}.ffn_gate_inp", experts)
+        model.bias(f"{block}.ffn_gate_inp", experts)
+        model.feed_forward(layer, width, experts)
+        for name in ("gate", "up", "down"):
+            model.bias(f"{block}.ffn_{name}_exps", experts, width)
+
+
+def _lfm(model: RandomModel, *, layers: int = 16, shrink: int = 1) -> None:
+    """LFM2.5-1.2B: ten gated convolutions, and six attention layers."""
+    width, hidden = 2048 // shrink, 8192 // shrink
+    kv_heads = [8 // shrink * (layer in (2, 5, 8, 10, 12, 14)) for layer in range(layers)]
+    keys = {"feed_forward_length": hidden, "shortconv.l_cache": 3, "rope.freq_base": 1e6}
+    model.begin("lfm2", width, layers, _heads(width // 64, kv_heads, 64) | keys, "token_embd_norm")
+    for layer, attending in enumerate(kv_heads):
+        block = f"blk.{layer}"
+        model.norm(f"{block}.attn_norm")
+        model.norm(f"{block}.ffn_norm")
+        model.feed_forward(layer, hidden)
+        if attending:
+            model.attention(layer, width, attending * 64)
+            model.head_norms(layer, 64)
             continue
-        model.matrix(f"blk.{layer}.attn_qkv", 3 * inner, width)
-        model.matrix(f"blk.{layer}.attn_gate", inner, width)
-        model.matrix(f"blk.{layer}.ssm_beta", states, width)
-        model.matrix(f"blk.{layer}.ssm_alpha", states, width)
-        model.matrix(f"blk.{layer}.ssm_out", width, inner)
-        model.norm(f"blk.{layer}.ssm_norm", 128)
-        model.floats(f"blk.{layer}.ssm_conv1d.weight", model.random.normal(0, 0.5, (3 * inner, 4)))
-        model.floats(f"blk.{layer}.ssm_dt.bias", np.full(states, -2))
-        model.floats(f"blk.{layer}.ssm_a", np.full(states, -0.05))
+        model.matrix(f"{block}.shortconv.in_proj", 3 * width, width)
+        model.floats(f"{block}.shortconv.conv.weight", model.random.normal(0, 0.5, (width, 3)))
+        model.matrix(f"{block}.shortconv.out_proj", width, width)
 
 
-def _gemma(model: _Writer, *, shrink: int = 1) -> None:
+def _gemma(model: RandomModel, *, shrink: int = 1) -> None:
     """Six layers of Gemma 4, at the default sizes in transformers. The last has no window."""
     width, hidden, extra = 2304 // shrink, 9216 // shrink, 256
     sliding = [True] * 5 + [False]
@@ -236,7 +212,9 @@ def _gemma(model: _Writer, *, shrink: int = 1) -> None:
         model.norm(f"blk.{layer}.layer_output_scale", 1)
 
 
-def _latent(model: _Writer, *, width: int = 2048, hidden: int = 1536, experts: int = 64) -> None:
+def _latent(
+    model: RandomModel, *, width: int = 2048, hidden: int = 1536, experts: int = 64
+) -> None:
     """Four of GLM-4.7-Flash's 47 layers: multi-head latent attention, and experts."""
     heads = 20
     keys = {
@@ -270,14 +248,12 @@ def _latent(model: _Writer, *, width: int = 2048, hidden: int = 1536, experts: i
         model.matrix(f"{block}.attn_v_b", heads, 256, 512)
         model.matrix(f"{block}.attn_output", width, heads * 256)
         model.norm(f"{block}.ffn_norm")
-        model.floats(f"{block}.ffn_gate_inp.weight", model.random.normal(0, 0.02, (experts, width)))
+        model.router(f"{block}.ffn_gate_inp", experts)
         model.feed_forward(layer, hidden, experts)
-        model.matrix(f"{block}.ffn_gate_shexp", hidden, width)
-        model.matrix(f"{block}.ffn_up_shexp", hidden, width)
-        model.matrix(f"{block}.ffn_down_shexp", width, hidden)
+        model.shared_expert(layer, hidden)
 
 
-def _mamba(model: _Writer, *, shrink: int = 1) -> None:
+def _mamba(model: RandomModel, *, shrink: int = 1) -> None:
     """Ten of Granite-4.0-H-Micro's 40 layers: nine of Mamba-2, and one of attention."""
     width, hidden, heads, state = 2048 // shrink, 8192 // shrink, 64 // shrink, 128
     inner, kv_heads = 64 * heads, [8 // shrink * (layer == 5) for layer in range(10)]
@@ -312,7 +288,7 @@ def _mamba(model: _Writer, *, shrink: int = 1) -> None:
         model.floats(f"{block}.ssm_d", np.full((heads, 1), 0.1))
 
 
-SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
+SHAPES: dict[str, tuple[Callable[[RandomModel], None], Type]] = {
     "dense-q4_k_m": (_dense, Type.Q4_K),
     "dense-q4_0": (_dense, Type.Q4_0),
     "dense-iq4_xs": (_dense, Type.IQ4_XS),
@@ -323,13 +299,19 @@ SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
     "gemma-q4_k_m": (_gemma, Type.Q4_K),
     "latent-q4_k_m": (_latent, Type.Q4_K),
     "mamba-q4_k_m": (_mamba, Type.Q4_K),
+    "qwen3.6-q4_k_m": (_hybrid_experts, Type.Q4_K),
+    "gpt-oss-mxfp4": (_gpt_oss, Type.MXFP4),
+    "lfm-q4_k_m": (_lfm, Type.Q4_K),
     "dense-bf16": (_dense, Type.BF16),
 }
-_SMALL_SHAPES: dict[str, tuple[Callable[[_Writer], None], Type]] = {
+_SMALL_SHAPES: dict[str, tuple[Callable[[RandomModel], None], Type]] = {
     "small-dense": (functools.partial(_dense, layers=2, shrink=4), Type.Q4_K),
     "small-hybrid": (functools.partial(_hybrid, layers=4, shrink=2), Type.Q4_K),
     "small-gemma": (functools.partial(_gemma, shrink=9), Type.IQ3_XXS),
     "small-mamba": (functools.partial(_mamba, shrink=8), Type.Q4_K),
+    "small-qwen3.6": (functools.partial(_hybrid_experts, layers=4, shrink=4), Type.Q4_K),
+    "small-gpt-oss": (functools.partial(_gpt_oss, layers=2, width=320, heads=8), Type.MXFP4),
+    "small-lfm": (functools.partial(_lfm, layers=4, shrink=4), Type.Q4_K),
     "small-latent": (functools.partial(_latent, width=256, hidden=256, experts=4), Type.Q4_K),
 }
 """For tests, and for prompts so long that the others would take a CPU many minutes."""
@@ -351,7 +333,7 @@ def written_once(name: str, write: Callable[[Path], Path]) -> Path:
 
 def write_shape(name: str, real: Path, path: Path) -> Path:
     add_layers, kind = (SHAPES | _SMALL_SHAPES)[name]
-    model = _Writer(path, real, kind)
+    model = RandomModel(path, real, kind)
     add_layers(model)
     model.close()
     return path

@@ -10,7 +10,8 @@ import gguf
 from benchmarks.ceilings import Ceilings
 
 _FOR_QUERIES = {f"attn_{name}" for name in ("q", "q_a", "q_b", "k_b", "v_b", "output")} | {
-    "ssm_out"
+    "ssm_out",
+    "shortconv.out_proj",
 }
 
 
@@ -59,7 +60,7 @@ class Work:
 
         def layer(index: int) -> Layer:
             own = {
-                name.split(".")[2]: tensor
+                name.split(".", 2)[2].removesuffix(".weight"): tensor
                 for name, tensor in tensors.items()
                 if name.startswith(f"blk.{index}.") and name.endswith(".weight")
                 if len(tensor.shape) > 1
