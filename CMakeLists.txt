@@ -110,6 +110,7 @@ add_library(hook OBJECT
   ${source}/operations/cache_rows.cpp
   ${source}/operations/convolution.cpp
   ${source}/operations/encoder_cells.cpp
+  ${source}/operations/expert_results.cpp
   ${source}/operations/experts.cpp
   ${source}/operations/hadamard.cpp
   ${source}/operations/lookup.cpp
@@ -119,6 +120,7 @@ add_library(hook OBJECT
   ${source}/operations/recurrence.cpp
   ${source}/operations/rope.cpp
   ${source}/operations/rope_table.cpp
+  ${source}/operations/router.cpp
   ${source}/operations/row_scale.cpp
   ${source}/operations/sort.cpp
   ${source}/operations/state_copy.cpp

@@ -27,7 +27,7 @@ By estimate, that is a loss from about ten of Zen 5's cores on two channels of m
 
 @dataclass(frozen=True, slots=True)
 class Budgets:
-    """Weights beyond the budgets are packed anew in each wide step, and left in a narrow one."""
+    """Weights beyond the budgets are read from the file in every step."""
 
     budget: int
     """Bytes that the packed copies of single matrices may take."""
@@ -48,15 +48,19 @@ def choose(
     ours = sum(tensor.size for tensor in copied)
     experts = sum(packed_size(t.kind, t.size) for t in copied if "_exps" in t.name)
     matrices = sum(packed_size(t.kind, t.size) for t in copied if "_exps" not in t.name)
-    room = int(free_memory() * SHARE_OF_MEMORY)
+    free = free_memory()
+    room = int(free * SHARE_OF_MEMORY)
     if matrices + experts <= (budget := room - (total - ours if evictable else total)):
         return Budgets(budget, budget, nearly_all=evictable and ours > 0.99 * total)
+    # A copy cannot be evicted. So it shrinks with the memory that the weights leave, down to none.
+    spare = free - total - (matrices + experts - ours) if evictable else 0
+    partial = int(max(spare, 0) * SHARE_OF_MEMORY / (1 - SHARE_OF_MEMORY))
     # A step reads all the matrices but few of the experts, whose pages can come and go.
     if evictable and experts and matrices <= room // 2:
-        _logger.info("The experts are not packed: there is too little memory for a copy.")
-        return Budgets(room // 2)
-    _logger.info("The weights are not packed: there is too little memory for a copy.")
-    return Budgets(0)
+        _logger.info("Not all experts are packed: there is too little memory for a copy.")
+        return Budgets(room // 2, max(partial - matrices, 0))
+    _logger.info("Not all weights are packed: there is too little memory for a copy.")
+    return Budgets(partial)
 
 
 def _left_in_ram(tensors: Sequence[Tensor], gpu_layers: int) -> Sequence[Tensor]:

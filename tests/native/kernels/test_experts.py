@@ -17,25 +17,29 @@ ROWS, COLUMNS = 70, 256
 class Mixture:
     """`ids` is [token, slot]. A token has one input for all its slots, or one for each."""
 
-    def __init__(self, kind: Type, experts: int, ids: np.ndarray, *, shared: bool = True) -> None:
+    def __init__(self, kind, experts, ids, *, shared=True, rows=ROWS, columns=COLUMNS):
         self.experts, self.ids = experts, ids.astype("i4")
-        self.weights = Weights(kind, experts * ROWS, COLUMNS)
-        self.inputs = exact_inputs(len(ids), 1 if shared else ids.shape[1], COLUMNS)
+        self.weights = Weights(kind, experts * rows, columns)
+        self.rows, self.columns = rows, columns
+        each = 1 if shared else ids.shape[1]
+        self.inputs = exact_inputs(len(ids), each, columns + -columns % 256)[..., :columns]
 
-    def node(self, driver: Driver) -> Tensor:
-        shape = (self.experts, ROWS, COLUMNS)
+    def node(self, driver: Driver, inputs: Tensor | None = None, **options) -> Tensor:
+        shape = (self.experts, self.rows, self.columns)
+        self.ids_tensor = driver.tensor(Type.I32, self.ids.shape, self.ids)
         sources = [
             driver.tensor(self.weights.kind, shape, self.weights.stored, constant=True),
-            driver.tensor(Type.F32, self.inputs.shape, self.inputs),
-            driver.tensor(Type.I32, self.ids.shape, self.ids),
+            inputs or driver.tensor(Type.F32, self.inputs.shape, self.inputs),
+            self.ids_tensor,
         ]
-        return driver.tensor(Type.F32, (*self.ids.shape, ROWS), op=Op.MUL_MAT_ID, sources=sources)
+        options |= {"op": Op.MUL_MAT_ID, "sources": sources}
+        return driver.tensor(Type.F32, (*self.ids.shape, self.rows), **options)
 
     def check(self, driver: Driver, threads: int = 2) -> np.ndarray:
         node = self.node(driver)
         assert driver.run(node, threads=threads) == [True]
         result = driver.read(node)
-        inputs = np.broadcast_to(self.inputs, (*self.ids.shape, COLUMNS))
+        inputs = np.broadcast_to(self.inputs, (*self.ids.shape, self.columns))
         for expert, matrix in enumerate(np.split(self.weights.exact, self.experts)):
             picks = self.ids == expert
             check_product(
@@ -91,12 +95,6 @@ def test_neither_threads_nor_a_copy_change_a_bit(driver: Driver) -> None:
     np.testing.assert_array_equal(mixture.check(driver, threads=5), expected)
     driver.allow_packing(1 << 30, experts=0)
     np.testing.assert_array_equal(mixture.check(driver), expected)
-
-
-def test_experts_without_a_copy_are_left_in_a_narrow_step(driver: Driver) -> None:
-    driver.allow_packing(1 << 30, experts=0)
-    assert driver.run(Mixture(Type.Q4_K, 8, routed(4, 8, 2)).node(driver)) == [False]
-    Mixture(Type.Q4_K, 8, routed(5, 8, 2)).check(driver)
 
 
 @pytest.mark.parametrize("kind", [Type.Q5_0, Type.Q4_K, Type.F16], ids=lambda kind: kind.name)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import platform
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from benchmarks.ceilings import Ceilings
 from benchmarks.sdist import llama_cpp_source
 from benchmarks.shapes import write_shape
 from benchmarks.work import Work
+from llamakv.native.kernels import packing
 from llamakv.native.library import ggml_function, lib
 from tests.engines import worker_of
 from tests.native.kernels.conftest import ROOT
@@ -34,10 +36,16 @@ def logits(path, isa, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "routers"), [("small-gemma", 0), ("small-latent", 4), ("small-mamba", 0)]
+    ("name", "copied"),
+    [
+        *((name, True) for name in ("gemma", "latent", "mamba", "qwen3.6", "gpt-oss", "lfm")),
+        *((name, False) for name in ("qwen3.6", "gpt-oss") if platform.machine() == "x86_64"),
+    ],
 )
-def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, routers, tmp_path):
-    path, left, callbacks = written(name, tmp_path), [], []
+def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, copied, tmp_path, monkeypatch):
+    if not copied:
+        monkeypatch.setattr(packing, "choose", lambda *_, **__: packing.Budgets(1 << 30))
+    path, left, callbacks = written(f"small-{name}", tmp_path), [], []
     describe = ggml_function("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)
 
     def watch(params):
@@ -53,8 +61,8 @@ def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, routers, tmp_path):
         params.cb_eval = on_node
 
     assert distance(logits(path, BareContext.best(), adjust=watch), logits(path, None)) < 0.03
-    assert not {"FLASH_ATTN_EXT", "MUL_MAT_ID", "GEGLU", "TANH", "SSM_SCAN"} & set(left)
-    assert left.count("MUL_MAT") == 3 * routers
+    heavy = {"FLASH_ATTN_EXT", "MUL_MAT", "MUL_MAT_ID", "ADD_ID", "GEGLU", "TANH", "SSM_SCAN"}
+    assert not heavy & set(left)
 
 
 def test_a_token_meets_few_barriers_under_llama_cpps_own_allocator(tmp_path):

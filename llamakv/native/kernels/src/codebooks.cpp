@@ -1,6 +1,7 @@
 #include "codebooks.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "ggml_layout.h"
 

@@ -16,6 +16,7 @@ namespace llamakv {
 #define LLAMAKV_OPS(X)                      \
     X(None, 0, "NONE")                      \
     X(Add, 2, "ADD")                        \
+    X(AddId, 3, "ADD_ID")                   \
     X(Mul, 6, "MUL")                        \
     X(Concat, 21, "CONCAT")                 \
     X(LayerNorm, 23, "NORM")                \

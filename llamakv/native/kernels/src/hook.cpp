@@ -14,11 +14,14 @@ const struct {
     const Make& make;
 } kOperations[] = {
     {Op::FlashAttention, "attention", make_attention},
+    {Op::MulMat, "router", make_router},
     {Op::MulMat, "matmul", make_matmul},
     {Op::MulMat, "matmul", make_experts},  // For a matrix by head.
     {Op::MulMat, "hadamard", make_hadamard},
     {Op::GetRows, "matmul", make_lookup},
     {Op::MulMatId, "experts", make_experts},
+    {Op::AddId, "experts", make_expert_biases},
+    {Op::Mul, "experts", make_expert_factors},
     {Op::DeltaNet, "delta_net", make_delta_net},
     {Op::Copy, "delta_net", make_delta_net_copy},
     {Op::Scan, "scan", make_scan},

@@ -94,13 +94,14 @@ struct Inputs {
 
 // Some rows of a matrix, times some batches of tokens.
 struct Product {
-    const char* panels;  // Packed, from the first of `rows`.
+    const char* panels;  // From the first of `rows`. They are packed, except for `from_file`.
     Range rows;
     Inputs inputs;
     Range batches;
     const Tensor* results;
     const int32_t* result_rows;  // Each token's row of `results`. Null if they are in order.
     bool uncached;               // The next step will not find these weights in any cache.
+    int64_t columns = 0, row_stride = 0;  // Only for `from_file`.
 
     INLINE float* result(int64_t token) const {
         return results->row<float>(result_rows ? result_rows[token] : token);
@@ -117,10 +118,12 @@ struct Multiplier {
     // cached.
     int64_t cached_bytes = 2 << 20;
     const Multiplier* otherwise = nullptr;  // A wide one for fewer tokens, and for any matrix.
+    int max_tokens = INT32_MAX;             // With more, another multiplier is faster.
 };
 
 // A row of floats may have any length. Zeros then fill it up to a block of at most this size.
 constexpr int kMaxFloatBlock = 64;
+constexpr int kMaxInputBlock = 256;
 constexpr int kMaxPanelRows = 32;
 
 // How one type of weights is packed. A panel is a few rows, and is stored block after block.
@@ -134,11 +137,12 @@ struct Packing {
     void (*read_row)(const char* panel, int row, int64_t blocks, float* to);
 };
 
-// Each returns null for a type that it does not know. Both multipliers read the same packing.
+// Each returns null for a type that it does not know. `narrow` and `wide` read the same packing.
 struct MatmulKernels {
     const Packing* (*packing)(Type);
     const Multiplier* (*narrow)(Type);
-    const Multiplier* (*wide)(Type);  // It may round the weights, or be the same as `narrow`.
+    const Multiplier* (*wide)(Type);       // It may round the weights, or be the same as `narrow`.
+    const Multiplier* (*from_file)(Type);  // For an expert with no copy and few tokens.
 };
 
 // What tiles add to the kernels on vectors.
@@ -218,6 +222,7 @@ struct ActivationJob {
 };
 
 constexpr int kMaxSorted = 512;  // The sort's time grows with the square of a row's length.
+constexpr int kRouterRows = 4;   // So many experts are scored at once.
 
 // Kernels on rows of floats.
 struct FloatKernels {
@@ -233,6 +238,9 @@ struct FloatKernels {
     void (*activate)(const ActivationJob&, const Worker&);
     void (*activate_stretch)(const ActivationJob&, int64_t row, Range columns, float* to_row);
     void (*scale_rows)(const Tensor& node, const Worker&);
+    // In place, (row + bias) * factor. The bias may be null.
+    void (*shift_and_scale)(float* row, const float* bias, float factor, Range columns);
+    void (*score_experts)(const Tensor& node, Range rows, Range tokens);
     void (*sort_rows)(const Tensor& node, const Worker&);
     void (*add_up)(const SumJob&, const Worker&);
     void (*halve)(const Tensor& node, const Worker&);

@@ -23,7 +23,7 @@ struct Task {
     bool in_own_prelude;  // Whether it is the last of them, since no task of ours comes next.
     Op op;
     int32_t params[16];
-    alignas(8) char plan_bytes[64];
+    alignas(8) char plan_bytes[112];
 
     template <class Params>
     Params params_as() const {

@@ -130,6 +130,11 @@ class Verifier {
                "its matrix multiplication");
         call<void>("ggml_mul_mat_set_hint", node, kHadamard);
         expect(params_of<MulMatParams>(node).hint == kHadamard, "its hints");
+        const Tensor* sources[10] = {tensor(Type::F32, 4, 2, 3), tensor(Type::F32, 4, 5),
+                                     tensor(Type::I32, 2, 3)};
+        node = call<Tensor*>("ggml_add_id", context_, sources[0], sources[1], sources[2]);
+        expect(node->op == Op::AddId && !std::memcmp(node->src, sources, sizeof sources),
+               "its experts' biases");
     }
 
     void check_attention() {

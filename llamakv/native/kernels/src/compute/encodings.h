@@ -77,49 +77,77 @@ template <> struct Encoding<BlockIQ3_XXS> : Signed<BlockIQ3_XXS::Book, 32> {};
 template <> struct Encoding<BlockIQ3_S> : Signed<BlockIQ3_S::Book, 32> {};
 // clang-format on
 
+// Those of kLanes blocks of 32.
+INLINE Floats load_scales(const Half* from) { return load_halves(from); }
+
+// MXFP4's is an exponent. Its levels are doubled, so this is half of that power of two.
+INLINE Floats load_scales(const uint8_t* from) {
+    const Ints bytes = load_bytes(reinterpret_cast<const int8_t*>(from));
+    return Floats(shift_left(bytes & 0xff, 23)) * 0.5f;
+}
+
 typedef uint8_t Sixteen __attribute__((vector_size(16)));
 
-INLINE void decode_nibbles(const uint8_t* bytes, uint8_t* codes) {
+// The codes of 32 weights. It is a struct, since NEON has no such vector to pass.
+struct Codes {
     typedef uint64_t Four __attribute__((vector_size(32)));
-    const uint64_t first = load<uint64_t>(bytes), second = load<uint64_t>(bytes + 8);
-    const Four both = Four{first, second, first, second} >> Four{0, 0, 4, 4} & 0x0f0f0f0f0f0f0f0f;
-    std::memcpy(codes, &both, sizeof both);
-}
+    // GCC would copy the bytes of one in halves, on which the next load of it stalls.
+    typedef uint64_t Unaligned __attribute__((vector_size(32), aligned(1), may_alias));
+    static constexpr uint64_t kEach = 0x0101010101010101;
+    Four bytes;
 
-// Of Q2_K's or Q3_K's weights from `at` on.
-INLINE Sixteen two_bits(const uint8_t* low, int at) {
-    return load<Sixteen>(low + at / 128 * 32 + at % 32) >> at / 32 % 4 * 2 & 3;
-}
+    static INLINE Codes read(const void* from) { return {*static_cast<const Unaligned*>(from)}; }
+
+    // The low nibbles of 16 bytes, and then their high ones.
+    static INLINE Codes nibbles(const uint8_t* from) {
+        const uint64_t first = load<uint64_t>(from), second = load<uint64_t>(from + 8);
+        return {Four{first, second, first, second} >> Four{0, 0, 4, 4} & 15 * kEach};
+    }
+
+    // So many bits of each of 32 bytes, moved from one place to another.
+    static INLINE Codes field(const uint8_t* from, int bits, int place, int to = 0) {
+        const Four all = read(from).bytes;
+        const Four moved = place > to ? all >> (place - to) : all << (to - place);
+        return {moved & (((1 << bits) - 1) << to) * kEach};
+    }
+
+    // Each of 32 bits, as the fifth bit of a byte.
+    static INLINE Codes fifth_bits(const uint8_t* from) {
+        const uint64_t all = load<uint32_t>(from);
+        Four spread = Four{all, all, all, all} >> Four{0, 8, 16, 24} & 255;
+        spread = (spread | spread << 28) & 0x0000000f0000000f;
+        spread = (spread | spread << 14) & 0x0003000300030003;
+        return {(spread << 4 | spread << 11) & 16 * kEach};
+    }
+
+    INLINE Codes operator|(const Codes& other) const { return {bytes | other.bytes}; }
+    INLINE void write(DecodedBlock& out, int strip = 0) const {
+        *reinterpret_cast<Unaligned*>(out.codes + 32 * strip) = bytes;
+    }
+};
 
 INLINE void decode(const BlockQ4_0& block, DecodedBlock& out) {
-    decode_nibbles(block.low, out.codes);
+    Codes::nibbles(block.low).write(out);
 }
 
 INLINE void decode(const BlockMXFP4& block, DecodedBlock& out) {
-    decode_nibbles(block.low, out.codes);
+    Codes::nibbles(block.low).write(out);
 }
 
 INLINE void decode(const BlockQ4_1& block, DecodedBlock& out) {
-    decode_nibbles(block.low, out.codes);
+    Codes::nibbles(block.low).write(out);
 }
 
 template <class Block>
 INLINE void decode_five_bits(const Block& block, DecodedBlock& out) {
-    typedef uint64_t Two __attribute__((vector_size(16)));
-    constexpr uint64_t kEach = 0x0101010101010101, kBits = 0x8040201008040201;
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-        const Two copies{block.high[2 * half] * kEach, block.high[2 * half + 1] * kEach};
-        const Sixteen high = Sixteen(Sixteen(copies & kBits) != 0) & 16;
-        store(out.codes + 16 * half, (load<Sixteen>(block.low) >> 4 * half & 15) | high);
-    }
+    (Codes::nibbles(block.low) | Codes::fifth_bits(block.high)).write(out);
 }
 
 INLINE void decode(const BlockQ5_0& block, DecodedBlock& out) { decode_five_bits(block, out); }
 INLINE void decode(const BlockQ5_1& block, DecodedBlock& out) { decode_five_bits(block, out); }
 
 INLINE void decode(const BlockQ8_0& block, DecodedBlock& out) {
-    for (int i = 0; i < 32; i++) out.codes[i] = static_cast<uint8_t>(block.values[i] + kByteBias);
+    Codes{Codes::read(block.values).bytes ^ kByteBias * Codes::kEach}.write(out);
 }
 
 INLINE void decode(const BlockQ2_K& block, DecodedBlock& out) {
@@ -128,7 +156,7 @@ INLINE void decode(const BlockQ2_K& block, DecodedBlock& out) {
     store(out.group_scales, load<Sixteen>(block.groups) & 15);
     store(out.group_mins, load<Sixteen>(block.groups) >> 4);
     UNROLL
-    for (int at = 0; at < 256; at += 16) store(out.codes + at, two_bits(block.low, at));
+    for (int s = 0; s < 8; s++) Codes::field(block.low + s / 4 * 32, 2, s % 4 * 2).write(out, s);
 }
 
 INLINE void decode(const BlockQ3_K& block, DecodedBlock& out) {
@@ -141,16 +169,16 @@ INLINE void decode(const BlockQ3_K& block, DecodedBlock& out) {
         store(out.group_scales + g, ((low | high << 4) + 0x60606060) ^ 0x80808080);
     }
     UNROLL
-    for (int at = 0; at < 256; at += 16) {
-        const Sixteen high = load<Sixteen>(block.high + at % 32) >> at / 32 & 1;
-        store(out.codes + at, two_bits(block.low, at) | high << 2);
+    for (int s = 0; s < 8; s++) {
+        const Codes low = Codes::field(block.low + s / 4 * 32, 2, s % 4 * 2);
+        (low | Codes::field(block.high, 1, s, 2)).write(out, s);
     }
 }
 
 // Q4_K and Q5_K keep eight 6-bit scales and minimums in 12 bytes. The first four of each have a
 // byte apiece, whose two spare bits top up the last four's nibbles.
 template <class Block>
-INLINE void decode_groups_and_nibbles(const Block& block, DecodedBlock& out) {
+INLINE void decode_six_bit_groups(const Block& block, DecodedBlock& out) {
     out.scale = block.scale;
     out.min_scale = block.min_scale;
     const uint32_t scales = load<uint32_t>(block.groups), mins = load<uint32_t>(block.groups + 4);
@@ -159,23 +187,20 @@ INLINE void decode_groups_and_nibbles(const Block& block, DecodedBlock& out) {
     store(out.group_mins, mins & 0x3f3f3f3f);
     store(out.group_scales + 4, (nibbles & 0x0f0f0f0f) | (scales >> 2 & 0x30303030));
     store(out.group_mins + 4, (nibbles >> 4 & 0x0f0f0f0f) | (mins >> 2 & 0x30303030));
-    UNROLL
-    for (int g = 0; g < 8; g++) {
-        for (int i = 0; i < 32; i++) {
-            out.codes[32 * g + i] = block.low[g / 2 * 32 + i] >> g % 2 * 4 & 15;
-        }
-    }
 }
 
 INLINE void decode(const BlockQ4_K& block, DecodedBlock& out) {
-    decode_groups_and_nibbles(block, out);
+    decode_six_bit_groups(block, out);
+    UNROLL
+    for (int s = 0; s < 8; s++) Codes::field(block.low + s / 2 * 32, 4, s % 2 * 4).write(out, s);
 }
 
 INLINE void decode(const BlockQ5_K& block, DecodedBlock& out) {
-    decode_groups_and_nibbles(block, out);
+    decode_six_bit_groups(block, out);
     UNROLL
-    for (int g = 0; g < 8; g++) {
-        for (int i = 0; i < 32; i++) out.codes[32 * g + i] |= (block.high[i] >> g & 1) << 4;
+    for (int s = 0; s < 8; s++) {
+        const Codes low = Codes::field(block.low + s / 2 * 32, 4, s % 2 * 4);
+        (low | Codes::field(block.high, 1, s, 4)).write(out, s);
     }
 }
 
@@ -183,14 +208,9 @@ INLINE void decode(const BlockQ6_K& block, DecodedBlock& out) {
     out.scale = block.scale;
     std::memcpy(out.group_scales, block.groups, sizeof block.groups);
     UNROLL
-    for (int run = 0; run < 8; run++) {
-        const int half = run / 4, quarter = run % 4;
-        const uint8_t *low = block.low + 64 * half + quarter % 2 * 32,
-                      *high = block.high + 32 * half;
-        for (int i = 0; i < 32; i++) {
-            out.codes[32 * run + i] =
-                (low[i] >> quarter / 2 * 4 & 15) | (high[i] >> 2 * quarter & 3) << 4;
-        }
+    for (int s = 0; s < 8; s++) {
+        const Codes low = Codes::field(block.low + s / 4 * 64 + s % 2 * 32, 4, s % 4 / 2 * 4);
+        (low | Codes::field(block.high + s / 4 * 32, 2, s % 4 * 2, 4)).write(out, s);
     }
 }
 
@@ -201,7 +221,7 @@ INLINE void decode(const BlockIQ4_XS& block, DecodedBlock& out) {
         const int low = block.groups_low[g / 2] >> g % 2 * 4 & 15;
         const int high = block.groups_high >> 2 * g & 3;
         out.group_scales[g] = static_cast<int8_t>((low | high << 4) - 32);
-        decode_nibbles(block.low + 16 * g, out.codes + 32 * g);
+        Codes::nibbles(block.low + 16 * g).write(out, g);
     }
 }
 

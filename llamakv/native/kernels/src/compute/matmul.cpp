@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "matmul_bytes.h"
+#include "matmul_file.h"
 #include "panels.h"
 
 namespace llamakv::ISA {
@@ -230,9 +231,21 @@ const Multiplier* wide(Type type) {
                     : for_type<Wide<in_bytes::kMostTokens>::Of>(type);
 }
 
+const Multiplier* without_copy(Type type) {
+    switch (type) {
+#define X(type, number, name, weights) \
+    case Type::type:                   \
+        return from_file::multiplier<Block##type, weights>();
+        LLAMAKV_WEIGHT_TYPES(X)
+#undef X
+        default:
+            return nullptr;
+    }
+}
+
 }  // namespace
 
 extern const MatmulKernels matmul_kernels;
-const MatmulKernels matmul_kernels{for_type<Packer>, for_type<Exact>, wide};
+const MatmulKernels matmul_kernels{for_type<Packer>, for_type<Exact>, wide, without_copy};
 
 }  // namespace llamakv::ISA

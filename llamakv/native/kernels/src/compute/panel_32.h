@@ -91,15 +91,7 @@ struct Panel32 {
 
     INLINE Ints levels(int step, int half) const { return strip_.levels(step, half); }
 
-    INLINE Floats scale(int half) const {
-        if constexpr (sizeof(Block::scale) == sizeof(Half)) {
-            return load_halves(scales_[0] + half * kLanes);
-        } else {
-            // MXFP4's is an exponent. Its levels are doubled, so this is half of that power of two.
-            const Ints bytes = load_bytes(reinterpret_cast<const int8_t*>(scales_) + half * kLanes);
-            return Floats(shift_left(bytes & 0xff, 23)) * 0.5f;
-        }
-    }
+    INLINE Floats scale(int half) const { return load_scales(scales_[0] + half * kLanes); }
 
   private:
     // The weight of level kZero, where there are minimums.

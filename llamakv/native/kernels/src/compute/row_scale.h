@@ -24,4 +24,11 @@ inline void scale_rows(const Tensor& node, const Worker& worker) {
     }
 }
 
+inline void shift_and_scale(float* row, const float* bias, float factor, Range columns) {
+    for (int64_t i = columns.begin; i < columns.end; i += kLanes) {
+        const Floats x = load<Floats>(row + i);
+        store(row + i, (bias ? x + load<Floats>(bias + i) : x) * factor);
+    }
+}
+
 }  // namespace llamakv::ISA

@@ -4,9 +4,11 @@
 // once, by the multiplier that suits its number of tokens. Threads take stretches of equal cost.
 //
 // Latent attention has a matrix for each head. That is the same work, with every token picking all.
+#include "experts.h"
+
 #include <algorithm>
 
-#include "operation.h"
+#include "gated_input.h"
 
 namespace llamakv {
 namespace {
@@ -17,6 +19,7 @@ constexpr int64_t kReadingCost = 12;      // Reading an expert costs about as mu
 class Experts : public Operation {
   public:
     using Operation::Operation;
+    using Plan = ExpertsPlan;
     using Role = WeightStore::Role;
 
     const char* isa() const override { return shared_.set.matmul.isa; }
@@ -32,20 +35,24 @@ class Experts : public Operation {
         Weights* weights =
             shared_.weights.find(matrices, usual, routed ? Role::kExperts : Role::kMatrix);
         if (!weights) return false;
-        const Multiplier& narrow = weights->multiplier_for_few(routed ? 1 : tokens);
-        Plan plan{weights, {&narrow, &weights->multiplier_for_few(tokens)}, {}, 0, 0, 0};
+        Plan plan{};
+        plan.weights = weights;
+        // In a wide step, too few experts would gain from a form for the fewest tokens.
+        const int64_t packed = weights->fewest_packed_tokens();
+        list_multipliers(plan, !routed ? tokens : usual >= 3 * packed ? packed : 1, tokens);
+        plan.gate = routed ? gate_that_gives(input, shared_) : nullptr;
         size_t bytes = whole_lines(sizeof(int32_t) * (matrices.ne[2] + 2 + 2 * node.rows()));
-        for (int wide = 0; wide < 2; wide++) {
-            const Inputs gathered = weights->inputs(*plan.multipliers[wide], kGatheredTokens);
-            plan.converted_at[wide] = bytes;
-            if (routed && wide < forms(plan))
-                bytes += whole_lines(input.rows() * gathered.token_bytes());
+        for (int i = 0; i < plan.multiplier_count; i++) {
+            const Inputs gathered = weights->inputs(*plan.multipliers[i], kGatheredTokens);
+            plan.converted_at[i] = bytes;
+            if (routed) bytes += whole_lines(input.rows() * gathered.token_bytes());
             plan.gathered_bytes = std::max(plan.gathered_bytes, whole_lines(gathered.bytes()));
         }
         plan.workspaces_at = bytes;
         plan.workspace_bytes = plan.gathered_bytes + weights->workspace_bytes();
         shared_.workspaces.reserve(bytes + most_workers() * plan.workspace_bytes);
         shared_.takeovers.take(node, this).plan<Plan>() = plan;
+        if (plan.gate) Takeovers::set_skipped(*plan.gate, true);
         return true;
     }
 
@@ -64,6 +71,7 @@ class Experts : public Operation {
         if (worker.index == 0) (groups.routed ? group_by_expert : group_by_head)(node, groups);
         if (groups.routed) convert_inputs(plan, node, worker);
         worker.meet();
+        if (worker.index == 0 && groups.starts[experts] < node.rows()) clear_empty_slots(node);
 
         auto cost_of = [&](int64_t expert) {
             const int64_t tokens = groups.of(expert).size();
@@ -74,8 +82,8 @@ class Experts : public Operation {
         // A stretch's ends fall inside experts, at the panel that has that share of their cost.
         const int64_t panels = plan.weights->panels();
         all.end *= panels;
-        const int64_t least =
-            plan.weights->least_panels(*plan.multipliers[1], 1) * (kReadingCost + 1);
+        const Multiplier& widest = *plan.multipliers[plan.multiplier_count - 1];
+        const int64_t least = plan.weights->least_panels(widest, 1) * (kReadingCost + 1);
         worker.share_and_help(all.end, least, [&](Range stretch) {
             for (int64_t expert = 0, passed = 0; expert < experts && passed < stretch.end;
                  expert++) {
@@ -93,14 +101,6 @@ class Experts : public Operation {
     }
 
   private:
-    // Where things lie in the workspaces, after the groups.
-    struct Plan {
-        Weights* weights;
-        const Multiplier* multipliers[2];  // Narrow and wide. They may be the same.
-        size_t converted_at[2];            // For each of those.
-        size_t workspaces_at, workspace_bytes, gathered_bytes;
-    };
-
     // The picks in the order of their experts, each with its row of the result and of the input.
     struct Groups {
         int32_t *starts, *result_rows, *input_rows;
@@ -113,8 +113,21 @@ class Experts : public Operation {
         return op == Op::MulMatId ? node.ne[2] : node.ne[1] * node.ne[3];
     }
 
-    static int forms(const Plan& plan) {
-        return plan.multipliers[0] == plan.multipliers[1] ? 1 : 2;
+    static void list_multipliers(Plan& plan, int64_t fewest, int64_t most) {
+        const int64_t packed = std::clamp(plan.weights->fewest_packed_tokens(), fewest, most);
+        for (const int64_t tokens : {fewest, packed, most}) {
+            const Multiplier* own = &plan.weights->multiplier_for_few(tokens);
+            if (!plan.multiplier_count || own != plan.multipliers[plan.multiplier_count - 1])
+                plan.multipliers[plan.multiplier_count++] = own;
+        }
+    }
+
+    // If the step has no form for the multiplier that suits so many tokens, it gets the first.
+    static int choose_multiplier(const Plan& plan, int64_t tokens) {
+        const Multiplier* suited = &plan.weights->multiplier_for_few(tokens);
+        int index = plan.multiplier_count - 1;
+        while (index && plan.multipliers[index] != suited) index--;
+        return index;
     }
 
     static void group_by_head(const Tensor& node, const Groups& groups) {
@@ -127,33 +140,40 @@ class Experts : public Operation {
         }
     }
 
-    static void group_by_expert(const Tensor& node, const Groups& groups) {
+    // Calls function(token, slot, expert). -1 is how llama.cpp leaves a slot empty.
+    template <class Function>
+    static void for_each_slot(const Tensor& node, Function function) {
         const Tensor& ids = *node.src[2];
-        const int64_t experts = node.src[0]->ne[2], inputs_each = node.src[1]->ne[1];
-        auto for_each_pick = [&](auto function) {
-            for (int64_t token = 0; token < ids.ne[1]; token++) {
-                for (int64_t slot = 0; slot < ids.ne[0]; slot++) {
-                    const char* at = ids.at<char>(token) + slot * ids.nb[0];
-                    function(token, slot, *reinterpret_cast<const int32_t*>(at));
-                }
+        for (int64_t token = 0; token < ids.ne[1]; token++) {
+            for (int64_t slot = 0; slot < ids.ne[0]; slot++) {
+                const auto expert =
+                    *reinterpret_cast<const int32_t*>(ids.at<char>(token) + slot * ids.nb[0]);
+                function(token, slot, expert < node.src[0]->ne[2] ? expert : -1);
             }
-        };
+        }
+    }
+
+    static void group_by_expert(const Tensor& node, const Groups& groups) {
+        const int64_t experts = node.src[0]->ne[2], inputs_each = node.src[1]->ne[1];
         // A counting sort. Counts are kept two places on, so that placing leaves each start in
         // place.
         std::fill_n(groups.starts, experts + 2, 0);
-        for_each_pick([&](int64_t, int64_t, int32_t expert) {
-            if (expert >= 0 && expert < experts) groups.starts[expert + 2]++;
+        for_each_slot(node, [&](int64_t, int64_t, int32_t expert) {
+            if (expert >= 0) groups.starts[expert + 2]++;
         });
         for (int64_t i = 2; i < experts + 2; i++) groups.starts[i] += groups.starts[i - 1];
-        for_each_pick([&](int64_t token, int64_t slot, int32_t expert) {
-            if (expert < 0 || expert >= experts) {  // -1 is how llama.cpp leaves a slot empty.
-                std::fill_n(node.at<float>(slot, token), node.ne[0], 0.0f);
-                return;
-            }
+        for_each_slot(node, [&](int64_t token, int64_t slot, int32_t expert) {
+            if (expert < 0) return;
             const int32_t place = groups.starts[expert + 1]++;
-            groups.result_rows[place] = static_cast<int32_t>(token * ids.ne[0] + slot);
+            groups.result_rows[place] = static_cast<int32_t>(token * node.ne[1] + slot);
             groups.input_rows[place] =
                 static_cast<int32_t>(token * inputs_each + slot % inputs_each);
+        });
+    }
+
+    static void clear_empty_slots(const Tensor& node) {
+        for_each_slot(node, [&](int64_t token, int64_t slot, int32_t expert) {
+            if (expert < 0) std::fill_n(node.at<float>(slot, token), node.ne[0], 0.0f);
         });
     }
 
@@ -161,17 +181,18 @@ class Experts : public Operation {
         const Tensor& input = *node.src[1];
         const Range mine = worker.share(input.rows());
         for (int64_t row = mine.begin; row < mine.end; row++) {
-            for (int wide = 0; wide < forms(plan); wide++) {
-                const Inputs one = plan.weights->inputs(*plan.multipliers[wide], 1);
-                plan.weights->convert(*one.form, input.row<float>(row),
-                                      converted(plan, wide) + row * one.token_bytes(),
+            const float* from =
+                plan.gate ? gated_row(*plan.gate, row, mine.begin, shared_) : input.row<float>(row);
+            for (int i = 0; i < plan.multiplier_count; i++) {
+                const Inputs one = plan.weights->inputs(*plan.multipliers[i], 1);
+                plan.weights->convert(*one.form, from, converted(plan, i) + row * one.token_bytes(),
                                       one.form->block_bytes);
             }
         }
     }
 
-    char* converted(const Plan& plan, bool wide) const {
-        return shared_.workspaces.data() + plan.converted_at[wide];
+    char* converted(const Plan& plan, int multiplier) const {
+        return shared_.workspaces.data() + plan.converted_at[multiplier];
     }
 
     void multiply(const Plan& plan, const Tensor& node, const Groups& groups, int64_t expert,
@@ -184,14 +205,13 @@ class Experts : public Operation {
         const bool uncached = shared_.weights.outgrow_caches(worker.count);
         for (int64_t part = 0; part < parts; part++) {
             const Range picks = all.part(part, parts);
-            const Multiplier &narrow = *plan.multipliers[0], &wider = *plan.multipliers[1];
-            const bool wide = &wider != &narrow && picks.size() >= wider.min_tokens;
-            const Multiplier& chosen = wide ? wider : narrow;
+            const int index = choose_multiplier(plan, picks.size());
+            const Multiplier& chosen = *plan.multipliers[index];
             const Inputs inputs = weights.inputs(chosen, picks.size(), own);
             for_each_token(inputs, {0, picks.size()}, [&](int64_t i, char* to, size_t stride) {
                 const int64_t row = groups.input_rows[picks.begin + i];
                 if (groups.routed) {
-                    inputs.form->copy(converted(plan, wide) + row * inputs.token_bytes(),
+                    inputs.form->copy(converted(plan, index) + row * inputs.token_bytes(),
                                       inputs.blocks, to, stride);
                 } else {
                     weights.convert(*inputs.form, node.src[1]->row<float>(row), to, stride);
@@ -201,6 +221,16 @@ class Experts : public Operation {
             const int32_t* rows = groups.result_rows + picks.begin;
             const Product product{nullptr, {}, inputs, batches, &node, rows, uncached};
             weights.multiply(chosen, product, expert, panels, own + plan.gathered_bytes);
+            if (plan.biases || plan.factors) finish(plan, product, expert, weights.rows_of(panels));
+        }
+    }
+
+    void finish(const Plan& plan, const Product& product, int64_t expert, Range columns) const {
+        const float* bias = plan.biases ? plan.biases->at<float>(expert) : nullptr;
+        for (int64_t i = 0; i < product.inputs.tokens; i++) {
+            const float factor =
+                plan.factors ? *plan.factors->row<float>(product.result_rows[i]) : 1;
+            shared_.set.floats.kernels.shift_and_scale(product.result(i), bias, factor, columns);
         }
     }
 };

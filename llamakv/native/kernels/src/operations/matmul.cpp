@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "operation.h"
+#include "gated_input.h"
 
 namespace llamakv {
 namespace {
@@ -38,7 +38,7 @@ class Matmul : public Operation {
         const bool ready = &input == shared_.unchanged && inputs.form == last_.form &&
                            inputs.blocks == last_.blocks;
         Task& task = shared_.takeovers.take(node, this);
-        Task* gate = gate_that_gives(input);
+        Task* gate = input.rows() > kPrivateTokens ? gate_that_gives(input, shared_) : nullptr;
         if (gate) Takeovers::set_skipped(*gate, true);
         task.plan<Plan>() = {weights, weights->workspace_bytes(), ready ? last_task_ : nullptr,
                              gate};
@@ -87,7 +87,7 @@ class Matmul : public Operation {
         Inputs inputs = weights.inputs(multiplier, tokens, converted_.data());
         auto convert = [&](Range wanted) {
             for_each_token(inputs, wanted, [&](int64_t token, char* to, size_t stride) {
-                const float* row = plan.gate ? gated_row(*plan.gate, token, wanted.begin)
+                const float* row = plan.gate ? gated_row(*plan.gate, token, wanted.begin, shared_)
                                              : input.row<float>(rows ? rows[token] : token);
                 weights.convert(*inputs.form, row, to, stride);
             });
@@ -136,22 +136,6 @@ class Matmul : public Operation {
         Task* gate;  // If not null, it is skipped, and each of its rows is computed as it is
                      // converted.
     };
-
-    // Our results may be where the gate's sources were, so the threads must meet after converting.
-    // With another device, a node that reads the gate might come after this one has been computed.
-    Task* gate_that_gives(const Tensor& input) const {
-        const bool fits = &input == shared_.history.last() && input.rows() > kPrivateTokens &&
-                          !(input.flags & kOutput) && shared_.placement.cpu_is_alone();
-        return fits ? shared_.takeovers.pending(input, Op::Gate) : nullptr;
-    }
-
-    // If no other node reads them, a thread's rows all go to one `spare` row, which stays cached.
-    const float* gated_row(Task& gate, int64_t row, int64_t spare) const {
-        float* to = gate.node->row<float>(gate.readers == 1 ? spare : row);
-        shared_.set.floats.kernels.activate_stretch(gate.plan<ActivationJob>(), row,
-                                                    {0, gate.node->ne[0]}, to);
-        return to;
-    }
 
     static void clear_other_rows(const Tensor& node, const Tokens& kept, const Worker& worker) {
         const Range mine = worker.share(node.rows());

@@ -56,7 +56,8 @@ std::unique_ptr<Operation> make(Shared& shared) {
     return std::make_unique<Kind>(shared);
 }
 
-extern const Make make_attention, make_matmul, make_lookup, make_experts, make_hadamard;
+extern const Make make_attention, make_matmul, make_lookup, make_hadamard;
+extern const Make make_router, make_experts, make_expert_biases, make_expert_factors;
 extern const Make make_delta_net, make_delta_net_copy, make_scan, make_scan_copy;
 extern const Make make_column_join, make_column_copy, make_convolution, make_convolution_silu;
 extern const Make make_norm, make_norm_weights, make_norm_scale, make_norm_bias;

@@ -29,7 +29,7 @@ const Multiplier& widest_multiplier(const Tensor& tensor, int64_t columns,
 
 }  // namespace
 
-Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels)
+Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels, bool experts)
     : tensor_(tensor),
       packing_(*kernels.packing(tensor.type)),
       padded_block_(tensor.ne[0] % packing_.block_values ? packing_.block_values : 0),
@@ -38,6 +38,7 @@ Weights::Weights(const Tensor& tensor, const MatmulKernels& kernels)
       narrow_(*kernels.narrow(tensor.type)),
       widest_(widest_multiplier(tensor, columns_, kernels)),
       wide_(widest_.otherwise ? *widest_.otherwise : widest_),
+      from_file_(experts ? kernels.from_file(tensor.type) : nullptr),
       panels_(divide_up(tensor.ne[1], packing_.panel_rows)),
       panel_bytes_(columns_ / packing_.block_values * packing_.block_bytes) {}
 
@@ -46,20 +47,22 @@ const Multiplier& Weights::multiplier(int64_t tokens) const {
 }
 
 const Multiplier& Weights::multiplier_for_few(int64_t tokens) const {
+    if (tokens < fewest_packed_tokens() && from_file_) return *from_file_;
     return tokens >= wide_.min_tokens ? wide_ : narrow_;
 }
 
 Inputs Weights::inputs(const Multiplier& multiplier, int64_t tokens, char* data) const {
-    return {multiplier.form, data, tokens, columns_ / multiplier.form->block_values};
+    return {multiplier.form, data, tokens, divide_up(columns_, multiplier.form->block_values)};
 }
 
 void Weights::convert(const InputForm& form, const float* row, char* to, size_t stride) const {
-    const int64_t whole = columns_ - padded_block_, blocks = whole / form.block_values;
-    form.convert(row, blocks, to, stride);
-    if (!padded_block_) return;
-    float rest[kMaxFloatBlock] = {};
-    std::copy(row + whole, row + tensor_.ne[0], rest);
-    form.convert(rest, padded_block_ / form.block_values, to + blocks * stride, stride);
+    const int64_t whole = tensor_.ne[0] / form.block_values;
+    form.convert(row, whole, to, stride);
+    const int64_t padded = divide_up(columns_, form.block_values) - whole;
+    if (!padded) return;
+    float rest[kMaxInputBlock] = {};
+    std::copy(row + whole * form.block_values, row + tensor_.ne[0], rest);
+    form.convert(rest, padded, to + whole * stride, stride);
 }
 
 int64_t Weights::least_panels(const Multiplier& multiplier, int64_t tokens) const {
@@ -73,8 +76,8 @@ Bytes Weights::copied(Range panels) const {
 }
 
 size_t Weights::workspace_bytes() const {
-    const size_t most =
-        std::max({narrow_.workspace_bytes, wide_.workspace_bytes, widest_.workspace_bytes});
+    const size_t most = std::max({multiplier(1).workspace_bytes, narrow_.workspace_bytes,
+                                  wide_.workspace_bytes, widest_.workspace_bytes});
     return whole_lines(most) + whole_lines(copy_ ? 0 : kPanelsAtOnce * panel_bytes_);
 }
 
@@ -113,6 +116,13 @@ void Weights::multiply(const Multiplier& multiplier, Product product, int64_t ma
     if (copy_) {
         product.panels = copy_ + (matrix * panels_ + panels.begin) * panel_bytes_;
         product.rows = rows_of(panels);
+        if (panels.size()) multiplier.multiply(product, workspace);
+        return;
+    }
+    if (&multiplier == from_file_) {
+        product.rows = rows_of(panels);
+        product.panels = tensor_.at<char>(product.rows.begin, matrix);
+        product.columns = columns_, product.row_stride = tensor_.nb[1];
         if (panels.size()) multiplier.multiply(product, workspace);
         return;
     }
@@ -157,9 +167,11 @@ void WeightStore::allow_copies(size_t bytes, size_t expert_bytes, bool expanded)
 Weights* WeightStore::find(const Tensor& tensor, int64_t tokens, Role role) {
     const Packing* packing = kernels_.packing(tensor.type);
     if (!packing || tensor.ne[3] != 1) return nullptr;
-    Weights& weights = weights_.try_emplace(key_of(tensor), tensor, kernels_).first->second;
+    const bool experts = role == Role::kExperts;
+    Weights& weights =
+        weights_.try_emplace(key_of(tensor), tensor, kernels_, experts).first->second;
     const size_t bytes = tensor.ne[2] * weights.panels_ * weights.panel_bytes_;
-    size_t& budget = role == Role::kExperts ? expert_budget_ : budget_;
+    size_t& budget = experts ? expert_budget_ : budget_;
     const bool allowed =
         role != Role::kAdapter && is_copied(tensor.type) && (expands_ || !packing->expands);
     if (!weights.copy_ && bytes <= budget && allowed) {
@@ -168,7 +180,7 @@ Weights* WeightStore::find(const Tensor& tensor, int64_t tokens, Role role) {
         copied_ += bytes;
     }
     const bool pays = tokens >= packing->min_tokens && tensor.ne[1] >= packing->min_rows;
-    return weights.copy_ || pays ? &weights : nullptr;
+    return weights.copy_ || weights.from_file_ || pays ? &weights : nullptr;
 }
 
 bool is_plain_product(const Tensor& node) {

@@ -1,4 +1,5 @@
-// A model's matrices in the packed layout: as a lasting copy, or a few panels at a time.
+// A model's matrices in the packed layout: as a lasting copy, or a few panels at a time. An expert
+// with no copy and few tokens is multiplied from the file's own rows instead.
 #pragma once
 
 #include <map>
@@ -13,10 +14,17 @@ namespace llamakv {
 // One tensor of weights: a matrix, or one for each expert or head.
 class Weights {
   public:
-    Weights(const Tensor& tensor, const MatmulKernels& kernels);
+    Weights(const Tensor& tensor, const MatmulKernels& kernels, bool experts);
 
     int64_t panels() const { return panels_; }
+    Range rows_of(Range panels) const;
     bool has_copy() const { return copy_; }
+
+    // The fewest tokens that are multiplied by packed panels, and not by the file's own rows.
+    int64_t fewest_packed_tokens() const {
+        return !copy_ && from_file_ ? from_file_->max_tokens + 1 : 1;
+    }
+
     const Multiplier& multiplier(int64_t tokens) const;
     // Of two wide ones, never the widest. That suits an expert, which takes its tokens in parts.
     const Multiplier& multiplier_for_few(int64_t tokens) const;
@@ -45,7 +53,6 @@ class Weights {
 
     static constexpr int64_t kQuickTokens = 16;
 
-    Range rows_of(Range panels) const;
     void pack(int64_t matrix, int64_t panel, char* to) const;
 
     const Tensor& tensor_;
@@ -54,6 +61,7 @@ class Weights {
     const int64_t padded_block_;
     const int64_t columns_;  // With that padding.
     const Multiplier &narrow_, &widest_, &wide_;
+    const Multiplier* const from_file_;  // Only for experts: llama.cpp is about as fast on others.
     const int64_t panels_;
     const size_t panel_bytes_;
     char* copy_ = nullptr;
