@@ -64,6 +64,7 @@ _FLOORS: dict[object, Callable[[Work, Ceilings], float]] = {
 }
 
 _OURS = Entry(SERVED, '{"speculation": false}')
+_CRAMPED = Entry(SERVED, '{"speculation": false, "cramped": true}')
 _SLOTS = "-np 8 -c 12288 --cache-ram 0"
 # Repacking is how llama-server uses AMX. Without it, it has other kernels, which can be faster.
 _UNPACKED = Entry(SERVER, f"{_SLOTS} -no-kvu -fa on --no-repack", "without repacking")
@@ -86,14 +87,16 @@ _ONLY_TO_LEAD = (
     "dense-bf16",
 )
 """No margin is set for these."""
+_OFTEN_CRAMPED = ("qwen3.6-q4_k_m", "gpt-oss-mxfp4")
+"""Their whole models fill most of the memory of the machines that run them."""
 
 
 def races_for(shape: str) -> list[Race]:
-    """openvino-genai loads only dense Llamas, in few types. ik_llama.cpp has no Granite 4."""
+    """openvino-genai loads only dense Llamas, in few types. The fork has no Granite 4 or LFM2."""
     loads = shape in ("dense-q4_k_m", "dense-q4_0")
     peers = [
         *_SERVERS,
-        *([] if shape.startswith("mamba") else _FORKS),
+        *([] if shape.startswith(("mamba", "lfm")) else _FORKS),
         *(_OPENVINOS if loads else []),
     ]
     first, dense = shape == "dense-q4_k_m", shape.startswith("dense")
@@ -105,11 +108,17 @@ def races_for(shape: str) -> list[Race]:
     }
     if shape in _ONLY_TO_LEAD:
         targets = {workload: {_ANY_PEER: 1} for workload in targets}
-    return [
+    races = [
         Race(f"{shape}: prefill", prefill, _OURS, peers, targets["prefill"]),
         Race(f"{shape}: a turn", next_turn, _OURS, peers, targets["turn"], 3),
         Race(f"{shape}: one stream", one_stream, _OURS, peers, targets["stream"], 3),
         Race(f"{shape}: eight callers", eight_callers, _OURS, peers, targets["callers"], 2),
+    ]
+    # The peers may still repack, though that takes a copy too.
+    return races + [
+        dataclasses.replace(race, title=race.title.replace(":", ", no copy:"), ours=_CRAMPED)
+        for race in races
+        if shape in _OFTEN_CRAMPED
     ]
 
 

@@ -87,17 +87,22 @@ class Process:
 class Served(Process):
     """`llamakv serve`, with the options of an engine that has no disk tier.
 
-    The option `libraries` names a folder with another build of llama.cpp.
+    The option `libraries` names a folder with another build of llama.cpp. With `cramped`, the
+    engine is told that only the model's own size is free, which leaves its experts no packed copy.
     """
 
     def __init__(self, model: Path, threads: int, options: dict[str, Any]) -> None:
         command = [sys.executable, "-m", "llamakv", "serve", str(model)]
         options = dict(options)
-        libraries = options.pop("libraries", None)
+        environment = {}
+        if libraries := options.pop("libraries", None):
+            environment["LLAMA_CPP_LIB_PATH"] = libraries
+        if options.pop("cramped", False):
+            environment["LLAMAKV_FREE_RAM"] = str(model.stat().st_size)
         for name, value in {"n_threads": threads, "cache_dir_size": 0, **options}.items():
             flag = name.replace("_", "-")
             command += [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
-        super().__init__(command, {"LLAMA_CPP_LIB_PATH": libraries} if libraries else {})
+        super().__init__(command, environment)
 
     def generate(
         self, prompt: list[int], count: int, *, caller: int = 0, stream: bool = False

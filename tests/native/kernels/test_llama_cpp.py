@@ -139,6 +139,7 @@ OPERATIONS = {
 def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: str) -> None:
     on_floats = OPERATIONS.get(kind, OF_LLAMA)
     on_weights = ("experts",) * (kind == "experts")
+    on_floats += ("router",) * (kind == "experts")
     for name, running, limit in (
         (kind, on_floats, 0.02),
         (f"{kind}-Q8_0", (*on_floats, *on_weights), rounding_limit(host_isa)),
