@@ -310,6 +310,7 @@ _SMALL_SHAPES: dict[str, tuple[Callable[[RandomModel], None], Type]] = {
     "small-gemma": (functools.partial(_gemma, shrink=9), Type.IQ3_XXS),
     "small-mamba": (functools.partial(_mamba, shrink=8), Type.Q4_K),
     "small-qwen3.6": (functools.partial(_hybrid_experts, layers=4, shrink=4), Type.Q4_K),
+    "half-qwen3.6": (functools.partial(_hybrid_experts, layers=4, shrink=2), Type.Q4_K),
     "small-gpt-oss": (functools.partial(_gpt_oss, layers=2, width=320, heads=8), Type.MXFP4),
     "small-lfm": (functools.partial(_lfm, layers=4, shrink=4), Type.Q4_K),
     "small-latent": (functools.partial(_latent, width=256, hidden=256, experts=4), Type.Q4_K),

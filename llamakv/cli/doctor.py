@@ -123,7 +123,8 @@ def _model(engine: "llamakv.Engine") -> Rows:
         f", the experts of {len(experts)} in RAM" if (experts := loaded.plan.cpu_experts) else ""
     )
     yield "GPU layers", f"{stats.n_gpu_layers} of {model.n_layers}{moved}"
-    for need in loaded.plan.needs:
+    packed = model.kernels.packed_bytes() if model.kernels else 0
+    for need in loaded.plan.with_copy_of(packed).needs:
         yield "Memory", str(need)
     yield from _choice(loaded.survey, engine.config)
     if model.code_path.packs:

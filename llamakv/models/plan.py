@@ -92,9 +92,15 @@ class Plan:
 
     def without_packing(self) -> "Plan":
         """For when llama.cpp turns out to multiply. It never needs more."""
+        return replace(self.with_copy_of(0), packs=False, expands=False)
+
+    def with_copy_of(self, size: int) -> "Plan":
+        """For when the packed copy turns out smaller. The rest of the file's pages then stay."""
         ram, *gpus = self.needs
-        ram = replace(ram, weights=ram.weights + ram.replaced, packed=0, replaced=0)
-        return replace(self, packs=False, expands=False, needs=[ram, *gpus])
+        packed = min(size, ram.packed)
+        kept = min(ram.replaced, ram.packed - packed)
+        ram = replace(ram, weights=ram.weights + kept, packed=packed, replaced=ram.replaced - kept)
+        return replace(self, needs=[ram, *gpus])
 
 
 def is_evictable(config: EngineConfig) -> bool:

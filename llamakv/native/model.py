@@ -37,13 +37,15 @@ class Model:
         generates: bool = True,
         cpu_experts: Sequence[int] = (),
         expands: bool = True,
+        pages: bool = False,
         dry: bool = False,
         mtp: bool = False,
     ) -> None:
         """`generates` says that it is not just an encoder.
 
         The experts of the blocks in `cpu_experts` stay in RAM, wherever the rest of them goes.
-        `expands` allows packed copies that are much larger than their weights.
+        `expands` allows packed copies that are much larger than their weights. With `pages`,
+        experts get none.
         A `dry` model has no weights, and its contexts no buffers. `mtp` loads its MTP layers too.
         """
         self._params = model_params(config, n_gpu_layers, cpu_experts)
@@ -51,7 +53,7 @@ class Model:
         if dry:
             self._params.no_alloc, self._params.load_mode = True, lib.LLAMA_LOAD_MODE_NONE
         self._overrides = config.kv_overrides
-        self._expands = expands
+        self._expands, self._pages = expands, pages
         self.generates, self.code_path = generates, code_path
         self.pointer: Any = None
         self.files = shard_paths(path)
@@ -146,7 +148,11 @@ class Model:
         params.use_extra_bufts = self.code_path.repacks
         if self.kernels is not None and self.code_path.packs:
             self.kernels.configure_model(
-                params, listed, repacks=self.code_path.repacks, expands=self._expands
+                params,
+                listed,
+                repacks=self.code_path.repacks,
+                expands=self._expands,
+                pages=self._pages,
             )
 
         total = sum(file.stat().st_size for file in self.files)

@@ -62,16 +62,19 @@ class Kernels:
         *,
         repacks: bool = False,
         expands: bool = True,
+        pages: bool = False,
     ) -> None:
         """Have the weights packed, except those that llama.cpp takes first if it `repacks`.
 
-        `expands` allows copies that are much larger than their weights.
+        `expands` allows copies that are much larger than their weights. With `pages`, experts get
+        none.
         """
         mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
         choice = packing.choose(
             tensors,
             evictable=params.load_mode in mapped,
             expands=expands,
+            pages=pages,
             gpu_layers=params.n_gpu_layers,
         )
         self.packs_nearly_all = choice.nearly_all and not repacks
@@ -91,6 +94,11 @@ class Kernels:
         """Likewise for mtmd, which uses no BLAS backend, so that none need be left its nodes."""
         self._library.llamakv_ignore_accelerators(self._open_hook())
         self.configure_context(params)
+
+    def packed_bytes(self) -> int:
+        """The size of the copy so far. Steps make it, so a warm-up completes it."""
+        with self._lock:
+            return int(self._library.llamakv_packed_bytes(self._open_hook()))
 
     def running(self) -> tuple[str, ...]:
         """Name the kernels that have taken over a node, such as "attention:avx512"."""

@@ -19,6 +19,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "llamakv_verify": (c_char_p, _Lookup),
     "llamakv_create": (c_void_p, c_char_p, _Lookup),
     "llamakv_allow_packing": (None, c_void_p, c_size_t, c_size_t, c_bool),
+    "llamakv_packed_bytes": (c_size_t, c_void_p),
     "llamakv_ignore_accelerators": (None, c_void_p),
     "llamakv_running": (c_char_p, c_void_p, c_size_t),
     "llamakv_pruned_tasks": (c_int, c_void_p),

@@ -1,7 +1,6 @@
 """Decide how much of a model's weights our kernels may keep a packed copy of."""
 
 import functools
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -12,8 +11,6 @@ from llamakv.host import free_memory
 from llamakv.native.kernels import binding
 from llamakv.native.library import ggml_function
 from llamakv.native.tensors import Tensor
-
-_logger = logging.getLogger("llamakv")
 
 _ACCELERATOR = 3  # GGML_BACKEND_DEVICE_TYPE_ACCEL
 SHARE_OF_MEMORY = 0.75
@@ -37,9 +34,17 @@ class Budgets:
 
 
 def choose(
-    tensors: Sequence[Tensor], *, evictable: bool = True, expands: bool = True, gpu_layers: int = 0
+    tensors: Sequence[Tensor],
+    *,
+    evictable: bool = True,
+    expands: bool = True,
+    pages: bool = False,
+    gpu_layers: int = 0,
 ) -> Budgets:
-    """`evictable`: the file is mapped and not locked, so its pages give way to our copy."""
+    """`evictable`: the file is mapped and not locked, so its pages give way to our copy.
+
+    `pages`: the memory plan has no room for the experts beside the context.
+    """
     # A GPU, or an accelerator such as BLAS, multiplies wide steps from the file's own pages.
     evictable = evictable and not gpu_layers and not _has_accelerator()
     tensors = _left_in_ram(tensors, gpu_layers)
@@ -50,17 +55,15 @@ def choose(
     matrices = sum(packed_size(t.kind, t.size) for t in copied if "_exps" not in t.name)
     free = free_memory()
     room = int(free * SHARE_OF_MEMORY)
-    if matrices + experts <= (budget := room - (total - ours if evictable else total)):
+    budget = room - (total - ours if evictable else total)
+    if matrices + experts <= budget and not pages:
         return Budgets(budget, budget, nearly_all=evictable and ours > 0.99 * total)
-    # A copy cannot be evicted. So it shrinks with the memory that the weights leave, down to none.
-    spare = free - total - (matrices + experts - ours) if evictable else 0
-    partial = int(max(spare, 0) * SHARE_OF_MEMORY / (1 - SHARE_OF_MEMORY))
     # A step reads all the matrices but few of the experts, whose pages can come and go.
     if evictable and experts and matrices <= room // 2:
-        _logger.info("Not all experts are packed: there is too little memory for a copy.")
-        return Budgets(room // 2, max(partial - matrices, 0))
-    _logger.info("Not all weights are packed: there is too little memory for a copy.")
-    return Budgets(partial)
+        # Where not all can stay, a copy would push out experts that are used more than its own.
+        all_stay = not pages and total <= free
+        return Budgets(room // 2, max(budget - matrices, 0) if all_stay else 0)
+    return Budgets(0)
 
 
 def _left_in_ram(tensors: Sequence[Tensor], gpu_layers: int) -> Sequence[Tensor]:

@@ -18,7 +18,7 @@ from llamakv.models.fingerprint import Fingerprint
 from llamakv.models.fit import fit
 from llamakv.models.footprint import with_footprint
 from llamakv.models.mtp import Mtp, find_mtp, with_mtp_cells
-from llamakv.models.plan import Estimator, Plan
+from llamakv.models.plan import Estimator, Plan, size_text
 from llamakv.models.shape import Shape, read_shape
 from llamakv.models.trial.choice import choose_code_path
 from llamakv.models.trial.files import CrashError
@@ -169,6 +169,7 @@ def _load(
             generates=shape.generates,
             cpu_experts=plan.cpu_experts,
             expands=plan.expands,
+            pages=plan.pages,
             mtp=mtp is not None and mtp.is_inside,
         )
         undo.callback(model.close)
@@ -183,6 +184,8 @@ def _load(
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"{path} does not run: {error}. Lower n_ctx.", "warmup") from error
         model.release_file_pages()
+        if model.kernels is not None and code_path.packs:
+            _logger.info("The packed copy has %s.", size_text(model.kernels.packed_bytes()))
         monitor.report("warmup", 1, 1)
         undo.pop_all()
     if config.n_seq_max is None and _pays_for_idle_cells(model, context, config):

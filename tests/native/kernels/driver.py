@@ -65,7 +65,7 @@ class Driver:
         self.has_vnni = command[-1] in ("avx512", "avxvnni")
         """And no tiles."""
         self.has_shorts = command[-1].removesuffix("+tiles") not in ("avx512bw", "neon")
-        self.reads_file_rows = not command[-1].startswith("neon")
+        self.reads_from_file = not command[-1].startswith("neon")
         self.has_paired_runs = command[-1].removesuffix("+tiles") in ("avx2", "avx512bw")
         self.tile_rows = {"neon+tiles": 8, "avx2+tiles": 16}.get(command[-1], 32)
         """Two vectors' lanes: the fewest rows of attention that go to tiles."""

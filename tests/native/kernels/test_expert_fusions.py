@@ -29,7 +29,7 @@ def over(driver, op, node, *sources, in_place=True, **options):
 @pytest.mark.parametrize(("biased", "weighted"), [(True, True), (True, False), (False, True)])
 @pytest.mark.parametrize("copy", [1 << 30, 0])
 def test_biases_and_weights_take_no_pass_of_their_own(driver, tokens, biased, weighted, copy):
-    driver.allow_packing(1 << 30, experts=copy if driver.reads_file_rows else 1 << 30)
+    driver.allow_packing(1 << 30, experts=copy if driver.reads_from_file else 1 << 30)
     mixture, rng = mixture_of(tokens), np.random.default_rng(0)
     biases = rng.standard_normal((EXPERTS, ROWS), "f4")
     factors = rng.standard_normal((tokens, 3, 1), "f4")
@@ -69,6 +69,13 @@ def test_other_factors_take_their_own_pass(driver, shapes):
     assert all(driver.run(*nodes, threads=1))
     assert driver.passes == 2
     np.testing.assert_array_equal(driver.read(nodes[0]), expected)
+
+
+def test_factors_that_lie_among_the_results_wait_for_them(driver):
+    node = mixture_of(4).node(driver)
+    factors = driver.tensor(Type.F32, (4, 3, 1), op=Op.VIEW, sources=[node], view=(node, 0))
+    driver.run(node, factors, over(driver, Op.MUL, node, factors), threads=1)
+    assert driver.passes == 2
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 140])

@@ -89,7 +89,7 @@ def test_an_empty_slot_gets_zeros(driver: Driver) -> None:
     Mixture(Type.Q8_0, 4, np.array([[-1, -1]])).check(driver)
 
 
-def test_neither_threads_nor_a_copy_change_a_bit(driver: Driver) -> None:
+def test_in_a_wide_step_neither_threads_nor_a_copy_change_a_bit(driver: Driver) -> None:
     mixture = Mixture(Type.Q4_K, 8, routed(90, 8, 2))
     expected = mixture.check(driver, threads=1)
     np.testing.assert_array_equal(mixture.check(driver, threads=5), expected)

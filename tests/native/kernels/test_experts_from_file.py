@@ -18,7 +18,7 @@ every_type = pytest.mark.parametrize(
 @pytest.fixture
 def reader(driver):
     """On NEON a narrow step is left to llama.cpp, so there these tests get a copy."""
-    if driver.reads_file_rows:
+    if driver.reads_from_file:
         driver.allow_packing(1 << 30, experts=0)
     return driver
 
@@ -49,9 +49,9 @@ def test_inputs_are_rounded_to_the_nearest_step_and_do_not_saturate(driver, kind
     mixture.weights = Weights(kind, 9 * 8, 256, byte=byte)
     mixture.inputs = np.array([[np.resize(pattern, 256)] for pattern in patterns], "f4")
     node = mixture.node(driver)
-    assert driver.run(node) == [driver.reads_file_rows]
+    assert driver.run(node) == [driver.reads_from_file]
     matrices = np.split(mixture.weights.exact, 9)
-    for token in range(5 if driver.reads_file_rows else 0):
+    for token in range(5 if driver.reads_from_file else 0):
         row, matrix = mixture.inputs[token, 0], matrices[token]
         wider = 2 if driver.has_paired_runs else 1
         steps = np.abs(row).reshape(-1, 32).max(axis=1).repeat(32) * wider / 127
@@ -74,7 +74,7 @@ def test_a_result_depends_on_neither_the_threads_nor_a_second_token(reader):
 def test_other_types_and_neon_are_left_until_packing_pays(driver, kind, fewest):
     driver.allow_packing(1 << 30, experts=0)
     fewer = Mixture(kind, 8, routed(fewest - 1, 8, 2)).node(driver)
-    assert driver.run(fewer) == [kind == Type.Q4_K and driver.reads_file_rows]
+    assert driver.run(fewer) == [kind == Type.Q4_K and driver.reads_from_file]
     Mixture(kind, 8, routed(fewest, 8, 2)).check(driver)
 
 

@@ -415,11 +415,7 @@ def test_weights_are_packed_only_if_the_copy_fits(
 
 def test_a_copy_counts_at_its_own_size(monkeypatch):
     monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
-    for free, budget in (
-        (1060, 0),
-        (1400, 1020),
-        (1440, 1080),
-    ):  # Ten blocks of 66 bytes take 106 each.
+    for free, budget in (1400, 0), (1440, 1080):  # Ten blocks of 66 bytes take 106 each.
         monkeypatch.setattr(packing, "free_memory", lambda free=free: free)
         assert packing.choose([Tensor("q", Type.IQ2_XXS, 660, Path(), 0)]).budget == budget
 
@@ -441,12 +437,12 @@ def test_experts_go_without_a_copy_first(monkeypatch: pytest.MonkeyPatch) -> Non
     assert packing.choose(listed) == packing.Budgets(150, 0)
 
 
-@pytest.mark.parametrize(("free", "copy"), [(1300, 900), (1200, 600), (1050, 150), (1000, 0)])
-def test_a_copy_that_does_not_fit_shrinks_with_the_spare_memory(monkeypatch, free, copy):
+@pytest.mark.parametrize(
+    ("free", "pages", "copy"),
+    [(1320, False, 890), (1000, False, 650), (999, False, 0), (1200, True, 0), (2000, True, 0)],
+)
+def test_experts_get_what_is_left_unless_they_are_paged(monkeypatch, free, pages, copy):
     monkeypatch.setattr(packing, "_has_accelerator", lambda: False)
     monkeypatch.setattr(packing, "free_memory", lambda: free)
-    dense = [Tensor("q", 8, 1000, Path(), 0)]
-    assert packing.choose(dense) == packing.Budgets(copy)
-    assert packing.choose(dense, evictable=False) == packing.Budgets(0)
-    mixture = [Tensor("q", 8, 100, Path(), 0), Tensor("up_exps", 8, 900, Path(), 100)]
-    assert packing.choose(mixture).expert_budget == max(copy - 100, 0)
+    listed = [Tensor("q", 8, 100, Path(), 0), Tensor("up_exps", 8, 900, Path(), 100)]
+    assert packing.choose(listed, pages=pages) == packing.Budgets(free * 3 // 8, copy)

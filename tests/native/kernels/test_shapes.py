@@ -16,6 +16,7 @@ from benchmarks.ceilings import Ceilings
 from benchmarks.sdist import llama_cpp_source
 from benchmarks.shapes import write_shape
 from benchmarks.work import Work
+from llamakv.models import plan
 from llamakv.native.kernels import packing
 from llamakv.native.library import ggml_function, lib
 from tests.engines import worker_of
@@ -116,6 +117,23 @@ def test_an_engine_expands_codebook_types_only_for_few_threads(tmp_path, open_en
     heads = 5 * 256 + 512
     weights = 256 * (6 * (3 * 1024 + 2 * 256) + (8 + 4 + 4 + 8) * heads)
     assert packed[0] - packed[1] == weights // 256 * 138
+
+
+def test_the_experts_copy_gives_way_to_the_pool(tmp_path, open_engine, monkeypatch):
+    """The longest context leaves the experts no room, though the weights alone would fit."""
+    path, copies = written("half-qwen3.6", tmp_path), []
+    monkeypatch.setattr(plan, "_RAM_RESERVE", 0)
+    for fills, n_ctx in (0.5, 256), (0.8, 256), (0.8, 32768):
+        monkeypatch.setenv("LLAMAKV_FREE_RAM", str(free := int(path.stat().st_size / fills)))
+        engine = open_engine(path, n_ctx=n_ctx, n_batch=16, n_seq_max=2, trial_run=False)
+        loaded = worker_of(engine).session.loaded
+        copies.append(copy := loaded.model.kernels.packed_bytes())
+        ram = loaded.plan.with_copy_of(copy).needs[0]
+        assert loaded.plan.pages == (n_ctx > 256)
+        assert copy * 0.96 < ram.packed <= copy < free - ram.kv - ram.buffers
+        assert ram.total == loaded.plan.needs[0].total
+        engine.close()
+    assert copies[0] > copies[1] > 2 * copies[2]
 
 
 def test_a_floor_counts_windows_and_skips_what_the_last_layer_can(tmp_path):

@@ -32,6 +32,8 @@ void llamakv_allow_packing(Hook* hook, size_t bytes, size_t expert_bytes, bool e
     hook->weights().allow_copies(bytes, expert_bytes, expanded);
 }
 
+size_t llamakv_packed_bytes(Hook* hook) { return hook->weights().copied_bytes(); }
+
 void llamakv_ignore_accelerators(Hook* hook) { hook->placement().ignore_accelerators(); }
 
 bool llamakv_on_node(Tensor* node, bool ask, void* hook) {

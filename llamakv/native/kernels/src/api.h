@@ -22,6 +22,8 @@ llamakv::Hook* llamakv_create(const char* isa, llamakv::Lookup lookup);
 // Lets the hook keep this many bytes of packed weights, and of packed experts. It starts with none.
 // Types whose ratio is over one get a copy only if it may be `expanded`.
 void llamakv_allow_packing(llamakv::Hook* hook, size_t bytes, size_t expert_bytes, bool expanded);
+// The size of the copies so far.
+size_t llamakv_packed_bytes(llamakv::Hook* hook);
 // For a scheduler, such as mtmd's, that gives BLAS and its like no nodes.
 void llamakv_ignore_accelerators(llamakv::Hook* hook);
 // For llama_context_params.cb_eval, with the hook as its user data.

@@ -231,11 +231,11 @@ const Multiplier* wide(Type type) {
                     : for_type<Wide<in_bytes::kMostTokens>::Of>(type);
 }
 
-const Multiplier* without_copy(Type type) {
+const Multiplier* from_file(Type type) {
     switch (type) {
 #define X(type, number, name, weights) \
     case Type::type:                   \
-        return from_file::multiplier<Block##type, weights>();
+        return file_rows::multiplier<Block##type, weights>();
         LLAMAKV_WEIGHT_TYPES(X)
 #undef X
         default:
@@ -246,6 +246,6 @@ const Multiplier* without_copy(Type type) {
 }  // namespace
 
 extern const MatmulKernels matmul_kernels;
-const MatmulKernels matmul_kernels{for_type<Packer>, for_type<Exact>, wide, without_copy};
+const MatmulKernels matmul_kernels{for_type<Packer>, for_type<Exact>, wide, from_file};
 
 }  // namespace llamakv::ISA

@@ -6,7 +6,7 @@
 
 #include "panel_k.h"
 
-namespace llamakv::ISA::from_file {
+namespace llamakv::ISA::file_rows {
 
 constexpr int kColumns = kMaxInputBlock;  // Of a span: one long block, or eight of 32.
 constexpr int kMostGroups = 16;
@@ -214,4 +214,4 @@ constexpr const Multiplier* multiplier() {
     }
 }
 
-}  // namespace llamakv::ISA::from_file
+}  // namespace llamakv::ISA::file_rows

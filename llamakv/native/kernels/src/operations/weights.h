@@ -81,6 +81,7 @@ class WeightStore {
     Weights* find(const Tensor& tensor, int64_t tokens, Role role);
     // Null unless a product has left a copy of it.
     const Weights* copy_of(const Tensor& tensor) const;
+    size_t copied_bytes() const { return copied_; }
     // Whether the copies are so large that these threads' caches keep none from step to step.
     bool outgrow_caches(int threads) const { return copied_ > threads * kCachedBytesEach; }
 
