@@ -127,7 +127,7 @@ def rounding_limit(isa: str) -> float:
 
 OF_LLAMA = ("attention", "matmul", "norm", "rope", "sum", "activation", "copy")
 OPERATIONS = {
-    "experts": (*OF_LLAMA, "row_scale"),
+    "experts": (*OF_LLAMA, "router", "row_scale"),
     "gemma3": (*OF_LLAMA, "row_scale"),
     "mamba": ("matmul", "norm", "sum", "activation", "convolution"),
     "lfm2": (*OF_LLAMA, "convolution"),
@@ -138,11 +138,11 @@ OPERATIONS = {
 @pytest.mark.parametrize("kind", [*KINDS, "experts"])
 def test_every_kind_of_model_matches_llama_cpp(host_isa: str, tiny: Path, kind: str) -> None:
     on_floats = OPERATIONS.get(kind, OF_LLAMA)
-    on_weights = ("experts",) * (kind == "experts")
-    on_floats += ("router",) * (kind == "experts")
+    # Our experts apply the router's weights themselves.
+    on_weights = (*OF_LLAMA, "router", "experts") if kind == "experts" else on_floats
     for name, running, limit in (
         (kind, on_floats, 0.02),
-        (f"{kind}-Q8_0", (*on_floats, *on_weights), rounding_limit(host_isa)),
+        (f"{kind}-Q8_0", on_weights, rounding_limit(host_isa)),
     ):
         path = tiny / f"{name}.gguf"
         with opened(path, ours=True) as ours, opened(path, ours=False) as theirs:
