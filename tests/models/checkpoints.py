@@ -1,4 +1,4 @@
-"""Tiny random Llama checkpoints in transformers' format, each with other features to convert."""
+"""Tiny random checkpoints in transformers' format, each with other features to convert."""
 
 import json
 
@@ -37,6 +37,16 @@ VARIANTS = {
     "metaspace": {"tokenizer": "first", "rope_parameters": _YARN | {"rope_theta": 5000.0}},
     "no-prefix": {"tokenizer": "never"},
     "biased": {"tokenizer": "qwen2", "attention_bias": True, "mlp_bias": True},
+    "granite-moe": {
+        "architectures": ["GraniteMoeForCausalLM"],
+        "model_type": "granitemoe",
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.5,
+    },
 }
 
 
@@ -100,6 +110,12 @@ def _tensors(config):
         for name, heads in (("q", 4), ("k", 2), ("v", 2)):
             linear(f"{layer}.self_attn.{name}_proj", heads * head, width, bias)
         linear(f"{layer}.self_attn.o_proj", width, 4 * head, bias)
+        if experts := config.get("num_local_experts"):
+            linear(f"{layer}.block_sparse_moe.router.layer", experts, width)
+            for name, shape in (("input", (2 * hidden, width)), ("output", (width, hidden))):
+                matrices = random.normal(0, 1.3 / shape[1] ** 0.5, (experts, *shape))
+                tensors[f"{layer}.block_sparse_moe.{name}_linear.weight"] = matrices
+            continue
         bias = config.get("mlp_bias")
         linear(f"{layer}.mlp.gate_proj", hidden, width, bias)
         linear(f"{layer}.mlp.up_proj", hidden, width, bias)

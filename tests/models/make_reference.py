@@ -13,7 +13,11 @@ from huggingface_hub import snapshot_download
 
 from tests.models.checkpoints import PROMPT, TEXTS, VARIANTS, write_checkpoint
 
-REPOSITORIES = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+REPOSITORIES = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "distilbert/distilgpt2",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+]
 
 
 def reference(folder):

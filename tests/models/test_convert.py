@@ -64,7 +64,7 @@ def test_a_real_model_matches_transformers(repo, quant, tolerance, home):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_llama_variant_matches_transformers(variant, tmp_path):
+def test_a_variant_matches_transformers(variant, tmp_path):
     folder = write_checkpoint(tmp_path / "model", **VARIANTS[variant])
     assert_matches(convert(folder, "F32"), variant, 0.02)
 

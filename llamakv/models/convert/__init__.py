@@ -1,4 +1,4 @@
-"""Convert a safetensors model of the Llama, GPT-2 or BERT architecture to GGUF, without torch."""
+"""Convert safetensors of Llama, Granite MoE, GPT-2 or BERT to GGUF, without torch."""
 
 from llamakv.models.convert.conversion import Conversion, check_architecture
 

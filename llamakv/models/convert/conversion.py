@@ -27,6 +27,7 @@ from llamakv.models.convert.checkpoint import (
 )
 from llamakv.models.convert.generation import generation_metadata
 from llamakv.models.convert.gpt2 import gpt2_layout
+from llamakv.models.convert.granite import granite_moe_layout
 from llamakv.models.convert.layout import Layout, Metadata
 from llamakv.models.convert.llama import llama_layout
 from llamakv.models.convert.prompts import prompt_metadata
@@ -36,11 +37,17 @@ from llamakv.models.sources import default_quant, source_files
 
 _LAYOUTS = {
     "LlamaForCausalLM": llama_layout,
+    "GraniteMoeForCausalLM": granite_moe_layout,
     "GPT2LMHeadModel": gpt2_layout,
     "BertModel": bert_layout,
     "BertForSequenceClassification": bert_layout,
 }
-_CLASSES = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel", "bert": "BertModel"}
+_CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "bert": "BertModel",
+}
 
 _WRITTEN_DIRECTLY = ("Q8_0", "F16", "BF16", "F32")
 # These are made by llama.cpp from an F16 file. The number, roughly the bits per weight, only

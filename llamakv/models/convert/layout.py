@@ -18,6 +18,8 @@ class Weight:
     rotary_head: int = 0
     """For queries and keys, the head size: transformers rotates a head's two halves against each
     other and llama.cpp its adjacent pairs, so the rows are reordered."""
+    half: int | None = None
+    """For experts whose gate and up projections are stored as one, the half of their rows to take."""
     exact: bool = False
     """Keep as F32, as all vectors are."""
     sensitive: bool = False

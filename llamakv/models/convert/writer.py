@@ -27,6 +27,9 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.weight.half is not None:
+            experts, rows, columns = self.weight.shape
+            return experts, rows // 2, columns
         return self.weight.shape[::-1] if self.weight.transposed else self.weight.shape
 
     @property
@@ -42,6 +45,8 @@ class Tensor:
         for start in range(0, rows, step):
             stop = min(start + step, rows)
             chunk = self.stored.rows(start, stop) if whole is None else whole[start:stop]
+            if self.weight.half is not None:
+                chunk = np.split(chunk, 2, axis=1)[self.weight.half]
             if head:
                 pairs = np.arange(head).reshape(2, -1).T.ravel()
                 chunk = chunk.reshape(-1, head, *self.shape[1:])[:, pairs].reshape(chunk.shape)
@@ -50,22 +55,23 @@ class Tensor:
 
 def match_tensors(layout: Layout, stored: dict[str, StoredTensor], kind: Type) -> list[Tensor]:
     """Pair every weight with its source, and let none of the checkpoint's be left out."""
-    unused = {name.removeprefix(layout.prefix): tensor for name, tensor in stored.items()}
+    named = {name.removeprefix(layout.prefix): tensor for name, tensor in stored.items()}
     tensors = []
     for weight in layout.weights:
-        source = unused.pop(weight.source, None)
+        source = named.get(weight.source)
         if source is None:
             raise Damaged(f"its weights lack {weight.source}")
         source.check(weight.shape)
         if weight.exact or len(weight.shape) == 1:
             chosen = Type.F32
         else:
-            row = weight.shape[0 if weight.transposed else 1]
+            row = weight.shape[0 if weight.transposed else -1]
             block = gguf.GGML_QUANT_SIZES[kind][0]
             chosen = Type.F16 if block > 1 and (row % block or weight.sensitive) else kind
         tensors.append(Tensor(weight, source, chosen))
-    for name in unused:
-        if not name.endswith(layout.ignored):
+    used = {weight.source for weight in layout.weights}
+    for name in named:
+        if name not in used and not name.endswith(layout.ignored):
             raise Unsupported(f"it has a tensor that its architecture does not, {name}")
     return tensors
 
