@@ -14,7 +14,7 @@ from benchmarks.shapes import SHAPES, shaped_model
 from llamakv.core.errors import ModelError
 from llamakv.core.progress import LoadMonitor
 from llamakv.models import resolve
-from llamakv.native.kernels import Kernels, binding
+from llamakv.native.kernels import Kernels, binding, packing
 from llamakv.native.library import lib
 from llamakv.native.sampling import Logits
 from llamakv.native.tensors import tensors
@@ -50,6 +50,7 @@ class BareContext:
         sequences: int = 1,
         adjust: Callable[[lib.llama_context_params], None] = lambda params: None,
         library: Path | None = None,
+        budgets: packing.Budgets | None = None,
     ) -> None:
         self._stack = stack = contextlib.ExitStack()
         model_params, params = lib.llama_model_default_params(), lib.llama_context_default_params()
@@ -61,7 +62,7 @@ class BareContext:
             if not (loaded := binding.load(library)).llamakv_supports(isa.encode()):
                 raise SystemExit(f"This CPU does not run {isa}.")
             kernels = stack.enter_context(contextlib.closing(Kernels(loaded, isa)))
-            kernels.configure_model(model_params, tensors(path))
+            kernels.allow_packing(budgets or packing.choose(tensors(path)))
             kernels.configure_context(params)
         adjust(params)
         if not (model := lib.llama_model_load_from_file(bytes(path), model_params)):

@@ -1,7 +1,7 @@
 """Perplexity on our kernels against llama.cpp's, for real models in each type of weights.
 
 Usage: python -m benchmarks.perplexity [--isa NAME]... [--type NAME]... [--model NAME]...
-[--library FILE] [--long]. It exits with 1 if any differs by over 0.3%.
+[--library FILE] [--long] [--no-expert-copy]. It exits with 1 if any differs by over 0.3%.
 
 Over 8,192 tokens, rounding alone moves a perplexity by about 0.15%, and a damaged model's by twice
 that. So a type that differs by more than 0.3% is measured again on 65,536, and that figure counts.
@@ -17,6 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import gguf
 import numpy as np
@@ -27,7 +28,7 @@ from benchmarks.random_model import quantize
 from benchmarks.texts import prose_text
 from llamakv.host import usable_cores
 from llamakv.native.kernels import binding
-from llamakv.native.kernels.packing import is_packable
+from llamakv.native.kernels.packing import Budgets, is_packable
 
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct:F16" for size in ("135M", "360M")]
 _STEPS = [512, 256, 128, *[1, 2, 5, 24] * 4] * 2
@@ -37,12 +38,10 @@ _WINDOWS, _MORE_WINDOWS = 4, 32
 _TOLERANCE = 0.003
 
 
-def perplexity(
-    path: Path, isa: str | None, library: Path | None = None, long: bool = False
-) -> float:
-    """Over English prose."""
+def perplexity(path: Path, isa: str | None, long: bool = False, **options: Any) -> float:
+    """Over English prose. The `options` are those of a `BareContext`."""
     losses: list[float] = []
-    with contextlib.closing(BareContext(path, isa, usable_cores(), library=library)) as context:
+    with contextlib.closing(BareContext(path, isa, usable_cores(), **options)) as context:
         tokens = context.tokenize(prose_text() if long else topics["specialnames"])
         for size in _STEPS * (_MORE_WINDOWS if long else _WINDOWS):
             if (at := len(losses)) % min(sum(_STEPS), context.trained_context) == 0:
@@ -55,17 +54,20 @@ def perplexity(
 
 
 def requantize(source: Path, target: Path, kind: Type) -> Path:
-    """Every matrix whose rows hold whole blocks of `kind`. The rest get Q8_0."""
+    """Every matrix whose rows hold whole blocks of `kind`. The rest get Q8_0.
+
+    Routers stay as they are, as in published files.
+    """
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
     for name, field in reader.fields.items():
         if not name.startswith("GGUF.") and name != "general.architecture":
             writer.add_key_value(name, field.contents(), *field.types)
     for tensor in reader.tensors:
-        if tensor.data.ndim == 1:
+        if tensor.data.ndim == 1 or "ffn_gate_inp" in tensor.name:
             writer.add_tensor(tensor.name, tensor.data)
             continue
-        own = Type.Q8_0 if tensor.data.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
+        own = Type.Q8_0 if tensor.shape[0] % gguf.GGML_QUANT_SIZES[kind][0] else kind
         blocks = quantize(gguf.dequantize(tensor.data, tensor.tensor_type), own)
         writer.add_tensor(tensor.name, blocks, raw_dtype=own)
     writer.write_header_to_file()
@@ -78,14 +80,14 @@ def requantize(source: Path, target: Path, kind: Type) -> Path:
 class _Check:
     """Of one model file."""
 
-    def __init__(self, path: Path, library: Path | None) -> None:
-        self._path, self._library = path, library
+    def __init__(self, path: Path, **options: Any) -> None:
+        self._path, self._options = path, options
         self.theirs = functools.cache(functools.partial(perplexity, isa=None))
 
     def changes(self, isa: str, *, long: bool) -> list[tuple[float, str]]:
         """From llama.cpp's perplexity, each with how it was measured. The last one counts."""
         path, how = self._path, " on more text" * long
-        ours = perplexity(path, isa, self._library, long)
+        ours = perplexity(path, isa, long, **self._options)
         found = [(ours / self.theirs(path, long=long) - 1, how)]
         if isa == "amx" and found[0][0] < -_TOLERANCE:
             unrounded = requantize(path, path.with_name("floats.gguf"), Type.F16)
@@ -100,7 +102,11 @@ def main() -> bool:
     parser.add_argument("--model", action="append", help="default: SmolLM2-135M and 360M")
     parser.add_argument("--library", type=Path, help="another build of the kernels")
     parser.add_argument("--long", action="store_true", help="65,536 tokens for every type")
+    parser.add_argument(
+        "--no-expert-copy", action="store_true", help="as for a mixture too large for one"
+    )
     arguments = parser.parse_args()
+    budgets = Budgets(sys.maxsize, 0 if arguments.no_expert_copy else sys.maxsize)
     ours_too = [Type.IQ1_S, Type.IQ1_M]  # They get no packed copy.
     kinds = [Type[name] for name in arguments.type or ()] or [*filter(is_packable, Type), *ours_too]
     isas = arguments.isa or [BareContext.best()]
@@ -110,7 +116,7 @@ def main() -> bool:
         for model in arguments.model or _MODELS:
             for kind in kinds:
                 path = requantize(find_model(model), Path(folder, "model.gguf"), kind)
-                check = _Check(path, arguments.library)
+                check = _Check(path, library=arguments.library, budgets=budgets)
                 cells = []
                 for isa in isas:
                     changes = [] if arguments.long else check.changes(isa, long=False)

@@ -38,7 +38,8 @@ def quantize(matrix: NDArray[np.float32], kind: Type) -> NDArray[np.uint8]:
     ones = np.ones(matrix.shape[-1], np.float32)
     must_know = ggml_function("ggml_quantize_requires_imatrix", c_bool, c_int)(kind)
     importance = ones.ctypes.data if must_know else None
-    fill(kind, matrix.ctypes.data, blocks.ctypes.data, 0, *matrix.shape, importance)
+    rows = matrix.reshape(-1, matrix.shape[-1])
+    fill(kind, rows.ctypes.data, blocks.ctypes.data, 0, *rows.shape, importance)
     return blocks
 
 

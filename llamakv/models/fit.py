@@ -6,8 +6,9 @@ from dataclasses import replace
 from llamakv.core.config import EngineConfig
 from llamakv.core.errors import ModelError
 from llamakv.host import usable_cores
-from llamakv.models.plan import Estimator, Plan, is_evictable
+from llamakv.models.plan import Estimator, Plan
 from llamakv.native.kernels.packing import MOST_THREADS_TO_EXPAND, SHARE_OF_MEMORY
+from llamakv.native.model_params import is_evictable
 from llamakv.native.sizes import Sizes
 
 # Down to here a default context gives way, so that every layer stays on the GPU or in RAM.

@@ -4,14 +4,17 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from pathlib import Path
 
 from pydantic import ByteSize
 
 from llamakv.core.config import EngineConfig
 from llamakv.models.shape import Shape, Weights
 from llamakv.native.devices import Gpu
-from llamakv.native.model_params import split_mode
+from llamakv.native.kernels import packing
+from llamakv.native.model_params import is_evictable, split_mode
 from llamakv.native.sizes import Sizes
+from llamakv.native.tensors import tensors
 
 # What no model tells: the vocabulary and Python in RAM, the driver's own needs on a GPU.
 _RAM_RESERVE, _GPU_RESERVE = 128 << 20, 512 << 20
@@ -103,9 +106,17 @@ class Plan:
         return replace(self, needs=[ram, *gpus])
 
 
-def is_evictable(config: EngineConfig) -> bool:
-    """Whether the system may take the file's pages back."""
-    return config.use_mmap and not config.use_mlock
+def budgets_for(path: Path, config: EngineConfig, plan: Plan) -> packing.Budgets:
+    """How much of the copy that a plan allows is to be made."""
+    if not plan.packs:
+        return packing.Budgets(0)
+    return packing.choose(
+        tensors(path),
+        evictable=is_evictable(config),
+        expands=plan.expands,
+        pages=plan.pages,
+        gpu_layers=plan.n_gpu_layers,
+    )
 
 
 def size_text(count: int) -> str:

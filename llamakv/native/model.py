@@ -13,11 +13,10 @@ from llamakv.core.progress import LoadMonitor
 from llamakv.core.shards import shard_paths
 from llamakv.native.code_path import CodePath
 from llamakv.native.file_guard import FileGuard
-from llamakv.native.kernels import Kernels
-from llamakv.native.kernels.packing import never_packed
+from llamakv.native.kernels import Kernels, packing
 from llamakv.native.library import collect_errors, lib
-from llamakv.native.model_params import model_params
-from llamakv.native.tensors import Tensor, tensors
+from llamakv.native.model_params import is_evictable, model_params
+from llamakv.native.tensors import tensors
 from llamakv.native.vocabulary import NativeVocabulary
 
 _POOLINGS = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
@@ -36,16 +35,14 @@ class Model:
         *,
         generates: bool = True,
         cpu_experts: Sequence[int] = (),
-        expands: bool = True,
-        pages: bool = False,
+        budgets: packing.Budgets | None = None,
         dry: bool = False,
         mtp: bool = False,
     ) -> None:
         """`generates` says that it is not just an encoder.
 
         The experts of the blocks in `cpu_experts` stay in RAM, wherever the rest of them goes.
-        `expands` allows packed copies that are much larger than their weights. With `pages`,
-        experts get none.
+        Without `budgets`, a code path that packs goes by the memory that is free.
         A `dry` model has no weights, and its contexts no buffers. `mtp` loads its MTP layers too.
         """
         self._params = model_params(config, n_gpu_layers, cpu_experts)
@@ -53,7 +50,7 @@ class Model:
         if dry:
             self._params.no_alloc, self._params.load_mode = True, lib.LLAMA_LOAD_MODE_NONE
         self._overrides = config.kv_overrides
-        self._expands, self._pages = expands, pages
+        self.packs_nearly_all = False
         self.generates, self.code_path = generates, code_path
         self.pointer: Any = None
         self.files = shard_paths(path)
@@ -64,16 +61,22 @@ class Model:
                 self.guard.check_loading()
                 # Asked now, because the file may be another by the time that it matters.
                 listed = tensors(path)
-                self.pointer = self._load(path, listed, monitor)
+                if self.kernels is not None and code_path.packs:
+                    budgets = budgets or packing.choose(
+                        listed, evictable=is_evictable(config), gpu_layers=n_gpu_layers
+                    )
+                    self.kernels.allow_packing(budgets)
+                    self.packs_nearly_all = budgets.nearly_all and not code_path.repacks
+                self.pointer = self._load(path, monitor)
                 names = [tensor.name for tensor in listed]
                 self._has_long_rope = any("rope_factors_long" in name for name in names)
                 self.has_head = "cls.weight" in names or "cls.output.weight" in names
                 self.guard.check_loading()
             if sys.platform == "linux" or not config.use_mmap:
                 self.guard.close_unless_mapped()
-            if self.kernels is not None and self.kernels.packs_nearly_all:
+            if self.packs_nearly_all:
                 # Every step reads them, and an idle engine's would be evicted with the rest.
-                self.guard.make_private(never_packed(listed))
+                self.guard.make_private(packing.never_packed(listed))
             self._check_runs(path)
             self.vocabulary = NativeVocabulary(
                 lib.llama_model_get_vocab(self.pointer), self.metadata
@@ -143,18 +146,9 @@ class Model:
         if self.kernels is not None:
             self.kernels.close()
 
-    def _load(self, path: Path, listed: Sequence[Tensor], monitor: LoadMonitor) -> Any:
+    def _load(self, path: Path, monitor: LoadMonitor) -> Any:
         params = self._params
         params.use_extra_bufts = self.code_path.repacks
-        if self.kernels is not None and self.code_path.packs:
-            self.kernels.configure_model(
-                params,
-                listed,
-                repacks=self.code_path.repacks,
-                expands=self._expands,
-                pages=self._pages,
-            )
-
         total = sum(file.stat().st_size for file in self.files)
         stopped: list[BaseException] = []
 

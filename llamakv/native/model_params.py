@@ -55,6 +55,11 @@ def model_params(config: EngineConfig, n_gpu_layers: int, cpu_experts: Sequence[
     return params
 
 
+def is_evictable(config: EngineConfig) -> bool:
+    """Whether the system may take the file's pages back."""
+    return config.use_mmap and not config.use_mlock
+
+
 def split_mode(config: EngineConfig) -> str:
     """To name one GPU, and no shares, is to ask for that one alone."""
     alone = config.main_gpu is not None and config.tensor_split is None

@@ -161,7 +161,7 @@ class Session:
 
     def _release_file_pages(self) -> None:
         model, decoded = self.loaded.model, self.stepper.work.decoded_tokens
-        if model.kernels and model.kernels.packs_nearly_all and decoded > self._tidy_at:
+        if model.packs_nearly_all and decoded > self._tidy_at:
             self._tidy_at = decoded + _TIDY_EVERY_TOKENS
             model.release_file_pages()  # Lookups in other tables bring their pages back.
 

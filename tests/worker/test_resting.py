@@ -12,7 +12,7 @@ def counting(open_engine, monkeypatch):
     engine, releases = open_engine(n_ctx=1024), []
     session = worker_of(engine).session
     model = session.loaded.model
-    monkeypatch.setattr(model.kernels, "packs_nearly_all", True)
+    monkeypatch.setattr(model, "packs_nearly_all", True)
     monkeypatch.setattr(
         model, "release_file_pages", lambda: releases.append(session.stepper.work.decoded_tokens)
     )

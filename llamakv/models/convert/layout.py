@@ -19,7 +19,7 @@ class Weight:
     """For queries and keys, the head size: transformers rotates a head's two halves against each
     other and llama.cpp its adjacent pairs, so the rows are reordered."""
     half: int | None = None
-    """For experts whose gate and up projections are stored as one, the half of their rows to take."""
+    """For experts whose gate and up projections are stored as one, the half to take."""
     exact: bool = False
     """Keep as F32, as all vectors are."""
     sensitive: bool = False

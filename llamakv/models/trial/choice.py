@@ -7,13 +7,11 @@ from pathlib import Path
 
 from llamakv.core.config import EngineConfig
 from llamakv.core.progress import LoadMonitor
-from llamakv.models.plan import Plan, is_evictable
+from llamakv.models.plan import Plan, budgets_for
 from llamakv.models.shape import Shape
 from llamakv.models.trial.crash import Crash, remedy
 from llamakv.models.trial.files import try_model
 from llamakv.models.trial.survey import Survey, survey
-from llamakv.native.kernels import packing
-from llamakv.native.tensors import tensors
 
 _logger = logging.getLogger("llamakv")
 
@@ -26,14 +24,12 @@ def choose_code_path(
     path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
 ) -> Survey:
     """Survey the machine and try the model. The result's first code path is the one to load on."""
-    evictable, layers = is_evictable(config), plan.n_gpu_layers
     found = survey(
         shape.weights,
         monitor,
         experts=shape.experts,
-        kernels=config.kernels == "auto" and layers >= 0,
-        packs=plan.packs
-        and packing.choose(tensors(path), evictable=evictable, gpu_layers=layers).budget > 0,
+        kernels=config.kernels == "auto" and plan.n_gpu_layers >= 0,
+        packs=budgets_for(path, config, plan).budget > 0,
         repacks=not plan.pages,  # That would read all the experts into RAM.
         amx=not shape.recurrent or shape.architecture in _FLATTEN_SEQUENCES,
     )

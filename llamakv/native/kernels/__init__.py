@@ -4,12 +4,11 @@ import ctypes
 import itertools
 import logging
 import threading
-from collections.abc import Sequence
 from typing import Any
 
-from llamakv.native.kernels import binding, packing
+from llamakv.native.kernels import binding
+from llamakv.native.kernels.packing import Budgets
 from llamakv.native.library import lib
-from llamakv.native.tensors import Tensor
 
 __all__ = ["Kernels", "usable_isas", "would_pack"]
 
@@ -40,7 +39,6 @@ class Kernels:
 
     def __init__(self, library: ctypes.CDLL, isa: str) -> None:
         self._library = library
-        self.packs_nearly_all = False
         self._lock = threading.Lock()
         self._ran: tuple[str, ...] = ()
         self._hook: int | None = binding.create_hook(library, isa)
@@ -55,32 +53,10 @@ class Kernels:
             _logger.info("Using llama.cpp's CPU kernels: %s", reason)
             return None
 
-    def configure_model(
-        self,
-        params: lib.llama_model_params,
-        tensors: Sequence[Tensor],
-        *,
-        repacks: bool = False,
-        expands: bool = True,
-        pages: bool = False,
-    ) -> None:
-        """Have the weights packed, except those that llama.cpp takes first if it `repacks`.
-
-        `expands` allows copies that are much larger than their weights. With `pages`, experts get
-        none.
-        """
-        mapped = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
-        choice = packing.choose(
-            tensors,
-            evictable=params.load_mode in mapped,
-            expands=expands,
-            pages=pages,
-            gpu_layers=params.n_gpu_layers,
-        )
-        self.packs_nearly_all = choice.nearly_all and not repacks
-        params.use_extra_bufts = repacks
+    def allow_packing(self, budgets: Budgets) -> None:
+        """Until then, no weights get a copy."""
         self._library.llamakv_allow_packing(
-            self._open_hook(), choice.budget, choice.expert_budget, expands
+            self._open_hook(), budgets.budget, budgets.expert_budget, budgets.expands
         )
 
     def configure_context(self, params: lib.llama_context_params) -> None:

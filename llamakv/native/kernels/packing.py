@@ -29,6 +29,8 @@ class Budgets:
     budget: int
     """Bytes that the packed copies of single matrices may take."""
     expert_budget: int = 0
+    expands: bool = True
+    """Whether a copy may be much larger than its weights."""
     nearly_all: bool = False
     """Whether so little of the file is still read that its pages are cheap to let go of."""
 
@@ -57,12 +59,12 @@ def choose(
     room = int(free * SHARE_OF_MEMORY)
     budget = room - (total - ours if evictable else total)
     if matrices + experts <= budget and not pages:
-        return Budgets(budget, budget, nearly_all=evictable and ours > 0.99 * total)
+        return Budgets(budget, budget, expands, nearly_all=evictable and ours > 0.99 * total)
     # A step reads all the matrices but few of the experts, whose pages can come and go.
     if evictable and experts and matrices <= room // 2:
         # Where not all can stay, a copy would push out experts that are used more than its own.
         all_stay = not pages and total <= free
-        return Budgets(room // 2, max(budget - matrices, 0) if all_stay else 0)
+        return Budgets(room // 2, max(budget - matrices, 0) if all_stay else 0, expands)
     return Budgets(0)
 
 

@@ -18,7 +18,7 @@ from llamakv.models.fingerprint import Fingerprint
 from llamakv.models.fit import fit
 from llamakv.models.footprint import with_footprint
 from llamakv.models.mtp import Mtp, find_mtp, with_mtp_cells
-from llamakv.models.plan import Estimator, Plan, size_text
+from llamakv.models.plan import Estimator, Plan, budgets_for, size_text
 from llamakv.models.shape import Shape, read_shape
 from llamakv.models.trial.choice import choose_code_path
 from llamakv.models.trial.files import CrashError
@@ -168,8 +168,7 @@ def _load(
             code_path,
             generates=shape.generates,
             cpu_experts=plan.cpu_experts,
-            expands=plan.expands,
-            pages=plan.pages,
+            budgets=budgets_for(path, config, plan),
             mtp=mtp is not None and mtp.is_inside,
         )
         undo.callback(model.close)

@@ -43,7 +43,7 @@ class Context:
         for name, value in (settings | {"n_threads": 2, "n_threads_batch": 2} | options).items():
             setattr(params, name, value)
         if kernels:
-            kernels.configure_model(model_params, tensors(path))
+            kernels.allow_packing(packing.choose(tensors(path)))
             kernels.configure_context(params)
         self.kernels = kernels
         self.model = lib.llama_model_load_from_file(bytes(path), model_params)

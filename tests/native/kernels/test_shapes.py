@@ -43,9 +43,8 @@ def logits(path, isa, **options):
         *((name, False) for name in ("qwen3.6", "gpt-oss") if platform.machine() == "x86_64"),
     ],
 )
-def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, copied, tmp_path, monkeypatch):
-    if not copied:
-        monkeypatch.setattr(packing, "choose", lambda *_, **__: packing.Budgets(1 << 30))
+def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, copied, tmp_path):
+    budgets = packing.Budgets(1 << 30, (1 << 30) * copied)
     path, left, callbacks = written(f"small-{name}", tmp_path), [], []
     describe = ggml_function("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)
 
@@ -61,7 +60,8 @@ def test_the_heavy_nodes_are_ours_and_match_llama_cpp(name, copied, tmp_path, mo
         callbacks.append(on_node)
         params.cb_eval = on_node
 
-    assert distance(logits(path, BareContext.best(), adjust=watch), logits(path, None)) < 0.03
+    ours = logits(path, BareContext.best(), adjust=watch, budgets=budgets)
+    assert distance(ours, logits(path, None)) < 0.03
     heavy = {"FLASH_ATTN_EXT", "MUL_MAT", "MUL_MAT_ID", "ADD_ID", "GEGLU", "TANH", "SSM_SCAN"}
     assert not heavy & set(left)
 
@@ -117,6 +117,19 @@ def test_an_engine_expands_codebook_types_only_for_few_threads(tmp_path, open_en
     heads = 5 * 256 + 512
     weights = 256 * (6 * (3 * 1024 + 2 * 256) + (8 + 4 + 4 + 8) * heads)
     assert packed[0] - packed[1] == weights // 256 * 138
+
+
+def test_other_types_keep_their_copy_where_the_codebook_types_have_no_room(
+    tmp_path, open_engine, monkeypatch
+):
+    path = written("small-gemma", tmp_path)
+    monkeypatch.setattr(plan, "_RAM_RESERVE", 0)
+    monkeypatch.setenv("LLAMAKV_FREE_RAM", str(int(path.stat().st_size * 1.48)))
+    engine = open_engine(path, n_ctx=256, n_batch=16, n_seq_max=2, n_threads=1, trial_run=False)
+    loaded = worker_of(engine).session.loaded
+    assert loaded.model.code_path.packs
+    assert not loaded.plan.expands
+    assert loaded.model.kernels.packed_bytes() > 0
 
 
 def test_the_experts_copy_gives_way_to_the_pool(tmp_path, open_engine, monkeypatch):
