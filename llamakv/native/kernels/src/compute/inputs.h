@@ -24,38 +24,36 @@ INLINE Vector add_neighbours(Vector x) {
     return x + Vector(Pairs(x) >> 32);
 }
 
-// The largest value gets the largest byte.
-template <int kValues>
+// The largest value gets the largest byte. With kPairs, two neighbours also sum to at most 128, so
+// that their products with whole bytes fit 16 bits.
+template <int kValues, bool kPairs = false>
 INLINE float full_range(const float* from) {
     Floats top{};
     UNROLL
-    for (int i = 0; i < kValues; i += kLanes) top = max(top, abs(load<Floats>(from + i)));
+    for (int i = 0; i < kValues; i += kLanes) {
+        const Floats x = load<Floats>(from + i);
+        top = max(top, kPairs ? max(abs(x), abs(add_neighbours(x))) : abs(x));
+    }
     return max_of(top);
 }
 
 // A range so wide that paired runs of 16 columns cannot overflow, for weights up to kMost in size.
-// For whole bytes, two neighbours then sum to at most 128, and the sizes of a 16-bit sum's eight
-// values to 255.
+// For whole bytes, the sizes of a 16-bit sum's eight values then add up to at most 255.
 template <int kValues, int kMost>
 INLINE float range_for_paired_runs(const float* from) {
-    Floats top{};
     Quad most{};
     UNROLL
     for (int run = 0; run < kValues; run += 16) {
         Floats sizes{};
         UNROLL
-        for (int i = run; i < run + 16; i += kLanes) {
-            const Floats x = load<Floats>(from + i);
-            top = max(top, kMost > 64 ? max(abs(x), abs(add_neighbours(x))) : abs(x));
-            sizes += abs(x);
-        }
+        for (int i = run; i < run + 16; i += kLanes) sizes += abs(load<Floats>(from + i));
         const Quad sums = add_neighbours(fold(sizes));
         most = most > sums ? most : sums;
     }
     // Rounding may add a half to each of the eight.
     const float eight =
         (most[0] > most[2] ? most[0] : most[2]) * (127.0f / (INT16_MAX / kMost - 4));
-    const float two = max_of(top);
+    const float two = full_range<kValues, (kMost > 64)>(from);
     return two > eight ? two : eight;
 }
 

@@ -231,21 +231,14 @@ const Multiplier* wide(Type type) {
                     : for_type<Wide<in_bytes::kMostTokens>::Of>(type);
 }
 
-const Multiplier* from_file(Type type) {
-    switch (type) {
-#define X(type, number, name, weights) \
-    case Type::type:                   \
-        return file_rows::multiplier<Block##type, weights>();
-        LLAMAKV_WEIGHT_TYPES(X)
-#undef X
-        default:
-            return nullptr;
-    }
-}
+template <class Panel>
+using FromFile =
+    std::conditional_t<file_rows::kSuits<Panel>, file_rows::Multiplication<Panel>, Absent>;
 
 }  // namespace
 
 extern const MatmulKernels matmul_kernels;
-const MatmulKernels matmul_kernels{for_type<Packer>, for_type<Exact>, wide, from_file};
+const MatmulKernels matmul_kernels{for_type<Packer, Packing>, for_type<Exact>, wide,
+                                   for_type<FromFile>};
 
 }  // namespace llamakv::ISA

@@ -26,22 +26,11 @@ struct Input {
         ROLLED
         for (int g = 0; g < kValues / kGroup; g++, from += kGroup) {
             Quad both;
-            scales[g] = quantize<kGroup, kGroup>(from, range(from), values + g * kGroup,
+            scales[g] = quantize<kGroup, kGroup>(from, full_range<kGroup, kMayOverflow>(from),
+                                                 values + g * kGroup,
                                                  [&](int, Quad x) { both = add_neighbours(x); });
             sums[g] = (both[0] + both[2]) * scales[g];
         }
-    }
-
-  private:
-    // Two whole bytes times two neighbours fit 16 bits, if those sum to at most 128.
-    static INLINE float range(const float* from) {
-        Floats top{};
-        UNROLL
-        for (int i = 0; i < kGroup; i += kLanes) {
-            const Floats x = load<Floats>(from + i);
-            top = max(top, kMayOverflow ? max(abs(x), abs(add_neighbours(x))) : abs(x));
-        }
-        return max_of(top);
     }
 };
 
@@ -118,8 +107,10 @@ class alignas(64) Span {
     decltype(Block::scale) scales_[1 + Code::kHasMins][kMostGroups];
 };
 
-template <class Block, int kBlockWeights>
+template <class Panel>
 struct Multiplication {
+    using Block = typename Panel::Source;
+    static constexpr int kBlockWeights = Panel::Input::kValues;
     using Own = Span<Block, kBlockWeights>;
     using Form = typename Own::Form;
     using Chunk = Own[kRows][kChunkSpans];
@@ -204,14 +195,9 @@ struct Multiplication {
 
 // llama.cpp reads floats as fast as memory gives them, and decodes a codebook as fast as we do.
 // NEON goes without, as it is not timed.
-template <class Block, int kBlockWeights>
-constexpr const Multiplier* multiplier() {
-    if constexpr (kLanes > 4 && sizeof(Block) < 2 * kBlockWeights &&
-                  kPackedBytes<Block> == sizeof(Block)) {
-        return &Multiplication<Block, kBlockWeights>::kValue;
-    } else {
-        return nullptr;
-    }
-}
+template <class Panel, class Block = typename Panel::Source>
+constexpr bool kSuits = kLanes > 4 &&
+                        sizeof(Block) < 2 * Panel::Input::kValues&& kPackedBytes<Block> ==
+                            sizeof(Block);
 
 }  // namespace llamakv::ISA::file_rows

@@ -16,13 +16,25 @@ using PanelOf =
     std::conditional_t<sizeof(Block) >= 2 * kWeights, PanelOfFloats<Block>,
                        std::conditional_t<kWeights == 32, Panel32<Block>, PanelK<Block>>>;
 
+// For the types that a table leaves out.
+struct Absent {};
+
+template <class Entry>
+constexpr auto address_of_value() {
+    if constexpr (std::is_same_v<Entry, Absent>) {
+        return nullptr;
+    } else {
+        return &Entry::kValue;
+    }
+}
+
 // The address of For<Panel>::kValue for this type's panel, or null.
-template <template <class> class For>
-auto for_type(Type type) -> decltype(&For<Panel32<BlockQ8_0>>::kValue) {
+template <template <class> class For, class Value = Multiplier>
+const Value* for_type(Type type) {
     switch (type) {
 #define X(type, number, name, weights) \
     case Type::type:                   \
-        return &For<PanelOf<Block##type, weights>>::kValue;
+        return address_of_value<For<PanelOf<Block##type, weights>>>();
         LLAMAKV_WEIGHT_TYPES(X)
 #undef X
         default:

@@ -113,18 +113,13 @@ void Weights::fill_copy(const Worker& worker) {
 
 void Weights::multiply(const Multiplier& multiplier, Product product, int64_t matrix, Range panels,
                        char* workspace) const {
-    if (copy_) {
-        product.panels = copy_ + (matrix * panels_ + panels.begin) * panel_bytes_;
+    if (!panels.size()) return;
+    if (copy_ || &multiplier == from_file_) {
         product.rows = rows_of(panels);
-        if (panels.size()) multiplier.multiply(product, workspace);
-        return;
-    }
-    if (&multiplier == from_file_) {
-        product.rows = rows_of(panels);
-        product.panels = tensor_.at<char>(product.rows.begin, matrix);
+        product.panels = copy_ ? copy_ + (matrix * panels_ + panels.begin) * panel_bytes_
+                               : tensor_.at<char>(product.rows.begin, matrix);
         product.columns = columns_, product.row_stride = tensor_.nb[1];
-        if (panels.size()) multiplier.multiply(product, workspace);
-        return;
+        return multiplier.multiply(product, workspace);
     }
     product.uncached = false;  // Its panels have just been written.
     char* packed = workspace + whole_lines(multiplier.workspace_bytes);
