@@ -106,7 +106,7 @@ def _choice(found: "Survey", config: EngineConfig, scope: str = "") -> Rows:
     for crash in found.crashes:
         yield "Crash", str(crash)
     if found.crashes:
-        yield "Warning", crash_warning(found.crashes, embeds=chosen.embeds)
+        yield "Warning", crash_warning(found.crashes, chosen)
 
 
 def _model(engine: "llamakv.Engine") -> Rows:

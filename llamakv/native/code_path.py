@@ -15,6 +15,11 @@ class CodePath:
     """Whether llama.cpp may repack weights, as for AMX. That hides them from our kernels."""
     embeds: bool = True
     """False if embeddings crash this build on every path, and so are refused."""
+    rotates: bool = True
+    """Whether llama.cpp rotates what goes into a quantized cache, which makes that more exact.
+
+    It sizes a graph by the model's tensors alone, and aborts if the rotations overfill it.
+    """
 
     def __str__(self) -> str:
         matmul = "matmul on repacked weights" if self.repacks else "matmul"

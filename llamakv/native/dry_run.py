@@ -26,6 +26,7 @@ _CACHE = re.compile(r": size = +([\d.]+) MiB")
 _COMPRESSOR = re.compile(r"state = (\d+) x (\d+), streams = (\d+)")
 _GRAPH = re.compile(r"compute buffer size = +([\d.]+) MiB")
 _MIB = 1 << 20
+_SAFEST = CodePath(rotates=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +45,7 @@ class DryRun:
         self._config = config
         silent = LoadMonitor(monitor.model, cancelled=monitor.cancelled)
         with collect_errors(quietly=True), collect_lines() as lines:
-            self.model = Model(path, config, 0, silent, CodePath(), generates=generates, dry=True)
+            self.model = Model(path, config, 0, silent, _SAFEST, generates=generates, dry=True)
         log = "\n".join(lines)
         self.unused = {name: int(size) for name, size in _UNUSED.findall(log)}
         """The bytes of each tensor that is not loaded, such as those of MTP layers."""

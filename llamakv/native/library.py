@@ -6,7 +6,7 @@ import functools
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,12 @@ def quick(name: str, result: type | None, *arguments: type) -> Any:
 def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
     """Declare a ggml function without touching llama_cpp's own declarations."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, _owner(name)))
+
+
+def extension(names: Sequence[str], result: Any, *arguments: Any) -> Any | None:
+    """A function of llama-ext.h. That is C++, so its name depends on the compiler."""
+    name = next((name for name in names if hasattr(lib._lib, name)), None)
+    return None if name is None else ctypes.CFUNCTYPE(result, *arguments)((name, lib._lib))
 
 
 def ggml_address(name: bytes) -> int | None:

@@ -14,12 +14,17 @@ from llamakv.core.shards import shard_paths
 from llamakv.native.code_path import CodePath
 from llamakv.native.file_guard import FileGuard
 from llamakv.native.kernels import Kernels, packing
-from llamakv.native.library import collect_errors, lib
+from llamakv.native.library import collect_errors, extension, lib
 from llamakv.native.model_params import is_evictable, model_params
 from llamakv.native.tensors import tensors
 from llamakv.native.vocabulary import NativeVocabulary
 
 _POOLINGS = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
+_SET_ROTATION = (
+    "_Z24llama_model_set_attn_rotP11llama_modelb",
+    "?llama_model_set_attn_rot@@YAXPEAUllama_model@@_N@Z",
+    "llama_model_set_attn_rot",
+)
 
 
 class Model:
@@ -78,6 +83,8 @@ class Model:
                 # Every step reads them, and an idle engine's would be evicted with the rest.
                 self.guard.make_private(packing.never_packed(listed))
             self._check_runs(path)
+            if set_rotation := extension(_SET_ROTATION, None, ctypes.c_void_p, ctypes.c_bool):
+                set_rotation(self.pointer, code_path.rotates)
             self.vocabulary = NativeVocabulary(
                 lib.llama_model_get_vocab(self.pointer), self.metadata
             )

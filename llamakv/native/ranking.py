@@ -1,6 +1,5 @@
 """A context that gives a reranker's scores."""
 
-import ctypes
 from collections.abc import Sequence
 from ctypes import POINTER, c_float, c_uint32, c_void_p
 from typing import Any
@@ -13,12 +12,11 @@ from llamakv.core.errors import ModelError
 from llamakv.native.batch import Slice
 from llamakv.native.context import TokenSlice
 from llamakv.native.embedding import EmbeddingContext
-from llamakv.native.library import lib
+from llamakv.native.library import extension, lib
 from llamakv.native.model import Model
 from llamakv.native.sizes import Sizes
 from llamakv.native.tensors import read_floats
 
-# llama-ext.h is C++, so the name depends on the compiler.
 _TOKEN_ROWS = (
     "_Z29llama_model_get_tok_embd_rowsPK11llama_modelPKijPf",
     "?llama_model_get_tok_embd_rows@@YAIPEBUllama_model@@PEBHIPEAM@Z",
@@ -110,7 +108,7 @@ def _second_type(model: Model) -> NDArray[np.float32] | None:
 
 
 def _token_rows() -> Any:
-    name = next((name for name in _TOKEN_ROWS if hasattr(lib._lib, name)), None)
-    if name is None:
+    function = extension(_TOKEN_ROWS, c_uint32, c_void_p, c_void_p, c_uint32, c_void_p)
+    if function is None:
         raise RuntimeError("this build of llama.cpp does not export llama_model_get_tok_embd_rows")
-    return ctypes.CFUNCTYPE(c_uint32, c_void_p, c_void_p, c_uint32, c_void_p)((name, lib._lib))
+    return function

@@ -12,6 +12,7 @@ from llamakv.models.shape import Shape
 from llamakv.models.trial.crash import Crash, remedy
 from llamakv.models.trial.files import try_model
 from llamakv.models.trial.survey import Survey, survey
+from llamakv.native.code_path import CodePath
 
 _logger = logging.getLogger("llamakv")
 
@@ -37,15 +38,20 @@ def choose_code_path(
         chosen, crashes = try_model(path, shape, config, plan, found.code_paths, monitor)
         found = Survey([chosen], [*found.crashes, *crashes], found.seconds)
     if found.crashes:
-        _warn_once(crash_warning(found.crashes, embeds=found.code_paths[0].embeds))
+        _warn_once(crash_warning(found.crashes, found.code_paths[0]))
     _logger.info("Using %s.", found.code_paths[0])
     return found
 
 
-def crash_warning(crashes: Sequence[Crash], *, embeds: bool) -> str:
+def crash_warning(crashes: Sequence[Crash], chosen: CodePath) -> str:
     """It names llama.cpp's own path if that crashed, since ours run on top of it."""
     named = next((crash for crash in crashes if crash.code_path.isa is None), crashes[0])
-    result = "another path is used" if embeds else "embeddings are refused"
+    if not chosen.rotates:
+        return (
+            f"In a trial on this machine, {named}, so the quantized cache goes unrotated, which "
+            "is less exact. Leave kv_type out if the answers suffer."
+        )
+    result = "another path is used" if chosen.embeds else "embeddings are refused"
     return f"In a trial on this machine, {named}, so {result}. {remedy(crashes)}"
 
 

@@ -72,6 +72,8 @@ def try_model(
 
     crashes: list[Crash] = []
     untried, fingerprint = list(code_paths), Fingerprint([*shard_paths(path), *adapters])
+    if config.kv_type != "f16":
+        untried += [replace(code_path, rotates=False) for code_path in code_paths]
     while untried:
         code_path = untried.pop(0)
         ending = rehearse("run_model", arguments | {"code_paths": [astuple(code_path)]}, monitor)
@@ -100,8 +102,8 @@ def try_model(
 
 def _shares_crashed_parts(code_path: CodePath, crashes: Sequence[Crash]) -> bool:
     """After two crashes that say the same, only llama.cpp's own paths are still worth a child."""
-    causes = [crash.cause for crash in crashes]
-    return code_path.isa is not None and causes.count(causes[-1]) > 1
+    causes = [crash.cause for crash in crashes if crash.code_path.rotates == code_path.rotates]
+    return code_path.isa is not None and causes.count(crashes[-1].cause) > 1
 
 
 def _blame(path: Path, crashes: Sequence[Crash], given: Sequence[str], *, on_gpu: bool) -> str:

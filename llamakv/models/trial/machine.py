@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 
 from llamakv.core.progress import LoadMonitor
 from llamakv.host.cpu import cpu_identity
@@ -15,10 +16,17 @@ from llamakv.native.library import bindings_version, build_folder
 
 _REHEARSAL_VERSION = 4
 """Raise this whenever `rehearsal.py` or the stand-in would find something else."""
+_SWITCH = re.compile(r"GGML_|LLAMA_\w+_DISABLE$")
+
+
+def machine_identity() -> tuple[object, ...]:
+    """With the environment's switches for llama.cpp, since some change its graphs."""
+    switches = sorted(item for item in os.environ.items() if _SWITCH.match(item[0]))
+    return *_lasting_identity(), *switches
 
 
 @functools.cache
-def machine_identity() -> tuple[object, ...]:
+def _lasting_identity() -> tuple[object, ...]:
     files = libraries_in(build_folder())
     with contextlib.suppress(binding.Unavailable):
         files.append(binding.library_path())

@@ -8,10 +8,12 @@ from llamakv import EngineConfig, ModelError
 from llamakv.core.progress import LoadCancelled, LoadMonitor
 from llamakv.host import isolation
 from llamakv.models.plan import Estimator
+from llamakv.models.prepare import prepare_folder
 from llamakv.models.shape import read_shape
 from llamakv.models.trial import files, machine
 from llamakv.native.code_path import CodePath
 from llamakv.worker.loading.sizing import plan_for, this_machine
+from tests.models.checkpoints import VARIANTS, write_checkpoint
 from tests.tiny_models import write_tiny
 from tests.tiny_projectors import write_projector
 
@@ -81,9 +83,28 @@ def test_a_pass_holds_only_for_its_cpu_and_survives_no_damage(
     open_engine()
     assert len(children) == 2
     monkeypatch.setattr(machine, "cpu_identity", lambda: "another")
-    monkeypatch.setattr(files, "machine_identity", machine.machine_identity.__wrapped__)
+    monkeypatch.setattr(machine, "_lasting_identity", machine._lasting_identity.__wrapped__)
     open_engine()
     assert len(children) == 3
+
+
+def test_a_quantized_cache_goes_unrotated_where_the_graph_has_no_room(
+    open_engine, tmp_path, children, caplog, monkeypatch
+):
+    """Granite 1B's layers and experts. A pass with llama.cpp's own switch must not count."""
+    sizes = {"num_hidden_layers": 24, "num_local_experts": 8, "num_experts_per_tok": 8}
+    folder = write_checkpoint(tmp_path / "model", **VARIANTS["granite-moe"] | sizes)
+    path = prepare_folder(folder, "Q8_0", LoadMonitor("model"))
+    with monkeypatch.context() as patch:
+        patch.setenv("LLAMA_ATTN_ROT_DISABLE", "1")
+        open_engine(path, kv_type="q8_0")
+    assert "unrotated" not in caplog.text
+    engine = open_engine(path, kv_type="q8_0")
+    assert engine.complete("hello", max_tokens=2, ignore_eos=True).result().usage.completion_tokens
+    assert "unrotated" in caplog.text
+    count = len(children)
+    open_engine(path, kv_type="q8_0")
+    assert len(children) == count
 
 
 @pytest.mark.parametrize("python", ["missing", "true", "false"])
