@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
@@ -145,7 +146,7 @@ def _kinds(hint: Any) -> Iterator[tuple[Any, Any]]:
 
 def _help(name: str) -> str:
     """The first paragraph of the option's docstring, and what only its flag needs."""
-    text = _DESCRIPTIONS[name].partition("\n\n")[0]
+    text = re.sub(r"\[([^]]+)]\(\S+\.md\S*\)", r"\1", _DESCRIPTIONS[name].partition("\n\n")[0])
     if field := EngineConfig.model_fields.get(name):
         default = field.default
     else:

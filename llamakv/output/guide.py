@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from llamakv.core.errors import InvalidRequestError
 from llamakv.core.options import MOST_FORCED, Settings
 from llamakv.core.vocabulary import Vocabulary
+from llamakv.output import intent
 from llamakv.output.compiler import Grammars, fault_of
 from llamakv.output.listed import Offer
-from llamakv.output.numbers import favour_ends
 from llamakv.output.stream import ReplyStream
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ class Guide:
         self._forced: deque[int] = deque()
         # The user's function must see each token's logits once, in order.
         self._values = None if settings.logits_processor else grammars.values or None
-        self._has_numbers = bool(settings.schema or settings.tools)
+        self._has_values = bool(settings.schema or settings.tools)
+        self._has_schema = settings.schema is not None
         self._forbidden: NDArray[np.bool_] | None = None
         """The mask of the present place, once it has been computed."""
         self._longer: set[bytes] | None = None
@@ -117,8 +118,12 @@ class Guide:
     def restrict(self, logits: NDArray[np.float32]) -> None:
         if self._matcher is not None:
             forbidden = self._mask(self._matcher, len(logits))
-            if self._has_numbers and self._written[-1:].isdigit():
-                favour_ends(logits, forbidden, self._vocabulary)
+            if self._has_values and self._written[-1:].isdigit():
+                intent.end_number(logits, forbidden, self._vocabulary)
+            elif self._has_schema and self._written.endswith(intent.BRACKETS):
+                intent.keep_open(logits, forbidden, self._vocabulary)
+            elif self._stream.section == "call":
+                intent.end_calls(logits, forbidden, self._vocabulary)
             np.copyto(logits, -np.inf, where=forbidden)
             if self._longer:
                 allowed = np.flatnonzero(~forbidden).tolist()
@@ -127,6 +132,14 @@ class Guide:
                     logits[going_on] = -np.inf
         elif banned := self.banned:
             logits[list(banned)] = -np.inf
+
+    def preferred(self, token: int, logits: NDArray[np.float32]) -> int:
+        """The token to write for one that was drawn from these restricted logits."""
+        if self._matcher is None or not self._has_schema:
+            return token
+        piece = self._vocabulary.piece(token)
+        longer = intent.filled(piece, self._matcher, self._grammars.greedy_tokens)
+        return token if longer is None or logits[longer] == -np.inf else longer
 
     def accept(self, token: int) -> bool:
         """Take a token, unless it begins a part of the reply in a way that cannot go on."""

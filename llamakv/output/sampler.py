@@ -76,7 +76,9 @@ class Sampler:
         if guide is not None:
             guide.restrict(logits)
         token = self._filtered_draw(logits)
-        while guide is not None and token != NO_WINNER and not guide.accept(token):
+        while guide is not None and token != NO_WINNER:
+            if guide.accept(token := guide.preferred(token, logits)):
+                break
             logits[token] = -math.inf
             token = self._filtered_draw(logits)
         if token == NO_WINNER:

@@ -100,3 +100,9 @@ def test_our_kernels_are_on_by_default_and_can_be_turned_off(engine, open_engine
 def test_a_choice_that_no_token_can_write_is_refused_in_plain_words(engine):
     with pytest.raises(InvalidRequestError, match="has no token for"):
         engine.chat("Hi", choices=["\x04"]).result()
+
+
+def test_a_list_is_filled_though_its_line_break_is_forbidden(engine):
+    result = engine.chat("Name three colours as a JSON list.", schema=list[str]).result()
+    assert result.parsed[0].lower() == "red"
+    assert engine.detokenize(result.token_ids[:1]) == '["'

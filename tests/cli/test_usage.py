@@ -24,6 +24,7 @@ def test_help_lists_the_flags_without_importing_llama_cpp():
     assert not imported & {"llama_cpp", "huggingface_hub", "prompt_toolkit"}
     for text in ("--n-ctx", "--no-thinking", "repo[:quant][@revision]"):
         assert text in done.stdout
+    assert "](" not in done.stdout  # The links of the options' docstrings.
 
 
 @pytest.mark.parametrize(
