@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import headline, report, track
-from benchmarks.bare import BareContext
+from benchmarks.bare import BareContext, find_model
 from benchmarks.ceilings import Ceilings, Probe
 from benchmarks.races import FORK, OPENVINO, SERVED, SERVER, Entry, Race
 from benchmarks.runners import CALLERS, Runner
 from benchmarks.shapes import SHAPES, shaped_model
-from benchmarks.texts import Texts
+from benchmarks.texts import Texts, read
 from benchmarks.work import Work
 from benchmarks.workloads import Sample, timed
 
@@ -75,6 +75,8 @@ _OPENVINOS = [
 ]
 _ANY_SERVER = (SERVER, _UNPACKED.column)
 _ANY_PEER = (*_ANY_SERVER, FORK, OPENVINO)
+_TRAINED = {"granite-q4_k_m": "ibm-granite/granite-3.1-1b-a400m-instruct:Q4_K_M"}
+"""A trained router favours some experts, where a random one picks all alike."""
 _ONLY_TO_LEAD = (
     "dense-iq3_xxs",
     "dense-q2_k",
@@ -85,6 +87,7 @@ _ONLY_TO_LEAD = (
     "gpt-oss-mxfp4",
     "lfm-q4_k_m",
     "dense-bf16",
+    *_TRAINED,
 )
 """No margin is set for these."""
 _OFTEN_CRAMPED = ("qwen3.6-q4_k_m", "gpt-oss-mxfp4")
@@ -128,16 +131,23 @@ def run(setup: track.Setup, rounds: int, only: str) -> bool:
     measured: list[Ceilings] = []
     with tempfile.TemporaryDirectory() as folder:
         probe = Probe(Path(folder), BareContext.best(), setup.threads)
-        for shape in SHAPES:
+        for shape in (*SHAPES, *_TRAINED):
             if not (chosen := [race for race in races_for(shape) if only.lower() in race.title]):
                 continue
-            shaped = dataclasses.replace(setup, model=shaped_model(shape, setup.model))
+            shaped = _setup_for(shape, setup)
             work = Work.of(shaped.model)
             races = track.run(chosen, shaped, rounds, lambda: measured.append(probe.measure()))
             for race, results in races:
                 all_met &= _report(race, results, work, measured)
                 measured.clear()
     return all_met
+
+
+def _setup_for(shape: str, setup: track.Setup) -> track.Setup:
+    if shape in _TRAINED:
+        model = find_model(_TRAINED[shape])
+        return dataclasses.replace(setup, model=model, texts=read(model))
+    return dataclasses.replace(setup, model=shaped_model(shape, setup.model))
 
 
 def _report(race: Race, results: track.Results, work: Work, ceilings: list[Ceilings]) -> bool:
