@@ -1,7 +1,7 @@
 """Perplexity on our kernels against llama.cpp's, for real models in each type of weights.
 
 Usage: python -m benchmarks.perplexity [--isa NAME]... [--type NAME]... [--model NAME]...
-[--library FILE] [--long] [--no-expert-copy]. It exits with 1 if any differs by over 0.3%.
+[--library FILE] [--long]. It exits with 1 if any differs by over 0.3%.
 
 Over 8,192 tokens, rounding alone moves a perplexity by about 0.15%, and a damaged model's by twice
 that. So a type that differs by more than 0.3% is measured again on 65,536, and that figure counts.
@@ -15,6 +15,7 @@ import contextlib
 import functools
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -28,7 +29,8 @@ from benchmarks.random_model import quantize
 from benchmarks.texts import prose_text
 from llamakv.host import usable_cores
 from llamakv.native.kernels import binding
-from llamakv.native.kernels.packing import Budgets, is_packable
+from llamakv.native.kernels.packing import is_packable
+from llamakv.native.sampling import Logits
 
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct:F16" for size in ("135M", "360M")]
 _STEPS = [512, 256, 128, *[1, 2, 5, 24] * 4] * 2
@@ -38,19 +40,26 @@ _WINDOWS, _MORE_WINDOWS = 4, 32
 _TOLERANCE = 0.003
 
 
-def perplexity(path: Path, isa: str | None, long: bool = False, **options: Any) -> float:
-    """Over English prose. The `options` are those of a `BareContext`."""
-    losses: list[float] = []
+def logprobs(
+    path: Path, isa: str | None, long: bool = False, **options: Any
+) -> Iterator[tuple[Logits, list[int]]]:
+    """Each step's over English prose, with the tokens that follow. `options` go to the context."""
     with contextlib.closing(BareContext(path, isa, usable_cores(), **options)) as context:
-        tokens = context.tokenize(prose_text() if long else topics["specialnames"])
+        tokens, at = context.tokenize(prose_text() if long else topics["specialnames"]), 0
         for size in _STEPS * (_MORE_WINDOWS if long else _WINDOWS):
-            if (at := len(losses)) % min(sum(_STEPS), context.trained_context) == 0:
+            if at % min(sum(_STEPS), context.trained_context) == 0:
                 context.restart()
             logits = context.logits(tokens[at : at + size])
             logits -= logits.max(axis=1, keepdims=True)
-            chosen = logits[np.arange(size), tokens[at + 1 : at + size + 1]]
-            losses.extend(np.log(np.exp(logits).sum(axis=1)) - chosen)
-    return float(np.exp(np.mean(losses)))
+            logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            yield logits, tokens[at + 1 : at + size + 1]
+            at += size
+
+
+def perplexity(path: Path, isa: str | None, long: bool = False, **options: Any) -> float:
+    steps = logprobs(path, isa, long, **options)
+    chosen = [rows[np.arange(len(rows)), following] for rows, following in steps]
+    return float(np.exp(-np.concatenate(chosen).mean(dtype=np.float64)))
 
 
 def requantize(source: Path, target: Path, kind: Type) -> Path:
@@ -80,14 +89,14 @@ def requantize(source: Path, target: Path, kind: Type) -> Path:
 class _Check:
     """Of one model file."""
 
-    def __init__(self, path: Path, **options: Any) -> None:
-        self._path, self._options = path, options
+    def __init__(self, path: Path, library: Path | None) -> None:
+        self._path, self._library = path, library
         self.theirs = functools.cache(functools.partial(perplexity, isa=None))
 
     def changes(self, isa: str, *, long: bool) -> list[tuple[float, str]]:
         """From llama.cpp's perplexity, each with how it was measured. The last one counts."""
         path, how = self._path, " on more text" * long
-        ours = perplexity(path, isa, long, **self._options)
+        ours = perplexity(path, isa, long, library=self._library)
         found = [(ours / self.theirs(path, long=long) - 1, how)]
         if isa == "amx" and found[0][0] < -_TOLERANCE:
             unrounded = requantize(path, path.with_name("floats.gguf"), Type.F16)
@@ -102,11 +111,7 @@ def main() -> bool:
     parser.add_argument("--model", action="append", help="default: SmolLM2-135M and 360M")
     parser.add_argument("--library", type=Path, help="another build of the kernels")
     parser.add_argument("--long", action="store_true", help="65,536 tokens for every type")
-    parser.add_argument(
-        "--no-expert-copy", action="store_true", help="as for a mixture too large for one"
-    )
     arguments = parser.parse_args()
-    budgets = Budgets(sys.maxsize, 0 if arguments.no_expert_copy else sys.maxsize)
     ours_too = [Type.IQ1_S, Type.IQ1_M]  # They get no packed copy.
     kinds = [Type[name] for name in arguments.type or ()] or [*filter(is_packable, Type), *ours_too]
     isas = arguments.isa or [BareContext.best()]
@@ -116,7 +121,7 @@ def main() -> bool:
         for model in arguments.model or _MODELS:
             for kind in kinds:
                 path = requantize(find_model(model), Path(folder, "model.gguf"), kind)
-                check = _Check(path, library=arguments.library, budgets=budgets)
+                check = _Check(path, arguments.library)
                 cells = []
                 for isa in isas:
                     changes = [] if arguments.long else check.changes(isa, long=False)
