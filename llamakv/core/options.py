@@ -72,7 +72,10 @@ class RequestOptions(TypedDict, Generic[Parsed], total=False):
     They are merged with those in `defaults`.
     """
     continue_final_message: bool | None
-    """Go on from the last message, an assistant's. The result has only the new text."""
+    """Go on from the last message, an assistant's. The result has only the new text.
+
+    End it without a space, which a model would write as part of its next word.
+    """
     tools: (
         Sequence[SkipValidation[Callable[..., Any] | Mapping[str, Any] | Tool | McpSession]] | None
     )

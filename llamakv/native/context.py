@@ -76,6 +76,8 @@ class Context:
         self.kv_settings = kv_settings(config, long_rope=model.uses_long_rope(params.n_ctx))
         if not sizes.swa_full:
             self.kv_settings["swa_full"] = False
+        if not model.code_path.rotates:
+            self.kv_settings["rotates"] = False
         self.cell_bytes = 0
         self.headroom = Headroom(transposed_values=config.flash_attn is False)
         self._reservation = Reservation(self.headroom)

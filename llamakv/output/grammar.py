@@ -63,8 +63,9 @@ def call_grammar(form: ReplyFormat, settings: Settings) -> str:
 
 
 def _needs_own_rules(node: Node) -> bool:
-    """Whether llguidance's JSON would get its numbers wrong."""
-    return is_range(node) or _has_long_number(node.get("enum"))
+    """Whether llguidance's JSON would get its numbers wrong, or deny it a line break."""
+    may_break = node.get("type") in ("array", "object") and not node.get("required")
+    return may_break or is_range(node) or _has_long_number(node.get("enum"))
 
 
 def _has_long_number(value: Any) -> bool:

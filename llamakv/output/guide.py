@@ -46,7 +46,6 @@ class Guide:
         # The user's function must see each token's logits once, in order.
         self._values = None if settings.logits_processor else grammars.values or None
         self._has_values = bool(settings.schema or settings.tools)
-        self._has_schema = settings.schema is not None
         self._forbidden: NDArray[np.bool_] | None = None
         """The mask of the present place, once it has been computed."""
         self._longer: set[bytes] | None = None
@@ -118,10 +117,11 @@ class Guide:
     def restrict(self, logits: NDArray[np.float32]) -> None:
         if self._matcher is not None:
             forbidden = self._mask(self._matcher, len(logits))
-            if self._has_values and self._written[-1:].isdigit():
+            if self._has_values:
+                rule = intent.break_line if self._written[-1:] in (b"[", b"{") else intent.end_value
+                rule(logits, forbidden, self._vocabulary, self._grammars.greedy_tokens)
+            if self._written[-1:].isdigit():
                 intent.end_number(logits, forbidden, self._vocabulary)
-            elif self._has_schema and self._written.endswith(intent.BRACKETS):
-                intent.keep_open(logits, forbidden, self._vocabulary)
             elif self._stream.section == "call":
                 intent.end_calls(logits, forbidden, self._vocabulary)
             np.copyto(logits, -np.inf, where=forbidden)
@@ -132,14 +132,6 @@ class Guide:
                     logits[going_on] = -np.inf
         elif banned := self.banned:
             logits[list(banned)] = -np.inf
-
-    def preferred(self, token: int, logits: NDArray[np.float32]) -> int:
-        """The token to write for one that was drawn from these restricted logits."""
-        if self._matcher is None or not self._has_schema:
-            return token
-        piece = self._vocabulary.piece(token)
-        longer = intent.filled(piece, self._matcher, self._grammars.greedy_tokens)
-        return token if longer is None or logits[longer] == -np.inf else longer
 
     def accept(self, token: int) -> bool:
         """Take a token, unless it begins a part of the reply in a way that cannot go on."""

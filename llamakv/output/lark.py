@@ -46,8 +46,9 @@ class Lark:
         self._numbers = itertools.count()
         self._known: dict[str, str] = {}
         indent = times(either(map(text, " \t")), 0, 16)
-        self.gap = self.rule(["", '" "', f'"\\n" "\\n"? {indent}'])
-        """Optional whitespace, of which there is too little to get lost in."""
+        self.space = self.rule(['" "', f'"\\n" "\\n"? {indent}'])
+        """Whitespace, of which there is too little to get lost in."""
+        self.gap = self.rule(["", self.space])
 
     def whole(self, choices: list[str], user: str | None = None) -> str:
         grammars = [{"lark_grammar": "\n".join([f"start: {' | '.join(choices)}", *self._lines])}]

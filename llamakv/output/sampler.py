@@ -76,9 +76,7 @@ class Sampler:
         if guide is not None:
             guide.restrict(logits)
         token = self._filtered_draw(logits)
-        while guide is not None and token != NO_WINNER:
-            if guide.accept(token := guide.preferred(token, logits)):
-                break
+        while guide is not None and token != NO_WINNER and not guide.accept(token):
             logits[token] = -math.inf
             token = self._filtered_draw(logits)
         if token == NO_WINNER:

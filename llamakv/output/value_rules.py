@@ -24,7 +24,8 @@ _PLAIN = r"""[^"\\\x00-\x1f]"""
 class Values:
     """The rules for the literals of one format.
 
-    With `space`, which is what follows a colon, they are laid out as by `Lark.json`.
+    With `space`, which is what follows a colon, they are laid out as by `Lark.json`, but for a
+    line break inside brackets.
     """
 
     def __init__(self, lark: Lark, form: ReplyFormat, *, space: str | None = None) -> None:
@@ -164,13 +165,29 @@ class Values:
 
     def _object(self, node: Node) -> str:
         filled, may_be_empty = self._members(node).rules()
-        choices = [f'"{{" {self._gap} {filled} {self._gap} "}}"'] if filled else []
-        return self._lark.rule(choices + ['"{" "}"'] * may_be_empty)
+        # A key that is required is forced, together with its brace.
+        broken = filled if self._fixed and may_be_empty else ""
+        return self._bracketed("{}", filled, broken, may_be_empty)
 
     def _array(self, node: Node) -> str:
         filled, may_be_empty = self.items(node, self.literal, self._comma)
-        choices = [f'"[" {self._gap} {filled} {self._gap} "]"'] if filled else []
-        return self._lark.rule(choices + ['"[" "]"'] * may_be_empty)
+        spaced = f'"," {self._lark.space}'
+        broken = self.items(node, self.literal, spaced)[0] if self._fixed else ""
+        return self._bracketed("[]", filled, broken, may_be_empty)
+
+    def _bracketed(self, pair: str, filled: str, broken: str, may_be_empty: bool) -> str:
+        """`broken` is what it holds after a line break, which a model may have meant to follow.
+
+        Denied that, it would drop a minus, take a quote for a string's end, or close the bracket.
+        """
+        lark, (left, right) = self._lark, map(text, pair)
+        choices = [f"{left} {right}"] * may_be_empty
+        if filled:
+            choices.append(f"{left} {self._gap} {filled} {self._gap} {right}")
+        if broken:
+            choices.append(f"{left} {lark.space} {broken} {lark.gap} {right}")
+            choices += [f"{left} {lark.space} {right}"] * may_be_empty
+        return lark.rule(choices)
 
     def items(self, node: Node, item: Callable[[Any], str], separator: str) -> tuple[str, bool]:
         """The rule for one or more of an array's items, if it takes any, and whether none do."""

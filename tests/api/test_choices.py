@@ -149,7 +149,7 @@ def test_replies_go_on_rightly_after_looking_ahead_in_a_crowd(
     with held(engine):
         replies = [engine.complete(p, schema=schema, temperature=0) for p in prompts]
     for prompt, result in zip(prompts, [reply.result() for reply in replies], strict=True):
-        start = len(result.token_ids) - 5
+        start = max(n for n, token in enumerate(result.token_ids) if token in [*b"QZ"])
         assert_likeliest(engine, prompt + result.token_ids[:start], SAME_LENGTH, result.parsed[-1])
         whole = prompt + result.token_ids
         after = engine.complete(whole, logprobs=True, max_tokens=2, **ENDLESS).result()

@@ -102,7 +102,7 @@ def test_a_choice_that_no_token_can_write_is_refused_in_plain_words(engine):
         engine.chat("Hi", choices=["\x04"]).result()
 
 
-def test_a_list_is_filled_though_its_line_break_is_forbidden(engine):
-    result = engine.chat("Name three colours as a JSON list.", schema=list[str]).result()
-    assert result.parsed[0].lower() == "red"
-    assert engine.detokenize(result.token_ids[:1]) == '["'
+def test_a_list_that_begins_on_a_new_line_is_filled(engine):
+    schema = {"type": "array", "items": {"type": "string"}, "maxItems": 3}
+    reply = engine.chat("Name three colours as a JSON list.", schema=schema)
+    assert reply.result().parsed[0].lower() == "red"

@@ -13,6 +13,7 @@ from llamakv.models.shape import read_shape
 from llamakv.models.trial import files, machine
 from llamakv.native.code_path import CodePath
 from llamakv.worker.loading.sizing import plan_for, this_machine
+from tests.engines import worker_of
 from tests.models.checkpoints import VARIANTS, write_checkpoint
 from tests.tiny_models import write_tiny
 from tests.tiny_projectors import write_projector
@@ -102,6 +103,7 @@ def test_a_quantized_cache_goes_unrotated_where_the_graph_has_no_room(
     engine = open_engine(path, kv_type="q8_0")
     assert engine.complete("hello", max_tokens=2, ignore_eos=True).result().usage.completion_tokens
     assert "unrotated" in caplog.text
+    assert worker_of(engine).session.loaded.context.kv_settings["rotates"] is False
     count = len(children)
     open_engine(path, kv_type="q8_0")
     assert len(children) == count
