@@ -4,12 +4,14 @@ import functools
 import json
 import random
 
+import numpy as np
 import pytest
 
 from llamakv import Reasoning, ToolCall, ToolCallDelta
+from llamakv.core.options import check_options, combine
 from llamakv.output.writing import write_calls
 from tests.fuzz.generated import SCALE
-from tests.output.arrival import KINDS, Subject, check, sources
+from tests.output.arrival import CLOSING, KINDS, Subject, check, sources
 from tests.output.templates import model
 
 JSON, XML, GLM, *_, GEMMA, PYTHON = KINDS
@@ -174,3 +176,19 @@ def test_null_arrives_as_gemmas_template_writes_it():
     gemma = model(GEMMA, True)
     said = gemma.say(gemma.reply_of(message, tools=tools), tools=tools)
     assert said.calls()[0].arguments == {"a": None}
+
+
+@pytest.mark.parametrize("source", ["generated", "bfcl"])
+def test_a_typed_answer_that_chance_writes_is_valid(source):
+    speaker, rng, whole = model(JSON, False), np.random.default_rng(0), 0
+    closing = np.zeros(speaker.vocabulary.size, np.float32)
+    closing[:256] = np.log(CLOSING)
+    for schema, _ in random.Random(0).sample(all_sources(300)[source], 30):
+        options = {"schema": schema, "thinking": False}
+        feed, outcome = speaker.generate(
+            lambda _: closing + rng.gumbel(size=len(closing)).astype(np.float32), **options
+        )
+        if outcome == "stop":
+            combine(check_options(options)).schema.check(json.loads(feed.text()))
+            whole += 1
+    assert whole > 20
