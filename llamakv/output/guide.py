@@ -118,7 +118,8 @@ class Guide:
         if self._matcher is not None:
             forbidden = self._mask(self._matcher, len(logits))
             if self._has_values:
-                rule = intent.break_line if self._written[-1:] in (b"[", b"{") else intent.end_value
+                opened = self._written.endswith((b"[", b"{"))
+                rule = intent.break_line if opened else intent.end_value
                 rule(logits, forbidden, self._vocabulary, self._grammars.greedy_tokens)
             if self._written[-1:].isdigit():
                 intent.end_number(logits, forbidden, self._vocabulary)
