@@ -119,7 +119,8 @@ def _with_footprint(path: Path, estimator: Estimator, monitor: LoadMonitor) -> S
 
     def try_in_child() -> None:
         if config.trial_run:
-            choose_code_path(path, shape, config, fit(estimator, wanted), monitor)
+            plan = fit(estimator, wanted)
+            choose_code_path(path, shape, config, plan, budgets_for(path, config, plan), monitor)
 
     return with_footprint(path, shape, config, wanted, monitor, try_in_child)
 
@@ -155,7 +156,8 @@ def _load(
     fingerprint: Fingerprint,
     mtp: Mtp | None,
 ) -> Loaded:
-    survey = choose_code_path(path, shape, config, plan, monitor)
+    budgets = budgets_for(path, config, plan)
+    survey = choose_code_path(path, shape, config, plan, budgets, monitor)
     code_path = survey.code_paths[0]
     if not code_path.packs:
         plan = plan.without_packing()
@@ -168,7 +170,7 @@ def _load(
             code_path,
             generates=shape.generates,
             cpu_experts=plan.cpu_experts,
-            budgets=budgets_for(path, config, plan),
+            budgets=budgets,
             mtp=mtp is not None and mtp.is_inside,
         )
         undo.callback(model.close)

@@ -196,8 +196,7 @@ struct Multiplication {
 // llama.cpp reads floats as fast as memory gives them, and decodes a codebook as fast as we do.
 // NEON goes without, as it is not timed.
 template <class Panel, class Block = typename Panel::Source>
-constexpr bool kSuits = kLanes > 4 &&
-                        sizeof(Block) < 2 * Panel::Input::kValues&& kPackedBytes<Block> ==
-                            sizeof(Block);
+constexpr bool kSuits = kLanes > 4 && (sizeof(Block) < 2 * Panel::Input::kValues) &&
+                        kPackedBytes<Block> == sizeof(Block);
 
 }  // namespace llamakv::ISA::file_rows
