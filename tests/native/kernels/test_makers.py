@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 def test_a_product_has_the_same_bits_on_either(host_driver, kind):
     """The widest need more than one chunk of the weights."""
-    for tokens, columns in [*((n, 512) for n in (*range(1, 9), 20, 67, 100, 131)), (97, 8448)]:
+    for tokens, columns in [*((n, 512) for n in (*range(1, 11), 20, 67, 100, 131)), (97, 8448)]:
         weights, results = Weights(kind, 70, columns), []
         inputs = np.random.default_rng(0).standard_normal((tokens, columns), "f4")
         for amd in (False, True):

@@ -24,17 +24,21 @@ INLINE Vector add_neighbours(Vector x) {
     return x + Vector(Pairs(x) >> 32);
 }
 
+template <int kValues, bool kPairs>
+INLINE Floats largest_of(const float* from) {
+    if constexpr (kValues > kLanes) {
+        constexpr int kHalf = kValues / 2;
+        return max(largest_of<kHalf, kPairs>(from), largest_of<kHalf, kPairs>(from + kHalf));
+    }
+    const Floats x = load<Floats>(from);
+    return kPairs ? max(abs(x), abs(add_neighbours(x))) : abs(x);
+}
+
 // The largest value gets the largest byte. With kPairs, two neighbours also sum to at most 128, so
 // that their products with whole bytes fit 16 bits.
 template <int kValues, bool kPairs = false>
 INLINE float full_range(const float* from) {
-    Floats top{};
-    UNROLL
-    for (int i = 0; i < kValues; i += kLanes) {
-        const Floats x = load<Floats>(from + i);
-        top = max(top, kPairs ? max(abs(x), abs(add_neighbours(x))) : abs(x));
-    }
-    return max_of(top);
+    return max_of(largest_of<kValues, kPairs>(from));
 }
 
 // A range so wide that paired runs of 16 columns cannot overflow, for weights up to kMost in size.
@@ -64,14 +68,14 @@ INLINE float quantize(const float* from, float range, int8_t* to, Take take) {
     const float inverse = range > 1e-30f ? 127 / range : 0;
     UNROLL
     for (int g = 0; g < kValues / kGroup; g++) {
-        Floats sums;
+        Unsigned sums{};  // A NaN may wrap them around.
         UNROLL
         for (int i = 0; i < kGroup; i += kLanes) {
             const Ints rounded = round_to_int(load<Floats>(from + g * kGroup + i) * inverse);
             store_bytes(to + g * kGroup + i, rounded);
-            sums = i ? sums + to_floats(rounded) : to_floats(rounded);
+            sums += Unsigned(rounded);
         }
-        take(g, fold(sums));
+        take(g, fold(to_floats(Ints(sums))));
     }
     return range * (1.0f / 127);
 }

@@ -85,10 +85,8 @@ struct Passes {
     int64_t block_bytes, unpacked_bytes;
     int64_t lead;  // Bytes by which a lone pass prefetches ahead.
     void (*start_stream)(const char* start, int64_t lead);
-    int batch_tokens;
-    Pass packed[kMostBatchTokens];  // By the number of tokens, from one.
-    Pass unpacking;                 // For a full batch. It may be null.
-    Pass unpacked[2];               // For a full batch, and for one token fewer.
+    // By the number of tokens, from one. The last two are null where they would never be used.
+    Pass packed[kMostBatchTokens], unpacking[kMostBatchTokens], unpacked[kMostBatchTokens];
 };
 
 // A panel must stay in the L2 cache for unpacking to pay. NEON goes without, as it is not timed.
@@ -96,7 +94,7 @@ constexpr int64_t kUnpackedBytes = kLanes > 4 ? 256 << 10 : 0;
 constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it does not pay.
 
 // How passes over packed weights prefetch. Choosing inside a pass would lose half the gain, so
-// they are compiled each way for the two instruction sets that AMD's CPUs take.
+// they are compiled each way, for `avx2` and for both kinds of AVX-512.
 //
 // On Zen 5 the L1 cache makes a narrow step up to a tenth faster, and several streams halve its
 // speed. On Ice Lake a core reads one stream a third more slowly than 16. That has not been timed
@@ -105,7 +103,7 @@ constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it doe
 #if defined(__AVX512VNNI__)
 constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kStaggered;
 #elif defined(__AVX512BW__)
-constexpr Fetch kOnAmd = Fetch::kStaggered, kElsewhere = Fetch::kStaggered;
+constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kStaggered;
 #elif defined(__AVX2__) && !defined(__AVXVNNI__)
 constexpr Fetch kOnAmd = Fetch::kStaggeredByEight, kElsewhere = Fetch::kIntoL2;
 #else
@@ -120,12 +118,10 @@ constexpr Fetch kOnceOnAmd = Fetch::kNonTemporal;
 constexpr Fetch kOnceOnAmd = kOnAmd;
 #endif
 
-// A batch of eight spills registers, but saves a narrow step its second pass: 2 to 7% on Zen 5.
-#if defined(__AVX512VNNI__)
-constexpr int kMostLoneTokens = kMostBatchTokens;
-#else
-constexpr int kMostLoneTokens = 0;
-#endif
+// A longer batch spills registers, but saves a narrow step its second pass: 2 to 15% on Zen 5. With
+// 16 registers that pays up to six tokens, and only if the pass has weights to decode.
+template <class Panel>
+constexpr int kMostLoneTokens = kLanes == 16 ? kMostBatchTokens : 6 * Panel::kUnpackable;
 
 constexpr int64_t lead_of(Fetch fetch) {
     if (fetch == Fetch::kNonTemporal) return 5120;
@@ -145,8 +141,8 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
     const Inputs& inputs = product.inputs;
     const int64_t bytes = inputs.blocks * passes.block_bytes, batches = product.batches.size();
     const bool alone = product.rows.size() <= kPanelRows;
-    const bool may_unpack = passes.unpacking && batches >= kUnpackingBatches &&
-                            inputs.blocks * passes.unpacked_bytes <= kUnpackedBytes;
+    const bool may_unpack =
+        batches >= kUnpackingBatches && inputs.blocks * passes.unpacked_bytes <= kUnpackedBytes;
     const char* panel = product.panels;
     passes.start_stream(panel, passes.lead);
     for (int64_t row = product.rows.begin; row < product.rows.end; row += kPanelRows) {
@@ -161,10 +157,9 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
                 results[t] =
                     rows < kPanelRows ? short_panel[t] : product.result(tokens.begin + t) + row;
             }
-            Pass pass = unpacked ? passes.unpacked[passes.batch_tokens - tokens.size()]
-                                 : passes.packed[tokens.size() - 1];
-            if (may_unpack && !unpacked && tokens.size() == passes.batch_tokens) {
-                pass = passes.unpacking;
+            Pass pass = (unpacked ? passes.unpacked : passes.packed)[tokens.size() - 1];
+            if (may_unpack && !unpacked && passes.unpacking[tokens.size() - 1]) {
+                pass = passes.unpacking[tokens.size() - 1];
                 unpacked = true;
             }
             pass(panel, workspace, inputs.data + tokens.begin * inputs.token_bytes(), inputs.blocks,
@@ -180,27 +175,33 @@ void multiply(const Product& product, const Passes& passes, char* workspace) {
 template <class Panel>
 struct Exact {
     static constexpr int kBatchTokens = kBatchTokensOf<Panel>;
-    static constexpr int kLoneTokens = std::max(kBatchTokens, kMostLoneTokens);
+    static constexpr int kLoneTokens = std::max(kBatchTokens, kMostLoneTokens<Panel>);
     static constexpr bool kUnpacks = kUnpackedBytes && Panel::kUnpackable;
+
+    // The fewest tokens in a batch that unpacks. Batches are evened out, so this is the least that
+    // the longest of kSharers can have. Two shorter ones would not repay it.
+    static constexpr int kSharers = std::max<int>(kUnpackingBatches, 3);
+    static constexpr int kFewestUnpacking = divide_up((kSharers - 1) * kBatchTokens + 1, kSharers);
+
+    template <Reading kReading, int kTokens, int kFewest>
+    static constexpr Pass if_used() {
+        if constexpr (kUnpacks && kFewest <= kTokens && kTokens <= kBatchTokens) {
+            return pass<Panel, kReading, kTokens>;
+        }
+        return nullptr;
+    }
 
     // Only passes of up to kOnceTokens are compiled for kOnce, since no other is used with it.
     template <Fetch kFetch, Fetch kOnce = kFetch, int... kIndices>
     static constexpr Passes list_passes(std::integer_sequence<int, kIndices...>) {
-        Passes passes{sizeof(Panel),
-                      sizeof(typename Panel::Unpacked),
-                      lead_of(kOnce),
-                      start_stream<kOnce>,
-                      kBatchTokens,
-                      {pass < Panel, Reading::kPacked, kIndices + 1,
-                       kIndices < kOnceTokens ? kOnce : kFetch > ...},
-                      nullptr,
-                      {}};
-        if constexpr (kUnpacks) {
-            passes.unpacking = pass<Panel, Reading::kUnpacking, kBatchTokens>;
-            passes.unpacked[0] = pass<Panel, Reading::kUnpacked, kBatchTokens>;
-            passes.unpacked[1] = pass<Panel, Reading::kUnpacked, kBatchTokens - 1>;
-        }
-        return passes;
+        return {sizeof(Panel),
+                sizeof(typename Panel::Unpacked),
+                lead_of(kOnce),
+                start_stream<kOnce>,
+                {pass < Panel, Reading::kPacked, kIndices + 1,
+                 kIndices < kOnceTokens ? kOnce : kFetch > ...},
+                {if_used<Reading::kUnpacking, kIndices + 1, kFewestUnpacking>()...},
+                {if_used<Reading::kUnpacked, kIndices + 1, kFewestUnpacking - 1>()...}};
     }
 
     static void run(const Product& product, char* workspace) {

@@ -64,10 +64,9 @@ INLINE Ints splat(int32_t x) { return x - Ints{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
-INLINE Ints shift_left(Ints x, int bits) {
-    typedef uint32_t Unsigned __attribute__((vector_size(sizeof(Ints))));
-    return Ints(Unsigned(x) << bits);
-}
+typedef uint32_t Unsigned __attribute__((vector_size(sizeof(Ints))));
+
+INLINE Ints shift_left(Ints x, int bits) { return Ints(Unsigned(x) << bits); }
 
 // Two lists of this length fit 16 bits, and their dot product is below 2^30 (Cauchy-Schwarz).
 constexpr float kLength = 32700;
