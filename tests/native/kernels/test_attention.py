@@ -78,6 +78,11 @@ def test_the_largest_heads_match_float64(driver, kind, tokens, heads):
     check(driver, Attention(causal(tokens, 70), None, *heads, kind, kind))
 
 
+@pytest.mark.parametrize(("tokens", "group"), [(32, 4), (33, 4), (64, 4), (52, 5), (64, 8)])
+def test_the_fullest_tiles_of_the_largest_heads_match_float64(driver, tokens, group):
+    check(driver, Attention(causal(tokens, 40), None, 1, group, 576, 576), threads=1)
+
+
 @pytest.mark.parametrize("tokens", [1, 8, 24])
 def test_a_long_cache_is_split_and_merged(driver: Driver, tokens: int) -> None:
     check(driver, Attention(causal(tokens, 2100), kv_heads=1, has_sinks=True), threads=17)

@@ -49,7 +49,7 @@ struct AttentionJob {
 // A partial result: the weighted sum of values, then the top score and the sum of weights, padded
 // to a cache line.
 constexpr int64_t partial_floats(int64_t value_size) { return value_size + 16; }
-constexpr int kMaxTileRows = 192;
+constexpr int kMaxTileRows = 256;
 constexpr size_t kTilePartialBytes = kMaxTileRows * partial_floats(kMaxHeadSize) * sizeof(float);
 
 // Computes a tile's partial results, or returns false to leave it to the vectors.

@@ -95,14 +95,9 @@ inline void attend(const AttentionJob& job, const Worker& worker, AttendTile fir
     }
 }
 
-static_assert(WideAttention::kMaxVectors * kLanes <= kMaxTileRows);
-
 extern const AttentionKernels attention_kernels;
-const AttentionKernels attention_kernels{kLanes,
-                                         NarrowAttention::kMaxRows,
-                                         WideAttention::kMaxVectors * kLanes,
-                                         sizeof(WideAttention),
-                                         attend,
-                                         nullptr};
+const AttentionKernels attention_kernels{
+    kLanes, NarrowAttention::kMaxRows, kTileVectors * kLanes, sizeof(WideAttention), attend,
+    nullptr};
 
 }  // namespace llamakv::ISA

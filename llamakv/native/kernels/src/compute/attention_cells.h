@@ -44,14 +44,27 @@ struct CellBlock {
 
     // `cells` has kCellBlock entries.
     void fill(HeadOf key_head, HeadOf value_head, const int32_t* cells) {
-        key_head.with_format(
-            [&](auto format, auto size) { fill_keys<decltype(format)>(key_head, cells, size); });
-        value_head.with_format([&](auto format, auto size) {
+        with_format(key_head, [&](auto format, auto size) {
+            fill_keys<decltype(format)>(key_head, cells, size);
+        });
+        with_format(value_head, [&](auto format, auto size) {
             fill_values<decltype(format)>(value_head, cells, size);
         });
     }
 
   private:
+    // More sizes are constants here than in the narrow kernel, which they would slow down. A loop
+    // over a head waits for memory on Zen 5, though it is prefetched, and an unrolled one does not.
+    template <class Function>
+    static INLINE void with_format(HeadOf head, Function function) {
+        head.with_format([&](auto format, auto size) {
+            if (size == 128) return function(format, Count<128>{});
+            if (size == 256) return function(format, Count<256>{});
+            if (size == 512) return function(format, Count<512>{});
+            function(format, size);
+        });
+    }
+
     template <class Format, class Size>
     void fill_keys(HeadOf head, const int32_t* cells, Size size) {
         for (int c = 0; c < kCellBlock; c += 4) {

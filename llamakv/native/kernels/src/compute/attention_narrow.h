@@ -8,28 +8,33 @@
 namespace llamakv::ISA {
 
 // Prefetches a block of cells one head at a time, in address order, which keeps the CPU's own
-// prefetcher running ahead too.
+// prefetcher running ahead too. Only every `period`th call fetches one, so that memory is kept busy
+// all through a block that is read that many times.
 class Sweep {
   public:
     Sweep() = default;
-    Sweep(const Tensor& cache, int stream, const int32_t* cells)
+    Sweep(const Tensor& cache, int stream, const int32_t* cells, int period)
         : first_head_(cache, 0, stream),
           cell_(cells),
           head_stride_(cache.nb[2]),
-          row_bytes_(cache.ne[2] * cache.nb[2]) {}
+          row_bytes_(cache.ne[2] * cache.nb[2]),
+          period_(period) {}
 
     template <class Format, class Size>
     INLINE void advance(Size size) {
-        for (int at = 0; at < Format::bytes(size); at += 64)
-            prefetch(first_head_[*cell_] + offset_ + at);
-        offset_ += head_stride_;
-        if (offset_ == row_bytes_) offset_ = 0, cell_++;
+        if (--wait_) return;
+        wait_ = period_;
+        if (next_ == end_) next_ = first_head_[*cell_++], end_ = next_ + row_bytes_;
+        for (int at = 0; at < Format::bytes(size); at += 64) prefetch(next_ + at);
+        next_ += head_stride_;
     }
 
   private:
     HeadOf first_head_;
     const int32_t* cell_;
-    size_t head_stride_, row_bytes_, offset_ = 0;
+    size_t head_stride_, row_bytes_;
+    const char *next_ = nullptr, *end_ = nullptr;  // In the cell in hand.
+    int period_, wait_ = 1;
 };
 
 class NarrowAttention {
@@ -53,11 +58,13 @@ class NarrowAttention {
             }
         }
         const int passes = (rows + kPassRows - 1) / kPassRows;
+        const int stretches = divide_up(view_.value_size, kValueVectors * kLanes);
         for (first_ = 0; first_ < piece_.cell_count; first_ += kCellBlock) {
             count_ = smaller(kCellBlock, piece_.cell_count - first_);
             list_cells(piece_, first_, cells_);
-            next_keys_ = Sweep(view_.keys, piece_.stream, cells_ + kCellBlock);
-            next_values_ = Sweep(view_.values, piece_.stream, cells_ + kCellBlock);
+            next_keys_ = Sweep(view_.keys, piece_.stream, cells_ + kCellBlock, passes);
+            next_values_ =
+                Sweep(view_.values, piece_.stream, cells_ + kCellBlock, passes * stretches);
             for (int head = 0; head < view_.kv_heads; head++) {
                 for (int pass = 0; pass < passes; pass++) {
                     const int begin = rows * pass / passes, end = rows * (pass + 1) / passes;
@@ -95,27 +102,25 @@ class NarrowAttention {
         for (int r = 0; r < kRows; r++) queries[r] = query_of(head, first_row + r);
         const HeadOf keys(view_.keys, head, piece_.stream),
             values(view_.values, head, piece_.stream);
-        keys.with_format([&](auto format, auto size) {
-            score<decltype(format), kRows>(queries, keys, size, first_row == 0);
-        });
+        keys.with_format(
+            [&](auto format, auto size) { score<decltype(format), kRows>(queries, keys, size); });
         weigh<kRows>(head, first_row);
         for (int r = 0; r < kRows; r++) sums[r] = partial_of(head, first_row + r).values;
         values.with_format([&](auto format, auto size) {
             for (int d = 0; d < size; d += kValueVectors * kLanes) {
                 with_count<kValueVectors>((size - d) / kLanes, [&](auto vectors) {
-                    add_values<decltype(format), kRows, vectors.value>(sums, values, d, size,
-                                                                       first_row == 0 && d == 0);
+                    add_values<decltype(format), kRows, vectors.value>(sums, values, d, size);
                 });
             }
         });
     }
 
     template <class Cache, int kRows, class Size>
-    void score(const float* const* queries, HeadOf keys, Size size, bool prefetching) {
+    void score(const float* const* queries, HeadOf keys, Size size) {
         Sweep next = next_keys_;  // A local copy stays in registers.
         for (int c = 0; c < kCellBlock; c += 4) {
             Floats dots[kRows][4] = {};
-            for (int i = 0; prefetching && i < 4; i++) next.advance<Cache>(size);
+            for (int i = 0; i < 4; i++) next.advance<Cache>(size);
             for (int d = 0; d < size; d += kLanes) {
                 UNROLL
                 for (int i = 0; i < 4; i++) {
@@ -195,7 +200,7 @@ class NarrowAttention {
     }
 
     template <class Cache, int kRows, int kVectors, class Size>
-    void add_values(float* const* to, HeadOf values, int d, Size size, bool prefetching) {
+    void add_values(float* const* to, HeadOf values, int d, Size size) {
         Sweep next = next_values_;
         Floats sums[kRows][kVectors];
         UNROLL
@@ -204,7 +209,7 @@ class NarrowAttention {
             for (int v = 0; v < kVectors; v++) sums[r][v] = load<Floats>(to[r] + d + v * kLanes);
         }
         for (int c = 0; c < count_; c++) {
-            if (prefetching) next.advance<Cache>(size);
+            next.advance<Cache>(size);
             UNROLL
             for (int v = 0; v < kVectors; v++) {
                 const Floats value = Cache::read(values[cells_[c]], d + v * kLanes);

@@ -13,6 +13,10 @@ constexpr float kNoScore = -1e30f;  // The top score before any cell. Finite, so
 // Floats have range to spare, so the sums are rescaled only when a score leads by this much.
 constexpr float kHeadroom = 24;
 
+// The most vectors of rows in a tile. Each tile converts the cells anew, so a large one saves work.
+constexpr int kTileVectors = 16;
+static_assert(kTileVectors * kLanes <= kMaxTileRows);
+
 // One in the lanes that lead by more. A NaN does not: in a maximum, it could hide another row's
 // lead.
 INLINE Floats past_headroom(Floats leads) { return leads > kHeadroom ? splat(1.0f) : Floats{}; }

@@ -8,8 +8,6 @@ namespace llamakv::ISA {
 
 class WideAttention {
   public:
-    static constexpr int kMaxVectors = 12;
-
     WideAttention(const AttentionView& view, const RowTile& tile)
         : view_(view),
           tile_(tile),
@@ -133,9 +131,9 @@ class WideAttention {
         return (rows.token_bits & static_cast<int32_t>(viewers >> rows.first_token)) != 0;
     }
 
-    // Called between strips, so that the next block's cells are not asked for in one burst.
+    // Called between strips, so that the next block's cells are asked for all through a pass.
     INLINE void prefetch_some() {
-        for (const int end = smaller(prefetched_ + 3, kCellBlock); prefetched_ < end;
+        for (const int end = smaller(prefetched_ + prefetch_each_, kCellBlock); prefetched_ < end;
              prefetched_++) {
             keys_.prefetch(cells_[kCellBlock + prefetched_]);
             values_.prefetch(cells_[kCellBlock + prefetched_]);
@@ -230,13 +228,14 @@ class WideAttention {
     const RowTile& tile_;
     const Piece& piece_;
     const HeadOf keys_, values_;
+    const int prefetch_each_ = divide_up(kCellBlock * kStrip, kCellBlock + view_.value_size);
 
     int first_, count_, prefetched_;  // The block of cells in hand.
     int32_t cells_[2 * kCellBlock];
     CellBlock block_;
     Floats scores_[kPassVectors][kCellBlock], gains_[kPassVectors];
     Ints weights_[kPassVectors][kCellBlock / 2];
-    Rows rows_[kMaxVectors];
+    Rows rows_[kTileVectors];
 };
 
 }  // namespace llamakv::ISA

@@ -15,7 +15,7 @@ namespace llamakv::ISA::TILES {
 
 class TileAttention {
   public:
-    static constexpr int kMinRows = 2 * kLanes, kMaxVectors = 12;
+    static constexpr int kMinRows = 2 * kLanes;
 
     TileAttention(const AttentionView& view, const RowTile& tile)
         : view_(view),
@@ -252,7 +252,7 @@ class TileAttention {
     Tile scores_[kRuns][4], weights_[kRuns][2];
     Split key_tiles_[2 * kRuns * kMaxDepth];
     Tile value_tiles_[2 * kMaxDepth][kRuns];
-    Band bands_[kMaxVectors / 2];
+    Band bands_[kTileVectors / 2];
 };
 
 inline bool attend_on_tiles(const AttentionJob& job, const RowTile& tile, char* workspace) {
