@@ -61,7 +61,7 @@ def test_generated_shapes_and_masks_match_float64(driver: Driver, threads: int) 
 
 
 @pytest.mark.parametrize("kind", CACHE_TYPES, ids=lambda kind: kind.name)
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [32, 64, 96, 128, 256])
 def test_every_small_row_count_matches_float64(driver: Driver, kind: Type, size: int) -> None:
     for rows in [*range(1, 12), 17, 32, 33]:
         check(driver, Attention(causal(rows, 70), None, 1, 1, size, size, kind, kind, seed=rows))

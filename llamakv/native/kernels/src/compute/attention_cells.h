@@ -19,19 +19,29 @@ constexpr float kTiny = 1e-30f;  // Keeps a scale finite when everything under i
 // last vector that has no partner pairs its own halves, and leaves half a vector of spare words.
 template <class Format>
 INLINE void store_words(int32_t* to, const char* head, int size, float factor) {
-    for (int d = 0; d < size; d += 2 * kLanes) {
-        const Floats first = Format::read(head, d);
-        const Floats second =
-            d + kLanes < size ? Format::read(head, d + kLanes)
-                              : shuffle(first, first, [](int lane) { return lane + kLanes / 2; });
-        store(to + d / 2, round_to_pairs(first * factor, second * factor));
+    constexpr int kWords = divide_up(Format::kSpan, 2 * kLanes), kStep = kWords * 2 * kLanes;
+    for (int from = 0; from < size; from += kStep, head += Format::bytes(kStep)) {
+        const bool paired = Format::kSpan == kStep || from + kLanes < size;
+        Ints words[kWords];  // Stored last, or the compiler would read the scale again after each.
+        UNROLL
+        for (int w = 0; w < kWords; w++) {
+            const Floats first = Format::read(head, 2 * w * kLanes);
+            const Floats second =
+                paired ? Format::read(head, (2 * w + 1) * kLanes)
+                       : shuffle(first, first, [](int lane) { return lane + kLanes / 2; });
+            words[w] = round_to_pairs(first * factor, second * factor);
+        }
+        UNROLL
+        for (int w = 0; w < kWords; w++) store(to + from / 2 + w * kLanes, words[w]);
     }
 }
 
 template <class Format>
 INLINE Floats squares(const char* head, int size) {
     Floats sum{};
-    for (int d = 0; d < size; d += kLanes) sum += Format::read(head, d) * Format::read(head, d);
+    for_each_vector<Format>(size, [&](int, auto read) __attribute__((always_inline)) {
+        sum += read(head) * read(head);
+    });
     return sum;
 }
 
@@ -88,19 +98,19 @@ struct CellBlock {
     void fill_values(HeadOf head, const int32_t* cells, Size size) {
         Floats largest = splat(kTiny);
         for (int c = 0; c < kCellBlock; c++) {
-            Floats own = abs(Format::read(head[cells[c]], 0));
-            for (int d = kLanes; d < size; d += kLanes)
-                own = max(own, abs(Format::read(head[cells[c]], d)));
+            Floats own{};
+            for_each_vector<Format>(size, [&](int, auto read) __attribute__((always_inline)) {
+                own = max(own, abs(read(head[cells[c]])));
+            });
             largest = max(largest, own);
         }
         value_scale = max_of(largest) / kLargest;
         const float factor = 1 / value_scale;
         for (int c = 0; c < kCellBlock; c += 2) {
             const char *even = head[cells[c]], *odd = head[cells[c + 1]];
-            for (int d = 0; d < size; d += kLanes) {
-                store(&values[c / 2][d], round_to_pairs(Format::read(even, d) * factor,
-                                                        Format::read(odd, d) * factor));
-            }
+            for_each_vector<Format>(size, [&](int d, auto read) __attribute__((always_inline)) {
+                store(&values[c / 2][d], round_to_pairs(read(even) * factor, read(odd) * factor));
+            });
         }
     }
 };

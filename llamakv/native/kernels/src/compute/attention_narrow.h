@@ -121,15 +121,15 @@ class NarrowAttention {
         for (int c = 0; c < kCellBlock; c += 4) {
             Floats dots[kRows][4] = {};
             for (int i = 0; i < 4; i++) next.advance<Cache>(size);
-            for (int d = 0; d < size; d += kLanes) {
+            for_each_vector<Cache>(size, [&](int d, auto read) __attribute__((always_inline)) {
                 UNROLL
                 for (int i = 0; i < 4; i++) {
-                    const Floats key = Cache::read(keys[cells_[c + i]], d);
+                    const Floats key = read(keys[cells_[c + i]]);
                     UNROLL
                     for (int r = 0; r < kRows; r++)
                         dots[r][i] += key * load<Floats>(queries[r] + d);
                 }
-            }
+            });
             UNROLL
             for (int r = 0; r < kRows; r++) {
                 store_sums(weights_[r] + c, dots[r][0], dots[r][1], dots[r][2], dots[r][3]);
@@ -208,11 +208,15 @@ class NarrowAttention {
             UNROLL
             for (int v = 0; v < kVectors; v++) sums[r][v] = load<Floats>(to[r] + d + v * kLanes);
         }
+        // Where the stretch starts in its span. The last mask lets the compiler see if that is 0.
+        const int within = d & (Cache::kSpan - 1) & -(kValueVectors * kLanes);
+        const int at = Cache::bytes(d - within);
         for (int c = 0; c < count_; c++) {
             next.advance<Cache>(size);
+            const char* span = values[cells_[c]] + at;
             UNROLL
             for (int v = 0; v < kVectors; v++) {
-                const Floats value = Cache::read(values[cells_[c]], d + v * kLanes);
+                const Floats value = Cache::read(span, within + v * kLanes);
                 UNROLL
                 for (int r = 0; r < kRows; r++) sums[r][v] += value * weights_[r][c];
             }

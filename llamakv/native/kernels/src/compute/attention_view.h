@@ -21,8 +21,10 @@ static_assert(kTileVectors * kLanes <= kMaxTileRows);
 // lead.
 INLINE Floats past_headroom(Floats leads) { return leads > kHeadroom ? splat(1.0f) : Floats{}; }
 
-// Each reads kLanes values of one head of one cell, from dimension `d`.
+// Each reads kLanes values of one head of one cell, from dimension `d`. A span of dimensions shares
+// its scale, which is converted once if `head` is moved on to the span and `d` is a constant.
 struct F16Cache {
+    static constexpr int kSpan = kLanes;
     static constexpr int bytes(int size) { return size * sizeof(Half); }
 
     static INLINE Floats read(const char* head, int d) {
@@ -31,27 +33,46 @@ struct F16Cache {
 };
 
 struct Q8Cache {
-    static constexpr int bytes(int size) { return size / 32 * sizeof(BlockQ8_0); }
+    static constexpr int kSpan = 32;
+    static constexpr int bytes(unsigned size) { return size / 32 * sizeof(BlockQ8_0); }
 
     static INLINE Floats read(const char* head, unsigned d) {
         const BlockQ8_0& block = reinterpret_cast<const BlockQ8_0*>(head)[d / 32];
-        return to_floats(load_bytes(block.values + d % 32)) * to_float(block.scale);
+        return to_floats(load_bytes(block.values + d % 32)) * splat_half(block.scale);
     }
 };
 
 struct Q4Cache {
-    static constexpr int bytes(int size) { return size / 32 * sizeof(BlockQ4_0); }
+    static constexpr int kSpan = 32;
+    static constexpr int bytes(unsigned size) { return size / 32 * sizeof(BlockQ4_0); }
 
     static INLINE Floats read(const char* head, unsigned d) {
         const BlockQ4_0& block = reinterpret_cast<const BlockQ4_0*>(head)[d / 32];
         const Ints both = load_bytes(reinterpret_cast<const int8_t*>(block.low) + d % 16);
-        return to_floats((both >> (d & 16) / 4 & 15) - 8) * to_float(block.scale);
+        return scale_nibbles(both >> (d & 16) / 4, splat_half(block.scale));
     }
 };
 
 struct F32Row {
+    static constexpr int kSpan = kLanes;
+    static constexpr int bytes(int size) { return size * sizeof(float); }
+
     static INLINE Floats read(const char* head, int d) { return load<Floats>(head + 4 * d); }
 };
+
+// Calls function(d, read) for each vector of a head, where read(head) gives that vector.
+template <class Format, class Size, class Function>
+INLINE void for_each_vector(Size size, Function function) {
+    constexpr int kSpan = Format::kSpan;
+    for (int span = 0, at = 0; span < size; span += kSpan, at += Format::bytes(kSpan)) {
+        UNROLL
+        for (int d = 0; d < kSpan; d += kLanes) {
+            function(span + d, [=](const char* head) __attribute__((always_inline)) {
+                return Format::read(head + at, d);
+            });
+        }
+    }
+}
 
 // One KV head of the keys or the values, indexed by cell.
 class HeadOf {
@@ -69,14 +90,19 @@ class HeadOf {
     INLINE void prefetch(int32_t cell) const {
         for (size_t offset = 0; offset < bytes_; offset += 64)
             ISA::prefetch((*this)[cell] + offset);
+        // A head that is not whole lines may end in one more.
+        if (bytes_ % 64) ISA::prefetch((*this)[cell] + bytes_ - 1);
     }
 
     // Calls function(format, size). The commonest size is a constant, so that its loops unroll.
     template <class Function>
     INLINE void with_format(Function function) const {
-        if (type_ == Type::Q8_0) return function(Q8Cache{}, size_);
-        if (type_ == Type::Q4_0) return function(Q4Cache{}, size_);
-        size_ == 64 ? function(F16Cache{}, Count<64>{}) : function(F16Cache{}, size_);
+        auto with_size = [&](auto format) __attribute__((always_inline)) {
+            size_ == 64 ? function(format, Count<64>{}) : function(format, size_);
+        };
+        if (type_ == Type::Q8_0) return with_size(Q8Cache{});
+        if (type_ == Type::Q4_0) return with_size(Q4Cache{});
+        with_size(F16Cache{});
     }
 
   private:

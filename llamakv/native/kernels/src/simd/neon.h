@@ -26,6 +26,7 @@ INLINE float to_float(Half x) {
     std::memcpy(&half, &x, sizeof x);
     return half;
 }
+INLINE Floats splat_half(Half x) { return vdupq_n_f32(to_float(x)); }
 INLINE Floats load_halves(const Half* from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }

@@ -6,7 +6,7 @@
 //   max(a, b), round_to_int(x)   per lane, as is sqrt(x)
 //   max_of(x), sum_of(x)         across the lanes
 //   store_sums(p, a, b, c, d)    p[0..3] = sum_of(a), ... sum_of(d)
-//   to_float(Half)
+//   to_float(Half)               splat_half gives it in every lane
 //   load_halves(p)               kLanes halves, widened; store_halves rounds them again
 //   load_bytes(p)                kLanes signed bytes, widened; store_bytes narrows them again
 //   load_byte_pairs(p)           2 * kLanes signed bytes, widened to a 16-bit pair per lane
@@ -93,6 +93,9 @@ INLINE Ints high_bytes(Ints low, Ints high) { return (low >> 8 & 0xff00ff) | (hi
 
 // The low half of each lane, in both halves.
 INLINE Ints twice(Ints x) { return high_halves(shift_left(x, 16), shift_left(x, 16)); }
+
+// The lowest four bits of each lane, less 8, times a scale that is the same in every lane.
+INLINE Floats scale_nibbles(Ints x, Floats scale) { return to_floats((x & 15) - 8) * scale; }
 #endif
 
 template <class Pick, int... kIndices>

@@ -33,6 +33,7 @@ INLINE void store_sums(float* to, Floats a, Floats b, Floats c, Floats d) {
 }
 
 INLINE float to_float(Half x) { return _cvtsh_ss(x); }
+INLINE Floats splat_half(Half x) { return _mm256_cvtph_ps(_mm_set1_epi16(x)); }
 INLINE Floats load_halves(const Half* from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }

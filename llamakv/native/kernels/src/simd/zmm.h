@@ -24,6 +24,7 @@ INLINE void store_sums(float* to, Floats a, Floats b, Floats c, Floats d) {
 }
 
 INLINE float to_float(Half x) { return _cvtsh_ss(x); }
+INLINE Floats splat_half(Half x) { return _mm512_cvtph_ps(_mm256_set1_epi16(x)); }
 INLINE Floats load_halves(const Half* from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
@@ -68,6 +69,10 @@ INLINE Ints high_bytes(Ints low, Ints high) {
 }
 INLINE Ints twice(Ints x) {
     return Ints(_mm512_shuffle_epi8(__m512i(x), __m512i(kLaneStarts + 0x01000100)));
+}
+INLINE Floats scale_nibbles(Ints x, Floats scale) {
+    constexpr Floats kValues{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+    return _mm512_permutexvar_ps(__m512i(x), kValues * scale);
 }
 
 constexpr Ints kZipLow{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
