@@ -7,13 +7,12 @@ from pathlib import Path
 
 from llamakv.core.config import EngineConfig
 from llamakv.core.progress import LoadMonitor
-from llamakv.models.plan import Plan
+from llamakv.models.plan import Plan, budgets_for
 from llamakv.models.shape import Shape
 from llamakv.models.trial.crash import Crash, remedy
 from llamakv.models.trial.files import try_model
 from llamakv.models.trial.survey import Survey, survey
 from llamakv.native.code_path import CodePath
-from llamakv.native.kernels.packing import Budgets
 
 _logger = logging.getLogger("llamakv")
 
@@ -23,12 +22,7 @@ _FLATTEN_SEQUENCES = ("lfm2", "qwen35")
 
 
 def choose_code_path(
-    path: Path,
-    shape: Shape,
-    config: EngineConfig,
-    plan: Plan,
-    budgets: Budgets,
-    monitor: LoadMonitor,
+    path: Path, shape: Shape, config: EngineConfig, plan: Plan, monitor: LoadMonitor
 ) -> Survey:
     """Survey the machine and try the model. The result's first code path is the one to load on."""
     found = survey(
@@ -36,7 +30,7 @@ def choose_code_path(
         monitor,
         experts=shape.experts,
         kernels=config.kernels == "auto" and plan.n_gpu_layers >= 0,
-        packs=budgets.budget > 0,
+        packs=budgets_for(path, config, plan).budget > 0,
         repacks=not plan.pages,  # That would read all the experts into RAM.
         amx=not shape.recurrent or shape.architecture in _FLATTEN_SEQUENCES,
     )

@@ -119,8 +119,7 @@ def _with_footprint(path: Path, estimator: Estimator, monitor: LoadMonitor) -> S
 
     def try_in_child() -> None:
         if config.trial_run:
-            plan = fit(estimator, wanted)
-            choose_code_path(path, shape, config, plan, budgets_for(path, config, plan), monitor)
+            choose_code_path(path, shape, config, fit(estimator, wanted), monitor)
 
     return with_footprint(path, shape, config, wanted, monitor, try_in_child)
 
@@ -156,8 +155,7 @@ def _load(
     fingerprint: Fingerprint,
     mtp: Mtp | None,
 ) -> Loaded:
-    budgets = budgets_for(path, config, plan)
-    survey = choose_code_path(path, shape, config, plan, budgets, monitor)
+    survey = choose_code_path(path, shape, config, plan, monitor)
     code_path = survey.code_paths[0]
     if not code_path.packs:
         plan = plan.without_packing()
@@ -170,7 +168,7 @@ def _load(
             code_path,
             generates=shape.generates,
             cpu_experts=plan.cpu_experts,
-            budgets=budgets,
+            budgets=budgets_for(path, config, plan),  # Free memory may have changed in the trial.
             mtp=mtp is not None and mtp.is_inside,
         )
         undo.callback(model.close)

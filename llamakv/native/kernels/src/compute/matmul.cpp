@@ -100,9 +100,7 @@ constexpr int64_t kUnpackingBatches = kPairedRuns ? 2 : 6;  // With fewer it doe
 // speed. On Ice Lake a core reads one stream a third more slowly than 16. That has not been timed
 // on a laptop, whose memory is slower than its cores, and so it is kept to AVX-512. On Zen 3 eight
 // streams are the fastest, by 4% over 16 and by a sixth over one.
-#if defined(__AVX512VNNI__)
-constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kStaggered;
-#elif defined(__AVX512BW__)
+#if defined(__AVX512BW__)
 constexpr Fetch kOnAmd = Fetch::kIntoL1, kElsewhere = Fetch::kStaggered;
 #elif defined(__AVX2__) && !defined(__AVXVNNI__)
 constexpr Fetch kOnAmd = Fetch::kStaggeredByEight, kElsewhere = Fetch::kIntoL2;
@@ -178,8 +176,9 @@ struct Exact {
     static constexpr int kLoneTokens = std::max(kBatchTokens, kMostLoneTokens<Panel>);
     static constexpr bool kUnpacks = kUnpackedBytes && Panel::kUnpackable;
 
-    // The fewest tokens in a batch that unpacks. Batches are evened out, so this is the least that
-    // the longest of kSharers can have. Two shorter ones would not repay it.
+    // A batch unpacks a panel only if it is as long as the longest of kSharers evened-out batches
+    // must be. So two batches share one only if they are nearly full, as short ones gain nothing.
+    // The batches that then read the panel may have one token fewer.
     static constexpr int kSharers = std::max<int>(kUnpackingBatches, 3);
     static constexpr int kFewestUnpacking = divide_up((kSharers - 1) * kBatchTokens + 1, kSharers);
 
